@@ -1,0 +1,3 @@
+from quantbench.cli import app
+
+app(prog_name="quantbench")

@@ -1,0 +1,1 @@
+"""Reading the on-disk layouts of quantization libraries into the formats."""

@@ -1,0 +1,46 @@
+"""AutoAWQ's GEMM layout: qweight [K, N/8] and qzeros [groups, N/8], both packed along N; scales [groups, N].
+
+nibble of word c:  0 1 2 3 4 5 6 7
+holds column 8c +  0 2 4 6 1 3 5 7
+"""
+
+from torch import Tensor
+
+from quantbench.checkpoints.containers import int4_scheme, word_nibbles
+from quantbench.checkpoints.module import FLOATS, Module, Stored
+from quantbench.formats.int4 import Int4Weight
+from quantbench.formats.linear import Part
+from quantbench.formats.schemes import blocks_along
+
+
+def _unpack(words: Tensor) -> Tensor:
+    """int32 [R, N/8] -> uint8 [R, N]"""
+    return word_nibbles(words).unflatten(1, (-1, 2, 4)).mT.flatten(1)
+
+
+def describe(module: Module) -> Stored:
+    settings = module.settings
+    if (bits := settings.get("bits", settings.get("w_bit", 4))) != 4:
+        raise module.unsupported(f"{bits}-bit weights")
+    if (version := str(settings.get("version") or "gemm").lower()) != "gemm":
+        raise module.unsupported(f"AWQ version {version!r}")
+    k, words = module.expect(".qweight", ["I32"], (None, None))
+    if k % 2:
+        raise module.unsupported(f"the odd K={k}")
+    group_size = settings.get("group_size", settings.get("q_group_size", 128))
+    scheme = int4_scheme(module, group_size, k, symmetric=False, act_order=False)
+    groups = blocks_along(k, scheme.block[1])
+    module.expect(".scales", FLOATS, (groups, 8 * words))
+    module.expect(".qzeros", ["I32"], (groups, words))
+
+    def load() -> Part:
+        codes = _unpack(module.load(".qweight"))  # [K, N]
+        weight = Int4Weight(
+            scheme=scheme,
+            codes=(codes[0::2] | codes[1::2] << 4).T.contiguous(),
+            scales=module.load_finite(".scales").T.contiguous(),
+            zeros=_unpack(module.load(".qzeros")).T.contiguous(),
+        )
+        return Part(weight)
+
+    return Stored(scheme, (8 * words, k), load)

@@ -1,0 +1,79 @@
+"""compressed-tensors, as llm-compressor writes it.
+
+int4: weight_packed int32 [N, K/8], packed along K; weight_zero_point int32 [N/8, groups], packed along N.
+Both hold the signed value plus 8, which is our unsigned code.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from quantbench.checkpoints import containers
+from quantbench.checkpoints.module import FLOATS, Module, Stored
+from quantbench.formats.int4 import SYMMETRIC_ZERO, Int4Weight
+from quantbench.formats.linear import Part
+from quantbench.formats.schemes import FP8, GRANULARITIES, INT8, blocks_along
+
+
+def _weight_settings(module: Module) -> Mapping[str, Any]:
+    def names_module(target: str) -> bool:
+        return bool(re.match(target[3:], module.name)) if target.startswith("re:") else target == module.name
+
+    groups = [group for group in module.settings["config_groups"].values() if group.get("weights")]
+    by_name = [group for group in groups if any(map(names_module, group["targets"]))]
+    by_class = [group for group in groups if "Linear" in group["targets"]]
+    if not by_name + by_class:
+        raise module.contradiction("is quantized but in none of the config_groups")
+    return (by_name + by_class)[0]["weights"]
+
+
+def describe(module: Module) -> Stored:
+    settings = _weight_settings(module)
+    kind = f"{str(settings['type']).lower()}{settings['num_bits']}"
+    strategy = str(settings.get("strategy")).lower()
+    if kind == "int4":
+        return _int4(module, settings, -1 if strategy == "channel" else settings.get("group_size"))
+    if kind == "float4" and settings.get("group_size") == 32:
+        return containers.mxfp4(module, ".weight_packed")
+    if kind == "float4":
+        # These global scales divide, where ModelOpt's multiply.
+        scales = ".weight_global_scale", ".input_global_scale"
+        return containers.nvfp4(module, ".weight_packed", *scales, to_multiplier=torch.reciprocal)
+    symmetric, packed = settings.get("symmetric", True), module.has(".weight_packed")
+    if kind not in ("float8", "int8") or strategy not in GRANULARITIES or packed or not symmetric:
+        raise module.unsupported(f"{'packed ' * packed}{'asymmetric ' * (not symmetric)}{kind} per {strategy}")
+    block = GRANULARITIES[strategy]
+    if strategy == "block":
+        block = containers.block_of(module, "block_structure", settings.get("block_structure"))
+    return containers.eight_bit(module, FP8 if kind == "float8" else INT8, block)
+
+
+def _int4(module: Module, settings: Mapping[str, Any], group_size: object) -> Stored:
+    n, words = module.expect(".weight_packed", ["I32"], (None, None))
+    k, symmetric = 8 * words, bool(settings.get("symmetric", True))
+    scheme = containers.int4_scheme(module, group_size, k, symmetric, act_order=module.has(".weight_g_idx"))
+    groups = blocks_along(k, scheme.block[1])
+    module.expect(".weight_scale", FLOATS, (n, groups))
+    if not symmetric:
+        module.expect(".weight_zero_point", ["I32"], (blocks_along(n, 8), groups))
+
+    def load() -> Part:
+        if module.has(".weight_shape") and (shape := module.load(".weight_shape").tolist()) != [n, k]:
+            raise module.unsupported(f"a weight_shape of {shape} for packed weights of [{n}, {k}]")
+        zeros = torch.full((n, groups), SYMMETRIC_ZERO, dtype=torch.uint8)
+        if not symmetric:
+            zeros = containers.word_nibbles(module.load(".weight_zero_point").T)[:, :n].T.contiguous()
+        elif module.has(".weight_zero_point") and module.info(".weight_zero_point").dtype == "I32":
+            raise module.contradiction("has packed zero points under symmetric=true")
+        weight = Int4Weight(
+            scheme=scheme,
+            codes=module.load(".weight_packed").view(torch.uint8),
+            scales=module.load_finite(".weight_scale"),
+            zeros=zeros,
+            group_index=containers.load_group_index(module, ".weight_g_idx", scheme, k),
+        )
+        return Part(weight)
+
+    return Stored(scheme, (n, k), load)

@@ -1,0 +1,97 @@
+"""One projection's tensors as a layout sees them, and what a layout says about them."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from quantbench.checkpoints.locations import TensorInfo
+from quantbench.checkpoints.store import TensorStore
+from quantbench.errors import InputError
+from quantbench.formats.linear import Part
+from quantbench.formats.schemes import Scheme
+
+FLOATS = ("BF16", "F16", "F32")
+_ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)")
+
+
+@dataclass(frozen=True)
+class Stored:
+    """What the headers say of a projection, and how to load it."""
+
+    scheme: Scheme
+    shape: tuple[int, int]  # N, K
+    load: Callable[[], Part]
+
+
+@dataclass(frozen=True)
+class Module:
+    """Tensors are named by suffix: ".qweight" is `<name>.qweight`."""
+
+    name: str
+    store: TensorStore
+    settings: Mapping[str, Any]  # the checkpoint's quantization config
+    origin: str
+    model_type: str
+    expert: int | None = None  # set where the tensors hold all experts, along their first axis
+
+    def has(self, suffix: str) -> bool:
+        return self.name + suffix in self.store.tensors
+
+    def within_fused_experts(self) -> "Module | None":
+        """`experts.3.down_proj` as entry 3 of `experts.down_proj`."""
+        if match := _ONE_EXPERT.fullmatch(self.name):
+            name = f"{match[1]}.{match[3]}"
+            return Module(name, self.store, self.settings, self.origin, self.model_type, int(match[2]))
+        return None
+
+    def info(self, suffix: str) -> TensorInfo:
+        if not self.has(suffix):
+            raise self.contradiction(f"has no tensor {suffix.lstrip('._')}")
+        return self.store.tensors[self.name + suffix]
+
+    def expect(self, suffix: str, dtypes: Sequence[str], *shapes: Sequence[int | None]) -> tuple[int, ...]:
+        """The tensor's shape, which must be one of `shapes`. None stands for any length."""
+        info = self.info(suffix)
+        if info.dtype not in dtypes or not any(_fits(info.shape, shape) for shape in shapes):
+            wanted = str(list(shapes[0])).replace("None", "any")
+            found = f"{info.dtype} {list(info.shape)}"
+            raise self.contradiction(f"stores {suffix.lstrip('._')} as {found}, not as {dtypes[0]} {wanted}")
+        if self.expert is not None and self.expert >= info.shape[0]:
+            raise self.error(f"has {info.shape[0]} experts: there is no expert {self.expert}")
+        return info.shape
+
+    def load(self, suffix: str) -> Tensor:
+        return self.store.load(self.name + suffix, self.expert)
+
+    def load_finite(self, suffix: str) -> Tensor:
+        """float32"""
+        values = self.load(suffix).float()
+        self.require_finite(suffix, bool(values.isfinite().all()))
+        return values
+
+    def require_finite(self, suffix: str, is_finite: bool) -> None:
+        if not is_finite:
+            raise self.error(f"has NaN or infinity in {suffix.lstrip('._')}: download or export the checkpoint again")
+
+    def whole_number(self, field: str, value: Any) -> int:
+        if type(value) is not int or value <= 0:
+            raise self.error(f"has {field} {value!r} in its quantization config: set it to a positive whole number")
+        return value
+
+    def contradiction(self, what: str) -> InputError:
+        return self.error(f"{what}, which contradicts the config: use the config that was saved with these weights")
+
+    def unsupported(self, what: str) -> InputError:
+        return self.error(f"uses {what}, which quantbench does not read: see docs/checkpoints.md for what it does")
+
+    def error(self, message: str) -> InputError:
+        return InputError(f"{self.origin}: {self.name} {message}")
+
+
+def _fits(shape: Sequence[int], pattern: Sequence[int | None]) -> bool:
+    return len(shape) == len(pattern) and all(
+        length > 0 and wanted in (None, length) for length, wanted in zip(shape, pattern, strict=True)
+    )

@@ -1,0 +1,18 @@
+"""The exceptions that users see."""
+
+
+class InputError(ValueError):
+    """Bad input. The message is one line that names the cause and the fix."""
+
+
+class Unsupported(Exception):
+    """Raised by a kernel, while preparing or for one M, to skip the case with this reason."""
+
+
+class KernelFault(AssertionError):
+    """A kernel gave a wrong answer, or a time that cannot be true."""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's message, cut down to fit inside one of ours."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

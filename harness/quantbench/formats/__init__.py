@@ -1,0 +1,1 @@
+"""Number formats. `schemes` and `splits` are plain data and import no torch."""

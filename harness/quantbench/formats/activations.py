@@ -1,0 +1,124 @@
+"""The closed list of ways in which a kernel may declare that it quantizes x, modelled in float64."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from quantbench.errors import InputError, Unsupported
+from quantbench.formats.elements import E4M3_MAX, decode_e8m0, round_to_e2m1, round_to_e4m3
+from quantbench.formats.mxfp4 import choose_exponents
+from quantbench.formats.nvfp4 import choose_block_scales, choose_global_scale
+from quantbench.formats.schemes import WHOLE
+from quantbench.formats.weight import Tile, Weight, block_amax, blockwise
+
+FLOAT32_DOUBT = 2.0**-20  # 16 float32 roundings: how far a right kernel's x / scale can be from ours
+_PER_TOKEN = (1, WHOLE)
+_PER_TENSOR = (WHOLE, WHOLE)
+
+# (each block's amax, all of x [M, K], the weight) -> each block's scale
+ScaleRule = Callable[[Tensor, Tensor, Weight], Tensor]
+
+
+def activation_group(weight: Weight) -> int:
+    """The block of "int8/group": the largest of 256, 128, 64, 32 and 16 that divides the weight's group."""
+    # A scale that spans all of K has no group to follow, and takes at most 128.
+    span = weight.scheme.block[1] or weight.shape[1]
+    largest = 256 if weight.scheme.block[1] else 128
+    return next((size for size in (256, 128, 64, 32) if size <= largest and span % size == 0), 16)
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    to_grid: Callable[[Tensor], Tensor]
+    choose_scales: ScaleRule
+    block: Tile | None  # None follows the weight: see activation_group
+    held_in: torch.dtype = torch.float64  # what x is rounded to between its rotation and the quantizer
+    grid_doubt: float = 0.0  # in steps; a zero point added before rounding costs this much precision
+
+    @property
+    def rows_are_independent(self) -> bool:
+        return self.block != _PER_TENSOR and self.choose_scales is not _nvfp4_scales
+
+    def apply(self, x: Tensor, weight: Weight) -> Tensor:
+        """float64 [M, K] -> the values that the kernel multiplies"""
+        block, held = self._block(weight), self._hold(x)
+        scales = self._scales(block_amax(held, block), held, weight)
+        return blockwise(torch.mul, self.to_grid(blockwise(torch.div, held, scales, block)), scales, block)
+
+    def doubtful(self, x: Tensor, doubt: Tensor | float, weight: Weight) -> Tensor:
+        """bool [M, K]: where two right kernels, each knowing x to within `doubt`, could choose different codes."""
+        block, held = self._block(weight), self._hold(x)
+        scales = self._scales(block_amax(held, block), held, weight)
+        codes, scale_bounds = [], []
+        for sign in (-1, 1):
+            moved = blockwise(torch.div, self._hold(x + sign * doubt), scales, block)
+            codes.append(self.to_grid(moved + sign * (FLOAT32_DOUBT * moved.abs() + self.grid_doubt)))
+            amax = self._hold(block_amax((x.abs() + sign * doubt).clamp(min=0), block))
+            scale_bounds.append(self._scales(amax * (1 + sign * FLOAT32_DOUBT), held, weight))
+        # A scale that follows amax smoothly moves by about the doubt. One that is rounded jumps.
+        scale_jumps = scale_bounds[1] > scale_bounds[0] * (1 + 2.0**-12)
+        return blockwise(torch.logical_or, codes[0] != codes[1], scale_jumps, block)
+
+    def _block(self, weight: Weight) -> Tile:
+        return self.block or (1, activation_group(weight))
+
+    def _hold(self, x: Tensor) -> Tensor:
+        return x.to(self.held_in).double()
+
+    def _scales(self, amax: Tensor, x: Tensor, weight: Weight) -> Tensor:
+        scales = self.choose_scales(amax, x, weight)
+        return torch.where(scales > 0, scales, 1.0)
+
+
+def _amax_over(largest_code: float) -> ScaleRule:
+    return lambda amax, x, weight: amax / largest_code
+
+
+def _static_scale(amax: Tensor, x: Tensor, weight: Weight) -> Tensor:
+    if weight.input_scale is None:
+        raise Unsupported("static activation quantization needs a checkpoint that stores an input scale")
+    return weight.input_scale.double().expand_as(amax)
+
+
+def _range_over_127(amax: Tensor, x: Tensor, weight: Weight) -> Tensor:
+    return ((x.max().clamp(min=0) - x.min().clamp(max=0)) / 127).expand_as(amax)
+
+
+def _mxfp4_scales(amax: Tensor, x: Tensor, weight: Weight) -> Tensor:
+    return decode_e8m0(choose_exponents(amax, "floor")).double()
+
+
+def _nvfp4_scales(amax: Tensor, x: Tensor, weight: Weight) -> Tensor:
+    global_scale = choose_global_scale(x.abs().max()) if weight.input_scale is None else weight.input_scale.double()
+    return choose_block_scales(amax, global_scale) * global_scale
+
+
+def _round_to_int8(values: Tensor) -> Tensor:
+    return values.round().clamp(-128, 127)
+
+
+_BLOCKS: dict[str, Tile] = {"tensor": _PER_TENSOR, "token": _PER_TOKEN} | {str(n): (1, n) for n in (16, 32, 64, 128)}
+ACTIVATIONS = {
+    **{f"int8/{name}": Quantizer(_round_to_int8, _amax_over(127), block) for name, block in _BLOCKS.items()},
+    "int8/group": Quantizer(_round_to_int8, _amax_over(127), None),
+    "int8/static": Quantizer(_round_to_int8, _static_scale, _PER_TOKEN),
+    # fbgemm's. Its zero point is a whole number of steps and nothing clips, so it does not change the values.
+    "uint7/tensor": Quantizer(torch.round, _range_over_127, _PER_TENSOR, grid_doubt=127 * FLOAT32_DOUBT),
+    **{f"e4m3/{n}": Quantizer(round_to_e4m3, _amax_over(E4M3_MAX), _BLOCKS[n]) for n in ("tensor", "token", "128")},
+    "e4m3/static": Quantizer(round_to_e4m3, _static_scale, _PER_TOKEN),
+    "mxfp4": Quantizer(round_to_e2m1, _mxfp4_scales, (1, 32)),
+    "nvfp4": Quantizer(round_to_e2m1, _nvfp4_scales, (1, 16)),
+}
+ACTIVATIONS |= {
+    f"{prefix}:{name}": replace(ACTIVATIONS[name], held_in=dtype)
+    for prefix, dtype in (("bf16", torch.bfloat16), ("fp16", torch.float16))
+    for name in ("e4m3/token", "e4m3/128")
+}
+
+
+def quantizer_named(name: str) -> Quantizer:
+    if name not in ACTIVATIONS:
+        raise InputError(f"unknown activations {name!r}: choose from {', '.join(ACTIVATIONS)}")
+    return ACTIVATIONS[name]

@@ -1,0 +1,118 @@
+"""A linear layer, y = x @ W.T, as one or more projections merged along N."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from quantbench.errors import InputError
+from quantbench.formats.activations import quantizer_named
+from quantbench.formats.rotation import Rotation
+from quantbench.formats.schemes import Scheme
+from quantbench.formats.splits import MAX_WORLD, Section, rank_columns, rank_rows, require_split, split_obstacle
+from quantbench.formats.weight import Weight
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """One projection, with its own scales and rotation."""
+
+    weight: Weight
+    rotation: Rotation | None = None
+    sections: tuple[Section, ...] = ()  # none: the rows can be cut anywhere
+
+    @property
+    def scheme(self) -> Scheme:
+        if self.rotation is None:
+            return self.weight.scheme
+        return replace(
+            self.weight.scheme, rotation_group=self.rotation.group_size, rotation_rounds=self.rotation.rounds
+        )
+
+    @property
+    def row_sections(self) -> tuple[Section, ...]:
+        return self.sections or (Section(self.weight.shape[0]),)
+
+    def rotate(self, x: Tensor) -> Tensor:
+        return x if self.rotation is None else self.rotation.apply(x)
+
+    def operand(self, x: Tensor, activations: str | None) -> Tensor:
+        """[M, K] -> float64 [M, K]: what the weight is multiplied with"""
+        rotated = self.rotate(x.double())
+        return rotated if activations is None else quantizer_named(activations).apply(rotated, self.weight)
+
+    def map_tensors(self, change: Callable[[Tensor], Tensor]) -> "Part":
+        rotation = self.rotation.map_tensors(change) if self.rotation else None
+        return Part(self.weight.map_tensors(change), rotation, self.sections)
+
+    def shard(self, axis: str, rank: int, world: int) -> "Part":
+        if axis == "column":
+            weight = self.weight.take_rows(rank_rows(self.row_sections, rank, world))
+            return Part(weight, self.rotation, tuple(section.shard(world) for section in self.sections))
+        columns = rank_columns(self.weight.shape[1], rank, world)
+        rotation = self.rotation.take_columns(columns) if self.rotation else None
+        return Part(self.weight.take_columns(columns), rotation, self.sections)
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    parts: tuple[Part, ...]
+
+    @property
+    def format(self) -> str:
+        return self.parts[0].scheme.format
+
+    @property
+    def in_features(self) -> int:
+        return self.parts[0].weight.shape[1]
+
+    @property
+    def out_features(self) -> int:
+        return sum(part.weight.shape[0] for part in self.parts)
+
+    @property
+    def bits_per_weight(self) -> float:
+        """With scales, zero points and rotations, at the widths that checkpoints store them in."""
+        bits = sum(part.scheme.stored_bits(*part.weight.shape) for part in self.parts)
+        return bits / (self.out_features * self.in_features)
+
+    def dequantize(self) -> Tensor:
+        """float32 [N, K], as stored: for ParoQuant, in the rotated basis"""
+        return torch.cat([part.weight.decode() for part in self.parts])
+
+    def reference(self, x: Tensor, activations: str | None = None) -> Tensor:
+        """[M, K] -> float64 [M, N]. Rotates x, and quantizes it as `activations` names."""
+        if x.ndim != 2 or x.shape[1] != self.in_features:
+            raise InputError(f"x has shape {list(x.shape)}: this layer takes [M, {self.in_features}]")
+        outputs: list[Tensor] = []
+        for part in self.parts:
+            operand = part.operand(x, activations)
+            outputs += (operand @ chunk.decode().double().T for _, chunk in part.weight.row_chunks())
+        return torch.cat(outputs, dim=1)
+
+    def shard(self, axis: str, rank: int, world: int) -> Self:
+        """What one rank holds. "column" splits N, so outputs concatenate; "row" splits K, so they sum."""
+        if axis not in ("column", "row"):
+            raise InputError(f'unknown split {axis!r}: use "column" (along N) or "row" (along K)')
+        if not 0 <= rank < world <= MAX_WORLD:
+            raise InputError(f"there is no rank {rank} of {world}: use 0 <= rank < world <= {MAX_WORLD}")
+        if world == 1:
+            return self
+
+        def obstacle(size: int) -> str | None:
+            found = (split_obstacle(p.scheme, p.row_sections, self.in_features, axis, size) for p in self.parts)
+            return next(filter(None, found), None)
+
+        require_split(f"this layer by {axis}", world, obstacle)
+        # A copy, so that the shard is contiguous and does not keep the whole alive.
+        return replace(self, parts=tuple(part.shard(axis, rank, world) for part in self.parts)).copy()
+
+    def copy(self, device: torch.device | None = None) -> Self:
+        """The same layer in contiguous memory of its own."""
+
+        def copied(tensor: Tensor) -> Tensor:
+            return tensor.to(device or tensor.device, copy=True, memory_format=torch.contiguous_format)
+
+        return replace(self, parts=tuple(part.map_tensors(copied) for part in self.parts))

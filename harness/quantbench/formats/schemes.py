@@ -1,0 +1,134 @@
+"""What each format stores, as plain data: sizes, alignment and the names that select a variant."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from quantbench.errors import InputError
+
+WHOLE = 0  # as a block's extent: the whole axis, however long a shard of it is
+GROUP_SIZES = (128, 64, 32)
+MXFP4_RULES = ("floor", "even", "rceil", "ceil")
+ROTATION_ROUNDS = 8
+ROTATED = "paro_"
+
+
+def blocks_along(length: int, extent: int) -> int:
+    return 1 if extent == WHOLE else -(-length // extent)
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """One format with its settings. With N and K, it fixes the size of every tensor."""
+
+    base: str  # the format without its rotation, and the module in this package that implements it
+    code_bits: int
+    scale_bits: int = 0
+    block: tuple[int, int] = (WHOLE, WHOLE)  # rows and columns that share a scale
+    zero_bits: int = 0  # 0 for symmetric int4 too, whose zero point is always 8
+    global_scale_bits: int = 0
+    act_order: bool = False
+    rule: str = ""  # how an MXFP4 encoder chooses exponents; a checkpoint does not say
+    rotation_group: int = 0
+    rotation_rounds: int = 0
+
+    @property
+    def format(self) -> str:
+        return ROTATED + self.base if self.rotation_group else self.base
+
+    @property
+    def label(self) -> str:
+        """The format and its settings, such as "int4:g64:sym"."""
+        rows, columns = self.block
+        words = [self.format]
+        if self.base in ("fp8", "int8"):
+            words.append(_GRANULARITY_NAMES.get(self.block, f"{rows}x{columns}"))
+        if self.base == "int4":
+            words.append(f"g{columns}" if columns else "channel")
+            words += ["sym"] * (not self.zero_bits) + ["act"] * self.act_order
+        if self.rule not in ("", MXFP4_RULES[0]):
+            words.append(self.rule)
+        if self.rotation_group:
+            words.append(f"r{self.rotation_group}")
+        return ":".join(words)
+
+    @property
+    def row_alignment(self) -> int:
+        return self.block[0] or 1
+
+    @property
+    def column_alignment(self) -> int:
+        # Act-order keeps every group's scale on every rank, so only the byte packing constrains it.
+        scale_columns = 1 if self.act_order else self.block[1]
+        return max(scale_columns, self.rotation_group, 8 // self.code_bits, 1)
+
+    def without_rotation(self) -> "Scheme":
+        return replace(self, rotation_group=0, rotation_rounds=0)
+
+    def stored_bits(self, out_features: int, in_features: int) -> int:
+        blocks = blocks_along(out_features, self.block[0]) * blocks_along(in_features, self.block[1])
+        bits = out_features * in_features * self.code_bits + blocks * (self.scale_bits + self.zero_bits)
+        bits += self.global_scale_bits + self.act_order * 32 * in_features
+        if self.rotation_group:
+            # 16 bits each: a scale per channel; per round, an index per channel and an angle per pair.
+            bits += 16 * in_features + self.rotation_rounds * (16 + 8) * in_features
+        return bits
+
+    def bits_per_weight(self, out_features: int, in_features: int) -> float:
+        return self.stored_bits(out_features, in_features) / (out_features * in_features)
+
+
+DENSE = Scheme("dense", code_bits=16)
+FP8 = Scheme("fp8", code_bits=8, scale_bits=32, block=(1, WHOLE))
+INT8 = Scheme("int8", code_bits=8, scale_bits=32, block=(1, WHOLE))
+INT4 = Scheme("int4", code_bits=4, scale_bits=16, block=(1, 128), zero_bits=4)
+MXFP4 = Scheme("mxfp4", code_bits=4, scale_bits=8, block=(1, 32))
+NVFP4 = Scheme("nvfp4", code_bits=4, scale_bits=8, block=(1, 16), global_scale_bits=32)
+
+_BASES = {scheme.base: scheme for scheme in (DENSE, FP8, INT8, INT4, MXFP4, NVFP4)}
+FORMATS = (*_BASES, "paro_int4", "paro_mxfp4")
+
+GRANULARITIES = {"tensor": (WHOLE, WHOLE), "channel": (1, WHOLE), "block": (128, 128)}
+_GRANULARITY_NAMES = {block: name for name, block in GRANULARITIES.items()}
+_BY_GRANULARITY = {name: {"block": block} for name, block in GRANULARITIES.items()}
+_VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
+    "fp8": _BY_GRANULARITY,
+    "int8": _BY_GRANULARITY,
+    "int4": {f"g{size}": {"block": (1, size)} for size in (16, 32, 64, 128, 256)}
+    | {"channel": {"block": (1, WHOLE)}, "sym": {"zero_bits": 0}},
+    "mxfp4": {rule: {"rule": rule} for rule in MXFP4_RULES},
+}
+
+
+def parse_request(request: str) -> tuple[str, dict[str, Any]]:
+    """Split "int4:g32:sym" into the format's name and the Scheme fields that it sets."""
+    name, *words = request.split(":")
+    if name not in FORMATS:
+        raise InputError(f"unknown format {name!r}: choose from {', '.join(FORMATS)}")
+    variants = _VARIANTS.get(name.removeprefix(ROTATED), {})
+    if name.startswith(ROTATED):
+        variants = variants | {f"r{size}": {"rotation_group": size} for size in GROUP_SIZES}
+    settings: dict[str, Any] = {}
+    for word in words:
+        if word not in variants:
+            raise InputError(f"{name} has no variant {word!r}: choose from {', '.join(variants) or 'none'}")
+        settings |= variants[word]
+    return name, settings
+
+
+def choose_scheme(request: str, in_features: int) -> Scheme:
+    """The scheme that a float weight is encoded in. Groups are the largest of 128, 64 and 32 that divides K."""
+    name, settings = parse_request(request)
+    group = next((size for size in GROUP_SIZES if in_features % size == 0), GROUP_SIZES[-1])
+    scheme = _BASES[name.removeprefix(ROTATED)]
+    if scheme.base == "int4":
+        scheme = replace(scheme, block=(1, group))
+    if name.startswith(ROTATED):
+        scheme = replace(scheme, rotation_group=group, rotation_rounds=ROTATION_ROUNDS)
+    scheme = replace(scheme, **settings)
+    # The 8-bit formats allow a ragged last block.
+    if scheme.code_bits < 8 and in_features % scheme.column_alignment:
+        raise InputError(
+            f"{request} needs K to be a multiple of {scheme.column_alignment}, and K is {in_features}: "
+            "choose another format or group size"
+        )
+    return scheme
