@@ -1,0 +1,1 @@
+"""From models and options to the list of cases, and from a case to its layer."""

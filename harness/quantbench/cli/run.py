@@ -1,0 +1,28 @@
+"""`quantbench run`: the suite, from any folder."""
+
+from pathlib import Path
+
+import typer
+
+from quantbench.resources import BENCH, SUITE_ROOT
+
+
+def run(context: typer.Context) -> None:
+    """Run the suite. Takes pytest's arguments, and keeps baselines under ./baselines."""
+    import pytest
+
+    class DefaultToSuite:
+        @pytest.hookimpl(tryfirst=True)
+        def pytest_configure(self, config: pytest.Config) -> None:
+            if not config.option.file_or_dir:
+                config.args = [str(BENCH)]
+
+    here = Path.cwd()
+    arguments = [
+        # With the root and the plugin fixed, `--model DIR` works with a space too.
+        *("-c", str(SUITE_ROOT / "pytest.ini"), f"--rootdir={SUITE_ROOT}", "-p", "quantbench.plugin"),
+        "--noconftest",  # pytest would otherwise run a conftest.py that came with a checkpoint
+        f"--override-ini=cache_dir={here / '.pytest_cache'}",
+        f"--benchmark-storage={here / 'baselines'}",
+    ]
+    raise typer.Exit(int(pytest.main([*arguments, *context.args], plugins=[DefaultToSuite()])))

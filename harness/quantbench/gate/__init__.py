@@ -1,0 +1,1 @@
+"""Saved runs, baselines and verdicts. Imports no torch."""

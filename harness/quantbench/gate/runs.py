@@ -1,0 +1,103 @@
+"""A saved run: pytest-benchmark's JSON with a format version of ours."""
+
+import fcntl
+import json
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from quantbench.errors import InputError
+from quantbench.jsonfile import read_object
+
+FORMAT_VERSION = 1
+VERSION_FIELD = "quantbench_format"
+HISTORY = "history"
+
+Record = dict[str, Any]  # one entry of "benchmarks": name, stats, extra_info
+
+_NUMBERED = re.compile(r"(\d+)_.*\.json")
+_STATISTICS = ("min", "max", "mean", "median", "stddev", "iqr")
+
+
+def read_records(path: Path) -> list[Record]:
+    run = read_object(path)
+    version, records = run.get(VERSION_FIELD), run.get("benchmarks")
+    if type(version) is not int:
+        raise InputError(f"{path} was not saved by quantbench: move it away, and save one with --benchmark-save=NAME")
+    if version > FORMAT_VERSION:
+        raise InputError(f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}: upgrade")
+    if not isinstance(records, list) or not all(map(_is_whole, records)):
+        raise InputError(f"{path} has a damaged case: restore the file from version control, or delete it")
+    return records
+
+
+def _is_whole(record: Any) -> bool:
+    # A NaN would compare as never slower.
+    try:
+        stats = record["stats"]
+        is_named = isinstance(record["name"], str) and isinstance(record["extra_info"], dict)
+        return (
+            is_named and all(math.isfinite(stats[name]) for name in _STATISTICS) and 0 < stats["min"] <= stats["median"]
+        )
+    except (KeyError, TypeError):
+        return False
+
+
+def numbered_runs(folder: Path) -> list[Path]:
+    """Oldest first. A file that was put there by hand, without a number, is the oldest."""
+    runs = (path for path in folder.glob("*.json") if not path.name.startswith("."))
+    return sorted(runs, key=lambda path: (_number(path), path.name))
+
+
+def _number(path: Path) -> int:
+    return int(match[1]) if (match := _NUMBERED.fullmatch(path.name)) else 0
+
+
+def write_run(path: Path, run: Mapping[str, Any]) -> None:
+    """All of it or none: a reader never sees half a file, and an older file survives a failure."""
+    temporary = path.with_name(f".{os.getpid()}.tmp")
+    with _explaining_failure(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with temporary.open("w", encoding="utf-8") as file:
+                json.dump({VERSION_FIELD: FORMAT_VERSION, **run}, file, indent=1, default=str)
+                file.flush()
+                os.fsync(file.fileno())
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+
+def add_run(folder: Path, name: str, run: Mapping[str, Any]) -> Path:
+    """Save under the next number. The folder is locked meanwhile, so two runs never take the same one."""
+    with _explaining_failure(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            path = folder / f"{max(map(_number, numbered_runs(folder)), default=0) + 1:04}_{name}.json"
+            write_run(path, run)
+        finally:
+            os.close(descriptor)
+    return path
+
+
+def require_writable(folder: Path) -> None:
+    """Find out before the run, not after it."""
+    existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise InputError(f"cannot save under {folder}, since {existing} is no writable folder: choose another place")
+
+
+@contextmanager
+def _explaining_failure(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"could not save {path} ({error.strerror}); earlier runs are untouched: free space or choose another place"
+        ) from None

@@ -1,0 +1,76 @@
+"""ONNX Runtime's MatMulNBits, at accuracy level 4: int8 activations, one scale per block.
+
+B       uint8 [N, blocks, block * bits / 8], even k in the low nibble
+scales  float32 [N, blocks]
+zeros   uint8 [N, ceil(blocks / 2)] for 4 bits, even block in the low nibble; left out for the midpoint
+"""
+
+import torch
+from torch import Tensor
+
+from quantbench.errors import Unsupported
+from quantbench.formats.activations import activation_group
+from quantbench.formats.elements import pack_nibbles
+from quantbench.formats.linear import Linear
+from quantbench.kernels.merging import int4_groups, refuse_act_order, scales_by_row, stacked
+from quantbench.kernels.registry import Call, kernel
+from quantbench.targets import CPU
+
+_INT8_COMPUTE = 4
+
+
+def _block_size(layer: Linear) -> int:
+    block = activation_group(layer.parts[0].weight)
+    if layer.in_features % block or layer.parts[0].scheme.block[1] % block:
+        raise Unsupported(f"needs K and the group size to be multiples of {block}")
+    return block
+
+
+def nbits4_initializers(layer: Linear) -> dict[str, Tensor]:
+    refuse_act_order(layer)
+    block = _block_size(layer)
+    scales, zeros = int4_groups(layer, block)
+    initializers = {"B": stacked(layer, "codes").unflatten(1, (-1, block // 2)), "scales": scales}
+    if layer.parts[0].scheme.zero_bits:
+        initializers["zeros"] = pack_nibbles(torch.nn.functional.pad(zeros, (0, zeros.shape[1] % 2)))
+    return initializers
+
+
+@kernel(formats=["int4"], targets=[CPU], dtype=torch.float32, activations="int8/group")
+def ort_nbits4(layer: Linear) -> Call:
+    return _matmul_nbits(layer, 4, nbits4_initializers(layer))
+
+
+@kernel(formats=["int8"], targets=[CPU], dtype=torch.float32, activations="int8/group")
+def ort_nbits8(layer: Linear) -> Call:
+    block, scales = _block_size(layer), scales_by_row(layer)
+    codes = (stacked(layer, "codes").view(torch.uint8) ^ 0x80).unflatten(1, (-1, block))  # signed + 128
+    scales = scales.repeat_interleave(codes.shape[1] // scales.shape[1], dim=1)
+    return _matmul_nbits(layer, 8, {"B": codes, "scales": scales})
+
+
+def _matmul_nbits(layer: Linear, bits: int, initializers: dict[str, Tensor]) -> Call:
+    import onnxruntime
+    from onnx import TensorProto, helper, numpy_helper
+
+    k, n = layer.in_features, layer.out_features
+    attributes = {"K": k, "N": n, "bits": bits, "block_size": _block_size(layer), "accuracy_level": _INT8_COMPUTE}
+    node = helper.make_node("MatMulNBits", ["x", *initializers], ["y"], domain="com.microsoft")
+    node.attribute.extend(helper.make_attribute(name, value) for name, value in attributes.items())
+    graph = helper.make_graph(
+        [node],
+        "linear",
+        [helper.make_tensor_value_info("x", TensorProto.FLOAT, ["M", k])],
+        [helper.make_tensor_value_info("y", TensorProto.FLOAT, ["M", n])],
+        [numpy_helper.from_array(tensor.contiguous().numpy(), name) for name, tensor in initializers.items()],
+    )
+    # onnx's default versions run ahead of what ONNX Runtime accepts.
+    opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Each copy of the weights has a thread pool of its own, which must not spin while the next copy is timed.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    return lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])

@@ -1,0 +1,1 @@
+"""Devices, accuracy checks, timers and the bandwidth ceiling."""

@@ -1,0 +1,70 @@
+"""The rate at which a device reads its memory: the ceiling for a cold decode kernel."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quantbench.errors import KernelFault
+from quantbench.measure.devices import Device
+from quantbench.measure.timers import Copies, Timing, make_timer
+
+IMPOSSIBLE_SHARE = 1.5
+_CACHE_MULTIPLE = 8
+_LEAST_BYTES = 2**28
+_COLUMNS = 4096
+_REPEATS = 5
+
+Probe = Callable[[Tensor], object]  # reads all of a float32 [rows, 4096] once
+
+
+def _probes(device: Device) -> dict[str, Probe]:
+    vector = torch.ones(_COLUMNS, device=device.torch_device)
+    return {
+        "sum": torch.sum,
+        "amax": torch.amax,
+        "dot": lambda matrix: torch.dot(*matrix.view(2, -1)),
+        "mv": lambda matrix: matrix @ vector,
+    }
+
+
+class Ceiling:
+    """The best of several probes, on the threads that torch is set to."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self.gbps = 0.0
+        self.probe = ""
+        self._measure()
+
+    def admit(self, gbps: float) -> None:
+        """Refuse a cold rate that memory cannot have delivered."""
+        if gbps > self.gbps:
+            self._measure()  # the probes may have run in a slow moment
+        if gbps > IMPOSSIBLE_SHARE * self.gbps:
+            raise KernelFault(
+                f"{gbps:.0f} GB/s from cold memory is far above this device's {self.gbps:.0f} GB/s, so it is not "
+                "recorded: the kernel skips work, or shares weights between prepared copies"
+            )
+
+    def _measure(self) -> None:
+        device = self._device
+        rows = max(_LEAST_BYTES, _CACHE_MULTIPLE * device.cache_bytes) // (8 * _COLUMNS) * 2
+        # numpy asks for huge pages, as the fastest kernel might. Random, since hardware can compress constants.
+        values = np.empty((rows, _COLUMNS), dtype=np.float32)
+        values[:] = np.random.default_rng(0).random(_COLUMNS, dtype=np.float32)
+        matrix = torch.from_numpy(values).to(device.torch_device)
+        for name, probe in _probes(device).items():
+            gbps = matrix.nbytes / self._best_seconds(probe, matrix) / 1e9
+            if gbps > self.gbps:
+                self.gbps, self.probe = gbps, name
+
+    def _best_seconds(self, probe: Probe, matrix: Tensor) -> float:
+        def read(x: Tensor) -> Tensor:
+            probe(matrix)
+            return x
+
+        copies = Copies(lambda: read, matrix.nbytes, self._device, hot=False)
+        timer = make_timer(self._device, copies, torch.ones(1, 1), Timing())
+        return min(timer.sample() for _ in range(_REPEATS))

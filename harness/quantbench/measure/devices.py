@@ -1,0 +1,84 @@
+"""The devices at hand, and the names that their baselines are kept under."""
+
+import os
+import platform
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from quantbench.targets import CPU, target_of
+
+_ASSUMED_CACHE_BYTES = 128 * 2**20  # where the system does not say: too large only costs time
+
+
+@dataclass(frozen=True)
+class Device:
+    target: str | None  # None: a GPU that belongs to no target
+    name: str
+    architecture: str
+    cache_bytes: int  # the last level
+    torch_device: torch.device
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.target != CPU
+
+    @property
+    def key(self) -> str:
+        """The folder under baselines/."""
+        words = f"{self.architecture} {self.name}" if self.is_gpu else f"cpu {self.name} {self.architecture}"
+        return re.sub(r"[^a-z0-9]+", "-", re.sub(r"\((r|tm)\)", "", words.lower())).strip("-")
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@cache
+def cpu_device(threads: int = 1) -> Device:
+    import cpuinfo
+
+    info = cpuinfo.get_cpu_info()
+    # A virtual machine may call every generation just "AMD EPYC".
+    generation = f"f{info['family']}m{info.get('model', 0)}" if "family" in info else platform.machine()
+    name = info.get("brand_raw") or platform.machine()
+    return Device(CPU, name, generation, _last_level_cache(threads), torch.device("cpu"))
+
+
+def gpu_device() -> Device | None:
+    if not torch.cuda.is_available():
+        return None
+    index = torch.cuda.current_device()
+    properties = torch.cuda.get_device_properties(index)
+    cache_bytes = properties.L2_cache_size
+    if torch.version.hip:
+        # ROCm answers through torch.cuda too. Its capability means nothing, and its L2 is not the last level.
+        architecture, cache_bytes = properties.gcnArchName.partition(":")[0], 256 * 2**20
+    else:
+        architecture = f"sm{properties.major}{properties.minor}"
+    return Device(target_of(architecture), properties.name, architecture, cache_bytes, torch.device("cuda", index))
+
+
+def _last_level_cache(threads: int) -> int:
+    """All that `threads` threads can reach: a large CPU has several, each shared by some of its cores."""
+    sizes: dict[tuple[int, str], int] = {}
+    for size in Path("/sys/devices/system/cpu").glob("cpu[0-9]*/cache/index*/size"):
+        level, cores = int(size.with_name("level").read_text()), size.with_name("shared_cpu_list").read_text()
+        sizes[level, cores] = int(size.read_text().strip().removesuffix("K")) * 1024
+    last = sorted((size for (level, _), size in sizes.items() if level == max(sizes)[0]), reverse=True)
+    return sum(last[:threads]) or _ASSUMED_CACHE_BYTES

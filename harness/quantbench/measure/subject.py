@@ -1,0 +1,115 @@
+"""One prepared kernel at one M: checked, timed, and checked again."""
+
+import time
+import zlib
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from quantbench.errors import KernelFault
+from quantbench.formats.dense import DenseWeight
+from quantbench.formats.linear import Linear, Part
+from quantbench.kernels.registry import Call, Kernel
+from quantbench.measure.accuracy import Trial, make_trials
+from quantbench.measure.devices import Device
+from quantbench.measure.inputs import draw_input, settle
+from quantbench.measure.timers import Copies, Timer, Timing, collect, make_timer, snapshot
+
+# Two inputs before timing and two after. Outliers expose the channels they are in, and hide the others.
+_HAS_OUTLIERS = (False, True, True, False)
+
+
+def draw_trials(
+    layer: Linear, dtype: torch.dtype, activations: str | None, rows_by_batch: Mapping[int, int]
+) -> dict[int, list[Trial]]:
+    """Four trials for each batch size. They are seeded, so a failure repeats."""
+    inputs = []
+    for batch, rows in rows_by_batch.items():
+        generator = torch.Generator().manual_seed(zlib.crc32(f"{batch} {layer.in_features}".encode()))
+        for outliers in _HAS_OUTLIERS:
+            x = draw_input(rows, layer.in_features, dtype, outliers, generator)
+            inputs.append(settle(x, layer, activations, generator))
+    trials = iter(make_trials(layer, inputs, activations))
+    return {batch: [next(trials) for _ in _HAS_OUTLIERS] for batch in rows_by_batch}
+
+
+def as_given_to(layer: Linear, dtype: torch.dtype) -> Linear:
+    """A dense layer is cast to the kernel's dtype, so that its bytes are those that the kernel reads."""
+    parts = []
+    for part in layer.parts:
+        weight = part.weight
+        if isinstance(weight, DenseWeight):
+            weight = DenseWeight.encode(weight.values.to(dtype), weight.scheme)
+        parts.append(Part(weight, part.rotation, part.sections))
+    return Linear(tuple(parts))
+
+
+def weight_bytes(layer: Linear) -> int:
+    return round(layer.bits_per_weight * layer.out_features * layer.in_features / 8)
+
+
+def prepare_copies(kernel: Kernel, layer: Linear, device: Device, hot: bool) -> Copies:
+    def prepare() -> Call:
+        # A copy each, so that no two share memory and none can alter the reference's.
+        call = kernel.prepare(layer.copy(device.torch_device), str(device.target))
+        if not callable(call):
+            raise KernelFault(f"{kernel.name} returned {type(call).__name__}: return the function of x to be timed")
+        return call
+
+    return Copies(prepare, weight_bytes(layer), device, hot)
+
+
+class Subject:
+    def __init__(self, copies: Copies, trials: Sequence[Trial], device: Device, timing: Timing) -> None:
+        self._copies = copies
+        self._trials = trials
+        self._device = device
+        self._timing = timing
+        self.rel_error = 0.0  # the largest so far
+
+    def check_before_timing(self) -> None:
+        """Also the warm-up: every copy is called before any is timed."""
+        first, second = self._trials[:2]
+        self._check_timed_path(first, "before timing")
+        verified = self._check_timed_path(second, "before timing, on new values in the same buffer")
+        if self._device.is_gpu:
+            return  # there, one pass runs every copy
+        deadline = time.monotonic() + self._timing.max_seconds / 4
+        for _ in self._copies.calls[1:]:
+            if self._copies.all_used and time.monotonic() > deadline:
+                break
+            self._copies.advance()
+            self._check_timed_path(second, "while warming up", verified)
+
+    def time(self) -> list[float]:
+        return collect(self._timer.sample, self._timing)
+
+    def check_after_timing(self) -> None:
+        third, fourth = self._trials[2:]
+        self._check_timed_path(third, "after timing, on new values in the same buffer")
+        x = fourth.x.to(self._device.torch_device, copy=True)
+        self._check(fourth, x, [snapshot(self._copies.current(x))], "after timing, on a new buffer")
+
+    @cached_property
+    def _timer(self) -> Timer:
+        # The buffer starts with values that no trial has, so that a graph which replays nothing is wrong at once.
+        return make_timer(self._device, self._copies, self._trials[0].x.flip(1), self._timing)
+
+    def _check_timed_path(self, trial: Trial, when: str, verified: Tensor | None = None) -> Tensor | None:
+        return self._check(trial, self._timer.x, self._timer.outputs(trial.x), when, verified)
+
+    def _check(
+        self, trial: Trial, x: Tensor, outputs: Sequence[object], when: str, verified: Tensor | None = None
+    ) -> Tensor | None:
+        if not torch.equal(x.cpu(), trial.x):
+            raise KernelFault(f"the kernel changed its input {when}: work on a copy of x")
+        for output in outputs:
+            if isinstance(output, Tensor) and output.device != x.device:
+                raise KernelFault(f"wrong result {when}: it is on {output.device}, and x is on {x.device}")
+            # Equal to an output that passed is the usual case, and far quicker to establish.
+            if not (isinstance(output, Tensor) and verified is not None and torch.equal(output, verified)):
+                self.rel_error = max(self.rel_error, trial.check(output, when))
+                verified = output if isinstance(output, Tensor) else None
+        return verified

@@ -1,0 +1,199 @@
+"""One interface over the CPU clock and CUDA events, and the rule for when to stop sampling."""
+
+import gc
+import math
+import statistics
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from quantbench.errors import KernelFault, first_line
+from quantbench.kernels.registry import Call
+from quantbench.measure.devices import Device
+
+CACHE_PASSES = 4  # caches do not evict strictly in order, so one pass leaves some of the weights behind
+MAX_COPIES = 32
+_HOT_CALLS = 16  # between two CUDA events, whose resolution is about half a microsecond
+_HOLD_CYCLES = 2_000_000  # about a millisecond
+_SAMPLES_TO_JUDGE_NOISE = 10
+
+
+@dataclass(frozen=True)
+class Timing:
+    """How to time. Results are compared only under the same `conditions`."""
+
+    hot: bool = False
+    eager: bool = False
+    threads: int = 1
+    noise_target: float = 0.01
+    max_seconds: float = 0.2
+    min_samples: int = 5
+
+    def conditions(self, device: Device) -> dict[str, str | int]:
+        mode: dict[str, str | int] = {"device": device.key, "cache": "hot" if self.hot else "cold"}
+        if device.is_gpu:
+            return mode | {"timer": "cuda-eager" if self.eager else "cuda-graph"}
+        return mode | {"timer": "cpu", "threads": self.threads}
+
+
+class Copies:
+    """Prepared copies of one layer, taken in turn so that each has left the cache before it is used again."""
+
+    def __init__(self, prepare: Callable[[], Call], weight_bytes: int, device: Device, hot: bool) -> None:
+        needed = math.ceil(CACHE_PASSES * device.cache_bytes / weight_bytes)
+        self.calls = [prepare() for _ in range(1 if hot or needed > MAX_COPIES else needed)]
+        self.evict = _evictor(device) if needed > MAX_COPIES and not hot else None
+        self.hot = hot
+        self._turn = 0
+
+    @property
+    def current(self) -> Call:
+        return self.calls[self._turn % len(self.calls)]
+
+    @property
+    def all_used(self) -> bool:
+        return self._turn >= len(self.calls) - 1
+
+    def advance(self) -> None:
+        self._turn += 1
+
+
+@lru_cache(maxsize=2)
+def _evictor(device: Device) -> Callable[[], object]:
+    # It reads and does not write: dirty lines would be written back while the kernel is timed.
+    return torch.ones(CACHE_PASSES * device.cache_bytes // 4, device=device.torch_device).sum
+
+
+class Timer(ABC):
+    """Runs a layer's copies on one input buffer."""
+
+    def __init__(self, copies: Copies, x: Tensor) -> None:
+        self.copies = copies
+        self.x = x
+        self._samples_taken = 0
+
+    @abstractmethod
+    def outputs(self, values: Tensor) -> Sequence[object]:
+        """Put `values` in the buffer, and run what `sample` times. The results are as they stood when it ended."""
+
+    @abstractmethod
+    def _time(self) -> float: ...
+
+    def sample(self) -> float:
+        """Seconds for one call."""
+        self.copies.advance()
+        if self.copies.evict:
+            self.copies.evict()
+        # Each sample gets an input of its own, so that remembering answers gains a kernel nothing.
+        self.x[:, self._samples_taken % self.x.shape[1]].neg_()
+        self._samples_taken += 1
+        return self._time()
+
+
+def snapshot(output: object) -> object:
+    """A copy taken at once, which lacks whatever another thread or stream writes later."""
+    return output.clone() if isinstance(output, Tensor) else output
+
+
+class CpuTimer(Timer):
+    def outputs(self, values: Tensor) -> Sequence[object]:
+        self.x.copy_(values)
+        return [snapshot(self.copies.current(self.x))]
+
+    def _time(self) -> float:
+        call, x = self.copies.current, self.x
+        start = time.perf_counter_ns()
+        output = call(x)
+        elapsed = time.perf_counter_ns() - start
+        del output  # freeing it is the caller's cost
+        return elapsed * 1e-9
+
+
+class CudaTimer(Timer):
+    """Every copy in turn between two events: replayed as one graph, or launched from Python if eager."""
+
+    def __init__(self, copies: Copies, x: Tensor, eager: bool) -> None:
+        super().__init__(copies, x)
+        self._calls = copies.calls * (_HOT_CALLS if copies.hot else 1)
+        self._start, self._end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        self._graph: torch.cuda.CUDAGraph | None = None
+        # Compiling, tuning and lazy allocation cannot be captured, and must not be timed.
+        self._results = self._launch()
+        torch.cuda.synchronize()
+        if not eager:
+            self._capture()
+
+    def outputs(self, values: Tensor) -> Sequence[object]:
+        values = values.to(self.x.device)
+        # The input arrives late, so a kernel on a stream that does not wait for this one reads the old values.
+        torch.cuda._sleep(_HOLD_CYCLES)
+        self.x.copy_(values)
+        return [snapshot(result) for result in self._launch()]
+
+    def _time(self) -> float:
+        if self._graph:
+            # Keeps the device busy while the host queues the graph, so that no launch gap falls between the events.
+            torch.cuda._sleep(_HOLD_CYCLES)
+        else:
+            torch.cuda.synchronize()
+        self._start.record()
+        self._launch()
+        self._end.record()
+        self._end.synchronize()
+        return self._start.elapsed_time(self._end) * 1e-3 / len(self._calls)
+
+    def _launch(self) -> Sequence[object]:
+        if self._graph is None:
+            return [call(self.x) for call in self._calls]
+        self._graph.replay()
+        return self._results
+
+    def _capture(self) -> None:
+        graph = torch.cuda.CUDAGraph()
+        try:
+            with torch.cuda.graph(graph):
+                self._results = self._launch()
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise KernelFault(
+                f"the kernel cannot be captured in a CUDA graph ({first_line(error)}): "
+                "keep it on the current stream and free of host syncs, or time it with --eager"
+            ) from None
+        self._graph = graph
+
+
+def make_timer(device: Device, copies: Copies, x: Tensor, timing: Timing) -> Timer:
+    buffer = x.to(device.torch_device, copy=True)
+    return CudaTimer(copies, buffer, timing.eager) if device.is_gpu else CpuTimer(copies, buffer)
+
+
+def noise(samples: Sequence[float]) -> float:
+    """The standard error of the median over the median, from the median absolute deviation."""
+    median = statistics.median(samples)
+    deviation = 1.4826 * statistics.median(abs(sample - median) for sample in samples)
+    return 1.2533 * deviation / math.sqrt(len(samples)) / median if median else math.inf
+
+
+def collect(sample: Callable[[], float], timing: Timing, clock: Callable[[], float] = time.monotonic) -> list[float]:
+    """Sample until the noise target is met or the time is up, and never fewer than `min_samples` times."""
+    samples: list[float] = []
+    deadline = clock() + timing.max_seconds
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        while True:
+            samples.append(sample())
+            if len(samples) < timing.min_samples:
+                continue
+            is_due = len(samples) % _SAMPLES_TO_JUDGE_NOISE == 0
+            if clock() >= deadline or (is_due and noise(samples) <= timing.noise_target):
+                return samples
+    finally:
+        if was_collecting:
+            gc.enable()

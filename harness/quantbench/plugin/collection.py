@@ -1,0 +1,69 @@
+"""Turning the matrix into pytest items, and our exceptions into outcomes."""
+
+from collections.abc import Generator
+
+import pytest
+
+from quantbench.cases.matrix import Case
+from quantbench.errors import InputError, KernelFault, Unsupported
+from quantbench.formats.schemes import FORMATS
+from quantbench.plugin import options
+from quantbench.plugin.samples import CLOCK
+from quantbench.plugin.suite import case_of, suite_of
+
+_BAD_INPUT = pytest.StashKey[InputError]()
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    config = metafunc.config
+    already = {name for mark in metafunc.definition.iter_markers("parametrize") for name in _names(mark.args[0])}
+    wanted = set(metafunc.fixturenames) - already
+    try:
+        if "case" in wanted and _BAD_INPUT not in config.stash:
+            metafunc.parametrize("case", [_as_parameter(config, case) for case in suite_of(config).cases])
+        if "format_name" in wanted:
+            requested = [request.partition(":")[0] for request in options.formats(config)]
+            metafunc.parametrize("format_name", list(dict.fromkeys(requested)) or FORMATS)
+    except InputError as error:
+        # Raised from here, it would be shown as a traceback.
+        config.stash[_BAD_INPUT] = error
+
+
+def _names(argnames: str | list[str]) -> list[str]:
+    return argnames.replace(",", " ").split() if isinstance(argnames, str) else argnames
+
+
+def _as_parameter(config: pytest.Config, case: Case) -> object:
+    suite = suite_of(config)
+    marks = [getattr(pytest.mark, case.target)]
+    reason = None if suite.device_for(case.target) else suite.why_not_timed(case.target)
+    if reason := reason or case.problem.refusal():
+        marks.append(pytest.mark.skip(reason=reason))
+    return pytest.param(case, id=case.id, marks=marks)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if _BAD_INPUT in config.stash:
+        items.clear()
+        raise pytest.UsageError(str(config.stash[_BAD_INPUT]))
+    for item in items:
+        if "timed" in getattr(item, "fixturenames", ()):
+            existing = item.get_closest_marker("benchmark")
+            settings = {**(existing.kwargs if existing else {}), "timer": CLOCK}
+            item.add_marker(pytest.mark.benchmark(**settings), append=False)
+            # A case that fails its check has no samples to hand over.
+            item.add_marker(pytest.mark.filterwarnings("ignore:Benchmark fixture was not used"))
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
+    if case_of(item) is None:
+        return (yield)
+    try:
+        return (yield)
+    except Unsupported as error:
+        outcome: BaseException = pytest.skip.Exception(str(error) or "unsupported")
+    except (KernelFault, InputError) as error:
+        outcome = pytest.fail.Exception(str(error), pytrace=False)
+    raise outcome

@@ -1,0 +1,92 @@
+"""The fixtures that cases in bench/ are written with."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import pytest
+
+from quantbench.cases.matrix import Case
+from quantbench.errors import InputError
+from quantbench.formats.linear import Linear
+from quantbench.measure.subject import Subject
+from quantbench.measure.workbench import Workbench
+from quantbench.plugin.gating import gate_of
+from quantbench.plugin.samples import store_samples
+from quantbench.plugin.suite import case_of, suite_of
+
+# A busy neighbour slows everything for a while, so a case that looks slower is timed again after each pause.
+_RETRY_PAUSES = (0.5, 1.0, 2.0)
+
+
+@pytest.fixture(scope="session")
+def workbench(request: pytest.FixtureRequest) -> Workbench:
+    cases = [case for item in request.session.items if (case := case_of(item))]
+    bench = Workbench(suite_of(request.config).timing, cases)
+    gate_of(request.config).ceilings = bench.ceilings
+    return bench
+
+
+class Timed:
+    """Times a subject, and records the result once the subject has passed its last check."""
+
+    def __init__(self, subject: Subject, looks_slower: Callable[[list[float]], bool], enabled: bool) -> None:
+        self.check_before_timing = subject.check_before_timing
+        self.check_after_timing = subject.check_after_timing
+        self._subject = subject
+        self._looks_slower = looks_slower
+        self._enabled = enabled
+        self.samples: list[float] = []
+
+    def time(self) -> None:
+        if not self._enabled:
+            return
+        self.samples = self._subject.time()
+        for pause in _RETRY_PAUSES:
+            if not self._looks_slower(self.samples):
+                break
+            time.sleep(pause)
+            self.samples = min(self.samples, self._subject.time(), key=statistics.median)
+
+
+@pytest.fixture
+def timed(
+    request: pytest.FixtureRequest, workbench: Workbench, benchmark: Any
+) -> Callable[[Case], AbstractContextManager[Timed]]:
+    """`with timed(case) as kernel:` prepares the case's kernel. Its samples are recorded only if the block passes."""
+    suite, gate = suite_of(request.config), gate_of(request.config)
+
+    @contextmanager
+    def measure(case: Case) -> Iterator[Timed]:
+        device = suite.device_for(case.target)
+        assert device, "a case without its device is skipped at collection"
+        conditions = suite.timing.conditions(device)
+        with workbench.subject(case, device) as subject:
+            kernel = Timed(
+                subject, lambda samples: gate.looks_slower(request.node.name, samples, conditions), benchmark.enabled
+            )
+            yield kernel
+        if kernel.samples:
+            benchmark.extra_info.update(workbench.describe(case, device, kernel.samples, subject.rel_error))
+            benchmark.group = f"{case.problem.model.name} tp{case.problem.world} {case.problem.site.name} M{case.batch}"
+            store_samples(benchmark, kernel.samples)
+
+    return measure
+
+
+@pytest.fixture
+def tp_shard(request: pytest.FixtureRequest) -> Callable[..., Linear]:
+    """`tp_shard(shape, format, rank, world)`: that rank's layer of the first --model, as vLLM cuts it."""
+    model = suite_of(request.config).models[0]
+
+    def shard(shape: str, format: str, rank: int, world: int) -> Linear:
+        sites = [site for site in model.sites if not site.is_absent]
+        for site in sites:
+            if site.name == shape and (site.stored is None or format in (site.stored.format, site.stored.label)):
+                return model.load(site, format, rank, world)[0]
+        choices = ", ".join(site.name + (f" as {site.stored.format}" if site.stored else "") for site in sites)
+        raise InputError(f"{model.name} has no {shape} as {format}: choose from {choices}")
+
+    return shard

@@ -1,0 +1,95 @@
+"""Command-line options, and their checked values."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import pytest
+
+from quantbench.architectures.decoder import DEFAULT_MODEL, built_in_models
+from quantbench.errors import InputError
+from quantbench.formats.schemes import FORMATS, parse_request
+from quantbench.formats.splits import MAX_WORLD
+from quantbench.measure.devices import usable_cores
+from quantbench.measure.timers import Timing
+from quantbench.targets import TARGETS
+
+MAX_BATCH = 2048
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("quantbench", "quantbench (write --option=VALUE, with the equals sign)")
+
+    def repeatable(name: str, metavar: str, description: str) -> None:
+        group.addoption(name, action="append", default=[], metavar=metavar, help=description)
+
+    models = f"{', '.join(built_in_models())}, a config.json, a checkpoint or a hub id"
+    repeatable("--model", "MODEL", f"{models}; repeatable (default: {DEFAULT_MODEL})")
+    repeatable("--tp", "N,...", "tensor-parallel world sizes (default: 2 if the model can be split, else 1)")
+    repeatable("--batch", "M,...", f"tokens per decode step, up to {MAX_BATCH} (default: 1,8,16,64)")
+    repeatable("--format", "NAME,...", f"{', '.join(FORMATS)}, or a variant such as fp8:block or int4:g32:sym")
+    repeatable("--shape", "CLASS,...", "shape classes, such as mlp_down or attn_qkv (default: all of the model's)")
+    repeatable("--kernel-file", "PATH", "a Python file with @quantbench.kernel functions; repeatable")
+    group.addoption("--threads", default="1", metavar="N", help="CPU threads for kernels (default: 1)")
+    group.addoption("--hot", action="store_true", help="leave the weights in cache between calls (default: cold)")
+    group.addoption("--eager", action="store_true", help="on a GPU, launch from Python (default: replay a graph)")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    for target, devices in TARGETS.items():
+        config.addinivalue_line("markers", f"{target}: kernel cases for {devices}")
+    with as_usage_error():
+        timing(config)
+
+
+@contextmanager
+def as_usage_error() -> Iterator[None]:
+    """pytest prints a UsageError as one line, with no traceback."""
+    try:
+        yield
+    except InputError as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+def words(config: pytest.Config, option: str) -> list[str]:
+    given = config.getoption(option)
+    listed = ",".join([given] if isinstance(given, str) else given).lower().replace(",", " ").split()
+    if given and not listed:
+        raise InputError(f"{option} is empty: give it a value, or leave it out")
+    return list(dict.fromkeys(listed))
+
+
+def numbers(config: pytest.Config, option: str, limit: int) -> list[int]:
+    listed = words(config, option)
+    for word in listed:
+        if not (word.isdecimal() and len(word) < 10 and 1 <= int(word) <= limit):
+            raise InputError(f"{option} cannot be {word!r}: use whole numbers from 1 to {limit}")
+    return list(dict.fromkeys(map(int, listed)))
+
+
+def batches(config: pytest.Config) -> list[int]:
+    return numbers(config, "--batch", MAX_BATCH)
+
+
+def worlds(config: pytest.Config) -> list[int]:
+    return numbers(config, "--tp", MAX_WORLD)
+
+
+def formats(config: pytest.Config) -> list[str]:
+    requests = words(config, "--format")
+    for request in requests:
+        parse_request(request)
+    return requests
+
+
+def timing(config: pytest.Config) -> Timing:
+    threads = numbers(config, "--threads", usable_cores())
+    if len(threads) != 1:
+        raise InputError("--threads takes one number: run once for each")
+    return Timing(
+        hot=config.getoption("--hot"),
+        eager=config.getoption("--eager"),
+        threads=threads[0],
+        noise_target=float(config.getoption("benchmark_precision", None) or Timing.noise_target),
+        max_seconds=float(config.getoption("benchmark_max_time")),
+        min_samples=config.getoption("benchmark_min_rounds"),
+    )

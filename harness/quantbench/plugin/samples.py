@@ -1,0 +1,30 @@
+"""Handing our own samples to pytest-benchmark, through its public API."""
+
+from collections.abc import Sequence
+from typing import Any
+
+
+class _ReplayClock:
+    """pytest-benchmark reads its timer before and after each round: this gives it 0, and then the sample."""
+
+    __name__ = "quantbench"
+
+    def __init__(self) -> None:
+        self.pending = 0.0
+
+    def __call__(self) -> float:
+        reading, self.pending = self.pending, 0.0
+        return reading
+
+
+CLOCK = _ReplayClock()
+
+
+def store_samples(benchmark: Any, samples: Sequence[float]) -> None:
+    """The test must carry `pytest.mark.benchmark(timer=CLOCK)`."""
+    remaining = iter(samples)
+
+    def next_round() -> None:
+        CLOCK.pending = next(remaining, 0.0)
+
+    benchmark.pedantic(next_round, rounds=len(samples), iterations=1)

@@ -1,0 +1,96 @@
+"""What one pytest session works on: its models, kernels, devices and cases, each found when first needed."""
+
+import re
+from collections import Counter
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import pytest
+
+from quantbench.architectures.decoder import DEFAULT_MODEL
+from quantbench.cases.matrix import DEFAULT_BATCHES, Case, Selection, list_cases
+from quantbench.cases.model import Model, open_model
+from quantbench.errors import InputError
+from quantbench.kernels.registry import load_kernels
+from quantbench.measure.devices import Device, cpu_device, gpu_device
+from quantbench.plugin import options
+from quantbench.targets import CPU, TARGETS
+
+_SUITE = pytest.StashKey["Suite"]()
+
+
+def suite_of(config: pytest.Config) -> "Suite":
+    return config.stash.setdefault(_SUITE, Suite(config))
+
+
+def case_of(item: pytest.Item) -> Case | None:
+    found = item.callspec.params.get("case") if hasattr(item, "callspec") else None
+    return found if isinstance(found, Case) else None
+
+
+class Suite:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self.timing = options.timing(config)
+
+    @cached_property
+    def gpu(self) -> Device | None:
+        return gpu_device()
+
+    @property
+    def cpu(self) -> Device:
+        return cpu_device(self.timing.threads)
+
+    def device_for(self, target: str) -> Device | None:
+        if target == CPU:
+            return self.cpu
+        return self.gpu if self.gpu and self.gpu.target == target else None
+
+    def why_not_timed(self, target: str) -> str:
+        here = f"this machine's GPU is {self.gpu.name} ({self.gpu.architecture})" if self.gpu else "torch finds no GPU"
+        return f"{target} cases are timed only on an {target} GPU, and {here}"
+
+    @property
+    def own_target(self) -> str:
+        return (self.gpu and self.gpu.target) or CPU
+
+    @cached_property
+    def models(self) -> list[Model]:
+        given = self._config.getoption("--model") or [DEFAULT_MODEL]
+        if not all(given):
+            raise InputError("--model is empty: give it a value, or leave it out")
+        seen: Counter[str] = Counter()
+        models = []
+        for model in map(open_model, dict.fromkeys(given)):
+            seen[model.name] += 1
+            models.append(model if seen[model.name] == 1 else replace(model, name=f"{model.name}.{seen[model.name]}"))
+        return models
+
+    @cached_property
+    def selection(self) -> Selection:
+        config = self._config
+        marked, named = (re.findall(r"\w+", config.getoption(name)) for name in ("markexpr", "keyword"))
+        if unknown := [word for word in marked if re.fullmatch(r"(?i)(sm|gfx)_?\d+", word) and word not in TARGETS]:
+            raise InputError(f"there is no target {unknown[0]!r}: choose from {', '.join(TARGETS)}")
+        kernels = load_kernels([Path(path).expanduser() for path in dict.fromkeys(config.getoption("--kernel-file"))])
+        return Selection(
+            batches=options.batches(config) or DEFAULT_BATCHES,
+            worlds=options.worlds(config),
+            formats=options.formats(config),
+            shapes=options.words(config, "--shape"),
+            # Another target's cases exist only when it is named, so they never fill a default run with skips.
+            targets=[target for target in TARGETS if target in (self.own_target, *marked, *named)],
+            kernels=kernels,
+            named_kernels=frozenset(k.name for k in kernels if _is_named(k.name, named)),
+            models=self.models,
+        )
+
+    @cached_property
+    def cases(self) -> list[Case]:
+        return list_cases(self.selection)
+
+
+def _is_named(kernel: str, keywords: list[str]) -> bool:
+    """In full or by its end ("decode_matmul"), but not by one word that it shares with a format or a back end."""
+    return any(word == kernel or ("_" in word and kernel.endswith(word)) for word in keywords)

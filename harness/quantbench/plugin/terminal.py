@@ -1,0 +1,102 @@
+"""What a person sees: progress, the tables, what was not timed and why, and the gate's word."""
+
+from collections import Counter, defaultdict
+from collections.abc import Generator, Iterable
+from contextlib import nullcontext
+
+import pytest
+
+from quantbench.plugin.gating import Gate, gate_of
+from quantbench.plugin.suite import case_of, suite_of
+from quantbench.report.case_table import case_tables
+from quantbench.report.results import kernel_results
+from quantbench.report.step_table import step_tables
+from quantbench.report.text import counted, wrapped
+
+_MOST_LISTED = 20
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.pluginmanager.register(Terminal(config), "quantbench-terminal")
+
+
+class Terminal:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._heading = ""
+        self._started = 0
+        self._skipped: dict[str, Counter[str]] = defaultdict(Counter)  # reason -> kernel -> cases
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        """A line for each layer, which pytest's dots then follow."""
+        self._started += 1
+        reporter = self._config.pluginmanager.get_plugin("terminalreporter")
+        if reporter is None or self._config.option.verbose > 0 or not (case := case_of(item)):
+            return
+        problem = case.problem
+        heading = f"{case.target} {problem.model.name} tp{problem.world} {problem.site.key}"
+        if heading != self._heading and not item.get_closest_marker("skip"):
+            self._heading = heading
+            capture = self._config.pluginmanager.get_plugin("capturemanager")
+            with capture.global_and_fixture_disabled() if capture else nullcontext():
+                reporter.write(f"\n[{self._started}/{len(item.session.items)}] {heading} ", flush=True)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if (case := case_of(item)) and report.skipped and isinstance(report.longrepr, tuple):
+            self._skipped[report.longrepr[2].removeprefix("Skipped: ")][case.kernel.name] += 1
+        return report
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        gate = gate_of(self._config)
+        results = kernel_results(gate.records)
+        ratios = {name: verdict.ratio for name, verdict in gate.verdicts.items() if verdict.ratio is not None}
+        sections = {
+            "quantbench": case_tables(results, ratios) + step_tables(results),
+            "not timed": self._skip_lines(),
+            "baseline": self._gate_lines(gate) + [f"saved {path}" for path in gate.saved],
+        }
+        for title, lines in sections.items():
+            if lines:
+                terminalreporter.section(title)
+                terminalreporter.write_line("\n".join(lines).strip("\n"))
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_unconfigure(self) -> None:
+        # Last of all, below pytest's own count, which may well say that every test passed.
+        reporter = self._config.pluginmanager.get_plugin("terminalreporter")
+        for complaint in gate_of(self._config).complaints if reporter else ():
+            self._config.get_terminal_writer().line(f"ERROR: {complaint}", red=True, bold=True)
+
+    def _skip_lines(self) -> list[str]:
+        return [
+            line
+            for reason, kernels in self._skipped.items()
+            for line in wrapped(f"{counted(kernels.total(), 'case')} of {', '.join(kernels)}: {reason}")
+        ]
+
+    def _gate_lines(self, gate: Gate) -> list[str]:
+        if not gate.verdicts:
+            return []
+        outcomes = Counter(verdict.outcome for verdict in gate.verdicts.values())
+        compared = outcomes["passed"] + outcomes["slower"]
+        lines = [f"{compared} compared, {outcomes['slower']} slower, {outcomes['new']} new"]
+        lines += _listing("new, and so not gated:", (n for n, v in gate.verdicts.items() if v.outcome == "new"), None)
+        return lines + _listing("in the baseline, but their kernel is gone:", self._vanished(gate), _MOST_LISTED)
+
+    def _vanished(self, gate: Gate) -> list[str]:
+        """Stored cases of a kernel that no longer exists, for layers that this run timed: a rename looks like this."""
+        timed_stems = {result["name"].rpartition("-")[0] for result in kernel_results(gate.records)}
+        if not timed_stems:
+            return []
+        kernels = {f"{kernel.name}]" for kernel in suite_of(self._config).selection.kernels}
+        split = (name.rpartition("-") for name in gate.baseline.entries)
+        return [f"{stem}-{kernel}" for stem, _, kernel in split if stem in timed_stems and kernel not in kernels]
+
+
+def _listing(title: str, names: Iterable[str], most: int | None) -> list[str]:
+    listed = [f"  {name}" for name in names]
+    rest = [f"  and {len(listed) - most} more"] if most and len(listed) > most else []
+    return [title, *listed[:most], *rest] if listed else []

@@ -1,0 +1,1 @@
+"""Tables from saved records. Imports no torch."""

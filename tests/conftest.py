@@ -1,0 +1,69 @@
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from samples import ROOT, TINY_LLAMA, write_json
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and os.environ.get("CI") == "true" and not item.get_closest_marker("gpu"):
+        report.outcome = "failed"
+        report.longrepr = f"only a missing GPU may skip a test in CI: {report.longrepr}"
+    return report
+
+
+@dataclass
+class Outcome:
+    code: int
+    output: str
+
+    def error_line(self):
+        """The run was refused, in one line and with no traceback."""
+        lines = [line for line in self.output.splitlines() if line.startswith("ERROR")]
+        assert self.code != 0, self.output
+        assert "Traceback" not in self.output
+        assert "INTERNALERROR" not in self.output
+        assert len(lines) == 1, self.output
+        return lines[0]
+
+
+@pytest.fixture(scope="session")
+def command():
+    """Run Python in a new process that sees no GPU, as a user would from `cwd`."""
+
+    def run(*arguments, cwd=ROOT, **variables):
+        environment = os.environ | {"PYTHONPATH": str(ROOT / "harness"), "COLUMNS": "120", "CUDA_VISIBLE_DEVICES": ""}
+        done = subprocess.run(
+            [sys.executable, *map(str, arguments)],
+            cwd=cwd,
+            env=environment | variables,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=600,
+        )
+        return Outcome(done.returncode, done.stdout)
+
+    return run
+
+
+@pytest.fixture
+def suite(command, tmp_path):
+    """Run the kernel cases briefly, with baselines under tmp_path. A tiny model is the default."""
+    tiny = write_json(tmp_path / "tiny.json", TINY_LLAMA)
+
+    def run(*arguments, models=(tiny,), **variables):
+        fixed = ["-p", "no:cacheprovider", "--benchmark-max-time=0.01", f"--benchmark-storage={tmp_path / 'baselines'}"]
+        chosen = [f"--model={model}" for model in models]
+        return command("-m", "pytest", "bench/test_kernels.py", *fixed, *chosen, *arguments, **variables)
+
+    return run

@@ -1,0 +1,186 @@
+"""The gate, through real pytest runs. Stored times are edited, so no verdict here depends on the machine's speed."""
+
+import json
+import socket
+from xml.etree import ElementTree
+
+import pytest
+
+from samples import ROOT
+
+KERNELS = """
+import os, torch, quantbench
+
+def mine(layer):
+    if os.environ.get("FAULT") == "skips":
+        raise quantbench.Unsupported("lost its library")
+    weight, calls = layer.dequantize(), []
+
+    def call(x):
+        calls.append(1)
+        is_wrong = os.environ.get("FAULT") == "late" and len(x) == 8 and len(calls) > 14
+        return x @ weight.T * (2 if is_wrong else 1)
+
+    return call
+
+mine.__name__ = os.environ.get("NAME", "mine")
+quantbench.kernel(formats=["int4"], targets=["cpu"], dtype=torch.float32)(mine)
+"""
+CASE = "test_linear[cpu-tiny-tp2-mlp_down-M{}-int4-mine]"
+
+
+class Project:
+    def __init__(self, suite, folder):
+        self._suite, self.storage = suite, folder / "baselines"
+        self._kernels = folder / "kernels.py"
+        self._kernels.write_text(KERNELS)
+
+    def run(self, *arguments, batch="1,8", keyword="mine", **variables):
+        selection = [f"--kernel-file={self._kernels}", "--shape=mlp_down", f"--batch={batch}", "-k", keyword]
+        return self._suite(*selection, "--benchmark-max-time=0", *arguments, **variables)
+
+    def saved(self, pattern="*/*.json"):
+        return sorted(self.storage.glob(pattern))
+
+    def accept(self, run, name, seconds_by_batch, device=None):
+        """Store `run` as if its cases had taken these times."""
+        records = [json.loads(json.dumps(r)) for r in run["benchmarks"] if r["extra_info"]["M"] in seconds_by_batch]
+        for record in records:
+            record["stats"] |= dict.fromkeys(
+                ["min", "max", "mean", "median"], seconds_by_batch[record["extra_info"]["M"]]
+            )
+            record["extra_info"]["device"] = device or record["extra_info"]["device"]
+        path = self.storage / records[0]["extra_info"]["device"] / f"{name}.json"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(run | {"benchmarks": records}))
+        return path
+
+
+EASY, UNBEATABLE = 100.0, 1e-9
+_first_run = {}
+
+
+@pytest.fixture
+def project(suite, tmp_path):
+    return Project(suite, tmp_path)
+
+
+@pytest.fixture
+def run(project):
+    """What a real run saves."""
+    if not _first_run:
+        assert project.run("--benchmark-save=first").code == 0
+        (path,) = project.saved("cpu-*/0001_first.json")
+        _first_run.update(json.loads(path.read_text()))
+        path.unlink()
+    return _first_run
+
+
+def names_in(path):
+    return [record["name"] for record in json.loads(path.read_text())["benchmarks"]]
+
+
+def test_a_saved_run_has_its_samples_and_no_host_or_path(run, tmp_path_factory):
+    text = json.dumps(run)
+    assert run["quantbench_format"] == 1
+    for private in (str(ROOT), str(tmp_path_factory.getbasetemp()), f'"{socket.gethostname()}"', '"/'):
+        assert private not in text
+    record = run["benchmarks"][1]
+    info, median = record["extra_info"], record["stats"]["median"]
+    assert (record["name"], len(record["stats"]["data"])) == (CASE.format(8), 5)
+    expected = {"kernel": "mine", "format": "int4", "shape": "mlp_down", "M": 8, "K": 256, "N": 256, "tp": 2}
+    assert info.items() >= (expected | {"calls_per_step": 3, "timer": "cpu"}).items()
+    assert info["gbps"] == pytest.approx((256 * 256 * (4 + 20 / 128) / 8 + 8 * 512 * 4) / median / 1e9)
+    assert 0 < info["rel_error"] < 1e-6
+
+
+def test_a_slower_case_fails_as_a_test_and_a_partial_save_hides_nothing(project, run, tmp_path):
+    project.accept(run, "0001_whole", {1: UNBEATABLE, 8: UNBEATABLE})
+    project.accept(run, "0002_partial", {1: EASY})
+    outcome = project.run("--benchmark-compare", "--benchmark-autosave", f"--junitxml={tmp_path / 'junit.xml'}")
+    assert outcome.code == 1
+    assert "2 compared, 1 slower, 0 new" in outcome.output
+    failed = {
+        case.get("name"): case[0].text for case in ElementTree.parse(tmp_path / "junit.xml").findall(".//failure/..")
+    }
+    assert list(failed) == [CASE.format(8)]
+    assert "slower than 0001_whole.json" in failed[CASE.format(8)]
+    assert (len(project.saved()), len(project.saved("*/history/*.json"))) == (2, 1)
+
+
+def test_a_deliberate_slowdown_can_be_accepted(project, run):
+    project.accept(run, "0001_old", {1: UNBEATABLE})
+    assert project.run("--benchmark-compare", "--benchmark-save=slower", batch="1").code == 1
+    assert names_in(project.saved("*/0002_slower.json")[0]) == [CASE.format(1)]
+
+
+def test_new_cases_are_listed_and_a_renamed_kernel_is_named(project, run):
+    path = project.accept(run, "0001_old", {1: EASY})
+    stored = json.loads(path.read_text())
+    stored["benchmarks"].append(stored["benchmarks"][0] | {"name": CASE.format(1).replace("mine", "old_name")})
+    path.write_text(json.dumps(stored), encoding="utf-8-sig")
+    outcome = project.run("--benchmark-compare")
+    assert outcome.code == 0
+    assert f"new, and so not gated:\n  {CASE.format(8)}" in outcome.output
+    assert f"their kernel is gone:\n  {CASE.format(1).replace('mine', 'old_name')}" in outcome.output
+
+
+def test_a_case_that_now_skips_fails(project, run):
+    project.accept(run, "0001_old", {1: EASY})
+    outcome = project.run("--benchmark-compare", FAULT="skips")
+    assert outcome.code == 1
+    assert "the baseline has this case, and it now skips (lost its library)" in outcome.output
+    assert "1 failed, 1 skipped" in outcome.output
+
+
+def test_a_case_that_goes_wrong_during_timing_is_never_saved(project, tmp_path):
+    outcome = project.run("--benchmark-save=x", f"--benchmark-json={tmp_path / 'out.json'}", FAULT="late")
+    assert outcome.code == 1
+    assert "wrong result after timing" in outcome.output
+    assert names_in(project.saved()[0]) == names_in(tmp_path / "out.json") == [CASE.format(1)]
+
+
+def test_an_explicit_limit_and_an_explicit_run_are_honoured(project, run):
+    project.accept(run, "0001_old", {1: UNBEATABLE})
+    project.accept(run, "0002_new", {1: EASY})
+    assert project.run("--benchmark-compare=1", "--benchmark-compare-fail=median:50", batch="1").code == 0
+    outcome = project.run("--benchmark-compare=old", "--benchmark-compare-fail=min:10%", batch="1")
+    assert outcome.code == 1
+    assert "Field 'min' has failed" in outcome.output
+
+
+def test_history_and_other_devices_are_no_baseline(project, run):
+    project.accept(run, "history/0001_night", {1: EASY})
+    other = project.accept(run, "0001_old", {1: EASY}, device="sm90-other")
+    line = project.run("--benchmark-compare").error_line()
+    assert "no baseline for cpu-" in line
+    assert "only for other devices: sm90-other" in line
+    assert "device sm90-other there and cpu-" in project.run(f"--benchmark-compare={other}").error_line()
+
+
+def test_a_first_night_saves_its_run_and_is_still_red(project):
+    assert "no baseline" in project.run("--benchmark-compare", "--benchmark-autosave").error_line()
+    assert len(project.saved("*/history/*.json")) == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "variables", "message"),
+    [
+        (["--hot"], {}, "cache cold there and hot here"),
+        ([], {"NAME": "mine_renamed"}, "all new"),
+        (["-n", "2"], {}, "xdist switches timing off"),
+        (["--benchmark-disable"], {}, "nothing to compare"),
+        (["-k", "no_such_case"], {}, "nothing was compared"),
+        (["bench/test_sharding.py"], {}, "was taken as the name of a baseline"),
+    ],
+)
+def test_a_gate_that_compared_nothing_is_never_green(project, run, arguments, variables, message):
+    project.accept(run, "0001_old", {1: EASY, 8: EASY})
+    assert message in project.run("--benchmark-compare", *arguments, **variables).error_line()
+
+
+def test_a_lost_gpu_is_red_even_when_the_cpu_cases_pass(project, run):
+    project.accept(run, "0001_old", {1: EASY, 8: EASY})
+    outcome = project.run("--benchmark-compare", "-m", "cpu or sm120", keyword="mine or cublas")
+    assert "no sm120 GPU" in outcome.error_line()
+    assert "2 compared, 0 slower" in outcome.output

@@ -1,0 +1,329 @@
+"""Every broken kernel fails and no right one does, under the loosest limits there are: those of bfloat16."""
+
+import functools
+import itertools
+import threading
+from dataclasses import replace
+
+import pytest
+import torch
+
+from checking import as_kernel, built_in, check_and_time
+from quantbench import open_checkpoint
+from quantbench.errors import KernelFault
+from quantbench.formats.encoding import encode_part
+from quantbench.formats.linear import Linear
+from quantbench.formats.schemes import choose_scheme
+from quantbench.kernels.registry import load_kernels
+from samples import DOWN_PROJ, GOLDEN, make_layer, random_weight
+
+layer_of = functools.cache(lambda request, k=5120: make_layer(request, k, 64, 32))
+BROKEN = {}
+
+
+def broken(request="int4", activations=None):
+    def add(function):
+        BROKEN[function.__name__] = (function, request, activations)
+        return function
+
+    return add
+
+
+def right(layer):
+    weight = layer.dequantize()
+    return lambda x: (x.float() @ weight.T).to(x.dtype)
+
+
+def with_weights(layer, change):
+    return right(Linear(tuple(replace(p, weight=replace(p.weight, **change(p.weight))) for p in layer.parts)))
+
+
+def then(layer, change):
+    call = right(layer)
+    return lambda x: change(call(x))
+
+
+def on_input(layer, change):
+    weight = layer.dequantize()
+    return lambda x: (change(x.float()) @ weight.T).to(x.dtype)
+
+
+def rotating(layer, change=lambda rotation: rotation, before_product=lambda x: x):
+    parts = [(change(part.rotation), part.weight.decode()) for part in layer.parts]
+    return lambda x: torch.cat([before_product(r.apply(x.float())) @ w.T for r, w in parts], dim=1).to(x.dtype)
+
+
+def int8_tokens(x):
+    scale = x.abs().amax(1, keepdim=True) / 127
+    return (x / scale).round() * scale
+
+
+def e4m3_tokens(x):
+    scale = x.float().abs().amax(1, keepdim=True) / 448
+    return (x / scale).to(torch.float8_e4m3fn).float() * scale
+
+
+@broken()
+def drops_the_last_k(layer):
+    return on_input(layer, lambda x: x.index_fill(1, torch.tensor([x.shape[1] - 1]), 0))
+
+
+@broken()
+def drops_eight_ks_in_the_middle(layer):
+    return on_input(layer, lambda x: x.index_fill(1, torch.arange(2000, 2008), 0))
+
+
+@broken()
+def output_2_percent_large(layer):
+    return then(layer, lambda y: y * 1.02)
+
+
+@broken()
+def output_doubled(layer):
+    return then(layer, lambda y: y * 2)
+
+
+@broken()
+def stale_scale_in_the_last_group(layer):
+    return with_weights(layer, lambda w: {"scales": torch.cat([w.scales[:, :-1], w.scales[:, -2:-1]], dim=1)})
+
+
+@broken()
+def zero_point_off_by_one_in_the_last_group(layer):
+    return with_weights(layer, lambda w: {"zeros": torch.cat([w.zeros[:, :-1], w.zeros[:, -1:] + 1], dim=1)})
+
+
+@broken("mxfp4")
+def swaps_nibbles(layer):
+    return with_weights(layer, lambda w: {"codes": w.codes << 4 | w.codes >> 4})
+
+
+@broken("nvfp4")
+def one_global_scale_for_all_parts(layer):
+    return with_weights(layer, lambda w: {"global_scale": layer.parts[1].weight.global_scale})
+
+
+@broken()
+def undeclared_int8_activations(layer):
+    return on_input(layer, int8_tokens)
+
+
+@broken()
+def undeclared_fp8_activations(layer):
+    return on_input(layer, e4m3_tokens)
+
+
+@broken(activations="int8/token")
+def truncates_its_activations(layer):
+    return on_input(layer, lambda x: (x / (s := x.abs().amax(1, keepdim=True) / 127)).trunc() * s)
+
+
+@broken("paro_mxfp4", "e4m3/token")
+def undeclared_bf16_before_the_quantizer(layer):
+    return rotating(layer, before_product=lambda x: e4m3_tokens(x.bfloat16()))
+
+
+@broken("paro_int4")
+def reverses_the_rounds(layer):
+    return rotating(layer, lambda r: replace(r, theta=r.theta.flip(0), pairs=r.pairs.flip(0)))
+
+
+@broken()
+def accumulates_in_bf16(layer):
+    weights = layer.dequantize().split(16, dim=1)
+    return lambda x: sum((a.float() @ w.T).bfloat16() for a, w in zip(x.split(16, dim=1), weights, strict=True))
+
+
+@broken()
+def one_nan(layer):
+    return then(layer, lambda y: y.index_put((torch.tensor([0]), torch.tensor([5])), y.new_tensor(torch.nan)))
+
+
+@broken()
+def returns_zeros(layer):
+    return then(layer, torch.zeros_like)
+
+
+@broken()
+def returns_another_dtype(layer):
+    return then(layer, torch.Tensor.float)
+
+
+@broken()
+def returns_a_shape_that_broadcasts(layer):
+    return then(layer, lambda y: y[0])
+
+
+@broken()
+def returns_its_first_result(layer):
+    call, results = right(layer), []
+    return lambda x: results[0] if results else results.append(call(x)) or results[0]
+
+
+@broken()
+def caches_by_address(layer):
+    call, results = right(layer), {}
+    return lambda x: results.setdefault(x.data_ptr(), call(x))
+
+
+@broken()
+def keeps_reading_its_first_buffer(layer):
+    call, buffers = right(layer), []
+    return lambda x: buffers.append(x) or call(buffers[0])
+
+
+@broken()
+def leaves_recycled_memory_unwritten(layer):
+    call, recycled = right(layer), []
+
+    def run(x):
+        y = call(x)
+        recycled.append(y)
+        recycled[0][:, :-1] = y[:, :-1]
+        return recycled[0]
+
+    return run
+
+
+@broken()
+def changes_its_input(layer):
+    call = right(layer)
+    return lambda x: (call(x), x.mul_(2))[0]
+
+
+@broken()
+def finishes_on_another_thread(layer):
+    """The CPU's side stream. tests/test_timers.py has the same fault on a GPU."""
+    call = right(layer)
+
+    def run(x):
+        y = x.new_zeros(len(x), layer.out_features)
+        threading.Timer(0.2, y.copy_, [call(x)]).start()
+        return y
+
+    return run
+
+
+@broken()
+def goes_wrong_after_the_first_calls(layer):
+    calls = itertools.count()
+    return then(layer, lambda y: y if next(calls) < 4 else y * 1.05)
+
+
+@pytest.mark.parametrize("rows", [1, 8])
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_broken_kernel_fails(name, rows):
+    function, request, activations = BROKEN[name]
+    # Rounding to bfloat16 is no fault under a rotation whose rounds may themselves be in bfloat16.
+    dtype = torch.float32 if function is undeclared_bf16_before_the_quantizer else torch.bfloat16
+    with pytest.raises(KernelFault):
+        check_and_time(as_kernel(function, dtype, activations), layer_of(request), rows)
+
+
+def rounds_its_weights(layer):
+    weight = layer.dequantize()
+    return lambda x: (x.float() @ weight.to(x.dtype).float().T).to(x.dtype)
+
+
+def rounds_split_k_partial_sums(layer):
+    weights = layer.dequantize().chunk(8, dim=1)
+    return lambda x: sum((a.float() @ w.T).to(x.dtype).float() for a, w in zip(x.chunk(8, 1), weights, strict=True)).to(
+        x.dtype
+    )
+
+
+def reuses_its_output(layer):
+    call, outputs = right(layer), {}
+    return lambda x: outputs.setdefault(len(x), call(x)).copy_(call(x))
+
+
+def multiplies_by_a_reciprocal_and_rounds_ties_away(layer):
+    def quantize(x):
+        inverse = 127 / x.abs().amax(1, keepdim=True)
+        return (x * inverse + 0.5 * x.sign()).trunc() / inverse
+
+    return on_input(layer, quantize)
+
+
+def rounds_after_every_rotation_round(layer):
+    def rotate(x, rotation):
+        starts = torch.arange(x.shape[1]) // rotation.group_size * rotation.group_size
+        x = x * rotation.channel_scales.to(x.dtype)
+        for pairs, theta in zip(rotation.pairs + starts, rotation.theta.to(x.dtype).float(), strict=True):
+            a, b, cos, sin = x[:, pairs[0::2]].float(), x[:, pairs[1::2]].float(), theta.cos(), theta.sin()
+            x[:, pairs[0::2]], x[:, pairs[1::2]] = (cos * a + sin * b).to(x.dtype), (cos * b - sin * a).to(x.dtype)
+        return x.float()
+
+    return lambda x: torch.cat([rotate(x, p.rotation) @ p.weight.decode().T for p in layer.parts], dim=1).to(x.dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("rows", [1, 64])
+@pytest.mark.parametrize(
+    ("function", "request_", "activations"),
+    [
+        (right, "int4", None),
+        (rounds_its_weights, "int4", None),
+        (rounds_split_k_partial_sums, "nvfp4", None),
+        (reuses_its_output, "fp8", None),
+        (lambda layer: on_input(layer, int8_tokens), "int8", "int8/token"),
+        (multiplies_by_a_reciprocal_and_rounds_ties_away, "int8", "int8/token"),
+        (lambda layer: on_input(layer, e4m3_tokens), "fp8", "e4m3/token"),
+        (rounds_after_every_rotation_round, "paro_int4", None),
+        (
+            lambda layer: rotating(layer, before_product=lambda x: e4m3_tokens(x.bfloat16())),
+            "paro_mxfp4",
+            "bf16:e4m3/token",
+        ),
+    ],
+)
+def test_a_right_kernel_passes(function, request_, activations, rows, dtype):
+    error, _ = check_and_time(as_kernel(function, dtype, activations), layer_of(request_), rows)
+    assert 0 < error < 0.01
+
+
+def test_a_failure_says_which_rows_and_columns():
+    def spoil(y):
+        y[2:4, 32:48] = 0
+        return y
+
+    with pytest.raises(KernelFault, match=r"rows 2-3 \(2 of 8\) and columns 32-47 \(16 of 96\)"):
+        check_and_time(as_kernel(lambda layer: then(layer, spoil), torch.float32), layer_of("int4"), 8)
+    with pytest.raises(KernelFault, match=r"the output is 1\.02 times the reference"):
+        check_and_time(as_kernel(output_2_percent_large, torch.float32), layer_of("int4"), 8)
+
+
+def test_an_outlier_weight_does_not_fail_a_kernel_that_adds_an_offset():
+    values = random_weight(512, 256)
+    values[:, 7] = 2.0 + values[:, 7] * 10
+    values[:, 9] = -0.15
+    layer = Linear((encode_part(values, choose_scheme("int4", 256)),))
+    check_and_time(built_in("torch_int4"), layer, 64)
+    with pytest.raises(KernelFault):
+        check_and_time(as_kernel(output_2_percent_large, torch.bfloat16), layer, 64)
+
+
+VARIANTS = {
+    "int4": ["int4:g32", "int4:g64:sym", "int4:channel"],
+    "int8": ["int8:tensor"],
+    "fp8": ["fp8:tensor", "fp8:block"],
+}
+CPU_CASES = [
+    (kernel.name, request)
+    for kernel in load_kernels()
+    if "cpu" in kernel.targets
+    for name in kernel.formats
+    for request in [name, *VARIANTS.get(name, [])]
+]
+
+
+@pytest.mark.parametrize("k", [576, 1024])
+@pytest.mark.parametrize(("name", "request_"), CPU_CASES)
+def test_built_in_kernels_pass(name, request_, k):
+    for rows in (1, 7):
+        assert check_and_time(built_in(name), layer_of(request_, k), rows)[0] < 0.004
+
+
+def test_torch_int4_takes_act_order():
+    layer = open_checkpoint(GOLDEN / "gptq_v1_desc_act").linear(DOWN_PROJ)
+    assert check_and_time(built_in("torch_int4"), layer, 4)[0] < 0.004
