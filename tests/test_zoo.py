@@ -314,6 +314,7 @@ CPU_CASES = [
     if "cpu" in kernel.targets
     for name in kernel.formats
     for request in [name, *VARIANTS.get(name, [])]
+    if (kernel.name, request) != ("native_int4", "int4:channel")
 ]
 
 

@@ -94,6 +94,7 @@ def list_problems(selection: Selection) -> list[Problem]:
     known = dict.fromkeys(site.shape.name for m in selection.models for site in m.sites if not site.is_absent)
     if unknown := [name for name in selection.shapes if name not in known]:
         raise InputError(f"there is no shape class {unknown[0]!r} here: choose from {', '.join(known)}")
+    _require_paro_twins_to_agree(selection.models)
     problems = [problem for model in selection.models for problem in _problems_of(model, selection)]
     if not problems:
         stored = dict.fromkeys(site.stored.format for m in selection.models for site in m.sites if site.stored)
@@ -111,6 +112,23 @@ def default_world(model: Model) -> int:
             if site.obstacle(site.scheme(request), 2):
                 return 1
     return 2
+
+
+def _require_paro_twins_to_agree(models: Sequence[Model]) -> None:
+    """An int4 and an MXFP4 ParoQuant checkpoint, given together, are set against each other layer by layer."""
+    by_format = {site.stored.format: model for model in models for site in model.sites if site.stored}
+    if len(models) != 2 or not {"paro_int4", "paro_mxfp4"} <= by_format.keys():
+        return
+    first, second = (
+        {site.shape.name: site.shape.shard_shape(site.shape.spellings[0], 1) for site in model.sites}
+        for model in models
+    )
+    for name in first | second:
+        if first.get(name) != second.get(name):
+            raise InputError(
+                f"the two ParoQuant checkpoints disagree in (K, N) of {name}: {first.get(name)} in {models[0].name} "
+                f"and {second.get(name)} in {models[1].name}: give two checkpoints of one model, or run them apart"
+            )
 
 
 def _problems_of(model: Model, selection: Selection) -> Iterator[Problem]:

@@ -21,7 +21,7 @@ from quantbench.targets import TARGETS
 Call = Callable[[Tensor], Tensor]  # [M, K] -> [M, N]
 Prepare = TypeVar("Prepare", bound=Callable[..., Call])
 
-_BACK_ENDS = ("torch_library", "onnx_runtime", "decode_matmul")
+_BACK_ENDS = ("torch_library", "onnx_runtime", "native", "decode_matmul")
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 

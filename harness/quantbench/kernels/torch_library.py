@@ -9,7 +9,7 @@ from quantbench.errors import Unsupported
 from quantbench.formats.elements import unpack_nibbles
 from quantbench.formats.linear import Linear
 from quantbench.kernels.merging import channel_scales, dividing_group, int4_groups, stacked
-from quantbench.kernels.registry import Call, kernel
+from quantbench.kernels.registry import Call, kernel, slow
 from quantbench.targets import CPU, GPU_TARGETS
 
 
@@ -23,6 +23,7 @@ def torch_dense_fp32(layer: Linear) -> Call:
     return _dense(layer)
 
 
+@slow
 @kernel(formats=["dense"], targets=[CPU], dtype=torch.bfloat16)
 def torch_dense_bf16(layer: Linear) -> Call:
     return _dense(layer)
@@ -57,6 +58,7 @@ def tinygemm_operands(layer: Linear) -> tuple[Tensor, Tensor, int, Tensor | None
     return codes if order is None else codes[:, order], scales_and_offsets.bfloat16().contiguous(), group, order
 
 
+@slow
 @kernel(formats=["int4"], targets=[CPU], dtype=torch.bfloat16)
 def torch_int4(layer: Linear) -> Call:
     if layer.out_features % 16:
@@ -66,6 +68,7 @@ def torch_int4(layer: Linear) -> Call:
     return lambda x: torch._weight_int4pack_mm_for_cpu(x if order is None else x[:, order], packed, group, scales)
 
 
+@slow
 @kernel(formats=["int8"], targets=[CPU], dtype=torch.bfloat16)
 def torch_int8(layer: Linear) -> Call:
     # Its vector loop has no tail, and reads past the end of a row.

@@ -1,12 +1,15 @@
 """The rate at which a device reads its memory: the ceiling for a cold decode kernel."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from quantbench.errors import KernelFault
+from quantbench.errors import InputError, KernelFault, Unsupported
+from quantbench.kernels.native.library import default_core, read_all, threads_for
 from quantbench.measure.devices import Device
 from quantbench.measure.timers import Copies, Timing, make_timer
 
@@ -21,12 +24,17 @@ Probe = Callable[[Tensor], object]  # reads all of a float32 [rows, 4096] once
 
 def _probes(device: Device) -> dict[str, Probe]:
     vector = torch.ones(_COLUMNS, device=device.torch_device)
-    return {
+    probes: dict[str, Probe] = {
         "sum": torch.sum,
         "amax": torch.amax,
         "dot": lambda matrix: torch.dot(*matrix.view(2, -1)),
         "mv": lambda matrix: matrix @ vector,
     }
+    if not device.is_gpu:
+        with suppress(Unsupported, InputError):  # the native cases say why there is no core
+            threads_for(default_core())
+            probes |= {f"native x{streams}": partial(read_all, streams=streams) for streams in (2, 4, 8)}
+    return probes
 
 
 class Ceiling:

@@ -8,6 +8,7 @@ import pytest
 
 from quantbench.plugin.gating import Gate, gate_of
 from quantbench.plugin.suite import case_of, suite_of
+from quantbench.report.attribution_table import attribution_tables
 from quantbench.report.case_table import case_tables
 from quantbench.report.results import kernel_results
 from quantbench.report.step_table import step_tables
@@ -54,8 +55,8 @@ class Terminal:
         results = kernel_results(gate.records)
         ratios = {name: verdict.ratio for name, verdict in gate.verdicts.items() if verdict.ratio is not None}
         sections = {
-            "quantbench": case_tables(results, ratios) + step_tables(results),
-            "not timed": self._skip_lines(),
+            "quantbench": case_tables(results, ratios) + step_tables(results) + attribution_tables(results),
+            "not timed": self._skip_lines() + (self._left_out_lines() if results else []),
             "baseline": self._gate_lines(gate) + [f"saved {path}" for path in gate.saved],
         }
         for title, lines in sections.items():
@@ -76,6 +77,19 @@ class Terminal:
             for reason, kernels in self._skipped.items()
             for line in wrapped(f"{counted(kernels.total(), 'case')} of {', '.join(kernels)}: {reason}")
         ]
+
+    def _left_out_lines(self) -> list[str]:
+        suite = suite_of(self._config)
+        listed = {(case.target, case.problem, case.kernel) for case in suite.cases}
+        left_out = dict.fromkeys(
+            kernel.name
+            for target, problem in dict.fromkeys((case.target, case.problem) for case in suite.cases)
+            for kernel in suite.selection.kernels
+            if target in kernel.targets and problem.format in kernel.formats and (target, problem, kernel) not in listed
+        )
+        if not left_out or self._config.option.keyword:
+            return []
+        return wrapped(f"slow, and left out on large layers unless -k names them: {', '.join(left_out)}")
 
     def _gate_lines(self, gate: Gate) -> list[str]:
         if not gate.verdicts:

@@ -1,0 +1,96 @@
+"""The native kernels' decode step against ONNX Runtime's, and with rotation against without.
+
+    python experiments/native_targets.py --threads 1
+
+Uses the suite's own layers, checks and cold timer. Unlike the suite, it lets the kernels of one shape take short turns,
+so that a machine whose speed drifts slows them all alike.
+"""
+
+import argparse
+import random
+import statistics
+import time
+from collections import defaultdict
+
+import torch
+
+from quantbench.cases.matrix import DEFAULT_BATCHES
+from quantbench.cases.model import open_model
+from quantbench.kernels.registry import load_kernels
+from quantbench.measure.bandwidth import Ceiling
+from quantbench.measure.devices import cpu_device
+from quantbench.measure.subject import Subject, draw_trials, prepare_copies, weight_bytes
+from quantbench.measure.timers import Timing
+from quantbench.report.text import figure, table
+
+ORT = [("ort_nbits4", request) for request in ("int4:g128", "int4:g128:sym", "int4:g256:sym")]
+ORT_16 = [("ort_nbits4", request) for request in ("int4:g16", "int4:g16:sym")]
+INT4, MXFP4 = ("native_int4", "int4"), ("native_mxfp4", "mxfp4")
+# (kernel, format) -> its peers, of which the fastest counts
+COMPARISONS = {
+    INT4: ORT,
+    MXFP4: ORT,
+    ("native_nvfp4", "nvfp4"): ORT_16,
+    ("native_paro_int4", "paro_int4"): [INT4],
+    **{(f"native_paro_mxfp4_{variant}", "paro_mxfp4"): [MXFP4] for variant in ("two_pass", "fused", "single")},
+}
+ARMS = [*ORT, *ORT_16, *COMPARISONS]
+TURNS = 7
+SETTLE_SECONDS = 0.02  # for one library's idle threads to stop spinning before the next is timed
+
+
+def measure_site(model, site, device, timing):
+    """(arm, M) -> seconds, and arm -> weight bytes"""
+    kernels = {kernel.name: kernel for kernel in load_kernels()}
+    subjects, sizes = {}, {}
+    for arm in ARMS:
+        kernel, (layer, _) = kernels[arm[0]], model.load(site, arm[1], rank=0, world=2)
+        copies, sizes[arm] = prepare_copies(kernel, layer, device, hot=False), weight_bytes(layer)
+        for batch, trials in draw_trials(
+            layer, kernel.dtype, kernel.activations, {m: m for m in DEFAULT_BATCHES}
+        ).items():
+            subjects[arm, batch] = Subject(copies, trials, device, timing)
+            subjects[arm, batch].check_before_timing()
+
+    turns = defaultdict(list)
+    for batch in DEFAULT_BATCHES:
+        for _ in range(TURNS):
+            for arm in random.sample(ARMS, len(ARMS)):
+                time.sleep(SETTLE_SECONDS * (timing.threads > 1))
+                turns[arm, batch].append(statistics.median(subjects[arm, batch].time()))
+    for subject in subjects.values():
+        subject.check_after_timing()
+    return {key: statistics.median(times) for key, times in turns.items()}, sizes
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--threads", type=int, default=1)
+    threads = parser.parse_args().threads
+    torch.set_num_threads(threads)
+    model, device = open_model("qwen3.5-27b"), cpu_device(threads)
+    ceiling = Ceiling(device)
+
+    step, step_bytes = defaultdict(float), defaultdict(int)
+    for site in model.sites:
+        print(site.name, flush=True)
+        seconds, sizes = measure_site(model, site, device, Timing(threads=threads, max_seconds=0.02, min_samples=1))
+        for key, value in seconds.items():
+            step[key] += value * len(site.layers)
+        for arm, size in sizes.items():
+            step_bytes[arm] += size * len(site.layers)
+        ceiling.admit(max(sizes[arm] / seconds[arm, 1] for arm in ARMS) / 1e9)
+
+    rows = []
+    for arm in ARMS:
+        peers = COMPARISONS.get(arm, [])
+        ratios = [f"{min(step[p, m] for p in peers) / step[arm, m]:.2f}x" if peers else "" for m in DEFAULT_BATCHES]
+        share = step_bytes[arm] / step[arm, 1] / 1e9 / ceiling.gbps
+        rows.append([*arm, *(figure(step[arm, m] * 1e3) for m in DEFAULT_BATCHES), *ratios, f"{share:.0%}"])
+    batches = [f"M={batch}" for batch in DEFAULT_BATCHES]
+    print(f"{device.key}, threads {threads}, {ceiling.gbps:.1f} GB/s: ms per step, then speed over the fastest peer")
+    print("\n".join(table(["<kernel", "<format", *batches, *batches, "of bw, M=1"], rows)))
+
+
+if __name__ == "__main__":
+    main()

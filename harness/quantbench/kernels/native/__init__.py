@@ -1,0 +1,55 @@
+"""Our own CPU kernels, on the C++ core in core/."""
+
+import torch
+
+from quantbench.formats.linear import Linear
+from quantbench.kernels.native.packed_layer import PackedLayer
+from quantbench.kernels.registry import Call, kernel
+from quantbench.targets import CPU
+
+
+def _encode_and_multiply(layer: Linear) -> Call:
+    packed = PackedLayer(layer)
+    return lambda x: packed.multiply(packed.encode(x))
+
+
+@kernel(formats=["fp8"], targets=[CPU], dtype=torch.float32)
+def native_fp8(layer: Linear) -> Call:
+    return _encode_and_multiply(layer)
+
+
+@kernel(formats=["int4"], targets=[CPU], dtype=torch.float32, activations="int8/group")
+def native_int4(layer: Linear) -> Call:
+    return _encode_and_multiply(layer)
+
+
+@kernel(formats=["mxfp4"], targets=[CPU], dtype=torch.float32, activations="int8/32")
+def native_mxfp4(layer: Linear) -> Call:
+    return _encode_and_multiply(layer)
+
+
+@kernel(formats=["nvfp4"], targets=[CPU], dtype=torch.float32, activations="int8/16")
+def native_nvfp4(layer: Linear) -> Call:
+    return _encode_and_multiply(layer)
+
+
+@kernel(formats=["paro_int4"], targets=[CPU], dtype=torch.float32, activations="int8/group")
+def native_paro_int4(layer: Linear) -> Call:
+    return _encode_and_multiply(layer)
+
+
+@kernel(formats=["paro_mxfp4"], targets=[CPU], dtype=torch.float32, activations="int8/32")
+def native_paro_mxfp4_two_pass(layer: Linear) -> Call:
+    packed = PackedLayer(layer)
+    return lambda x: packed.multiply_part_by_part(packed.encode_rotated(packed.rotate(x)))
+
+
+@kernel(formats=["paro_mxfp4"], targets=[CPU], dtype=torch.float32, activations="int8/32")
+def native_paro_mxfp4_fused(layer: Linear) -> Call:
+    packed = PackedLayer(layer)
+    return lambda x: packed.multiply_part_by_part(packed.encode(x))
+
+
+@kernel(formats=["paro_mxfp4"], targets=[CPU], dtype=torch.float32, activations="int8/32")
+def native_paro_mxfp4_single(layer: Linear) -> Call:
+    return _encode_and_multiply(layer)

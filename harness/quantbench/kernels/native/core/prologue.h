@@ -1,0 +1,91 @@
+// What happens to x before the product: ParoQuant's rotation, and encoding into tiles.
+// Both work on one stretch of K at a time, with one token in each lane.
+#pragma once
+
+#include <algorithm>
+
+#include "formats.h"
+
+constexpr int STRETCH = 128;  // a multiple of every block and rotation group
+
+struct Turn {  // one pair in one round
+    float cos, sin;
+};
+
+struct Rotation {
+    const float* channel_scales;  // [K]
+    const Turn* turns;  // [stretches, rounds, 64]
+    const uint8_t* pairs;  // [stretches, rounds, 128], counted from the start of the stretch
+    int64_t rounds;
+};
+
+struct Stretch {
+    int64_t first_token, first_k;
+    int tokens, length;
+    Floats values[STRETCH];
+
+    void read(const float* x, int64_t k) {
+        memset(values, 0, sizeof values);
+        for (int t = 0; t < tokens; t++) {
+            for (int i = 0; i < length; i++) values[i][t] = x[(first_token + t) * k + first_k + i];
+        }
+    }
+
+    void write(float* x, int64_t k) const {
+        for (int t = 0; t < tokens; t++) {
+            for (int i = 0; i < length; i++) x[(first_token + t) * k + first_k + i] = values[i][t];
+        }
+    }
+
+    // One compiled copy, so that the two-pass and the fused prologue round alike.
+    __attribute__((noinline)) void rotate(const Rotation& rotation) {
+        const int64_t rounds = rotation.rounds;
+        const int half = length / 2;
+        const Turn* turns = rotation.turns + first_k / 2 * rounds;
+        const uint8_t* pairs = rotation.pairs + first_k * rounds;
+        for (int i = 0; i < length; i++) values[i] *= rotation.channel_scales[first_k + i];
+        for (int64_t round = 0; round < rounds; round++, turns += STRETCH / 2, pairs += STRETCH) {
+            for (int pair = 0; pair < half; pair++) {
+                Floats &first = values[pairs[2 * pair]], &second = values[pairs[2 * pair + 1]];
+                const Floats a = first, b = second, cos = splat(turns[pair].cos), sin = splat(turns[pair].sin);
+                first = cos * a + sin * b;
+                second = cos * b - sin * a;
+            }
+        }
+    }
+
+    // tiles: [tiles, blocks, fields, tokens of the tile]
+    template <class Format>
+    void encode(int32_t* tiles, int64_t blocks) const {
+        for (int i = 0; i < length; i += Format::BLOCK) {
+            Ints fields[Format::FIELDS];
+            Format::encode_tokens(values + i, fields);
+            int32_t* to = tiles + (first_token * blocks + (first_k + i) / Format::BLOCK * tokens) * Format::FIELDS;
+            for (const Ints& field : fields) {
+                if (tokens == LANES) memcpy(to, &field, sizeof field);
+                else for (int t = 0; t < tokens; t++) to[t] = field[t];
+                to += tokens;
+            }
+        }
+    }
+};
+
+INLINE int64_t divide_up(int64_t length, int64_t step) { return (length + step - 1) / step; }
+
+template <class Action>
+void for_each_stretch(int64_t m, int64_t k, int64_t parts, int threads, Action action) {
+    const int64_t tiles = divide_up(m, LANES), stretches = divide_up(k, STRETCH);
+#pragma omp parallel for num_threads(threads) if (threads > 1) collapse(3)
+    for (int64_t part = 0; part < parts; part++) {
+        for (int64_t tile = 0; tile < tiles; tile++) {
+            for (int64_t index = 0; index < stretches; index++) {
+                Stretch stretch;
+                stretch.first_token = tile * LANES;
+                stretch.first_k = index * STRETCH;
+                stretch.tokens = std::min<int64_t>(LANES, m - stretch.first_token);
+                stretch.length = std::min<int64_t>(STRETCH, k - stretch.first_k);
+                action(part, stretch);
+            }
+        }
+    }
+}

@@ -1,0 +1,90 @@
+"""The core's C interface, and the checks that stand between a tensor and a pointer."""
+
+import ctypes
+from collections.abc import Sequence
+from ctypes import POINTER, c_char_p, c_float, c_int, c_int32, c_int64, c_uint32, c_void_p
+from enum import IntEnum
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from quantbench.errors import InputError, Unsupported
+from quantbench.kernels.native.build import build
+
+LANES = 8
+STRETCH = 128
+
+Kind = IntEnum("Kind", ["int4", "mxfp4", "nvfp4", "fp8"], start=0)
+SCALE_TYPES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2}
+
+
+class Layout(ctypes.Structure):
+    _fields_ = (("kind", c_int32), ("block", c_int32), ("scale_type", c_int32), ("has_zeros", c_int32))
+
+
+class PartPointers(ctypes.Structure):
+    _fields_ = (("panels", c_void_p), ("row_scales", c_void_p), ("n", c_int64), ("scale", c_float))
+
+
+class RotationPointers(ctypes.Structure):
+    _fields_ = (("channel_scales", c_void_p), ("turns", c_void_p), ("pairs", c_void_p), ("rounds", c_int64))
+
+
+_LAYOUT, _PARTS, _ROTATIONS = POINTER(Layout), POINTER(PartPointers), POINTER(RotationPointers)
+_SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
+    "qb_isa": (c_char_p, []),
+    "qb_has_threads": (c_int, []),
+    "qb_fields": (c_int, [_LAYOUT]),
+    "qb_block_bytes": (c_int, [_LAYOUT]),
+    "qb_rotate": (None, [_ROTATIONS, c_int64, c_void_p, c_int64, c_int64, c_void_p, c_int]),
+    "qb_encode": (None, [_LAYOUT, _ROTATIONS, c_int64, c_void_p, c_int64, c_int64, c_void_p, c_int]),
+    "qb_gemm": (None, [_LAYOUT, _PARTS, c_int64, c_void_p, c_int64, c_int64, c_int64, c_void_p, c_int]),
+    "qb_read": (c_uint32, [c_void_p, c_int64, c_int, c_int]),
+}
+
+
+def load(path: Path) -> ctypes.CDLL:
+    try:
+        core = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise InputError(f"cannot load the native core ({error}): delete that file, and it is built again") from None
+    for name, (result, arguments) in _SIGNATURES.items():
+        getattr(core, name).restype, getattr(core, name).argtypes = result, arguments
+    return core
+
+
+@cache
+def _load_once() -> ctypes.CDLL | InputError:
+    try:
+        return load(build())
+    except InputError as error:
+        return error  # remembered, or every case would wait for the compiler to fail again
+
+
+def default_core() -> ctypes.CDLL:
+    core = _load_once()
+    if isinstance(core, InputError):
+        raise InputError(str(core))
+    return core
+
+
+def threads_for(core: ctypes.CDLL) -> int:
+    threads = torch.get_num_threads()
+    if threads > 1 and not core.qb_has_threads():
+        raise Unsupported("this C++ compiler has no OpenMP: use --threads=1, or set CXX to one that has")
+    return threads
+
+
+def pointer(tensor: Tensor, dtype: torch.dtype, shape: Sequence[int]) -> int:
+    if tensor.dtype != dtype or tensor.shape != shape or not tensor.is_cpu or not tensor.is_contiguous():
+        found = f"{'' if tensor.is_contiguous() else 'strided '}{tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+        raise InputError(f"the native core needs contiguous {dtype} {list(shape)} on the CPU, and got {found}")
+    return tensor.data_ptr()
+
+
+def read_all(matrix: Tensor, streams: int) -> int:
+    """The XOR of every word of a float32 tensor: a read that does nothing else."""
+    core = default_core()
+    return core.qb_read(pointer(matrix, torch.float32, matrix.shape), matrix.nbytes, streams, threads_for(core))
