@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: bench test test-slow lint
+.PHONY: bench test test-slow test-targets lint
 
 bench: $(READY)  # make bench ARGS="--format=int4 --benchmark-compare"
 	$(BIN)/pytest $(ARGS)
@@ -12,6 +12,11 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/pytest tests -m slow $(ARGS)
+
+test-targets: $(READY)  # compiles and interprets the GPU kernels; needs no GPU
+	$(BIN)/pytest bench/test_triton.py -m "sm70 or sm120" $(ARGS)
+	$(BIN)/pytest bench/test_triton.py -m "sm80 or sm89 or sm90 or sm100 or gfx1201" --shape=mlp_down --batch=16 \
+		-k "test_compiles or M5-" $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -57,7 +57,7 @@ def measure_site(model, site, device, timing):
         for _ in range(TURNS):
             for arm in random.sample(ARMS, len(ARMS)):
                 time.sleep(SETTLE_SECONDS * (timing.threads > 1))
-                turns[arm, batch].append(statistics.median(subjects[arm, batch].time()))
+                turns[arm, batch].append(statistics.median(subjects[arm, batch].time().samples))
     for subject in subjects.values():
         subject.check_after_timing()
     return {key: statistics.median(times) for key, times in turns.items()}, sizes

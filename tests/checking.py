@@ -22,6 +22,6 @@ def check_and_time(kernel, layer, rows, device=FAKE_SMALL_CACHE_CPU, timing=BRIE
     trials = draw_trials(layer, dtype, kernel.activations, {rows: rows})[rows]
     subject = Subject(prepare_copies(kernel, layer, device, timing.hot), trials, device, timing)
     subject.check_before_timing()
-    samples = subject.time()
+    samples = subject.time().samples
     subject.check_after_timing()
     return subject.rel_error, samples

@@ -48,6 +48,15 @@ def test_the_default_limit(ratio, outcome):
     assert judge(record(ratio)["stats"], {}, Entry(record(1.0), "base"), []).outcome == outcome
 
 
+@pytest.mark.parametrize(
+    ("ratio", "machine", "outcome"),
+    [(1.9, 1.4, "passed"), (3, 9.0, "slower"), (1.6, 0.6, "slower"), (1, 0.1, "passed")],
+)
+def test_the_limit_follows_the_machines_speed_but_never_excuses_three_times(ratio, machine, outcome):
+    entry = Entry(record(1.0, yardstick_seconds=1.0), "base")
+    assert judge(record(ratio)["stats"], {"yardstick_seconds": machine}, entry, []).outcome == outcome
+
+
 def test_each_timer_mode_keeps_its_own_baseline(tmp_path):
     for name, stored in {"cold": record(2.0, cache="cold"), "hot": record(1.0, cache="hot")}.items():
         add_run(tmp_path, name, {"benchmarks": [stored]})

@@ -114,7 +114,7 @@ def picky(layer, target):
 def test_another_targets_cases_say_why_they_are_not_timed(suite):
     outcome = suite("-m", "sm120", "-k", "cublas")
     assert outcome.code == 0
-    assert "timed only on an sm120 GPU, and torch finds no GPU" in outcome.output
+    assert "timed only on a GPU of the sm120 family, and torch finds no GPU" in outcome.output
 
 
 @pytest.mark.parametrize(

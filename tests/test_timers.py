@@ -1,7 +1,6 @@
 import itertools
 import random
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -122,25 +121,6 @@ def test_a_cold_rate_far_above_the_ceiling_is_an_error(monkeypatch):
     ceiling.admit(25)
     with pytest.raises(KernelFault, match=r"60 GB/s from cold memory is far above this device's 20 GB/s"):
         ceiling.admit(60)
-
-
-@pytest.mark.parametrize(
-    ("capability", "hip", "target"),
-    [
-        ((8, 6), None, "sm80"),
-        ((10, 3), None, "sm100"),
-        ((12, 1), None, "sm120"),
-        ((7, 5), None, None),
-        ((12, 0), "7", "gfx1201"),
-    ],
-)
-def test_a_fake_gpu_is_placed_in_its_family(monkeypatch, capability, hip, target):
-    major, minor = capability
-    properties = SimpleNamespace(name="Fake", major=major, minor=minor, L2_cache_size=1, gcnArchName="gfx1201:xnack-")
-    for name, value in {"is_available": True, "current_device": 0, "get_device_properties": properties}.items():
-        monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
-    monkeypatch.setattr(torch.version, "hip", hip)
-    assert gpu_device().target == target
 
 
 @pytest.mark.gpu

@@ -13,6 +13,10 @@ class KernelFault(AssertionError):
     """A kernel gave a wrong answer, or a time that cannot be true."""
 
 
+class DeviceLost(KernelFault):
+    """A kernel faulted on the GPU, which then runs nothing more in this process."""
+
+
 def first_line(error: BaseException) -> str:
     """A library's message, cut down to fit inside one of ours."""
     return str(error).strip().partition("\n")[0] or type(error).__name__

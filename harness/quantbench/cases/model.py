@@ -54,13 +54,10 @@ class Site:
 @dataclass(frozen=True, eq=False)
 class Model:
     name: str
+    source: str  # what `open_model` was given
     sites: Sequence[Site]
     checkpoint: Checkpoint | None = field(default=None, repr=False)
     layer_prefix: str = ""
-
-    @property
-    def is_quantized(self) -> bool:
-        return any(site.stored for site in self.sites)
 
     def obstacle(self, world: int) -> str | None:
         """Why the architecture, or a format it is stored in, cannot be split this way."""
@@ -111,7 +108,9 @@ def open_model(name_or_path: str) -> Model:
     name = _name_of(path)
     if path.suffix.lower() == ".json" and not path.name.endswith(".index.json") and not path.is_dir():
         shapes = _checked_shapes(Config(read_object(path), str(path)))
-        return Model(name, [Site(shape.name, shape, shape.spellings[0], shape.layers) for shape in shapes])
+        return Model(
+            name, name_or_path, [Site(shape.name, shape, shape.spellings[0], shape.layers) for shape in shapes]
+        )
 
     checkpoint = open_checkpoint(name_or_path)
     prefix = _layer_prefix(checkpoint)
@@ -124,7 +123,7 @@ def open_model(name_or_path: str) -> Model:
         raise checkpoint.config.error(
             f"it says {checkpoint.quant_method}, but every linear layer is float: remove the quantization config"
         )
-    return Model(name, sites, checkpoint, prefix)
+    return Model(name, name_or_path, sites, checkpoint, prefix)
 
 
 def _name_of(path: Path) -> str:

@@ -2,7 +2,7 @@
 
 import typer
 
-from quantbench.cli import run
+from quantbench.cli import doctor, run
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -13,3 +13,4 @@ def main() -> None:
 
 
 app.command(add_help_option=False, context_settings={"ignore_unknown_options": True, "allow_extra_args": True})(run.run)
+app.command()(doctor.doctor)

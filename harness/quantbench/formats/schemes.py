@@ -104,15 +104,24 @@ def parse_request(request: str) -> tuple[str, dict[str, Any]]:
     name, *words = request.split(":")
     if name not in FORMATS:
         raise InputError(f"unknown format {name!r}: choose from {', '.join(FORMATS)}")
-    variants = _VARIANTS.get(name.removeprefix(ROTATED), {})
-    if name.startswith(ROTATED):
-        variants = variants | {f"r{size}": {"rotation_group": size} for size in GROUP_SIZES}
+    variants = _variants_of(name)
     settings: dict[str, Any] = {}
     for word in words:
         if word not in variants:
             raise InputError(f"{name} has no variant {word!r}: choose from {', '.join(variants) or 'none'}")
         settings |= variants[word]
     return name, settings
+
+
+def nearest_request(scheme: Scheme) -> str:
+    """The request that gives this scheme, less any setting that only a checkpoint can have."""
+    name, *words = scheme.label.split(":")
+    return ":".join([name, *(word for word in words if word in _variants_of(name))])
+
+
+def _variants_of(name: str) -> dict[str, dict[str, Any]]:
+    rotations = {f"r{size}": {"rotation_group": size} for size in GROUP_SIZES} if name.startswith(ROTATED) else {}
+    return _VARIANTS.get(name.removeprefix(ROTATED), {}) | rotations
 
 
 def choose_scheme(request: str, in_features: int) -> Scheme:

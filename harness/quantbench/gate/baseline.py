@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from quantbench.errors import InputError
-from quantbench.gate.runs import HISTORY, Record, numbered_runs, read_records
+from quantbench.gate.runs import COMPILER, HISTORY, Record, numbered_runs, read_records
 
 # Two times mean the same only if all of these agree.
 CONDITIONS = ("device", "timer", "cache", "threads", "K", "N", "rows", "scheme")
@@ -64,7 +64,9 @@ def named_runs(storage: Path, devices: Iterable[str], wanted: str) -> list[Path]
 
 
 def explain_no_baseline(storage: Path, device: str) -> str:
-    others = sorted(path.name for path in storage.glob("*") if path.name != device and numbered_runs(path))
+    others = sorted(
+        path.name for path in storage.glob("*") if path.name not in (device, COMPILER) and numbered_runs(path)
+    )
     elsewhere = f" (only for other devices: {', '.join(others)})" if others else ""
     history = " (autosaved runs are only history)" if numbered_runs(storage / device / HISTORY) else ""
     return f"no baseline for {device} in {storage}{elsewhere}{history}: accept a run with --benchmark-save=NAME"

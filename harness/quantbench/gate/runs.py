@@ -16,6 +16,7 @@ from quantbench.jsonfile import read_object
 FORMAT_VERSION = 1
 VERSION_FIELD = "quantbench_format"
 HISTORY = "history"
+COMPILER = "compiler"  # beside the devices' folders
 
 Record = dict[str, Any]  # one entry of "benchmarks": name, stats, extra_info
 
@@ -25,14 +26,19 @@ _STATISTICS = ("min", "max", "mean", "median", "stddev", "iqr")
 
 def read_records(path: Path) -> list[Record]:
     run = read_object(path)
-    version, records = run.get(VERSION_FIELD), run.get("benchmarks")
-    if type(version) is not int:
-        raise InputError(f"{path} was not saved by quantbench: move it away, and save one with --benchmark-save=NAME")
-    if version > FORMAT_VERSION:
-        raise InputError(f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}: upgrade")
+    require_known_version(path, run, FORMAT_VERSION)
+    records = run.get("benchmarks")
     if not isinstance(records, list) or not all(map(_is_whole, records)):
         raise InputError(f"{path} has a damaged case: restore the file from version control, or delete it")
     return records
+
+
+def require_known_version(path: Path, stored: Mapping[str, Any], newest: int) -> None:
+    version = stored.get(VERSION_FIELD)
+    if type(version) is not int:
+        raise InputError(f"{path} was not saved by quantbench: move it away, and save one with --benchmark-save=NAME")
+    if version > newest:
+        raise InputError(f"{path} has format {version}, and this release reads up to {newest}: upgrade")
 
 
 def _is_whole(record: Any) -> bool:
@@ -58,13 +64,17 @@ def _number(path: Path) -> int:
 
 
 def write_run(path: Path, run: Mapping[str, Any]) -> None:
+    write_atomically(path, json.dumps({VERSION_FIELD: FORMAT_VERSION, **run}, indent=1, default=str))
+
+
+def write_atomically(path: Path, text: str) -> None:
     """All of it or none: a reader never sees half a file, and an older file survives a failure."""
     temporary = path.with_name(f".{os.getpid()}.tmp")
     with _explaining_failure(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with temporary.open("w", encoding="utf-8") as file:
-                json.dump({VERSION_FIELD: FORMAT_VERSION, **run}, file, indent=1, default=str)
+                file.write(text)
                 file.flush()
                 os.fsync(file.fileno())
             temporary.replace(path)

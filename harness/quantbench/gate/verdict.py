@@ -8,6 +8,8 @@ from quantbench.gate.baseline import Entry
 
 # Midway, as a ratio, between unchanged and three times slower.
 SLOWDOWN_LIMIT = 3**0.5
+# The most that a busy machine excuses, so that three times slower still fails.
+_MOST_CORRECTION = 1.5
 
 Statistics = Mapping[str, Any]
 
@@ -40,8 +42,16 @@ def judge(stats: Statistics, conditions: Mapping[str, Any], entry: Entry | None,
     if checks:
         broken = "; ".join(filter(None, (check.fails(stats, before) for check in checks)))
     else:
-        broken = f"the limit is {SLOWDOWN_LIMIT:.2f}x" if ratio > SLOWDOWN_LIMIT else ""
+        limit = SLOWDOWN_LIMIT * _machine_slowdown(conditions, entry.record["extra_info"])
+        broken = f"the limit is {limit:.2f}x at the machine's present speed" if ratio > limit else ""
     if not broken:
         return Verdict("passed", ratio)
     times = f"median {stats['median'] * 1e3:.4g} ms against {before['median'] * 1e3:.4g} ms"
     return Verdict("slower", ratio, f"slower than {entry.source}: {ratio:.2f}x, {times} ({broken})")
+
+
+def _machine_slowdown(now: Mapping[str, Any], before: Mapping[str, Any]) -> float:
+    current, stored = (each.get("yardstick_seconds") for each in (now, before))
+    if not (isinstance(current, float) and isinstance(stored, float) and stored > 0):
+        return 1.0
+    return min(max(current / stored, 1 / _MOST_CORRECTION), _MOST_CORRECTION)

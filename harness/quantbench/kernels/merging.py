@@ -1,21 +1,28 @@
-"""Joining a merged layer's parts, for kernels that multiply them in one call."""
+"""Joining a merged layer's parts into the operands that kernels take, and refusing those that cannot be joined."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from quantbench.errors import Unsupported
+from quantbench.formats.elements import unpack_nibbles
 from quantbench.formats.linear import Linear
+from quantbench.formats.nvfp4 import choose_global_scale
 from quantbench.formats.schemes import WHOLE
 
 
 def stacked(layer: Linear, tensor: str) -> Tensor:
     """One tensor of every part's weight, joined along N."""
+    require_like_parts(layer)
     tensors = [getattr(part.weight, tensor) for part in layer.parts]
     return torch.cat(tensors) if len(tensors) > 1 else tensors[0]
 
 
 def scales_by_row(layer: Linear) -> Tensor:
     """float32 [N, column blocks]: an 8-bit layer's scales, repeated for each row under them"""
+    require_like_parts(layer)
     expanded = []
     for part in layer.parts:
         rows = part.weight.shape[0]
@@ -50,3 +57,56 @@ def dividing_group(layer: Linear, sizes: tuple[int, ...]) -> int:
 def refuse_act_order(layer: Linear) -> None:
     if layer.parts[0].scheme.act_order:
         raise Unsupported("does not take act-order groups")
+
+
+def _act_order_permutation(layer: Linear) -> Tensor | None:
+    """The order of columns that puts each group's together, as Marlin does for act-order weights."""
+    scheme = layer.parts[0].scheme
+    if not scheme.act_order:
+        return None
+    indices = [vars(part.weight)["group_index"] for part in layer.parts]
+    groups, order = indices[0].sort(stable=True)
+    in_order = torch.arange(len(groups), device=groups.device) // scheme.block[1]
+    if not (groups == in_order).all() or not all(torch.equal(index, indices[0]) for index in indices):
+        raise Unsupported("takes act-order only with whole groups, in one order for all parts")
+    return order
+
+
+def tinygemm_operands(layer: Linear) -> tuple[Tensor, Tensor, int, Tensor | None]:
+    """Codes [N, K], scales and offsets [groups, N, 2], the group size, and the order of x's columns."""
+    group = dividing_group(layer, (256, 128, 64, 32))
+    order = _act_order_permutation(layer)
+    codes = unpack_nibbles(stacked(layer, "codes"))
+    scales, zeros = int4_groups(layer, group)
+    # torch computes (code - 8) * scale + offset.
+    scales_and_offsets = torch.stack([scales, (8 - zeros.float()) * scales], dim=-1).transpose(0, 1)
+    return codes if order is None else codes[:, order], scales_and_offsets.bfloat16().contiguous(), group, order
+
+
+def narrowest_scale_dtype(layer: Linear) -> torch.dtype:
+    """For int4: the type that the checkpoint stored its scales in, or one that holds them as well."""
+    scales = stacked(layer, "scales")
+    return next((t for t in (torch.float16, torch.bfloat16) if scales.equal(scales.to(t).float())), torch.float32)
+
+
+def nvfp4_input_scales(layer: Linear) -> Callable[[Tensor], Tensor]:
+    """x -> its global scales: [1] if all parts agree, else [parts]"""
+    stored: list[Any] = [part.weight.input_scale for part in layer.parts]
+    if all(scale is None for scale in stored):
+        return lambda x: choose_global_scale(torch.linalg.vector_norm(x, torch.inf, dtype=torch.float32)).view(1)
+    if any(scale is None for scale in stored):
+        raise Unsupported("needs an input scale in every part or in none")
+    scales = torch.stack(stored)
+    scales = scales[:1] if (scales == scales[0]).all() else scales
+    return lambda x: scales
+
+
+def require_like_parts(layer: Linear) -> None:
+    if len({(part.scheme.block, part.scheme.zero_bits) for part in layer.parts}) > 1:
+        raise Unsupported("needs the same block size and symmetry in every part")
+
+
+def require_multiples(layer: Linear, k: int, n: int) -> None:
+    for name, length, multiple in (("K", layer.in_features, k), ("N", layer.out_features, n)):
+        if length % multiple:
+            raise Unsupported(f"needs {name} to be a multiple of {multiple}")

@@ -4,8 +4,8 @@ import importlib.util
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,7 +21,7 @@ from quantbench.targets import TARGETS
 Call = Callable[[Tensor], Tensor]  # [M, K] -> [M, N]
 Prepare = TypeVar("Prepare", bound=Callable[..., Call])
 
-_BACK_ENDS = ("torch_library", "onnx_runtime", "native", "decode_matmul")
+_BACK_ENDS = ("torch_cpu", "onnx_runtime", "native", "decode_matmul", "triton_kernels", "torch_gpu", "tensorrt")
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
@@ -32,6 +32,11 @@ class Kernel:
     targets: tuple[str, ...]
     dtype: torch.dtype | None = None
     activations: str | None = None
+    mma: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.function.__module__.startswith(f"{__package__}.")
 
     @property
     def name(self) -> str:
@@ -62,22 +67,27 @@ def kernel(
     targets: Iterable[str],
     dtype: torch.dtype | None = None,
     activations: str | None = None,
+    mma: str | Mapping[str, str] | None = None,
 ) -> Callable[[Prepare], Prepare]:
     """Register `function(layer)` or `function(layer, target)`, which prepares a layer and returns the timed call.
 
     `dtype` is that of x and of the result: bfloat16 by default, float16 on sm70.
     `activations` names how the kernel quantizes x, so that the reference does the same.
+    `mma` is a piece of the tensor-core instruction that a Triton kernel must compile to: one, or one by target.
     """
     known_formats, known_targets = _known("format", formats, FORMATS), _known("target", targets, tuple(TARGETS))
     if dtype is not None and dtype not in _DTYPES:
         raise InputError(f"a kernel's dtype cannot be {dtype!r}: choose from {', '.join(map(str, _DTYPES))}")
     if activations is not None:
         quantizer_named(activations)
+    by_target = dict.fromkeys(known_targets, mma) if isinstance(mma, str) else dict(mma or {})
+    if not by_target.keys() <= set(known_targets):
+        raise InputError(f"mma names the targets {list(by_target)}: keep to the kernel's own, {list(known_targets)}")
 
     def register(function: Prepare) -> Prepare:
         if not getattr(function, "__name__", "").isidentifier():
             raise InputError("a kernel takes its name from its function: define it with `def`")
-        _registered.append(Kernel(function, known_formats, known_targets, dtype, activations))
+        _registered.append(Kernel(function, known_formats, known_targets, dtype, activations, by_target))
         return function
 
     return register
@@ -93,7 +103,7 @@ def load_kernels(files: Sequence[Path] = ()) -> list[Kernel]:
     """The built-in kernels, then those of each file."""
     for back_end in _BACK_ENDS:
         importlib.import_module(f"{__package__}.{back_end}")
-    kernels = [entry for entry in _registered if entry.function.__module__.startswith(f"{__package__}.")]
+    kernels = [entry for entry in _registered if entry.is_built_in]
     for path in files:
         for entry in _run_kernel_file(path):
             if any(other.name == entry.name for other in kernels):
@@ -124,7 +134,7 @@ def _run_kernel_file(path: Path) -> list[Kernel]:
         where = f"{path}:{lines[-1]}" if lines else path
         cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {first_line(error)}: fix the file"
         raise InputError(f"{where}: {cause}") from None
-    kernels = [entry for entry in _registered[before:] if not entry.function.__module__.startswith(f"{__package__}.")]
+    kernels = [entry for entry in _registered[before:] if not entry.is_built_in]
     if not kernels:
         raise InputError(f"{path} defines no kernel: decorate a function with @quantbench.kernel(...)")
     return kernels

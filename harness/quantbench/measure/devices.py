@@ -23,6 +23,7 @@ class Device:
     architecture: str
     cache_bytes: int  # the last level
     torch_device: torch.device
+    obstacle: str | None = None  # why nothing can run on it
 
     @property
     def is_gpu(self) -> bool:
@@ -65,13 +66,47 @@ def gpu_device() -> Device | None:
         return None
     index = torch.cuda.current_device()
     properties = torch.cuda.get_device_properties(index)
-    cache_bytes = properties.L2_cache_size
+    cache_bytes, obstacle = properties.L2_cache_size, None
     if torch.version.hip:
         # ROCm answers through torch.cuda too. Its capability means nothing, and its L2 is not the last level.
         architecture, cache_bytes = properties.gcnArchName.partition(":")[0], 256 * 2**20
     else:
         architecture = f"sm{properties.major}{properties.minor}"
-    return Device(target_of(architecture), properties.name, architecture, cache_bytes, torch.device("cuda", index))
+        if not _torch_has_code_for(properties.major, properties.minor):
+            advice = "the CUDA 12.6 build of torch" if architecture == "sm70" else "a build of torch that has"
+            obstacle = f"this build of torch has no {architecture} code: install {advice}"
+    place = torch.device("cuda", index)
+    return Device(target_of(architecture), properties.name, architecture, cache_bytes, place, obstacle)
+
+
+def _torch_has_code_for(major: int, minor: int) -> bool:
+    # Machine code runs on later members of its own generation. PTX ("compute") runs on anything later.
+    built = (re.fullmatch(r"(sm|compute)_(\d+)(\d)[a-z]?", name) for name in torch.cuda.get_arch_list())
+    return any(
+        (int(code[2]), int(code[3])) <= (major, minor) and (code[1] == "compute" or int(code[2]) == major)
+        for code in filter(None, built)
+    )
+
+
+@dataclass(frozen=True)
+class Machine:
+    cpu: Device
+    gpu: Device | None
+
+    @property
+    def own_target(self) -> str:
+        return (self.gpu and not self.gpu.obstacle and self.gpu.target) or CPU
+
+    def device_for(self, target: str) -> Device | None:
+        if target == CPU:
+            return self.cpu
+        return self.gpu if target == self.own_target else None
+
+    def why_not(self, target: str) -> str:
+        if self.gpu and self.gpu.target == target:
+            return str(self.gpu.obstacle)
+        here = f"this machine's is {self.gpu.name} ({self.gpu.architecture})" if self.gpu else "torch finds no GPU"
+        return f"timed only on a GPU of the {target} family, and {here}"
 
 
 def _last_level_cache(threads: int) -> int:

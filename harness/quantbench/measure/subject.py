@@ -3,7 +3,9 @@
 import time
 import zlib
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,9 +15,10 @@ from quantbench.formats.dense import DenseWeight
 from quantbench.formats.linear import Linear, Part
 from quantbench.kernels.registry import Call, Kernel
 from quantbench.measure.accuracy import Trial, make_trials
+from quantbench.measure.clocks import read_clocks, summarize
 from quantbench.measure.devices import Device
 from quantbench.measure.inputs import draw_input, settle
-from quantbench.measure.timers import Copies, Timer, Timing, collect, make_timer, snapshot
+from quantbench.measure.timers import Copies, Timer, Timing, collect, make_timer, snapshot, yardstick_seconds
 
 # Two inputs before timing and two after. Outliers expose the channels they are in, and hide the others.
 _HAS_OUTLIERS = (False, True, True, False)
@@ -61,6 +64,12 @@ def prepare_copies(kernel: Kernel, layer: Linear, device: Device, hot: bool) -> 
     return Copies(prepare, weight_bytes(layer), device, hot)
 
 
+@dataclass(frozen=True)
+class Measurement:
+    samples: list[float]
+    machine_state: dict[str, Any]  # for extra_info: a GPU's clocks, or a CPU's yardstick
+
+
 class Subject:
     def __init__(self, copies: Copies, trials: Sequence[Trial], device: Device, timing: Timing) -> None:
         self._copies = copies
@@ -83,7 +92,14 @@ class Subject:
             self._copies.advance()
             self._check_timed_path(second, "while warming up", verified)
 
-    def time(self) -> list[float]:
+    def time(self) -> Measurement:
+        if self._device.is_gpu:
+            before, samples, after = read_clocks(self._device), self._sample(), read_clocks(self._device)
+            return Measurement(samples, summarize(before + after))
+        first, samples, last = yardstick_seconds(), self._sample(), yardstick_seconds()
+        return Measurement(samples, {"yardstick_seconds": (first + last) / 2})
+
+    def _sample(self) -> list[float]:
         return collect(self._timer.sample, self._timing)
 
     def check_after_timing(self) -> None:

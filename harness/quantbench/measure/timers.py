@@ -173,6 +173,18 @@ def make_timer(device: Device, copies: Copies, x: Tensor, timing: Timing) -> Tim
     return CudaTimer(copies, buffer, timing.eager) if device.is_gpu else CpuTimer(copies, buffer)
 
 
+def yardstick_seconds() -> float:
+    """A fixed loop, which slows down as kernels do when a neighbour takes half of the core. Never change it:
+    baselines hold its time."""
+    times = []
+    for _ in range(9):
+        start, total = time.perf_counter(), 0
+        for step in range(3000):
+            total += step & 3
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
 def noise(samples: Sequence[float]) -> float:
     """The standard error of the median over the median, from the median absolute deviation."""
     median = statistics.median(samples)

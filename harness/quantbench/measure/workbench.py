@@ -9,13 +9,13 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from quantbench.cases.matrix import Case
-from quantbench.errors import InputError, Unsupported
+from quantbench.errors import DeviceLost, InputError, KernelFault, Unsupported, first_line
 from quantbench.formats.encoding import format_error
 from quantbench.formats.linear import Linear
 from quantbench.measure.accuracy import Trial
 from quantbench.measure.bandwidth import Ceiling
 from quantbench.measure.devices import Device, torch_threads, usable_cores
-from quantbench.measure.subject import Subject, as_given_to, draw_trials, prepare_copies, weight_bytes
+from quantbench.measure.subject import Measurement, Subject, as_given_to, draw_trials, prepare_copies, weight_bytes
 from quantbench.measure.timers import Copies, Timing, noise
 
 _ROWS_CHECKED_TOGETHER = 128
@@ -65,9 +65,28 @@ class Workbench:
             self._copies.clear()  # before the next layer is loaded, so that the two never share memory
             self._prepared_for = key
         layer, _ = self._layer(case)
-        with torch_threads(self.timing.threads), torch.no_grad():
+        with torch_threads(self.timing.threads), torch.no_grad(), self._surviving_the_gpu(device):
             copies = self._copies.get(key, lambda: prepare_copies(case.kernel, layer, device, self.timing.hot))
             yield Subject(copies, self.trials(case), device, self.timing)
+
+    @contextmanager
+    def _surviving_the_gpu(self, device: Device) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            self._copies.clear()
+            torch.cuda.empty_cache()
+            raise KernelFault(f"out of GPU memory ({first_line(error)}): free the card, or try a larger --tp") from None
+        except Exception:
+            # A fault is reported by whichever call comes next, and by every call after it.
+            try:
+                if device.is_gpu:
+                    torch.cuda.synchronize()
+            except RuntimeError as fault:
+                raise DeviceLost(
+                    f"the kernel faulted on the GPU ({first_line(fault)}): run it under compute-sanitizer"
+                ) from None
+            raise
 
     def trials(self, case: Case) -> list[Trial]:
         # Decoding the layer costs as much as a hundred rows of the reference, so small batches share one pass.
@@ -81,14 +100,14 @@ class Workbench:
             key = (case.problem, dtype, activations, tuple(together))
             return self._trials.get(key, lambda: draw_trials(layer, dtype, activations, rows))[case.batch]
 
-    def describe(self, case: Case, device: Device, samples: Sequence[float], rel_error: float) -> dict[str, Any]:
+    def describe(self, case: Case, device: Device, measurement: Measurement, rel_error: float) -> dict[str, Any]:
         """The case's extra_info. Raises KernelFault if the samples are faster than memory."""
         problem, site, dtype = case.problem, case.problem.site, case.kernel.dtype_on(case.target)
         layer, error_of_format = self._layer(case)
         k, n = layer.in_features, layer.out_features
         moved_bytes = weight_bytes(layer) + case.rows * (k + n) * dtype.itemsize
-        seconds = statistics.median(samples)
-        with torch_threads(self.timing.threads):
+        seconds = statistics.median(measurement.samples)
+        with torch_threads(self.timing.threads), self._surviving_the_gpu(device):
             if device not in self.ceilings:
                 self.ceilings[device] = Ceiling(device)
             if not self.timing.hot:
@@ -118,7 +137,8 @@ class Workbench:
             "rel_error": rel_error,
             "format_error": error_of_format,
             "gbps": moved_bytes / seconds / 1e9,
-            "noise": noise(samples),
+            "noise": noise(measurement.samples),
+            **measurement.machine_state,
         }
 
     def _layer(self, case: Case) -> tuple[Linear, float | None]:

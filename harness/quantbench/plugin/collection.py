@@ -5,11 +5,13 @@ from collections.abc import Generator
 import pytest
 
 from quantbench.cases.matrix import Case
-from quantbench.errors import InputError, KernelFault, Unsupported
+from quantbench.errors import DeviceLost, InputError, KernelFault, Unsupported
 from quantbench.formats.schemes import FORMATS
 from quantbench.plugin import options
+from quantbench.plugin.gating import gate_of
+from quantbench.plugin.offline import OFFLINE_CASES, offline_case_of
 from quantbench.plugin.samples import CLOCK
-from quantbench.plugin.suite import case_of, suite_of
+from quantbench.plugin.suite import case_of, parameters_of, suite_of
 
 _BAD_INPUT = pytest.StashKey[InputError]()
 
@@ -21,6 +23,12 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     try:
         if "case" in wanted and _BAD_INPUT not in config.stash:
             metafunc.parametrize("case", [_as_parameter(config, case) for case in suite_of(config).cases])
+        for name, listing in OFFLINE_CASES.items():
+            if name in wanted and _BAD_INPUT not in config.stash:
+                cases = listing(suite_of(config))
+                metafunc.parametrize(
+                    name, [pytest.param(c, id=c.id, marks=getattr(pytest.mark, c.target)) for c in cases]
+                )
         if "format_name" in wanted:
             requested = [request.partition(":")[0] for request in options.formats(config)]
             metafunc.parametrize("format_name", list(dict.fromkeys(requested)) or FORMATS)
@@ -36,7 +44,7 @@ def _names(argnames: str | list[str]) -> list[str]:
 def _as_parameter(config: pytest.Config, case: Case) -> object:
     suite = suite_of(config)
     marks = [getattr(pytest.mark, case.target)]
-    reason = None if suite.device_for(case.target) else suite.why_not_timed(case.target)
+    reason = None if suite.machine.device_for(case.target) else suite.machine.why_not(case.target)
     if reason := reason or case.problem.refusal():
         marks.append(pytest.mark.skip(reason=reason))
     return pytest.param(case, id=case.id, marks=marks)
@@ -47,6 +55,10 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     if _BAD_INPUT in config.stash:
         items.clear()
         raise pytest.UsageError(str(config.stash[_BAD_INPUT]))
+    # pytest keeps a test that has no cases, as one skip.
+    items[:] = [
+        item for item in items if not (OFFLINE_CASES.keys() & parameters_of(item) and not offline_case_of(item))
+    ]
     for item in items:
         if "timed" in getattr(item, "fixturenames", ()):
             existing = item.get_closest_marker("benchmark")
@@ -58,12 +70,15 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
-    if case_of(item) is None:
+    if not (case_of(item) or offline_case_of(item)):
         return (yield)
     try:
         return (yield)
     except Unsupported as error:
         outcome: BaseException = pytest.skip.Exception(str(error) or "unsupported")
     except (KernelFault, InputError) as error:
+        if isinstance(error, DeviceLost):
+            item.session.shouldfail = "the GPU was lost, so the run stops; the results so far are kept"
+            gate_of(item.config).save()  # now, since even freeing a tensor can abort the process
         outcome = pytest.fail.Exception(str(error), pytrace=False)
     raise outcome

@@ -1,6 +1,5 @@
 """The fixtures that cases in bench/ are written with."""
 
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -11,7 +10,7 @@ import pytest
 from quantbench.cases.matrix import Case
 from quantbench.errors import InputError
 from quantbench.formats.linear import Linear
-from quantbench.measure.subject import Subject
+from quantbench.measure.subject import Measurement, Subject
 from quantbench.measure.workbench import Workbench
 from quantbench.plugin.gating import gate_of
 from quantbench.plugin.samples import store_samples
@@ -32,23 +31,23 @@ def workbench(request: pytest.FixtureRequest) -> Workbench:
 class Timed:
     """Times a subject, and records the result once the subject has passed its last check."""
 
-    def __init__(self, subject: Subject, looks_slower: Callable[[list[float]], bool], enabled: bool) -> None:
+    def __init__(self, subject: Subject, looks_slower: Callable[[Measurement], bool], enabled: bool) -> None:
         self.check_before_timing = subject.check_before_timing
         self.check_after_timing = subject.check_after_timing
         self._subject = subject
         self._looks_slower = looks_slower
         self._enabled = enabled
-        self.samples: list[float] = []
+        self.measurement: Measurement | None = None
 
     def time(self) -> None:
         if not self._enabled:
             return
-        self.samples = self._subject.time()
+        self.measurement = self._subject.time()
         for pause in _RETRY_PAUSES:
-            if not self._looks_slower(self.samples):
+            if not self._looks_slower(self.measurement):
                 break
             time.sleep(pause)
-            self.samples = min(self.samples, self._subject.time(), key=statistics.median)
+            self.measurement = self._subject.time()
 
 
 @pytest.fixture
@@ -60,18 +59,20 @@ def timed(
 
     @contextmanager
     def measure(case: Case) -> Iterator[Timed]:
-        device = suite.device_for(case.target)
+        device = suite.machine.device_for(case.target)
         assert device, "a case without its device is skipped at collection"
-        conditions = suite.timing.conditions(device)
+
+        def looks_slower(measurement: Measurement) -> bool:
+            conditions = suite.timing.conditions(device) | measurement.machine_state
+            return gate.looks_slower(request.node.name, measurement.samples, conditions)
+
         with workbench.subject(case, device) as subject:
-            kernel = Timed(
-                subject, lambda samples: gate.looks_slower(request.node.name, samples, conditions), benchmark.enabled
-            )
+            kernel = Timed(subject, looks_slower, benchmark.enabled)
             yield kernel
-        if kernel.samples:
-            benchmark.extra_info.update(workbench.describe(case, device, kernel.samples, subject.rel_error))
+        if kernel.measurement:
+            benchmark.extra_info.update(workbench.describe(case, device, kernel.measurement, subject.rel_error))
             benchmark.group = f"{case.problem.model.name} tp{case.problem.world} {case.problem.site.name} M{case.batch}"
-            store_samples(benchmark, kernel.samples)
+            store_samples(benchmark, kernel.measurement.samples)
 
     return measure
 

@@ -49,12 +49,13 @@ class Gate:
         self._checks = option.benchmark_compare_fail or []
         self._save, self._autosave = option.benchmark_save, option.benchmark_autosave
         self._json: Path | None = option.benchmark_json
-        self._storage = _storage(config)
+        self.storage = _storage(config)
 
         self.baseline = Baseline([])
         self.ceilings: Mapping[Device, Ceiling] = {}
         self.records: list[Record] = []
         self.verdicts: dict[str, Verdict] = {}
+        self._has_finished = False
         self.saved: list[Path] = []
         self.complaints: list[str] = []  # each makes the run fail
         self._refuse_what_cannot_work(option.benchmark_compare)
@@ -62,6 +63,10 @@ class Gate:
     @property
     def is_comparing(self) -> bool:
         return bool(self._wanted)
+
+    @property
+    def is_accepting(self) -> bool:
+        return bool(self._save)
 
     @property
     def _is_saving(self) -> bool:
@@ -81,16 +86,17 @@ class Gate:
         absent: dict[str, None] = {}
         for item in session.items:
             case = case_of(item)
-            if case and (device := suite.device_for(case.target)):
+            if case and (device := suite.machine.device_for(case.target)):
                 conditions[item.name] = suite.timing.conditions(device)
             elif case:
                 absent[case.target] = None
             elif "benchmark" in getattr(item, "fixturenames", ()):
-                conditions[item.name] = {"device": suite.cpu.key}
+                conditions[item.name] = {"device": suite.machine.cpu.key}
         for target in absent:
             self.complaints.append(
-                f"no {target} GPU to compare on: {suite.why_not_timed(target)}. "
-                f"Run `pytest -m {suite.own_target} --benchmark-compare` here, or drop --benchmark-compare"
+                f"no {target} GPU, so nothing of {target} was compared ({suite.machine.why_not(target)}). "
+                f"Run `pytest -m {suite.machine.own_target} --benchmark-compare` here, "
+                f"or `pytest -m {target}` alone for the checks that need no GPU"
             )
         if conditions:
             with as_usage_error():
@@ -105,7 +111,7 @@ class Gate:
         record = benchmark.stats.as_dict(include_data=True)
         # Neither may hold a path: the root folder differs from one way of starting pytest to the next.
         record |= {"fullname": f"{item.path.name}::{item.name}", "params": {"id": record["param"]}}
-        record["extra_info"].setdefault("device", suite_of(self._config).cpu.key)
+        record["extra_info"].setdefault("device", suite_of(self._config).machine.cpu.key)
         self.records.append(record)
         if self.is_comparing:
             verdict = self.verdicts[item.name] = self._judge(item.name, record["stats"], record["extra_info"])
@@ -122,17 +128,16 @@ class Gate:
             vars(report).pop("wasxfail", None)
         return report
 
+    @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self._config.option.collectonly or session.exitstatus == pytest.ExitCode.USAGE_ERROR:
             return
-        self._add_bandwidth_shares()
+        self.save()
         compared = any(verdict.ratio is not None for verdict in self.verdicts.values())
         if self.is_comparing and not compared and not self.complaints:
             self.complaints.append("nothing was compared: select cases that are timed here and are in the baseline")
-        if self._is_saving and not self.records:
+        if self._is_saving and not self.saved and not self.complaints:
             self.complaints.append("nothing was saved, since no case was both right and timed")
-        elif self._is_saving:
-            self._save_records()
         if self.complaints and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
@@ -152,23 +157,23 @@ class Gate:
         if getattr(option, "dist", "no") != "no" and (needs_times or (not is_disabled and _runs_suite(self._config))):
             raise InputError("xdist switches timing off: drop -n, or add --benchmark-disable to check accuracy alone")
         if self._save or self._autosave:
-            require_writable(self._storage)
+            require_writable(self.storage)
         if self._json:
             require_writable(self._json.parent)
 
     def _load_baseline(self, conditions: Mapping[str, Mapping[str, Any]]) -> None:
         devices = list(dict.fromkeys(str(each["device"]) for each in conditions.values()))
         if isinstance(self._wanted, str):
-            self.baseline = Baseline(named_runs(self._storage, devices, self._wanted))
+            self.baseline = Baseline(named_runs(self.storage, devices, self._wanted))
             lacking = []
         else:
-            self.baseline = Baseline(accepted_runs(self._storage, devices))
-            lacking = [device for device in devices if not accepted_runs(self._storage, [device])]
+            self.baseline = Baseline(accepted_runs(self.storage, devices))
+            lacking = [device for device in devices if not accepted_runs(self.storage, [device])]
 
         entries = {name: entry for name, each in conditions.items() if (entry := self.baseline.find(name, each))}
         differences = [entry.differences(conditions[name]) for name, entry in entries.items()]
         if lacking:
-            complaint = explain_no_baseline(self._storage, lacking[0])
+            complaint = explain_no_baseline(self.storage, lacking[0])
         elif not entries:
             complaint = (
                 f"nothing to compare: the selected cases are all new, such as {next(iter(conditions))}: "
@@ -189,15 +194,22 @@ class Gate:
             if "gbps" in info and (ceiling := ceilings.get(info["device"])):
                 info |= {"ceiling_gbps": ceiling, "bandwidth_share": info["gbps"] / ceiling}
 
-    def _save_records(self) -> None:
+    def save(self) -> None:
+        """Once, with the records so far."""
+        if self._has_finished:
+            return
+        self._has_finished = True
+        self._add_bandwidth_shares()
+        if not (self._is_saving and self.records):
+            return
         run = describe_run(self._config, self.ceilings)
         try:
             for device in dict.fromkeys(record["extra_info"]["device"] for record in self.records):
                 own = run | {"benchmarks": [r for r in self.records if r["extra_info"]["device"] == device]}
                 if self._save:
-                    self.saved.append(add_run(self._storage / device, self._save, own))
+                    self.saved.append(add_run(self.storage / device, self._save, own))
                 if self._autosave:
-                    self.saved.append(add_run(self._storage / device / HISTORY, self._autosave, own))
+                    self.saved.append(add_run(self.storage / device / HISTORY, self._autosave, own))
             if self._json:
                 write_run(self._json, run | {"benchmarks": self.records})
                 self.saved.append(self._json)

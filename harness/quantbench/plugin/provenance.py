@@ -2,9 +2,7 @@
 
 import platform
 from collections.abc import Mapping
-from contextlib import suppress
 from datetime import UTC, datetime
-from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 import pytest
@@ -12,14 +10,7 @@ import pytest_benchmark
 
 from quantbench.measure.bandwidth import Ceiling
 from quantbench.measure.devices import Device
-
-
-def package_versions() -> dict[str, str]:
-    versions = {}
-    for package in ("quantbench", "torch", "triton", "onnxruntime"):
-        with suppress(PackageNotFoundError):
-            versions[package] = version(package)
-    return versions
+from quantbench.measure.health import package_versions
 
 
 def describe_run(config: pytest.Config, ceilings: Mapping[Device, Ceiling]) -> dict[str, Any]:

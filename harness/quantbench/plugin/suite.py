@@ -13,9 +13,9 @@ from quantbench.cases.matrix import DEFAULT_BATCHES, Case, Selection, list_cases
 from quantbench.cases.model import Model, open_model
 from quantbench.errors import InputError
 from quantbench.kernels.registry import load_kernels
-from quantbench.measure.devices import Device, cpu_device, gpu_device
+from quantbench.measure.devices import Machine, cpu_device, gpu_device
 from quantbench.plugin import options
-from quantbench.targets import CPU, TARGETS
+from quantbench.targets import TARGETS
 
 _SUITE = pytest.StashKey["Suite"]()
 
@@ -24,8 +24,12 @@ def suite_of(config: pytest.Config) -> "Suite":
     return config.stash.setdefault(_SUITE, Suite(config))
 
 
+def parameters_of(item: pytest.Item) -> dict[str, object]:
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
 def case_of(item: pytest.Item) -> Case | None:
-    found = item.callspec.params.get("case") if hasattr(item, "callspec") else None
+    found = parameters_of(item).get("case")
     return found if isinstance(found, Case) else None
 
 
@@ -35,25 +39,20 @@ class Suite:
         self.timing = options.timing(config)
 
     @cached_property
-    def gpu(self) -> Device | None:
-        return gpu_device()
+    def machine(self) -> Machine:
+        return Machine(cpu_device(self.timing.threads), gpu_device())
 
-    @property
-    def cpu(self) -> Device:
-        return cpu_device(self.timing.threads)
+    @cached_property
+    def kernel_files(self) -> list[Path]:
+        return [Path(path).expanduser() for path in dict.fromkeys(self._config.getoption("--kernel-file"))]
 
-    def device_for(self, target: str) -> Device | None:
-        if target == CPU:
-            return self.cpu
-        return self.gpu if self.gpu and self.gpu.target == target else None
-
-    def why_not_timed(self, target: str) -> str:
-        here = f"this machine's GPU is {self.gpu.name} ({self.gpu.architecture})" if self.gpu else "torch finds no GPU"
-        return f"{target} cases are timed only on an {target} GPU, and {here}"
-
-    @property
-    def own_target(self) -> str:
-        return (self.gpu and self.gpu.target) or CPU
+    @cached_property
+    def named_targets(self) -> list[str]:
+        """Those in -m or -k."""
+        marked, named = (re.findall(r"\w+", self._config.getoption(name)) for name in ("markexpr", "keyword"))
+        if unknown := [word for word in marked if re.fullmatch(r"(?i)(sm|gfx)_?\d+", word) and word not in TARGETS]:
+            raise InputError(f"there is no target {unknown[0]!r}: choose from {', '.join(TARGETS)}")
+        return [target for target in TARGETS if target in marked + named]
 
     @cached_property
     def models(self) -> list[Model]:
@@ -70,17 +69,14 @@ class Suite:
     @cached_property
     def selection(self) -> Selection:
         config = self._config
-        marked, named = (re.findall(r"\w+", config.getoption(name)) for name in ("markexpr", "keyword"))
-        if unknown := [word for word in marked if re.fullmatch(r"(?i)(sm|gfx)_?\d+", word) and word not in TARGETS]:
-            raise InputError(f"there is no target {unknown[0]!r}: choose from {', '.join(TARGETS)}")
-        kernels = load_kernels([Path(path).expanduser() for path in dict.fromkeys(config.getoption("--kernel-file"))])
+        kernels, named = load_kernels(self.kernel_files), re.findall(r"\w+", config.getoption("keyword"))
         return Selection(
             batches=options.batches(config) or DEFAULT_BATCHES,
             worlds=options.worlds(config),
             formats=options.formats(config),
             shapes=options.words(config, "--shape"),
             # Another target's cases exist only when it is named, so they never fill a default run with skips.
-            targets=[target for target in TARGETS if target in (self.own_target, *marked, *named)],
+            targets=[target for target in TARGETS if target in (self.machine.own_target, *self.named_targets)],
             kernels=kernels,
             named_kernels=frozenset(k.name for k in kernels if _is_named(k.name, named)),
             models=self.models,

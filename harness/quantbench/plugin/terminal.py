@@ -6,7 +6,9 @@ from contextlib import nullcontext
 
 import pytest
 
+from quantbench.cases.matrix import Case
 from quantbench.plugin.gating import Gate, gate_of
+from quantbench.plugin.offline import checks_of, offline_case_of
 from quantbench.plugin.suite import case_of, suite_of
 from quantbench.report.attribution_table import attribution_tables
 from quantbench.report.case_table import case_tables
@@ -33,10 +35,8 @@ class Terminal:
         """A line for each layer, which pytest's dots then follow."""
         self._started += 1
         reporter = self._config.pluginmanager.get_plugin("terminalreporter")
-        if reporter is None or self._config.option.verbose > 0 or not (case := case_of(item)):
+        if reporter is None or self._config.option.verbose > 0 or not (heading := _heading(item)):
             return
-        problem = case.problem
-        heading = f"{case.target} {problem.model.name} tp{problem.world} {problem.site.key}"
         if heading != self._heading and not item.get_closest_marker("skip"):
             self._heading = heading
             capture = self._config.pluginmanager.get_plugin("capturemanager")
@@ -46,7 +46,7 @@ class Terminal:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if (case := case_of(item)) and report.skipped and isinstance(report.longrepr, tuple):
+        if (case := case_of(item) or offline_case_of(item)) and report.skipped and isinstance(report.longrepr, tuple):
             self._skipped[report.longrepr[2].removeprefix("Skipped: ")][case.kernel.name] += 1
         return report
 
@@ -56,7 +56,8 @@ class Terminal:
         ratios = {name: verdict.ratio for name, verdict in gate.verdicts.items() if verdict.ratio is not None}
         sections = {
             "quantbench": case_tables(results, ratios) + step_tables(results) + attribution_tables(results),
-            "not timed": self._skip_lines() + (self._left_out_lines() if results else []),
+            "compiled and interpreted": checks_of(self._config).summary([(r["target"], r["kernel"]) for r in results]),
+            "skipped": self._skip_lines() + (self._left_out_lines() if results else []),
             "baseline": self._gate_lines(gate) + [f"saved {path}" for path in gate.saved],
         }
         for title, lines in sections.items():
@@ -108,6 +109,14 @@ class Terminal:
         kernels = {f"{kernel.name}]" for kernel in suite_of(self._config).selection.kernels}
         split = (name.rpartition("-") for name in gate.baseline.entries)
         return [f"{stem}-{kernel}" for stem, _, kernel in split if stem in timed_stems and kernel not in kernels]
+
+
+def _heading(item: pytest.Item) -> str | None:
+    case = case_of(item) or offline_case_of(item)
+    if not isinstance(case, Case):
+        return f"{case.target} interpreting {case.kernel.name}" if case else None
+    problem, verb = case.problem, "" if case_of(item) else " compiling"
+    return f"{case.target}{verb} {problem.model.name} tp{problem.world} {problem.site.key}"
 
 
 def _listing(title: str, names: Iterable[str], most: int | None) -> list[str]:

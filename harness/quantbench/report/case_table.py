@@ -1,10 +1,11 @@
 """One table per model, with a row for each timed case."""
 
+from collections import Counter
 from collections.abc import Mapping
 from operator import itemgetter
 
 from quantbench.report.results import Result, grouped
-from quantbench.report.text import duration, figure, table, wrapped
+from quantbench.report.text import counted, duration, figure, table, wrapped
 
 _HEADERS = ["<shape", "K", "N", "M", "<format", "<kernel", "time", "GB/s", "of\nbw", "vs\ndense"]
 _HEADERS += ["kernel\nerror", "format\nerror"]
@@ -41,7 +42,17 @@ def _heading(group: list[Result]) -> list[str]:
         f"{first['timer']} timer, {first['cache']} cache{threads}, "
         f"measured bandwidth {figure(first['ceiling_gbps'])} GB/s",
         *wrapped(f"layers: {layers}"),
+        *_clocks([result for result in group if "sm_mhz" in result]),
     ]
+
+
+def _clocks(results: list[Result]) -> list[str]:
+    if not results:
+        return []
+    speeds = [result["sm_mhz"] for result in results]
+    throttled = Counter(reason for result in results for reason in result["throttled_by"])
+    reasons = ", ".join(f"{counted(count, 'case')} throttled by {reason}" for reason, count in throttled.items())
+    return wrapped(f"SM clock {min(speeds)} to {max(speeds)} MHz, {reasons or 'no throttling seen'}")
 
 
 def _row(result: Result, starts_group: bool, dense_seconds: float | None) -> list[str]:

@@ -14,7 +14,7 @@ from quantbench.formats.elements import pack_nibbles
 from quantbench.formats.linear import Linear
 from quantbench.formats.rotation import Rotation
 from quantbench.formats.schemes import WHOLE
-from quantbench.kernels.merging import refuse_act_order
+from quantbench.kernels.merging import narrowest_scale_dtype, refuse_act_order, require_like_parts
 from quantbench.kernels.native.library import LANES, SCALE_TYPES, STRETCH, Kind, Layout
 
 _FP8_BLOCK = 32  # without block scales, only how far K is padded
@@ -29,8 +29,7 @@ class PackedPart:
 
 def pack(layer: Linear) -> tuple[Layout, list[PackedPart]]:
     scheme = layer.parts[0].scheme
-    if any((part.scheme.block, part.scheme.zero_bits) != (scheme.block, scheme.zero_bits) for part in layer.parts):
-        raise Unsupported("needs the same block size in every part")
+    require_like_parts(layer)
     if scheme.base != "fp8" and layer.in_features % (scheme.block[1] or 1):
         raise Unsupported("needs K to be a multiple of the group size")
     return _PACKERS[scheme.base](layer, [part.weight for part in layer.parts])
@@ -41,11 +40,7 @@ def _int4(layer: Linear, weights: list[Any]) -> tuple[Layout, list[PackedPart]]:
     group, has_zeros = weights[0].group_size, bool(weights[0].scheme.zero_bits)
     if group not in (32, 64, 128):
         raise Unsupported("takes groups of 32, 64 or 128")
-    # Whichever type the checkpoint stored them in.
-    narrow = (
-        t for t in (torch.float16, torch.bfloat16) if all(w.scales.equal(w.scales.to(t).float()) for w in weights)
-    )
-    dtype = next(narrow, torch.float32)
+    dtype = narrowest_scale_dtype(layer)
     parts = []
     for weight in weights:
         zeros = [pack_nibbles(_by_panel(weight.zeros))] if has_zeros else []

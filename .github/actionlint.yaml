@@ -1,0 +1,2 @@
+self-hosted-runner:
+  labels: [sm70, sm120]

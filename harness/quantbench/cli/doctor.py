@@ -1,0 +1,31 @@
+"""`quantbench doctor`: what runs on this machine, and why the rest does not."""
+
+import json
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from quantbench.errors import InputError
+
+
+def doctor(
+    kernel_file: Annotated[list[Path] | None, typer.Option(help="A file of your own kernels; repeatable.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON only.")] = False,
+) -> None:
+    """Show the devices and versions, and try every kernel on a small layer. Exits 1 if one fails."""
+    from quantbench.kernels.registry import load_kernels
+    from quantbench.measure.devices import Machine, cpu_device, gpu_device, torch_threads
+    from quantbench.measure.health import examine
+    from quantbench.report.health_table import health_table
+
+    try:
+        with redirect_stdout(sys.stderr), torch_threads(1):  # a kernel may print
+            report = examine(Machine(cpu_device(), gpu_device()), load_kernels(kernel_file or []))
+    except InputError as error:
+        typer.echo(f"ERROR: {error}", err=True)
+        raise typer.Exit(2) from None
+    typer.echo(json.dumps(report, indent=2) if as_json else "\n".join(health_table(report)))
+    raise typer.Exit(int(any(kernel["status"] == "fails" for kernel in report["kernels"])))

@@ -1,0 +1,43 @@
+"""Launch settings for each target. They compile without spills, and have not been tuned on a device."""
+
+from dataclasses import dataclass
+
+from quantbench.formats.schemes import blocks_along
+
+MOST_TOKENS = 64  # in one tile; a larger M reads the weights once for each tile
+_MOST_SPLITS = 8
+_LEAST_K_PER_SPLIT = 512
+
+
+@dataclass(frozen=True)
+class Settings:
+    processors: int  # of the family's usual card
+    has_tensor_cores: bool = True  # Triton has dropped Volta's
+    tile_rows: int = 64
+    row_bytes: int = 64  # of one weight row, in a tile that is decoded before it is multiplied
+    stages: int = 4
+    tokens_for_four_warps: int = MOST_TOKENS  # a larger tile takes eight, or it would spill
+
+    def tile_tokens(self, m: int) -> int:
+        sizes = (16, 32, MOST_TOKENS) if self.has_tensor_cores else (1, 8, 16, 32, MOST_TOKENS)
+        return next((size for size in sizes if size >= m), MOST_TOKENS)
+
+    def warps(self, tile_tokens: int) -> int:
+        return 4 if tile_tokens <= self.tokens_for_four_warps else 8
+
+    def splits(self, row_tiles: int, k: int) -> int:
+        """Cut K until there are two programs for each processor, while the pieces stay worth a program."""
+        return max(1, min(blocks_along(2 * self.processors, row_tiles), _MOST_SPLITS, k // _LEAST_K_PER_SPLIT))
+
+
+SETTINGS = {
+    "sm70": Settings(
+        processors=80, has_tensor_cores=False, tile_rows=128, row_bytes=16, stages=1, tokens_for_four_warps=16
+    ),
+    "sm80": Settings(processors=108),
+    "sm89": Settings(processors=128, stages=3),
+    "sm90": Settings(processors=132),
+    "sm100": Settings(processors=148),
+    "sm120": Settings(processors=170, stages=3, tokens_for_four_warps=32),
+    "gfx1201": Settings(processors=64, stages=2),
+}

@@ -1,0 +1,1 @@
+"""What can be proved about a Triton kernel without a GPU: that it compiles well, and that it is right."""

@@ -1,0 +1,78 @@
+"""What the compiler made of one launch, the faults that shows, and the stored figures it is set against."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass
+from pathlib import Path
+
+from quantbench.errors import InputError
+from quantbench.gate.runs import COMPILER, VERSION_FIELD, require_known_version, write_atomically
+from quantbench.jsonfile import read_object
+
+FIGURES_FORMAT = 1
+
+# The most that one program may ask for.
+SHARED_LIMITS = {
+    "sm70": 96 * 1024,
+    "sm80": 163 * 1024,
+    "sm89": 99 * 1024,
+    "sm90": 227 * 1024,
+    "sm100": 227 * 1024,
+    "sm120": 99 * 1024,
+    "gfx1201": 64 * 1024,
+}
+
+
+@dataclass(frozen=True)
+class Figures:
+    function: str
+    registers: int
+    spill_bytes: int  # per thread
+    shared_bytes: int
+    mma: str  # the tensor-core instructions, or ""
+
+    def __str__(self) -> str:
+        usage = f"{self.registers} registers, {self.spill_bytes} spilled, {self.shared_bytes} shared"
+        return f"{self.function} ({usage}, {self.mma or 'no MMA'})"
+
+
+def faults(launches: Sequence[Figures], target: str, declared_mma: str | None) -> list[str]:
+    found = []
+    for launch in launches:
+        if launch.spill_bytes:
+            found.append(
+                f"{launch.function} spills {launch.spill_bytes} bytes a thread: use smaller tiles or more warps"
+            )
+        if launch.shared_bytes > SHARED_LIMITS[target]:
+            found.append(
+                f"{launch.function} needs {launch.shared_bytes} bytes of shared memory, and {target} has "
+                f"{SHARED_LIMITS[target]}: use smaller tiles or fewer stages"
+            )
+    if declared_mma and not any(declared_mma in launch.mma for launch in launches):
+        used = ", ".join(dict.fromkeys(launch.mma for launch in launches if launch.mma)) or "no tensor cores"
+        found.append(f"it declares the instruction {declared_mma!r}, and compiles to {used}")
+    return found
+
+
+def figures_path(storage: Path, target: str, triton_version: str) -> Path:
+    return storage / COMPILER / f"{target}-triton-{triton_version}.json"
+
+
+def read_figures(path: Path) -> dict[str, list[Figures]]:
+    """Case id -> its launches. Empty if none were stored."""
+    if not path.exists():
+        return {}
+    stored = read_object(path)
+    require_known_version(path, stored, FIGURES_FORMAT)
+    try:
+        return {case: [Figures(*launch) for launch in launches] for case, launches in stored["cases"].items()}
+    except (KeyError, TypeError, AttributeError):
+        raise InputError(f"{path} is damaged: restore it from version control, or delete it") from None
+
+
+def update_figures(path: Path, cases: Mapping[str, Sequence[Figures]]) -> None:
+    """Cases that this run left out keep their figures."""
+    merged = {**read_figures(path), **cases}
+    # One line for each case, so that a change reads well in a diff.
+    lines = ",\n".join(f"{json.dumps(case)}: {json.dumps(list(map(astuple, merged[case])))}" for case in sorted(merged))
+    write_atomically(path, f'{{"{VERSION_FIELD}": {FIGURES_FORMAT}, "cases": {{\n{lines}\n}}}}\n')

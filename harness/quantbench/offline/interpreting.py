@@ -1,0 +1,174 @@
+"""Triton's interpreter, mended where it is silently wrong. TRITON_INTERPRET=1 must be set before this is imported.
+
+tests/test_interpreter.py has a test for each mend that fails once Triton no longer needs it.
+"""
+
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+from quantbench.formats.elements import E4M3_MAX, decode_e2m1, decode_e8m0
+
+# The interpreter keeps these as their bits, in unsigned integers.
+_AS_BITS = {tl.bfloat16: torch.bfloat16, tl.float8e4nv: torch.float8_e4m3fn, tl.float8e5: torch.float8_e5m2}
+_FP8_LARGEST = {tl.float8e4nv: E4M3_MAX, tl.float8e5: 57344.0}
+
+
+def _is_bits(handle: TensorHandle) -> bool:
+    # A comparison's result keeps the dtype of its operands, though its data are booleans.
+    return handle.dtype.scalar in _AS_BITS and handle.data.dtype != bool
+
+
+def _widened(handle: TensorHandle) -> TensorHandle:
+    if not _is_bits(handle):
+        return handle
+    values = torch.from_numpy(np.array(handle.data)).view(_AS_BITS[handle.dtype.scalar])
+    return TensorHandle(values.float().numpy(), tl.float32)
+
+
+def _narrowed(data: np.ndarray, dtype: Any) -> TensorHandle:
+    values = torch.from_numpy(np.array(data, dtype=np.float32))
+    if largest := _FP8_LARGEST.get(dtype):
+        values = values.clamp(-largest, largest)  # devices saturate
+    bits = values.to(_AS_BITS[dtype]).view(torch.uint16 if dtype == tl.bfloat16 else torch.uint8)
+    return TensorHandle(bits.numpy(), dtype)
+
+
+def _wrap(owner: object, name: str, replacement: Callable[..., Any]) -> None:
+    """`replacement` takes the original method first."""
+    original = getattr(owner, name)
+    setattr(owner, name, lambda *arguments, **options: replacement(original, *arguments, **options))
+
+
+def mend_conversions() -> None:
+    def convert(original: Any, builder: Any, source: TensorHandle, dtype: Any, *rounding: Any) -> TensorHandle:
+        truncates = any(str(mode).endswith("RTZ") for mode in rounding)
+        if truncates or not (_is_bits(source) or dtype.scalar in _AS_BITS):
+            return original(builder, source, dtype, *rounding)
+        values = _widened(source).data
+        if dtype.scalar in _AS_BITS:
+            return _narrowed(values, dtype.scalar)
+        return TensorHandle(values.astype(interpreter._get_np_dtype(dtype)), dtype.scalar)
+
+    _wrap(InterpreterBuilder, "cast_impl", convert)
+    _wrap(InterpreterBuilder, "create_fp_to_fp", convert)
+
+
+def mend_bf16_arithmetic() -> None:
+    def in_float32(original: Any, builder: Any, *arguments: Any) -> TensorHandle:
+        if not any(isinstance(each, TensorHandle) and _is_bits(each) and each.dtype.is_bf16() for each in arguments):
+            return original(builder, *arguments)
+        result = original(builder, *(_widened(a) if isinstance(a, TensorHandle) else a for a in arguments))
+        return result if result.data.dtype == bool else _narrowed(result.data, tl.bfloat16)
+
+    def add_up(original: Any, reduction: Any, values: Any) -> Any:
+        if not values.dtype.is_bf16():
+            return original(reduction, values)
+        total = np.sum(_widened(values.handle).data, axis=reduction.axis, keepdims=reduction.keep_dims)
+        return reduction.to_tensor(_narrowed(total, tl.bfloat16).data, tl.bfloat16)
+
+    for name in ("binary_op", "unary_op", "ternary_op", "create_fma"):
+        _wrap(InterpreterBuilder, name, in_float32)
+    _wrap(interpreter.ReduceOps, "sum", add_up)
+    InterpreterBuilder.get_bf16 = lambda builder, value: _narrowed(np.array([value]), tl.bfloat16)
+
+
+def mend_dot() -> None:
+    def dot(original: Any, builder: Any, left: TensorHandle, right: TensorHandle, *rest: Any) -> TensorHandle:
+        return original(builder, _widened(left), _widened(right), *rest)
+
+    _wrap(InterpreterBuilder, "create_dot", dot)
+
+
+def mend_dot_scaled() -> None:
+    def operand(k_axis: int, codes: TensorHandle, scales: TensorHandle | None, kind: Any) -> np.ndarray:
+        """float32 [..., rows, K]"""
+        values = torch.from_numpy(np.array(_widened(codes).data)).transpose(k_axis, -1)
+        values = decode_e2m1(values.view(torch.uint8)) if str(kind).endswith("E2M1") else values.float()
+        if scales is not None:
+            factors = torch.from_numpy(np.array(_widened(scales).data))
+            factors = factors if factors.is_floating_point() else decode_e8m0(factors.view(torch.uint8))
+            values = values * factors.repeat_interleave(values.shape[-1] // factors.shape[-1], dim=-1)
+        return values.numpy()
+
+    def dot_scaled(builder: Any, *arguments: Any) -> TensorHandle:
+        left, right, (_, *packed_along_k, total) = arguments[:3], arguments[3:6], arguments[6:]
+        if not all(packed_along_k):
+            raise NotImplementedError("tl.dot_scaled on operands that are not packed along K")
+        product = operand(-1, *left) @ operand(-2, *right).swapaxes(-1, -2)
+        return TensorHandle(total.data + product, tl.float32)
+
+    def with_constant_formats(original: Any, *arguments: Any) -> Any:
+        # Compiled code wraps every literal; the interpreter passes the bare strings, which Triton then trips over.
+        return original(*(tl.constexpr(each) if isinstance(each, str) else each for each in arguments))
+
+    InterpreterBuilder.create_dot_scaled = dot_scaled
+    _wrap(type(interpreter.interpreter_semantic), "dot_scaled", with_constant_formats)
+
+
+MENDS = (mend_conversions, mend_bf16_arithmetic, mend_dot, mend_dot_scaled)
+
+
+class Interpreter:
+    """Mends this process's interpreter, counts its launches, and stops a kernel that leaves its tensors."""
+
+    def __init__(self) -> None:
+        self.launches = 0
+        self.random = random.Random(0)
+        self._bounds: list[tuple[int, int]] = []
+        self._patched: set[str] = set()
+        for mend in MENDS:
+            mend()
+        _wrap(interpreter.GridExecutor, "__call__", self._launch)
+        # These checks report nothing outside debug mode, and triple the cost of integer arithmetic.
+        builder = interpreter.interpreter_builder
+        builder.options = replace(builder.options, sanitize_overflow=False)
+        _wrap(interpreter, "_patch_lang", self._patch_once)
+        _wrap(InterpreterBuilder, "create_masked_load", self._guard("reads", mask_at=0))
+        _wrap(InterpreterBuilder, "create_masked_store", self._guard("writes", mask_at=1))
+        # There is nothing to time, so an autotuned kernel gets one of its configs at random.
+        Autotuner._bench = lambda *_, **__: [self.random.random()] * 3
+
+    def _launch(self, original: Any, executor: Any, *arguments: Any, **options: Any) -> None:
+        self.launches += 1
+        self._patched.clear()
+        tensors = list(_tensors_in((*arguments, *options.values())))
+        # A 64-bit tensor may hold addresses, and then there is no telling what the kernel may touch.
+        is_known = not any(tensor.dtype in (torch.int64, torch.uint64) for tensor in tensors)
+        storages = [tensor.untyped_storage() for tensor in tensors] if is_known else []
+        self._bounds = [(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages]
+        original(executor, *arguments, **options)
+
+    def _patch_once(self, original: Any, function: Any) -> Any:
+        """Triton patches its whole language anew for each call of a helper, which is most of an interpreted run."""
+        if function.__module__ in self._patched:
+            return None
+        self._patched.add(function.__module__)
+        return original(function)
+
+    def _guard(self, verb: str, mask_at: int) -> Callable[..., Any]:
+        def access(original: Any, builder: Any, pointers: TensorHandle, *rest: Any) -> Any:
+            outside = pointers.data[np.broadcast_to(rest[mask_at].data, pointers.data.shape).astype(bool, copy=False)]
+            for start, end in self._bounds:
+                outside = outside[(outside < start) | (outside >= end)]
+            if self._bounds and outside.size:
+                raise IndexError(f"the kernel {verb} {outside.size} elements outside its tensors: mask the ragged edge")
+            return original(builder, pointers, *rest)
+
+        return access
+
+
+def _tensors_in(values: tuple) -> Iterator[torch.Tensor]:
+    for value in values:
+        if isinstance(value, tuple):
+            yield from _tensors_in(value)
+        elif isinstance(tensor := getattr(value, "base", value), torch.Tensor):  # descriptors wrap theirs
+            yield tensor

@@ -1,0 +1,156 @@
+"""The checks that need no GPU, on a file of planted faults and on the variants of our own kernels."""
+
+import json
+from xml.etree import ElementTree
+
+import pytest
+
+from quantbench import InputError
+from quantbench.offline.client import Offline
+from quantbench.offline.figures import FIGURES_FORMAT, Figures, read_figures, update_figures
+from quantbench.offline.shapes import SmallShape
+from quantbench.targets import GPU_TARGETS
+from samples import ROOT
+
+PLANTED = f"--kernel-file={ROOT / 'tests' / 'planted_triton.py'}"
+
+
+@pytest.fixture(scope="module")
+def check(command):
+    def run(storage, *arguments, **variables):
+        selection = ["-m", "sm120", "--shape=attn_out", "--batch=8", "--format=int4", PLANTED]
+        return command("-m", "pytest", *selection, f"--benchmark-storage={storage}", *arguments, **variables)
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def planted(check, tmp_path_factory):
+    """(test, kernel) -> (outcome, message), and the run"""
+    folder = tmp_path_factory.mktemp("planted")
+    keyword = "planted and (test_compiles or M5-)"
+    outcome = check(folder, "-k", keyword, "--benchmark-save=x", f"--junitxml={folder / 'junit.xml'}")
+    results = {}
+    for case in ElementTree.parse(folder / "junit.xml").iter("testcase"):
+        test, kernel = case.get("name").partition("[")[0], case.get("name").rpartition("planted_")[2][:-1]
+        results[test, kernel] = (case[0].tag, case[0].get("message")) if len(case) else ("passed", "")
+    return results, outcome, folder
+
+
+COMPILES, IS_RIGHT = "test_compiles", "test_is_right_when_interpreted"
+
+
+@pytest.mark.parametrize(
+    ("test", "kernel", "outcome", "message"),
+    [
+        *((test, kernel, "passed", "") for test in (COMPILES, IS_RIGHT) for kernel in ("sound", "autotuned")),
+        (COMPILES, "compile_error", "failure", "power of 2"),
+        (COMPILES, "spills", "failure", "matmul spills"),
+        (COMPILES, "shared_memory", "failure", "bytes of shared memory, and sm120 has 101376"),
+        (
+            COMPILES,
+            "no_tensor_cores",
+            "failure",
+            "declares the instruction 'mma.sync', and compiles to no tensor cores",
+        ),
+        (COMPILES, "crash", "failure", "died with status 3"),
+        (COMPILES, "without_triton", "skipped", "launches no Triton kernel"),
+        (IS_RIGHT, "wrong", "failure", "wrong result before timing"),
+        (IS_RIGHT, "overrun", "failure", "outside its tensors"),
+    ],
+)
+def test_an_outsiders_kernel_gets_both_checks(planted, test, kernel, outcome, message):
+    found, said = planted[0][test, kernel]
+    assert found == outcome, said
+    assert message in said
+
+
+def test_sound_figures_are_stored_and_a_change_is_shown(planted, check):
+    _, first, folder = planted
+    assert "sm120: 4 kernels compiled, 5 interpreted, 0 timed" in first.output
+    (path,) = folder.glob("compiler/sm120-triton-*.json")
+    stored = {case.rpartition("planted_")[2]: launches for case, launches in read_figures(path).items()}
+    assert sorted(stored) == ["autotuned", "overrun", "sound", "wrong"]
+    assert len(stored["autotuned"]) == 2
+
+    second = check(folder, "-k", "test_compiles and (planted_sound or planted_wrong)", TILE_K="32")
+    assert second.code == 0
+    assert "1 unchanged, 1 changed, 0 new" in second.output
+    assert f"planted_sound, 1 case at M=8: {stored['sound'][0]}" in " ".join(second.output.split())
+
+
+def test_comparing_without_the_gpu_shows_the_checks_and_is_red(check, tmp_path):
+    outcome = check(tmp_path, "-k", "triton_int4 and not M17- and not M33-", "--benchmark-compare")
+    assert "sm120: 1 kernel compiled, 1 interpreted, 0 timed" in outcome.output
+    assert "3 passed, 1 skipped" in outcome.output
+    assert outcome.output.splitlines()[-1] == outcome.error_line()
+    assert "no sm120 GPU" in outcome.error_line()
+    assert "Run `pytest -m cpu --benchmark-compare` here" in outcome.error_line()
+
+
+@pytest.mark.parametrize("version", range(1, FIGURES_FORMAT + 1))
+def test_every_released_format_of_figures_opens_whole(version):
+    path = ROOT / "fixtures" / "runs" / f"figures{version}.json"
+    assert list(read_figures(path)) == list(json.loads(path.read_text())["cases"])
+    assert [launch.function for launch in next(iter(read_figures(path).values()))] == ["product", "add_splits"]
+
+
+def test_a_partial_save_keeps_other_figures_and_a_damaged_file_is_refused(tmp_path):
+    path, launches = tmp_path / "figures.json", [Figures("product", 64, 0, 1024, "")]
+    update_figures(path, {"one": launches})
+    update_figures(path, {"two": launches})
+    assert read_figures(path) == {"one": launches, "two": launches}
+    path.write_text('{"quantbench_format": 1, "cases": {"one": [[1]]}}')
+    with pytest.raises(InputError, match="is damaged"):
+        read_figures(path)
+
+
+@pytest.mark.parametrize("target", GPU_TARGETS)
+def test_the_stored_figures_have_no_spills(target):
+    (path,) = (ROOT / "baselines" / "compiler").glob(f"{target}-triton-3.7.1.json")
+    assert {launch.spill_bytes for launches in read_figures(path).values() for launch in launches} == {0}
+
+
+@pytest.fixture(scope="module")
+def workers():
+    offline = Offline([])
+    yield offline
+    offline.close()
+
+
+@pytest.mark.parametrize(
+    ("kernel", "target", "request_"),
+    [
+        *(("triton_int4", t, f"int4:{v}") for t in ("sm70", "sm90") for v in ("g16", "g32:sym", "channel")),
+        *((name, "sm90", f"fp8:{v}") for name in ("triton_fp8", "triton_fp8_block") for v in ("tensor", "block")),
+        *(("triton_fp8_weight_only", target, "fp8:block") for target in ("sm70", "sm80")),
+        ("triton_int8", "sm80", "int8:block"),
+        ("triton_int8_weight_only", "sm70", "int8:tensor"),
+        ("triton_paro_int4", "sm90", "paro_int4:g32:r32"),
+    ],
+)
+def test_our_kernels_take_the_other_variants(workers, kernel, target, request_):
+    assert workers.interpret(kernel, target, request_, SmallShape(9, 224, (136, 8))) < 0.005
+
+
+def test_our_kernels_take_more_tokens_than_one_tile(workers):
+    assert workers.interpret("triton_int4", "sm120", "int4", SmallShape(70, 1024, (8,))) < 0.005
+
+
+def test_weights_are_loaded_in_16_byte_vectors(command):
+    script = """
+import re, torch, triton
+from samples import make_layer
+from quantbench.kernels.triton_kernels import triton_int4
+from quantbench.kernels.triton_kernels.product import product
+from quantbench.offline.compiling import AbsentDevice, Recorder
+
+Recorder()
+for target, dtype in [("sm70", torch.float16), ("sm120", torch.bfloat16)]:
+    triton.runtime.driver.set_active(AbsentDevice(target))
+    triton_int4(make_layer("int4", 1024, 128), target)(torch.ones(1, 1024, dtype=dtype))
+    (compiled,) = product.device_caches[target][0].values()
+    print(re.findall(r"sizePerThread = \\[1, (\\d+)\\]", compiled.asm["ttgir"]).count("16") > 0, end=" ")
+    print(bool(re.search(r"ld.global.v4.b32|cp.async.cg.shared.global.*0x10", compiled.asm["ptx"])))
+"""
+    assert command("-c", script, cwd=ROOT / "tests").output.split() == ["True"] * 4
