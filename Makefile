@@ -8,7 +8,8 @@ bench: $(READY)  # make bench ARGS="--format=int4 --benchmark-compare"
 	$(BIN)/pytest $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest tests bench/test_sharding.py -m "not slow" $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests bench/test_sharding.py -m "not slow" \
+		-n 2 --dist=loadfile --benchmark-disable $(ARGS)
 
 test-slow: $(READY)
 	$(BIN)/pytest tests -m slow $(ARGS)

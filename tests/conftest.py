@@ -42,6 +42,7 @@ def command():
 
     def run(*arguments, cwd=ROOT, **variables):
         environment = os.environ | {"PYTHONPATH": str(ROOT / "harness"), "COLUMNS": "120", "CUDA_VISIBLE_DEVICES": ""}
+        environment.pop("PYTEST_XDIST_WORKER", None)  # it would switch timing off
         done = subprocess.run(
             [sys.executable, *map(str, arguments)],
             cwd=cwd,

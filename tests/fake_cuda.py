@@ -38,6 +38,7 @@ class FakeCuda:
                     work()
 
         names = {"Event": Event, "CUDAGraph": Graph, "graph": self._capture, "synchronize": self.synchronize}
+        names |= {"current_stream": lambda: "stream", "set_stream": lambda stream: None}
         for name, value in (names | {"_sleep": lambda cycles: self.run("hold", 1.0)}).items():
             monkeypatch.setattr(torch.cuda, name, value)
 

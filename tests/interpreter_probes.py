@@ -46,6 +46,17 @@ def encode(values, out, FUNCTION: tl.constexpr, COUNT: tl.constexpr):
     tl.store(out + tl.arange(0, COUNT), FUNCTION(tl.load(values + tl.arange(0, COUNT))))
 
 
+@triton.jit
+def add_atomically(values, out):
+    tl.atomic_add(square(out), tl.load(square(values)))
+
+
+def atomic_matches():
+    out = a.clone()
+    add_atomically[(1,)](b, out)
+    return torch.equal(out, a + b)
+
+
 def matches(operation, a, b, expected, tolerance=0.0):
     out = torch.empty_like(expected)
     compute[(1,)](a, b, out, operation)
@@ -84,6 +95,7 @@ PROBES = {
     "float32 to e4m3": lambda: matches("convert", A * 30, B, (A * 30).to(e4m3)),
     "bf16 arithmetic": lambda: matches("arithmetic", a, b, torch.where(a > b, a * b, a - 1.5)),
     "bf16 sum": lambda: matches("sum", a, b, a.float().sum(1, keepdim=True).repeat(1, 64), 2**-7),
+    "bf16 atomic_add": atomic_matches,
     "bf16 dot": lambda: matches("dot", a, b, a.float() @ b.float(), 1e-4),
     "dot_scaled with e8m0": lambda: scaled_product_matches(torch.float8_e8m0fnu, 2),
     "dot_scaled with e4m3": lambda: scaled_product_matches(e4m3, 4),

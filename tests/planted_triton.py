@@ -5,6 +5,7 @@ import os
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 import quantbench
 
@@ -22,7 +23,15 @@ def matmul(x, w, y, m, n, k, N: tl.constexpr, K: tl.constexpr, FAULT: tl.constex
             total = tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision="ieee")
         else:
             total = tl.dot(a, b, total)
-    tl.store(y + rows[:, None] * n + columns[None, :], total, (rows < m)[:, None] & (columns < n)[None, :])
+    if FAULT == "libdevice":
+        total += 0 * libdevice.rint(total)
+    places, is_stored = y + rows[:, None] * n + columns[None, :], (rows < m)[:, None] & (columns < n)[None, :]
+    if FAULT == "atomic":
+        tl.atomic_add(places, total.to(tl.bfloat16), is_stored)
+    elif FAULT == "atomic overrun":
+        tl.atomic_add(places, total.to(tl.bfloat16), (rows <= m)[:, None] & (columns < n)[None, :])
+    else:
+        tl.store(places, total, is_stored)
 
 
 tuned = triton.autotune([triton.Config({"N": 32, "K": 64}), triton.Config({"N": 64, "K": 32})], key=["m"])(matmul)
@@ -35,9 +44,11 @@ def launcher(layer, function=matmul, fault="", **settings):
 
     def call(x):
         assert x.is_cuda
-        y = torch.empty(len(x), n, dtype=x.dtype, device="cuda")
+        y = torch.zeros(len(x), n, dtype=x.dtype, device="cuda")
         grid = lambda meta: (triton.cdiv(n, meta["N"]), triton.cdiv(len(x), 16))  # noqa: E731
-        function[grid](x, weight, y, len(x), n, k, FAULT=fault, **settings)
+        with torch.cuda.device(x.device):
+            assert torch.cuda.get_device_properties(x.device).major == 12
+            function[grid](x, weight, y, len(x), n, k, FAULT=fault, **settings)
         return y
 
     return call
@@ -63,7 +74,7 @@ def planted_compile_error(layer):
 
 @declared
 def planted_spills(layer):
-    return launcher(layer, N=128, maxnreg=24)
+    return launcher(layer, N=128, maxnreg=48, num_warps=1, num_stages=1)
 
 
 @declared
@@ -94,3 +105,28 @@ def planted_crash(layer):
 @declared
 def planted_without_triton(layer):
     return lambda x: (x.float() @ layer.dequantize().T).to(x.dtype)
+
+
+@declared
+def planted_atomic(layer):
+    return launcher(layer, fault="atomic")
+
+
+@declared
+def planted_atomic_overrun(layer):
+    return launcher(layer, fault="atomic overrun")
+
+
+@declared
+def planted_libdevice(layer):
+    return launcher(layer, fault="libdevice")
+
+
+@declared
+def planted_cuda_extension(layer):
+    return lambda x: torch.cuda.current_stream()
+
+
+@declared
+def planted_typo(layer):
+    return lambda x: layer.dequantise()

@@ -118,11 +118,13 @@ def test_new_cases_are_listed_and_a_renamed_kernel_is_named(project, run):
     path = project.accept(run, "0001_old", {1: EASY})
     stored = json.loads(path.read_text())
     stored["benchmarks"].append(stored["benchmarks"][0] | {"name": CASE.format(1).replace("mine", "old_name")})
+    stored["benchmarks"].append(stored["benchmarks"][0] | {"name": CASE.format(1).replace("int4", "mxfp4")})
     path.write_text(json.dumps(stored), encoding="utf-8-sig")
     outcome = project.run("--benchmark-compare")
     assert outcome.code == 0
     assert f"new, and so not gated:\n  {CASE.format(8)}" in outcome.output
     assert f"their kernel is gone:\n  {CASE.format(1).replace('mine', 'old_name')}" in outcome.output
+    assert CASE.format(1).replace("int4", "mxfp4") in outcome.output
 
 
 def test_a_case_that_now_skips_fails(project, run):
@@ -136,7 +138,7 @@ def test_a_case_that_now_skips_fails(project, run):
 def test_a_case_that_goes_wrong_during_timing_is_never_saved(project, tmp_path):
     outcome = project.run("--benchmark-save=x", f"--benchmark-json={tmp_path / 'out.json'}", FAULT="late")
     assert outcome.code == 1
-    assert "wrong result after timing" in outcome.output
+    assert "wrong result while being timed" in outcome.output
     assert names_in(project.saved()[0]) == names_in(tmp_path / "out.json") == [CASE.format(1)]
 
 

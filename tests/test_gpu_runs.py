@@ -123,5 +123,5 @@ def test_doctor_runs_each_kernel_and_fails_on_a_wrong_one(command, tmp_path):
     (tmp_path / "mine.py").write_text(source)
     outcome = command("-m", "quantbench", "doctor", "--kernel-file", tmp_path / "mine.py")
     assert outcome.code == 1
-    assert outcome.output.partition("\necho")[2].split()[:3] == ["fails", "wrong", "result"]
+    assert outcome.output.partition("\necho")[2].split()[:3] == ["fails", "int4", "on"]
     assert command("-m", "quantbench", "doctor", "--kernel-file", tmp_path / "typo.py").code == 2

@@ -5,7 +5,7 @@ import pytest
 from samples import ROOT
 
 MENDED = ["float32 to bf16", "float32 to e4m3", "bf16 arithmetic", "bf16 sum", "bf16 dot"]
-MENDED += ["dot_scaled with e8m0", "dot_scaled with e4m3"]
+MENDED += ["bf16 atomic_add", "dot_scaled with e8m0", "dot_scaled with e4m3"]
 
 
 @pytest.fixture(scope="module")

@@ -6,8 +6,9 @@ from xml.etree import ElementTree
 import pytest
 
 from quantbench import InputError
+from quantbench.kernels.registry import load_kernels
 from quantbench.offline.client import Offline
-from quantbench.offline.figures import FIGURES_FORMAT, Figures, read_figures, update_figures
+from quantbench.offline.figures import FIGURES_FORMAT, Figures, figures_path, read_figures, update_figures
 from quantbench.offline.shapes import SmallShape
 from quantbench.targets import GPU_TARGETS
 from samples import ROOT
@@ -43,7 +44,7 @@ COMPILES, IS_RIGHT = "test_compiles", "test_is_right_when_interpreted"
 @pytest.mark.parametrize(
     ("test", "kernel", "outcome", "message"),
     [
-        *((test, kernel, "passed", "") for test in (COMPILES, IS_RIGHT) for kernel in ("sound", "autotuned")),
+        *((test, kernel, "passed", "") for test in (COMPILES, IS_RIGHT) for kernel in ("sound", "autotuned", "atomic")),
         (COMPILES, "compile_error", "failure", "power of 2"),
         (COMPILES, "spills", "failure", "matmul spills"),
         (COMPILES, "shared_memory", "failure", "bytes of shared memory, and sm120 has 101376"),
@@ -55,6 +56,11 @@ COMPILES, IS_RIGHT = "test_compiles", "test_is_right_when_interpreted"
         ),
         (COMPILES, "crash", "failure", "died with status 3"),
         (COMPILES, "without_triton", "skipped", "launches no Triton kernel"),
+        (COMPILES, "cuda_extension", "skipped", "its host code needs a real GPU"),
+        (COMPILES, "typo", "failure", "no attribute 'dequantise'"),
+        (COMPILES, "libdevice", "passed", ""),
+        (IS_RIGHT, "libdevice", "skipped", "cannot run it (libdevice.rint)"),
+        (IS_RIGHT, "atomic_overrun", "failure", "outside its tensors"),
         (IS_RIGHT, "wrong", "failure", "wrong result before timing"),
         (IS_RIGHT, "overrun", "failure", "outside its tensors"),
     ],
@@ -67,14 +73,17 @@ def test_an_outsiders_kernel_gets_both_checks(planted, test, kernel, outcome, me
 
 def test_sound_figures_are_stored_and_a_change_is_shown(planted, check):
     _, first, folder = planted
-    assert "sm120: 4 kernels compiled, 5 interpreted, 0 timed" in first.output
+    assert "sm120: 7 kernels compiled, 6 interpreted, 0 timed" in first.output
     (path,) = folder.glob("compiler/sm120-triton-*.json")
     stored = {case.rpartition("planted_")[2]: launches for case, launches in read_figures(path).items()}
-    assert sorted(stored) == ["autotuned", "overrun", "sound", "wrong"]
+    assert sorted(stored) == ["atomic", "atomic_overrun", "autotuned", "libdevice", "overrun", "sound", "wrong"]
     assert len(stored["autotuned"]) == 2
 
-    second = check(folder, "-k", "test_compiles and (planted_sound or planted_wrong)", TILE_K="32")
-    assert second.code == 0
+    second = check(
+        folder, "-k", "test_compiles and (planted_sound or planted_wrong)", "--benchmark-autosave", TILE_K="32"
+    )
+    assert "2 passed" in second.output
+    assert "nothing was saved" in second.error_line()
     assert "1 unchanged, 1 changed, 0 new" in second.output
     assert f"planted_sound, 1 case at M=8: {stored['sound'][0]}" in " ".join(second.output.split())
 
@@ -106,9 +115,10 @@ def test_a_partial_save_keeps_other_figures_and_a_damaged_file_is_refused(tmp_pa
 
 
 @pytest.mark.parametrize("target", GPU_TARGETS)
-def test_the_stored_figures_have_no_spills(target):
-    (path,) = (ROOT / "baselines" / "compiler").glob(f"{target}-triton-3.7.1.json")
-    assert {launch.spill_bytes for launches in read_figures(path).values() for launch in launches} == {0}
+def test_every_triton_kernel_has_stored_figures(target):
+    stored = read_figures(figures_path(ROOT / "baselines", target, "3.7.1"))
+    ours = {kernel.name for kernel in load_kernels() if kernel.name.startswith("triton_") and target in kernel.targets}
+    assert {case.rpartition("-")[2] for case in stored} == ours
 
 
 @pytest.fixture(scope="module")

@@ -126,6 +126,7 @@ def test_another_targets_cases_say_why_they_are_not_timed(suite):
         ("--tp=3", "World sizes that work: 1, 2, 4"),
         ("--model=llama-9", "unknown model 'llama-9'"),
         ("-msm121", "there is no target 'sm121'"),
+        ("--benchmark-json=docs", "name a file"),
         ("--benchmark-compare-fail=min:5%", "add --benchmark-compare"),
     ],
 )

@@ -1,5 +1,6 @@
 import itertools
 import random
+import time
 from dataclasses import replace
 
 import pytest
@@ -16,7 +17,7 @@ from quantbench.measure.timers import Copies, Timing, collect, make_timer
 from quantbench.plugin.samples import CLOCK, store_samples
 from samples import FAKE_SMALL_CACHE_CPU, make_layer
 
-X = torch.ones(2, 64)
+X = torch.zeros(2, 64)
 
 
 @pytest.fixture
@@ -38,22 +39,22 @@ def fake_timer(cuda, weight_bytes, **settings):
 
 
 def test_a_graph_runs_every_copy_between_two_events_without_launch_cost(cuda):
-    assert fake_timer(cuda, weight_bytes=2**20).sample() == pytest.approx(50e-6)
+    assert fake_timer(cuda, weight_bytes=2**20).sample()[0] == pytest.approx(50e-6)
     assert cuda.log == ["hold", "event", "copy0", "copy1", "copy2", "copy3", "event"]
 
 
 def test_eager_timing_includes_the_launch(cuda):
-    assert fake_timer(cuda, weight_bytes=2**20, eager=True).sample() == pytest.approx(50e-6 + LAUNCH_MS * 1e-3)
+    assert fake_timer(cuda, weight_bytes=2**20, eager=True).sample()[0] == pytest.approx(50e-6 + LAUNCH_MS * 1e-3)
 
 
 def test_a_small_layer_is_flushed_outside_the_events(cuda, monkeypatch):
     monkeypatch.setattr(timers, "_evictor", lambda device: lambda: cuda.run("flush", 9.0))
-    assert fake_timer(cuda, weight_bytes=2**10).sample() == pytest.approx(50e-6)
+    assert fake_timer(cuda, weight_bytes=2**10).sample()[0] == pytest.approx(50e-6)
     assert cuda.log == ["flush", "hold", "event", "copy0", "event"]
 
 
 def test_hot_timing_repeats_one_copy(cuda):
-    assert fake_timer(cuda, weight_bytes=2**10, hot=True).sample() == pytest.approx(50e-6)
+    assert fake_timer(cuda, weight_bytes=2**10, hot=True).sample()[0] == pytest.approx(50e-6)
     assert set(cuda.log) == {"hold", "event", "copy0"}
 
 
@@ -91,11 +92,21 @@ def test_cpu_copies_take_turns_on_memory_and_inputs_of_their_own():
 
     layer = make_layer("int8:tensor", 64, 256)  # 16 KiB, as much as the cache
     copies = prepare_copies(as_kernel(prepare, torch.float32), layer, FAKE_SMALL_CACHE_CPU, hot=False)
-    collect(make_timer(FAKE_SMALL_CACHE_CPU, copies, X, BRIEF).sample, BRIEF)
+    timer = make_timer(FAKE_SMALL_CACHE_CPU, copies, X, BRIEF)
+    collect(lambda: timer.sample()[0], BRIEF)
     addresses, inputs = zip(*calls, strict=True)
     assert len(set(addresses[:4])) == 4
     assert addresses == addresses[:4] * 3
     assert len(set(inputs)) == 12
+
+
+def test_a_kernel_that_takes_more_cores_than_it_was_given_fails(monkeypatch):
+    def dense(layer):
+        return lambda x: x @ layer.dequantize().T
+
+    monkeypatch.setattr(time, "process_time", lambda: 1000 * time.perf_counter())
+    with pytest.raises(KernelFault, match="cores busy, and --threads is 1"):
+        check_and_time(as_kernel(dense, torch.float32), make_layer("int4", 128, 16), 1)
 
 
 def test_sampling_stops_on_the_noise_target_or_the_cap_but_not_before_the_minimum():
@@ -111,6 +122,7 @@ def test_sampling_stops_on_the_noise_target_or_the_cap_but_not_before_the_minimu
 
 @pytest.mark.benchmark(timer=CLOCK)
 def test_pytest_benchmark_stores_our_samples_exactly(benchmark):
+    benchmark.disabled = False  # `make test` runs under xdist
     store_samples(benchmark, [0.25, 1e-6, 0.003])
     assert benchmark.stats.stats.data == [0.25, 1e-6, 0.003]
 

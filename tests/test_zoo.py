@@ -210,6 +210,12 @@ def goes_wrong_after_the_first_calls(layer):
     return then(layer, lambda y: y if next(calls) < 4 else y * 1.05)
 
 
+@broken()
+def is_wrong_once_in_the_middle_of_timing(layer):
+    calls = itertools.count()
+    return then(layer, lambda y: y * 1.05 if next(calls) == 7 else y)
+
+
 @pytest.mark.parametrize("rows", [1, 8])
 @pytest.mark.parametrize("name", BROKEN)
 def test_a_broken_kernel_fails(name, rows):

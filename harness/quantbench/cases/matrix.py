@@ -153,7 +153,7 @@ def _matches(request: str, label: str) -> bool:
 
 
 def _kernels_for(target: str, problem: Problem, selection: Selection) -> list[Kernel]:
-    able = [kernel for kernel in selection.kernels if target in kernel.targets and problem.format in kernel.formats]
+    able = [kernel for kernel in selection.kernels if kernel.takes(target, problem.format)]
     k, n = problem.shard_shape
     if k * n <= SMALL_LAYER_WEIGHTS:
         return able

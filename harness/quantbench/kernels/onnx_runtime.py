@@ -50,8 +50,11 @@ def ort_nbits8(layer: Linear) -> Call:
 
 
 def _matmul_nbits(layer: Linear, bits: int, initializers: dict[str, Tensor]) -> Call:
-    import onnxruntime
-    from onnx import TensorProto, helper, numpy_helper
+    try:
+        import onnxruntime
+        from onnx import TensorProto, helper, numpy_helper
+    except ModuleNotFoundError as error:
+        raise Unsupported(f"{error.name} is not installed") from None
 
     k, n = layer.in_features, layer.out_features
     attributes = {"K": k, "N": n, "bits": bits, "block_size": _block_size(layer), "accuracy_level": _INT8_COMPUTE}

@@ -46,6 +46,9 @@ class Kernel:
     def is_slow(self) -> bool:
         return self.function in _slow
 
+    def takes(self, target: str, format_name: str) -> bool:
+        return target in self.targets and format_name in self.formats
+
     def dtype_on(self, target: str) -> torch.dtype:
         return self.dtype or (torch.float16 if target == "sm70" else torch.bfloat16)
 

@@ -74,5 +74,5 @@ class Ceiling:
             return x
 
         copies = Copies(lambda: read, matrix.nbytes, self._device, hot=False)
-        timer = make_timer(self._device, copies, torch.ones(1, 1), Timing())
-        return min(timer.sample() for _ in range(_REPEATS))
+        timer = make_timer(self._device, copies, torch.ones(1, 64), Timing())
+        return min(timer.sample()[0] for _ in range(_REPEATS))

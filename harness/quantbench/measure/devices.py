@@ -4,7 +4,7 @@ import os
 import platform
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -48,6 +48,18 @@ def torch_threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+@contextmanager
+def kernel_threads(count: int) -> Iterator[None]:
+    """Holds numpy's BLAS to the count as well."""
+    with torch_threads(count), ExitStack() as limits:
+        # Without it, a kernel that takes more threads still fails: the timer compares CPU time with wall time.
+        with suppress(ImportError):
+            from threadpoolctl import threadpool_limits
+
+            limits.enter_context(threadpool_limits(count, user_api="blas"))
+        yield
 
 
 @cache

@@ -4,6 +4,7 @@ import platform
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
+from itertools import product
 from typing import Any
 
 import torch
@@ -43,24 +44,27 @@ def examine(machine: Machine, kernels: Sequence[Kernel]) -> dict[str, Any]:
 
 
 def _status(machine: Machine, kernel: Kernel) -> dict[str, str]:
-    device = next(filter(None, map(machine.device_for, kernel.targets)), None)
-    if device is None:
+    devices = list(filter(None, map(machine.device_for, kernel.targets)))
+    if not devices:
         is_for_this_gpu = machine.gpu and machine.gpu.target in kernel.targets
         reason = machine.gpu.obstacle if machine.gpu and is_for_this_gpu else f"needs {', '.join(kernel.targets)}"
         return {"status": "cannot run", "reason": str(reason)}
-    try:
-        _check(kernel, device)
-    except Unsupported as error:
-        return {"status": "cannot run", "reason": str(error)}
-    except Exception as error:  # whatever a kernel raises is this command's finding
-        return {"status": "fails", "reason": first_line(error)}
-    return {"status": "runs", "reason": ""}
+    attempts, refusals = list(product(devices, kernel.formats)), []
+    for device, format_name in attempts:
+        try:
+            _check(kernel, device, format_name)
+        except Unsupported as error:
+            refusals.append(str(error))
+        except Exception as error:  # whatever a kernel raises is this command's finding
+            return {"status": "fails", "reason": f"{format_name} on {device.target}: {first_line(error)}"}
+    status = "cannot run" if len(refusals) == len(attempts) else "runs"
+    return {"status": status, "reason": "; ".join(dict.fromkeys(refusals))}
 
 
 @torch.no_grad()
-def _check(kernel: Kernel, device: Device) -> None:
+def _check(kernel: Kernel, device: Device, format_name: str) -> None:
     dtype = kernel.dtype_on(str(device.target))
-    layer = as_given_to(Linear((draw_part(_SIZE, _SIZE, choose_scheme(kernel.formats[0], _SIZE), seed=0),)), dtype)
+    layer = as_given_to(Linear((draw_part(_SIZE, _SIZE, choose_scheme(format_name, _SIZE), seed=0),)), dtype)
     trials = draw_trials(layer, dtype, kernel.activations, {_ROWS: _ROWS})[_ROWS]
     subject = Subject(prepare_copies(kernel, layer, device, hot=True), trials, device, Timing(hot=True))
     subject.check_before_timing()

@@ -20,7 +20,24 @@ def draw_input(rows: int, in_features: int, dtype: torch.dtype, outliers: bool, 
         # Loops go wrong at their ends, so the first and last channel always weigh in.
         is_outlier[[0, -1]] = True
         x[:, is_outlier] += x[:, is_outlier].sign() * OUTLIER_GAIN
+        x[0, 1 : 1 + _stamp_length(x)] = 0
     return x.to(dtype)
+
+
+def stamp(x: Tensor, count: int) -> None:
+    """Make an outlier input differ from all its earlier states, by too little to change the right answer.
+
+    So remembering answers gains a kernel nothing, and every timed output can still be checked. The stamp is a Gray
+    code, written in the zeros that `draw_input` leaves for it.
+    """
+    bit = (count & -count).bit_length() - 1
+    if bit < _stamp_length(x):
+        speck = 2.0**-24 if x.dtype == torch.float16 else 2.0**-60
+        x[0, 1 + bit].fill_(speck * ((count ^ count >> 1) >> bit & 1))
+
+
+def _stamp_length(x: Tensor) -> int:
+    return min(16, x.shape[1] // 4)
 
 
 def settle(x: Tensor, layer: Linear, activations: str | None, generator: torch.Generator) -> Tensor:
@@ -51,7 +68,7 @@ def settle(x: Tensor, layer: Linear, activations: str | None, generator: torch.G
             return x
         values = rows[doubtful]
         nudge = (values.abs() + rows.abs().mean(1, keepdim=True).expand_as(rows)[doubtful]) / 32
-        rows[doubtful] = values + nudge * torch.randn(len(values), generator=generator)
+        rows[doubtful] = values + (values != 0) * nudge * torch.randn(len(values), generator=generator)
         x[open_rows] = rows.to(x.dtype)
         if quantizer.rows_are_independent:
             open_rows = open_rows[doubtful.any(1)]

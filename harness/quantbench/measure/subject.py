@@ -24,6 +24,10 @@ from quantbench.measure.timers import Copies, Timer, Timing, collect, make_timer
 _HAS_OUTLIERS = (False, True, True, False)
 
 
+_SPIN_SECONDS = 0.3
+_CLOCK_TICK_SECONDS = 0.01
+
+
 def draw_trials(
     layer: Linear, dtype: torch.dtype, activations: str | None, rows_by_batch: Mapping[int, int]
 ) -> dict[int, list[Trial]]:
@@ -67,7 +71,7 @@ def prepare_copies(kernel: Kernel, layer: Linear, device: Device, hot: bool) -> 
 @dataclass(frozen=True)
 class Measurement:
     samples: list[float]
-    machine_state: dict[str, Any]  # for extra_info: a GPU's clocks, or a CPU's yardstick
+    machine_state: dict[str, Any]  # for extra_info: the copies, and a GPU's clocks or a CPU's yardstick
 
 
 class Subject:
@@ -77,12 +81,13 @@ class Subject:
         self._device = device
         self._timing = timing
         self.rel_error = 0.0  # the largest so far
+        self._passed: tuple[Trial | None, Any] = None, None
 
     def check_before_timing(self) -> None:
         """Also the warm-up: every copy is called before any is timed."""
         first, second = self._trials[:2]
         self._check_timed_path(first, "before timing")
-        verified = self._check_timed_path(second, "before timing, on new values in the same buffer")
+        self._check_timed_path(second, "before timing, on new values in the same buffer")
         if self._device.is_gpu:
             return  # there, one pass runs every copy
         deadline = time.monotonic() + self._timing.max_seconds / 4
@@ -90,17 +95,38 @@ class Subject:
             if self._copies.all_used and time.monotonic() > deadline:
                 break
             self._copies.advance()
-            self._check_timed_path(second, "while warming up", verified)
+            self._check_timed_path(second, "while warming up")
 
     def time(self) -> Measurement:
+        """Call after `check_before_timing`, whose last input is the one that is timed."""
+        state: dict[str, Any] = {"copies": len(self._copies.calls)}
         if self._device.is_gpu:
-            before, samples, after = read_clocks(self._device), self._sample(), read_clocks(self._device)
-            return Measurement(samples, summarize(before + after))
-        first, samples, last = yardstick_seconds(), self._sample(), yardstick_seconds()
-        return Measurement(samples, {"yardstick_seconds": (first + last) / 2})
+            before, samples, after = read_clocks(self._device), self._collect(), read_clocks(self._device)
+            return Measurement(samples, state | summarize(before + after))
+        first, samples, last = yardstick_seconds(), self._collect_within_threads(), yardstick_seconds()
+        return Measurement(samples, state | {"yardstick_seconds": (first + last) / 2})
 
-    def _sample(self) -> list[float]:
-        return collect(self._timer.sample, self._timing)
+    def _collect(self) -> list[float]:
+        def sample() -> float:
+            seconds, output = self._timer.sample()
+            self._check_output(self._trials[1], output, "while being timed")
+            return seconds
+
+        return collect(sample, self._timing)
+
+    def _collect_within_threads(self) -> list[float]:
+        # Twice, since the idle threads of an earlier step spin for a moment.
+        for pause in (0, _SPIN_SECONDS):
+            time.sleep(pause)
+            wall, busy = time.perf_counter(), time.process_time()
+            samples = self._collect()
+            wall, busy = time.perf_counter() - wall, time.process_time() - busy
+            if busy <= wall * (self._timing.threads + 0.25) + _CLOCK_TICK_SECONDS:
+                return samples
+        raise KernelFault(
+            f"the kernel kept {busy / wall:.1f} cores busy, and --threads is {self._timing.threads}: "
+            "size its thread pool by torch.get_num_threads()"
+        )
 
     def check_after_timing(self) -> None:
         third, fourth = self._trials[2:]
@@ -113,19 +139,21 @@ class Subject:
         # The buffer starts with values that no trial has, so that a graph which replays nothing is wrong at once.
         return make_timer(self._device, self._copies, self._trials[0].x.flip(1), self._timing)
 
-    def _check_timed_path(self, trial: Trial, when: str, verified: Tensor | None = None) -> Tensor | None:
-        return self._check(trial, self._timer.x, self._timer.outputs(trial.x), when, verified)
+    def _check_timed_path(self, trial: Trial, when: str) -> None:
+        self._check(trial, self._timer.x, self._timer.outputs(trial.x), when)
 
-    def _check(
-        self, trial: Trial, x: Tensor, outputs: Sequence[object], when: str, verified: Tensor | None = None
-    ) -> Tensor | None:
+    def _check(self, trial: Trial, x: Tensor, outputs: Sequence[object], when: str) -> None:
         if not torch.equal(x.cpu(), trial.x):
             raise KernelFault(f"the kernel changed its input {when}: work on a copy of x")
         for output in outputs:
-            if isinstance(output, Tensor) and output.device != x.device:
-                raise KernelFault(f"wrong result {when}: it is on {output.device}, and x is on {x.device}")
-            # Equal to an output that passed is the usual case, and far quicker to establish.
-            if not (isinstance(output, Tensor) and verified is not None and torch.equal(output, verified)):
-                self.rel_error = max(self.rel_error, trial.check(output, when))
-                verified = output if isinstance(output, Tensor) else None
-        return verified
+            self._check_output(trial, output, when)
+
+    def _check_output(self, trial: Trial, output: object, when: str) -> None:
+        if isinstance(output, Tensor) and output.device != self._timer.x.device:
+            raise KernelFault(f"wrong result {when}: it is on {output.device}, and x is on {self._timer.x.device}")
+        # Equal to an output that passed is the usual case, and far quicker to establish.
+        passed_on, passed = self._passed
+        if passed_on is trial and isinstance(output, Tensor) and torch.equal(output, passed):
+            return
+        self.rel_error = max(self.rel_error, trial.check(output, when))
+        self._passed = trial, snapshot(output)

@@ -12,12 +12,14 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from quantbench.errors import KernelFault, first_line
+from quantbench.errors import DeviceLost, KernelFault, first_line
 from quantbench.kernels.registry import Call
 from quantbench.measure.devices import Device
+from quantbench.measure.inputs import stamp
 
 CACHE_PASSES = 4  # caches do not evict strictly in order, so one pass leaves some of the weights behind
-MAX_COPIES = 32
+MOST_COPIES = 32
+MOST_GPU_COPIES = 128  # a graph of one call would carry the whole cost of its events
 _HOT_CALLS = 16  # between two CUDA events, whose resolution is about half a microsecond
 _HOLD_CYCLES = 2_000_000  # about a millisecond
 _SAMPLES_TO_JUDGE_NOISE = 10
@@ -46,8 +48,9 @@ class Copies:
 
     def __init__(self, prepare: Callable[[], Call], weight_bytes: int, device: Device, hot: bool) -> None:
         needed = math.ceil(CACHE_PASSES * device.cache_bytes / weight_bytes)
-        self.calls = [prepare() for _ in range(1 if hot or needed > MAX_COPIES else needed)]
-        self.evict = _evictor(device) if needed > MAX_COPIES and not hot else None
+        is_small = needed > (MOST_GPU_COPIES if device.is_gpu else MOST_COPIES)
+        self.calls = [prepare() for _ in range(1 if hot or is_small else needed)]
+        self.evict = _evictor(device) if is_small and not hot else None
         self.hot = hot
         self._turn = 0
 
@@ -82,16 +85,15 @@ class Timer(ABC):
         """Put `values` in the buffer, and run what `sample` times. The results are as they stood when it ended."""
 
     @abstractmethod
-    def _time(self) -> float: ...
+    def _time(self) -> tuple[float, object]: ...
 
-    def sample(self) -> float:
-        """Seconds for one call."""
+    def sample(self) -> tuple[float, object]:
+        """Seconds for one call, and the result of one of the calls that were timed."""
         self.copies.advance()
         if self.copies.evict:
             self.copies.evict()
-        # Each sample gets an input of its own, so that remembering answers gains a kernel nothing.
-        self.x[:, self._samples_taken % self.x.shape[1]].neg_()
         self._samples_taken += 1
+        stamp(self.x, self._samples_taken)
         return self._time()
 
 
@@ -105,13 +107,11 @@ class CpuTimer(Timer):
         self.x.copy_(values)
         return [snapshot(self.copies.current(self.x))]
 
-    def _time(self) -> float:
+    def _time(self) -> tuple[float, object]:
         call, x = self.copies.current, self.x
         start = time.perf_counter_ns()
         output = call(x)
-        elapsed = time.perf_counter_ns() - start
-        del output  # freeing it is the caller's cost
-        return elapsed * 1e-9
+        return (time.perf_counter_ns() - start) * 1e-9, output
 
 
 class CudaTimer(Timer):
@@ -135,17 +135,17 @@ class CudaTimer(Timer):
         self.x.copy_(values)
         return [snapshot(result) for result in self._launch()]
 
-    def _time(self) -> float:
+    def _time(self) -> tuple[float, object]:
         if self._graph:
             # Keeps the device busy while the host queues the graph, so that no launch gap falls between the events.
             torch.cuda._sleep(_HOLD_CYCLES)
         else:
             torch.cuda.synchronize()
         self._start.record()
-        self._launch()
+        results = self._launch()
         self._end.record()
         self._end.synchronize()
-        return self._start.elapsed_time(self._end) * 1e-3 / len(self._calls)
+        return self._start.elapsed_time(self._end) * 1e-3 / len(results), results[self._samples_taken % len(results)]
 
     def _launch(self) -> Sequence[object]:
         if self._graph is None:
@@ -154,18 +154,29 @@ class CudaTimer(Timer):
         return self._results
 
     def _capture(self) -> None:
-        graph = torch.cuda.CUDAGraph()
         try:
-            with torch.cuda.graph(graph):
-                self._results = self._launch()
+            self._graph, self._results = _captured(self._launch)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
-            raise KernelFault(
+            message = (
                 f"the kernel cannot be captured in a CUDA graph ({first_line(error)}): "
                 "keep it on the current stream and free of host syncs, or time it with --eager"
-            ) from None
-        self._graph = graph
+            )
+            try:
+                _captured(lambda: [self.x.clone()])
+            except RuntimeError:  # some versions of torch never leave a capture that failed
+                raise DeviceLost(message) from None
+            raise KernelFault(message) from None
+
+
+def _captured(launch: Callable[[], Sequence[object]]) -> tuple[torch.cuda.CUDAGraph, Sequence[object]]:
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+    try:
+        with torch.cuda.graph(graph):
+            return graph, launch()
+    finally:
+        torch.cuda.set_stream(stream)  # after a failure, torch stays on its capture stream
 
 
 def make_timer(device: Device, copies: Copies, x: Tensor, timing: Timing) -> Timer:

@@ -14,7 +14,7 @@ from quantbench.formats.encoding import format_error
 from quantbench.formats.linear import Linear
 from quantbench.measure.accuracy import Trial
 from quantbench.measure.bandwidth import Ceiling
-from quantbench.measure.devices import Device, torch_threads, usable_cores
+from quantbench.measure.devices import Device, kernel_threads, torch_threads, usable_cores
 from quantbench.measure.subject import Measurement, Subject, as_given_to, draw_trials, prepare_copies, weight_bytes
 from quantbench.measure.timers import Copies, Timing, noise
 
@@ -67,7 +67,9 @@ class Workbench:
         layer, _ = self._layer(case)
         with torch_threads(self.timing.threads), torch.no_grad(), self._surviving_the_gpu(device):
             copies = self._copies.get(key, lambda: prepare_copies(case.kernel, layer, device, self.timing.hot))
-            yield Subject(copies, self.trials(case), device, self.timing)
+            trials = self.trials(case)
+            with kernel_threads(self.timing.threads):  # after preparing, which may have set them or loaded a library
+                yield Subject(copies, trials, device, self.timing)
 
     @contextmanager
     def _surviving_the_gpu(self, device: Device) -> Iterator[None]:

@@ -3,9 +3,11 @@
 tests/test_interpreter.py has a test for each mend that fails once Triton no longer needs it.
 """
 
+import inspect
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -40,6 +42,10 @@ def _narrowed(data: np.ndarray, dtype: Any) -> TensorHandle:
         values = values.clamp(-largest, largest)  # devices saturate
     bits = values.to(_AS_BITS[dtype]).view(torch.uint16 if dtype == tl.bfloat16 else torch.uint8)
     return TensorHandle(bits.numpy(), dtype)
+
+
+def _active(pointers: TensorHandle, mask: TensorHandle | None) -> np.ndarray:
+    return pointers.data[np.broadcast_to(True if mask is None else mask.data, pointers.data.shape).astype(bool)]
 
 
 def _wrap(owner: object, name: str, replacement: Callable[..., Any]) -> None:
@@ -114,7 +120,42 @@ def mend_dot_scaled() -> None:
     _wrap(type(interpreter.interpreter_semantic), "dot_scaled", with_constant_formats)
 
 
-MENDS = (mend_conversions, mend_bf16_arithmetic, mend_dot, mend_dot_scaled)
+def mend_bf16_atomics() -> None:
+    def update(original: Any, builder: Any, operation: Any, pointers: Any, values: Any, mask: Any, *rest: Any) -> Any:
+        if not _is_bits(values):
+            return original(builder, operation, pointers, values, mask, *rest)
+        addresses = _active(pointers, mask)
+        if not str(operation).endswith("FADD") or len(np.unique(addresses)) < len(addresses):
+            raise NotImplementedError("this atomic operation on bfloat16")
+        before = builder.create_masked_load(pointers, mask, None, None, None, False)
+        builder.create_masked_store(pointers, builder.create_fadd(before, values), mask, None, None)
+        return before
+
+    _wrap(InterpreterBuilder, "create_atomic_rmw", update)
+
+
+def refuse_libdevice() -> None:
+    """Its functions exist only on a device. Left alone, they return None here."""
+
+    def refuse(original: Any, *_: Any, **__: Any) -> None:
+        raise NotImplementedError(f"libdevice.{original.__name__}")
+
+    for home in ("", ".cuda", ".hip"):
+        module = import_module(f"triton.language.extra{home}.libdevice")
+        for name, _ in inspect.getmembers(module, inspect.isfunction):
+            _wrap(module, name, refuse)
+
+
+MENDS = (mend_conversions, mend_bf16_arithmetic, mend_dot, mend_dot_scaled, mend_bf16_atomics, refuse_libdevice)
+
+
+# The builder's method, what it does, and where its pointers and its mask are among its arguments.
+_ACCESSES = (
+    ("create_masked_load", "reads", 0, 1),
+    ("create_masked_store", "writes", 0, 2),
+    ("create_atomic_rmw", "updates", 1, 3),
+    ("create_atomic_cas", "updates", 0, None),
+)
 
 
 class Interpreter:
@@ -132,8 +173,8 @@ class Interpreter:
         builder = interpreter.interpreter_builder
         builder.options = replace(builder.options, sanitize_overflow=False)
         _wrap(interpreter, "_patch_lang", self._patch_once)
-        _wrap(InterpreterBuilder, "create_masked_load", self._guard("reads", mask_at=0))
-        _wrap(InterpreterBuilder, "create_masked_store", self._guard("writes", mask_at=1))
+        for name, verb, pointers_at, mask_at in _ACCESSES:
+            _wrap(InterpreterBuilder, name, self._guard(verb, pointers_at, mask_at))
         # There is nothing to time, so an autotuned kernel gets one of its configs at random.
         Autotuner._bench = lambda *_, **__: [self.random.random()] * 3
 
@@ -154,14 +195,14 @@ class Interpreter:
         self._patched.add(function.__module__)
         return original(function)
 
-    def _guard(self, verb: str, mask_at: int) -> Callable[..., Any]:
-        def access(original: Any, builder: Any, pointers: TensorHandle, *rest: Any) -> Any:
-            outside = pointers.data[np.broadcast_to(rest[mask_at].data, pointers.data.shape).astype(bool, copy=False)]
+    def _guard(self, verb: str, pointers_at: int, mask_at: int | None) -> Callable[..., Any]:
+        def access(original: Any, builder: Any, *arguments: Any) -> Any:
+            outside = _active(arguments[pointers_at], None if mask_at is None else arguments[mask_at])
             for start, end in self._bounds:
                 outside = outside[(outside < start) | (outside >= end)]
             if self._bounds and outside.size:
                 raise IndexError(f"the kernel {verb} {outside.size} elements outside its tensors: mask the ragged edge")
-            return original(builder, pointers, *rest)
+            return original(builder, *arguments)
 
         return access
 

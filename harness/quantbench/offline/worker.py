@@ -5,6 +5,7 @@ Triton does one or the other in a process, never both. A crash in either then co
 
 import json
 import os
+import re
 import sys
 import traceback
 from dataclasses import astuple
@@ -26,7 +27,7 @@ from quantbench.measure.subject import Subject, as_given_to, draw_trials
 from quantbench.measure.timers import Copies, Timing
 from quantbench.measure.workbench import Latest
 from quantbench.offline.compiling import AbsentDevice, Recorder
-from quantbench.offline.cpu_as_gpu import CpuAsGpu
+from quantbench.offline.cpu_as_gpu import CpuAsGpu, answer_device_queries
 
 Message = dict[str, Any]
 
@@ -95,7 +96,6 @@ class Checker:
 
 
 def _reply(job: Compiler | Checker, kernel: Kernel, request: Message) -> Message:
-    triton.runtime.driver.set_active(AbsentDevice(request["target"]))
     try:
         with torch.no_grad():
             reply = job.run(kernel, request["target"], request)
@@ -109,8 +109,8 @@ def _reply(job: Compiler | Checker, kernel: Kernel, request: Message) -> Message
             cause = cause.__cause__
         if isinstance(job, Checker) and isinstance(cause, NotImplementedError):
             return {"skip": f"Triton's interpreter cannot run it ({first_line(cause)})"}
-        if not job.has_launched and not _mentions_triton(kernel):
-            return {"skip": f"it needs a GPU before it launches any Triton kernel ({first_line(error)})"}
+        if _wants_a_gpu(error):
+            return {"skip": f"its host code needs a real GPU ({first_line(error)})"}
         trace = "".join(traceback.format_exception(error, limit=-3))
         return {
             "fail": f"{kernel.name} for {request['target']}: {type(cause).__name__}: {first_line(cause)}\n\n{trace}"
@@ -118,8 +118,13 @@ def _reply(job: Compiler | Checker, kernel: Kernel, request: Message) -> Message
     return reply if job.has_launched else {"skip": "it launches no Triton kernel"}
 
 
-def _mentions_triton(kernel: Kernel) -> bool:
-    return b"triton" in Path(kernel.function.__code__.co_filename).read_bytes().lower()
+def _wants_a_gpu(error: Exception) -> bool:
+    """Raised outside Triton, by a line or with a message that speaks of the device."""
+    frames = traceback.extract_tb(error.__traceback__)
+    if any(Path(frame.filename).is_relative_to(Path(triton.__file__).parent) for frame in frames):
+        return False
+    is_refusal = isinstance(error, AssertionError | RuntimeError | ImportError | OSError | ValueError)
+    return is_refusal and bool(re.search(r"(?i)cuda|gpu|nvidia|cpu", f"{frames[-1].line} {error}"))
 
 
 def main() -> None:
@@ -127,9 +132,14 @@ def main() -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     job = Checker() if triton.knobs.runtime.interpret else Compiler()
-    kernels = {kernel.name: kernel for kernel in load_kernels([Path(path) for path in sys.argv[1:]])}
+    kernels: dict[str, Kernel] = {}
     for line in sys.stdin:
         request = json.loads(line)
+        triton.runtime.driver.set_active(AbsentDevice(request["target"]))
+        answer_device_queries(request["target"])
+        # Only now, since a file may ask about the device as it is imported.
+        with CpuAsGpu():
+            kernels = kernels or {kernel.name: kernel for kernel in load_kernels(list(map(Path, sys.argv[1:])))}
         print(json.dumps(_reply(job, kernels[request["kernel"]], request)), file=replies, flush=True)
 
 

@@ -1,6 +1,7 @@
 """The gate, in place of pytest-benchmark's own comparing and saving, whose gaps docs/baselines.md lists."""
 
 from collections.abc import Generator, Mapping, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -136,7 +137,9 @@ class Gate:
         compared = any(verdict.ratio is not None for verdict in self.verdicts.values())
         if self.is_comparing and not compared and not self.complaints:
             self.complaints.append("nothing was compared: select cases that are timed here and are in the baseline")
-        if self._is_saving and not self.saved and not self.complaints:
+        # Without a GPU, --benchmark-save alone is how compiler figures are stored. The other two want timings.
+        wants_times = self._autosave or self._json or (self._save and not self.saved)
+        if wants_times and not self.records:
             self.complaints.append("nothing was saved, since no case was both right and timed")
         if self.complaints and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
@@ -158,6 +161,10 @@ class Gate:
             raise InputError("xdist switches timing off: drop -n, or add --benchmark-disable to check accuracy alone")
         if self._save or self._autosave:
             require_writable(self.storage)
+        if option.benchmark_histogram and not (find_spec("pygal") and find_spec("pygaljs")):
+            raise InputError("--benchmark-histogram needs pygal: pip install 'pytest-benchmark[histogram]'")
+        if self._json and self._json.is_dir():
+            raise InputError(f"--benchmark-json names the folder {self._json}: name a file")
         if self._json:
             require_writable(self._json.parent)
 

@@ -86,7 +86,7 @@ class Terminal:
             kernel.name
             for target, problem in dict.fromkeys((case.target, case.problem) for case in suite.cases)
             for kernel in suite.selection.kernels
-            if target in kernel.targets and problem.format in kernel.formats and (target, problem, kernel) not in listed
+            if kernel.takes(target, problem.format) and (target, problem, kernel) not in listed
         )
         if not left_out or self._config.option.keyword:
             return []
@@ -102,13 +102,18 @@ class Terminal:
         return lines + _listing("in the baseline, but their kernel is gone:", self._vanished(gate), _MOST_LISTED)
 
     def _vanished(self, gate: Gate) -> list[str]:
-        """Stored cases of a kernel that no longer exists, for layers that this run timed: a rename looks like this."""
-        timed_stems = {result["name"].rpartition("-")[0] for result in kernel_results(gate.records)}
-        if not timed_stems:
+        """Stored cases of a selected layer whose kernel no longer takes it: a rename looks like this."""
+        if not kernel_results(gate.records):
             return []
-        kernels = {f"{kernel.name}]" for kernel in suite_of(self._config).selection.kernels}
-        split = (name.rpartition("-") for name in gate.baseline.entries)
-        return [f"{stem}-{kernel}" for stem, _, kernel in split if stem in timed_stems and kernel not in kernels]
+        suite = suite_of(self._config)
+        takers = {
+            case.id.rpartition("-")[0]: [
+                k.name for k in suite.selection.kernels if k.takes(case.target, case.problem.format)
+            ]
+            for case in suite.cases
+        }
+        stored = {name: name.partition("[")[2][:-1].rpartition("-") for name in gate.baseline.entries}
+        return [name for name, (layer, _, kernel) in stored.items() if layer in takers and kernel not in takers[layer]]
 
 
 def _heading(item: pytest.Item) -> str | None:

@@ -37,7 +37,7 @@ def _range(values: Sequence[int]) -> str:
 
 
 def _short(instruction: str) -> str:
-    noise = ("sync", "aligned", "row", "col", "mma_async", "cta_group::1", "block_scale")
+    noise = ("sync", "aligned", "row", "col", "mma_async", "cta_group::1", "block_scale", "f32", "s32", "satfinite")
     return ".".join(word for word in instruction.split(".") if word not in noise and "scale_vec" not in word)
 
 

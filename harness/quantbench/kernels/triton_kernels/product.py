@@ -133,8 +133,9 @@ def product(
             if SUMS_ARE_WHOLE:
                 totals = tl.dot(left, right, totals, out_dtype=tl.int32)
             elif GROUP == 0 and X_GROUP == 0:
-                # Hopper keeps only 14 bits of a running FP8 sum, so each tile's is added in float32.
-                totals = tl.dot(left, right, totals, max_num_imprecise_acc=TILE_K)
+                # Ada and Hopper keep only 14 bits of a running FP8 sum, so each tile's is added in float32.
+                # As an FMA, because Triton folds a plain addition back into the product.
+                totals = tl.fma(tl.dot(left, right), 1.0, totals)
             else:
                 partial = tl.dot(left, right).to(tl.float32)
                 if GROUP != 0:
