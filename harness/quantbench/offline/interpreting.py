@@ -1,6 +1,6 @@
 """Triton's interpreter, mended where it is silently wrong. TRITON_INTERPRET=1 must be set before this is imported.
 
-tests/test_interpreter.py has a test for each mend that fails once Triton no longer needs it.
+tests/test_interpreter.py has a test for each mend of arithmetic, which fails once Triton no longer needs it.
 """
 
 import inspect
@@ -134,6 +134,16 @@ def mend_bf16_atomics() -> None:
     _wrap(InterpreterBuilder, "create_atomic_rmw", update)
 
 
+def mend_loop_bounds() -> None:
+    """Triton 3.6 takes int() of a one-element array, which numpy refuses from 2.4 on. Triton 3.7 has fixed it."""
+
+    def patch(original: Any, tensor: type, scope: Any) -> None:
+        original(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    _wrap(interpreter, "_patch_lang_tensor", patch)
+
+
 def refuse_libdevice() -> None:
     """Its functions exist only on a device. Left alone, they return None here."""
 
@@ -146,7 +156,15 @@ def refuse_libdevice() -> None:
             _wrap(module, name, refuse)
 
 
-MENDS = (mend_conversions, mend_bf16_arithmetic, mend_dot, mend_dot_scaled, mend_bf16_atomics, refuse_libdevice)
+MENDS = (
+    mend_conversions,
+    mend_bf16_arithmetic,
+    mend_dot,
+    mend_dot_scaled,
+    mend_bf16_atomics,
+    mend_loop_bounds,
+    refuse_libdevice,
+)
 
 
 # The builder's method, what it does, and where its pointers and its mask are among its arguments.
