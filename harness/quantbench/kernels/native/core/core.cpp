@@ -27,7 +27,8 @@ int qb_block_bytes(const Layout* layout) {
 }
 
 // x [m, k] -> rotated [parts, m, k]
-void qb_rotate(const Rotation* rotations, int64_t parts, const float* x, int64_t m, int64_t k, float* rotated, int threads) {
+void qb_rotate(const Rotation* rotations, int64_t parts, const float* x, int64_t m, int64_t k, float* rotated,
+               int threads) {
     for_each_stretch(m, k, parts, threads, [&](int64_t part, Stretch& stretch) {
         stretch.read(x, k);
         stretch.rotate(rotations[part]);
@@ -36,7 +37,8 @@ void qb_rotate(const Rotation* rotations, int64_t parts, const float* x, int64_t
 }
 
 // With rotations, x [m, k] is rotated for each part on the way. Without, x is [parts, m, k].
-void qb_encode(const Layout* layout, const Rotation* rotations, int64_t parts, const float* x, int64_t m, int64_t k, int32_t* tiles, int threads) {
+void qb_encode(const Layout* layout, const Rotation* rotations, int64_t parts, const float* x, int64_t m, int64_t k,
+               int32_t* tiles, int threads) {
     with_format(*layout, [&](auto format) {
         using Format = decltype(format);
         const int64_t blocks = divide_up(k, Format::BLOCK);
@@ -48,7 +50,8 @@ void qb_encode(const Layout* layout, const Rotation* rotations, int64_t parts, c
     });
 }
 
-void qb_gemm(const Layout* layout, const Part* parts, int64_t count, const int32_t* tiles, int64_t tiles_stride, int64_t m, int64_t k, float* y, int threads) {
+void qb_gemm(const Layout* layout, const Part* parts, int64_t count, const int32_t* tiles, int64_t tiles_stride,
+             int64_t m, int64_t k, float* y, int threads) {
     Product product{*layout, tiles, m, divide_up(k, layout->block), y, 0};
     for (int64_t part = 0; part < count; part++) product.y_stride += parts[part].n;
     with_format(*layout, [&](auto format) { gemm<decltype(format)>(product, parts, count, tiles_stride, threads); });
@@ -71,7 +74,8 @@ uint32_t qb_read(const uint8_t* data, int64_t bytes, int streams, int threads) {
         }
         for (int lane = 0; lane < LANES; lane++) checksum ^= seen[lane];
     }
-    for (int64_t offset = run * streams * threads; offset + 4 <= bytes; offset += 4) checksum ^= load<uint32_t>(data + offset);
+    for (int64_t offset = run * streams * threads; offset + 4 <= bytes; offset += 4)
+        checksum ^= load<uint32_t>(data + offset);
     return checksum;
 }
 }

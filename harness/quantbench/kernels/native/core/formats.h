@@ -85,7 +85,8 @@ struct FourBit {
                 }
             }
         }
-        const Floats scales = Format::scales(layout, weights + 4 * BLOCK), zeros = Format::zeros(layout, weights + 4 * BLOCK);
+        const Floats scales = Format::scales(layout, weights + 4 * BLOCK),
+                     zeros = Format::zeros(layout, weights + 4 * BLOCK);
         UNROLL for (int t = 0; t < TOKENS; t++) {
             Floats dot = to_floats(dots[t]);
             if (Format::HAS_ZEROS) dot -= zeros * (Floats)splat_word(x + SUM * TOKENS + t);  // exact: all are whole
@@ -109,7 +110,9 @@ struct Int4 : FourBit<Int4<BLOCK>, BLOCK, 8> {
     static constexpr float UNIT = 1;
     static constexpr bool HAS_ZEROS = true;
     static INLINE int scale_bytes(const Layout& layout) { return layout.scale_type == FP32 ? 32 : 16; }
-    static INLINE int block_bytes(const Layout& layout) { return 4 * BLOCK + scale_bytes(layout) + 4 * layout.has_zeros; }
+    static INLINE int block_bytes(const Layout& layout) {
+        return 4 * BLOCK + scale_bytes(layout) + 4 * layout.has_zeros;
+    }
     static INLINE Bytes to_unsigned(Bytes nibbles) { return nibbles; }
 
     static INLINE Floats scales(const Layout& layout, const uint8_t* tail) {
@@ -130,7 +133,8 @@ struct Fp4 : FourBit<Format, BLOCK, 12> {
     static INLINE int block_bytes(const Layout&) { return 4 * BLOCK + LANES; }
     static INLINE Bytes to_unsigned(Bytes nibbles) {
         return look_up(Bytes{12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0,  // once for each 128-bit half
-                             12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0}, nibbles);
+                             12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0},
+                       nibbles);
     }
 };
 

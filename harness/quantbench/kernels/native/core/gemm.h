@@ -26,7 +26,8 @@ constexpr int streams_for(int64_t m) { return m == 1 ? 4 : m <= 3 ? 2 : 1; }
 
 // One tile of tokens times the panels first, first + spacing, and so on.
 template <class Format, int TOKENS, int STREAMS>
-__attribute__((noinline)) void multiply_tile(const Product& product, const Part& part, int64_t token, int64_t first, int64_t spacing) {
+__attribute__((noinline)) void multiply_tile(const Product& product, const Part& part, int64_t token, int64_t first,
+                                             int64_t spacing) {
     const Layout layout = product.layout;
     const int64_t blocks = product.blocks, last_panel = divide_up(part.n, LANES) - 1;
     const int block_bytes = Format::block_bytes(layout);
@@ -41,7 +42,10 @@ __attribute__((noinline)) void multiply_tile(const Product& product, const Part&
         UNROLL for (int s = 0; s < STREAMS; s++) {
             const uint8_t* weights = panels[s] + offset;
             UNROLL for (int line = 0; line <= Format::CODE_BYTES; line += 64) prefetch(weights, PREFETCH_BYTES + line);
-            Format::template multiply<TOKENS>(layout, weights, x, totals[s]);
+            const int32_t* own_x = x;
+            // Or the streams would share x's broadcasts, and a long block's do not fit in registers.
+            if (Format::BLOCK > 32) asm volatile("" : "+r"(own_x));
+            Format::template multiply<TOKENS>(layout, weights, own_x, totals[s]);
         }
     }
 

@@ -63,7 +63,8 @@ struct Stretch {
             int32_t* to = tiles + (first_token * blocks + (first_k + i) / Format::BLOCK * tokens) * Format::FIELDS;
             for (const Ints& field : fields) {
                 if (tokens == LANES) memcpy(to, &field, sizeof field);
-                else for (int t = 0; t < tokens; t++) to[t] = field[t];
+                else
+                    for (int t = 0; t < tokens; t++) to[t] = field[t];
                 to += tokens;
             }
         }

@@ -35,11 +35,19 @@ INLINE void prefetch(const void* base, size_t ahead) {
 
 INLINE Floats splat(float value) { return _mm256_set1_ps(value); }
 INLINE Floats from_fp16(Halves bits) { return _mm256_cvtph_ps((__m128i)bits); }
-INLINE Words widen_bytes(const void* from) { return (Words)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)from)); }
-INLINE Halves widen_signed_bytes(const void* from) { return (Halves)_mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i*)from)); }
-INLINE WideHalves widen_16_signed_bytes(const void* from) { return (WideHalves)_mm256_cvtepi8_epi16(load<__m128i>(from)); }
+INLINE Words widen_bytes(const void* from) {
+    return (Words)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)from));
+}
+INLINE Halves widen_signed_bytes(const void* from) {
+    return (Halves)_mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i*)from));
+}
+INLINE WideHalves widen_16_signed_bytes(const void* from) {
+    return (WideHalves)_mm256_cvtepi8_epi16(load<__m128i>(from));
+}
 INLINE Words widen_halves(Halves halves) { return (Words)_mm256_cvtepu16_epi32((__m128i)halves); }
-INLINE Bytes look_up(Bytes table, Bytes nibbles) { return (Bytes)_mm256_shuffle_epi8((__m256i)table, (__m256i)nibbles); }
+INLINE Bytes look_up(Bytes table, Bytes nibbles) {
+    return (Bytes)_mm256_shuffle_epi8((__m256i)table, (__m256i)nibbles);
+}
 
 INLINE Ints splat_word(const void* from) {
     Floats word = splat(load<float>(from));
@@ -116,7 +124,8 @@ struct Dot {
     static constexpr int CHAINS = 1;
     static INLINE Ints start(Ints first_pair, Ints second_pair) { return first_pair + second_pair; }
     static INLINE Ints add(Ints sum, Bytes u, Ints s) {
-        for (int shift = 0; shift < 32; shift += 8) sum += ((Ints)u >> shift & 0xFF) * ((Ints)((Words)s << (24 - shift)) >> 24);
+        for (int shift = 0; shift < 32; shift += 8)
+            sum += ((Ints)u >> shift & 0xFF) * ((Ints)((Words)s << (24 - shift)) >> 24);
         return sum;
     }
     static INLINE Ints finish(Ints sum) { return sum; }
