@@ -1,10 +1,27 @@
 """The `quantbench` command. Each subcommand imports its heavy packages only when it runs."""
 
+from typing import Any
+
 import typer
+from typer.core import TyperGroup
 
 from quantbench.cli import doctor, run
+from quantbench.errors import InputError
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+class _Commands(TyperGroup):
+    def invoke(self, context: Any) -> Any:
+        try:
+            return super().invoke(context)
+        except InputError as error:
+            typer.echo(f"ERROR: {error}", err=True)
+            raise typer.Exit(2) from None
+
+
+app = typer.Typer(
+    cls=_Commands, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+quantize = typer.Typer(no_args_is_help=True, help="Quantize a whole model, and measure what it cost.")
 
 
 @app.callback()
@@ -14,3 +31,4 @@ def main() -> None:
 
 app.command(add_help_option=False, context_settings={"ignore_unknown_options": True, "allow_extra_args": True})(run.run)
 app.command()(doctor.doctor)
+app.add_typer(quantize, name="quantize")

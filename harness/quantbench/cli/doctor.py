@@ -8,8 +8,6 @@ from typing import Annotated
 
 import typer
 
-from quantbench.errors import InputError
-
 
 def doctor(
     kernel_file: Annotated[list[Path] | None, typer.Option(help="A file of your own kernels; repeatable.")] = None,
@@ -21,11 +19,7 @@ def doctor(
     from quantbench.measure.health import examine
     from quantbench.report.health_table import health_table
 
-    try:
-        with redirect_stdout(sys.stderr), torch_threads(1):  # a kernel may print
-            report = examine(Machine(cpu_device(), gpu_device()), load_kernels(kernel_file or []))
-    except InputError as error:
-        typer.echo(f"ERROR: {error}", err=True)
-        raise typer.Exit(2) from None
+    with redirect_stdout(sys.stderr), torch_threads(1):  # a kernel may print
+        report = examine(Machine(cpu_device(), gpu_device()), load_kernels(kernel_file or []))
     typer.echo(json.dumps(report, indent=2) if as_json else "\n".join(health_table(report)))
     raise typer.Exit(int(any(kernel["status"] == "fails" for kernel in report["kernels"])))

@@ -10,7 +10,7 @@ from quantbench.errors import InputError
 from quantbench.gate.runs import COMPILER, HISTORY, Record, numbered_runs, read_records
 
 # Two times mean the same only if all of these agree.
-CONDITIONS = ("device", "timer", "cache", "threads", "K", "N", "rows", "scheme")
+CONDITIONS = ("device", "timer", "cache", "threads", "K", "N", "rows", "scheme", "workload")
 
 
 @dataclass(frozen=True)

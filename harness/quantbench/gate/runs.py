@@ -5,13 +5,13 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from quantbench.errors import InputError
 from quantbench.jsonfile import read_object
+from quantbench.saving import explaining_failure, write_atomically
 
 FORMAT_VERSION = 1
 VERSION_FIELD = "quantbench_format"
@@ -67,24 +67,9 @@ def write_run(path: Path, run: Mapping[str, Any]) -> None:
     write_atomically(path, json.dumps({VERSION_FIELD: FORMAT_VERSION, **run}, indent=1, default=str))
 
 
-def write_atomically(path: Path, text: str) -> None:
-    """All of it or none: a reader never sees half a file, and an older file survives a failure."""
-    temporary = path.with_name(f".{os.getpid()}.tmp")
-    with _explaining_failure(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with temporary.open("w", encoding="utf-8") as file:
-                file.write(text)
-                file.flush()
-                os.fsync(file.fileno())
-            temporary.replace(path)
-        finally:
-            temporary.unlink(missing_ok=True)
-
-
 def add_run(folder: Path, name: str, run: Mapping[str, Any]) -> Path:
     """Save under the next number. The folder is locked meanwhile, so two runs never take the same one."""
-    with _explaining_failure(folder):
+    with explaining_failure(folder):
         folder.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -94,20 +79,3 @@ def add_run(folder: Path, name: str, run: Mapping[str, Any]) -> Path:
         finally:
             os.close(descriptor)
     return path
-
-
-def require_writable(folder: Path) -> None:
-    """Find out before the run, not after it."""
-    existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
-    if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise InputError(f"cannot save under {folder}, since {existing} is no writable folder: choose another place")
-
-
-@contextmanager
-def _explaining_failure(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(
-            f"could not save {path} ({error.strerror}); earlier runs are untouched: free space or choose another place"
-        ) from None

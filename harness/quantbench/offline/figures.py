@@ -6,8 +6,9 @@ from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from quantbench.errors import InputError
-from quantbench.gate.runs import COMPILER, VERSION_FIELD, require_known_version, write_atomically
+from quantbench.gate.runs import COMPILER, VERSION_FIELD, require_known_version
 from quantbench.jsonfile import read_object
+from quantbench.saving import write_atomically
 
 FIGURES_FORMAT = 1
 

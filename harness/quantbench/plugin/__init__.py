@@ -1,5 +1,12 @@
 """The pytest plugin. It is opt-in: conftest.py or `quantbench run` loads it, and installing quantbench does not."""
 
-pytest_plugins = [
-    f"{__name__}.{name}" for name in ("options", "gating", "offline", "collection", "fixtures", "terminal")
-]
+_MODULES = (
+    "options",
+    "gating",
+    "offline",
+    "collection",
+    "opt_in",
+    "fixtures",
+    "terminal",
+)
+pytest_plugins = [f"{__name__}.{name}" for name in _MODULES]

@@ -60,7 +60,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         item for item in items if not (OFFLINE_CASES.keys() & parameters_of(item) and not offline_case_of(item))
     ]
     for item in items:
-        if "timed" in getattr(item, "fixturenames", ()):
+        if {"timed", "gated"} & set(getattr(item, "fixturenames", ())):
             existing = item.get_closest_marker("benchmark")
             settings = {**(existing.kwargs if existing else {}), "timer": CLOCK}
             item.add_marker(pytest.mark.benchmark(**settings), append=False)
@@ -70,7 +70,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
-    if not (case_of(item) or offline_case_of(item)):
+    if not (case_of(item) or offline_case_of(item) or "gated" in getattr(item, "fixturenames", ())):
         return (yield)
     try:
         return (yield)

@@ -10,11 +10,12 @@ import pytest
 from quantbench.cases.matrix import Case
 from quantbench.errors import InputError
 from quantbench.formats.linear import Linear
+from quantbench.gate.runs import Record
 from quantbench.measure.subject import Measurement, Subject
 from quantbench.measure.workbench import Workbench
 from quantbench.plugin.gating import gate_of
 from quantbench.plugin.samples import store_samples
-from quantbench.plugin.suite import case_of, suite_of
+from quantbench.plugin.suite import case_of, suite_of, target_of
 
 # A busy neighbour slows everything for a while, so a case that looks slower is timed again after each pause.
 _RETRY_PAUSES = (0.5, 1.0, 2.0)
@@ -75,6 +76,28 @@ def timed(
             store_samples(benchmark, kernel.measurement.samples)
 
     return measure
+
+
+@pytest.fixture
+def gated(request: pytest.FixtureRequest, benchmark: Any) -> Callable[[Callable[[], Record]], Record]:
+    """`gated(measure)` sends a model's or a server's record through the gate. A suspect is measured again."""
+    suite, gate, target = suite_of(request.config), gate_of(request.config), target_of(request.node)
+    if not (device := suite.machine.device_for(target)):
+        pytest.skip(suite.machine.why_not(target))
+
+    def send(measure: Callable[[], Record]) -> Record:
+        record = measure()
+        for pause in _RETRY_PAUSES:
+            if not gate.looks_slower(request.node.name, record["stats"]["data"], record["extra_info"]):
+                break
+            time.sleep(pause)
+            record = measure()
+        if benchmark.enabled:
+            benchmark.extra_info.update(record["extra_info"], device=device.key)
+            store_samples(benchmark, record["stats"]["data"])
+        return record
+
+    return send
 
 
 @pytest.fixture

@@ -10,14 +10,15 @@ from pytest_benchmark.stats import Stats
 
 from quantbench.errors import InputError
 from quantbench.gate.baseline import Baseline, accepted_runs, explain_no_baseline, named_runs
-from quantbench.gate.runs import HISTORY, Record, add_run, require_writable, write_run
+from quantbench.gate.runs import HISTORY, Record, add_run, write_run
 from quantbench.gate.verdict import Verdict, judge
 from quantbench.measure.bandwidth import Ceiling
 from quantbench.measure.devices import Device
 from quantbench.plugin.options import as_usage_error
-from quantbench.plugin.provenance import describe_run
-from quantbench.plugin.suite import case_of, suite_of
+from quantbench.plugin.provenance import describe_session
+from quantbench.plugin.suite import case_of, suite_of, target_of
 from quantbench.resources import BENCH
+from quantbench.saving import require_writable, require_writable_file
 
 _GATE = pytest.StashKey["Gate"]()
 _THEIR_DEFAULT_STORAGE = "file://./.benchmarks"
@@ -86,13 +87,12 @@ class Gate:
         conditions: dict[str, Mapping[str, Any]] = {}  # of the selected cases that can be timed here
         absent: dict[str, None] = {}
         for item in session.items:
-            case = case_of(item)
-            if case and (device := suite.machine.device_for(case.target)):
-                conditions[item.name] = suite.timing.conditions(device)
-            elif case:
-                absent[case.target] = None
-            elif "benchmark" in getattr(item, "fixturenames", ()):
-                conditions[item.name] = {"device": suite.machine.cpu.key}
+            if "benchmark" not in getattr(item, "fixturenames", ()):
+                continue
+            if device := suite.machine.device_for(target_of(item)):
+                conditions[item.name] = suite.timing.conditions(device) if case_of(item) else {"device": device.key}
+            else:
+                absent[target_of(item)] = None
         for target in absent:
             self.complaints.append(
                 f"no {target} GPU, so nothing of {target} was compared ({suite.machine.why_not(target)}). "
@@ -163,10 +163,8 @@ class Gate:
             require_writable(self.storage)
         if option.benchmark_histogram and not (find_spec("pygal") and find_spec("pygaljs")):
             raise InputError("--benchmark-histogram needs pygal: pip install 'pytest-benchmark[histogram]'")
-        if self._json and self._json.is_dir():
-            raise InputError(f"--benchmark-json names the folder {self._json}: name a file")
         if self._json:
-            require_writable(self._json.parent)
+            require_writable_file(self._json)
 
     def _load_baseline(self, conditions: Mapping[str, Mapping[str, Any]]) -> None:
         devices = list(dict.fromkeys(str(each["device"]) for each in conditions.values()))
@@ -209,7 +207,7 @@ class Gate:
         self._add_bandwidth_shares()
         if not (self._is_saving and self.records):
             return
-        run = describe_run(self._config, self.ceilings)
+        run = describe_session(self._config, self.ceilings)
         try:
             for device in dict.fromkeys(record["extra_info"]["device"] for record in self.records):
                 own = run | {"benchmarks": [r for r in self.records if r["extra_info"]["device"] == device]}

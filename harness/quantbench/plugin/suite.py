@@ -15,7 +15,7 @@ from quantbench.errors import InputError
 from quantbench.kernels.registry import load_kernels
 from quantbench.measure.devices import Machine, cpu_device, gpu_device
 from quantbench.plugin import options
-from quantbench.targets import TARGETS
+from quantbench.targets import CPU, TARGETS
 
 _SUITE = pytest.StashKey["Suite"]()
 
@@ -31,6 +31,10 @@ def parameters_of(item: pytest.Item) -> dict[str, object]:
 def case_of(item: pytest.Item) -> Case | None:
     found = parameters_of(item).get("case")
     return found if isinstance(found, Case) else None
+
+
+def target_of(item: pytest.Item) -> str:
+    return next((mark.name for mark in item.iter_markers() if mark.name in TARGETS), CPU)
 
 
 class Suite:

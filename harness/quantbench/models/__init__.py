@@ -1,0 +1,1 @@
+"""Whole-model quantization, and what it costs in size, latency and accuracy."""

@@ -1,0 +1,56 @@
+"""Writing so that nothing is lost: under a temporary name, which is then renamed."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from quantbench.errors import InputError, first_line
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """All of it or none: a reader never sees half a file, and an older file survives a failure."""
+    with staging_beside(path) as staging:
+        with (staging / "new").open("w", encoding="utf-8", newline="") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        (staging / "new").replace(path)
+
+
+@contextmanager
+def staging_beside(path: Path) -> Iterator[Path]:
+    """A hidden, empty folder from which a rename to `path` is atomic. It is removed afterwards."""
+    with explaining_failure(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        staging = Path(tempfile.mkdtemp(prefix=".quantbench-", suffix=".tmp", dir=path.parent))
+        try:
+            yield staging
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def require_writable(folder: Path) -> None:
+    """Find out before the run, not after it."""
+    existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise InputError(f"cannot save under {folder}, since {existing} is no writable folder: choose another place")
+
+
+def require_writable_file(path: Path) -> None:
+    if path.is_dir():
+        raise InputError(f"{path} is a folder: name a file to save to")
+    require_writable(path.parent)
+
+
+@contextmanager
+def explaining_failure(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"could not save {path} ({error.strerror or first_line(error)}); what was there is untouched: "
+            "free space or choose another place"
+        ) from None
