@@ -1,0 +1,1 @@
+"""Quantizing ONNX files with ONNX Runtime, and checking them against test vectors."""

@@ -1,0 +1,199 @@
+"""Quantizing ONNX files, and measuring each result against its float model."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from onnx import helper
+
+from quantbench.errors import InputError
+from quantbench.models.onnx.checker import comparing, generating
+from quantbench.models.onnx.checker.check import expecting, notes_on_kinds, run_cases
+from quantbench.models.onnx.checker.limits import DEFAULT_MAX_ERROR, checked_limits, require_positive
+from quantbench.models.onnx.checker.outline import Outline
+from quantbench.models.onnx.checker.session import Arrays, Session
+from quantbench.models.onnx.checker.vectors import Case, read_vectors
+from quantbench.models.onnx.quantizing import quantize, require_known_nodes
+from quantbench.models.onnx.results import Quantization, Variant, best_within_budget, mark_pareto_front
+from quantbench.models.onnx.settings import Setting, choose_settings
+from quantbench.models.onnx.sources import LABEL_KEY, SETTING_KEY, find_sources, vectors_by_model
+from quantbench.models.onnx.storage import publish, write_model
+from quantbench.models.onnx.timing import time_in_turns
+from quantbench.progress import announce
+from quantbench.saving import require_writable, staging_beside
+
+Place = str | os.PathLike[str]
+_GOALS = ("smallest", "fastest")
+
+
+def quantize_onnx(
+    source: Place | Sequence[Place],
+    out: Place,
+    presets: str | Sequence[str] = (),
+    *,
+    vectors: Place | None = None,
+    max_error: float | None = None,
+    max_argmax_changes: int | None = None,
+    search: bool = False,
+    pick: str | None = None,
+    bits: int | None = None,
+    block_size: int | None = None,
+    symmetric: bool | None = None,
+    accuracy_level: int | None = None,
+    embeddings: bool = False,
+    quantize_conv: bool = False,
+    exclude: str | Sequence[str] = (),
+    dimensions: Mapping[str, int] | None = None,
+    temperature: float | None = None,
+    logits: str | None = None,
+    threads: int = 1,
+) -> list[Quantization]:
+    """Write `out`/NAME.PRESET.onnx for a file, or each file of a folder, and return what each cost.
+
+    The arguments are the options of `quantbench quantize onnx`. A missed budget shows in a result's `passed`, and
+    bad input raises InputError. No output is replaced until every file has been quantized and run.
+    """
+    if pick is not None and (not search or pick.lower() not in _GOALS):
+        raise InputError(f"--pick {pick} means nothing here: use it with --search, as {' or '.join(_GOALS)}")
+    if not 1 <= threads <= (cores := os.cpu_count() or 1):
+        raise InputError(f"--threads cannot be {threads}: use 1 to {cores}")
+    require_positive("--temperature", temperature)
+    if search and max_error is None:
+        max_error = DEFAULT_MAX_ERROR
+    changes = {"block_size": block_size, "symmetric": symmetric, "accuracy_level": accuracy_level}
+    job = _Job(
+        settings=choose_settings(_listed(presets), search, quantize_conv, bits, embeddings, **changes),
+        exclude=_listed(exclude),
+        limits=checked_limits(max_error, argmax_changes=max_argmax_changes),
+        search=(pick or _GOALS[0]).lower() if search else None,
+        logits=logits,
+        threads=threads,
+    )
+
+    out, sources = Path(out), find_sources([Path(path) for path in _listed(source)])
+    require_writable(out)
+    sources.require_spared(out / f"{name}.{label}.onnx" for name in sources.models for label in job.settings)
+    require_known_nodes(list(sources.models.values()), job.exclude)
+    for skipped in sources.skipped:
+        announce(f"skipping {skipped.path.name}, which is quantized already")
+    files = vectors_by_model(None if vectors is None else Path(vectors), sources.models)
+    inputs = _read_inputs(sources.models, files, dimensions or {}, temperature)
+
+    with staging_beside(out / "NAME.PRESET.onnx") as staging:
+        results = [job.run(name, outline, inputs[name], staging) for name, outline in sources.models.items()]
+        for variant in (variant for result in results for variant in result.variants):
+            if variant.path and not variant.is_float:
+                variant.path = publish(variant.path, out)
+    return results
+
+
+def _listed(value: Place | Sequence[Place]) -> list[str]:
+    return [os.fspath(each) for each in ([value] if isinstance(value, str | os.PathLike) else value)]
+
+
+@dataclass(frozen=True)
+class _Inputs:
+    cases: list[Case]
+    file: Path | None  # None: generated
+    temperature: float | None
+
+
+def _read_inputs(
+    models: Mapping[str, Outline], files: Mapping[str, Path], dimensions: Mapping[str, int], temperature: float | None
+) -> dict[str, _Inputs]:
+    """For every model before any is quantized, so that a bad file is found at once."""
+    inputs, generated = {}, []
+    for name, outline in models.items():
+        announce(f"loading {outline.path.name}")
+        session = Session(outline.path)
+        if name in files:
+            cases, stored = read_vectors(files[name], session)
+        else:
+            cases, stored = generating.generate_cases(session, dimensions), None
+            generated += session.inputs
+        inputs[name] = _Inputs(cases, files.get(name), temperature or stored)
+    generating.require_known_dimensions(dimensions, generated)
+    return inputs
+
+
+@dataclass(frozen=True)
+class _Job:
+    settings: dict[str, Setting]
+    exclude: list[str]
+    limits: dict[str, float]
+    search: str | None
+    logits: str | None
+    threads: int
+
+    def run(self, name: str, source: Outline, inputs: _Inputs, staging: Path) -> Quantization:
+        sessions = [Session(source.path, self.threads)]
+        cases = expecting(sessions[0], inputs.cases)
+
+        def compared(results: list[Arrays]) -> comparing.Comparison:
+            return comparing.compare(cases, results, inputs.temperature, logits=self.logits)
+
+        itself = compared([case.outputs for case in cases])  # refuses a float model that gives NaN
+        if "argmax_changes" in self.limits and not itself.predictions:
+            raise InputError(f"{name} has no argmax for --max-argmax-changes to count: drop it, or pass --logits")
+        timed = sorted(cases, key=lambda case: sum(array.size for array in case.inputs.values()))[len(cases) // 2]
+        original = Variant("fp16" if source.is_half else "fp32", "", source.size_bytes, source.path, is_float=True)
+        original.accuracy = _figures(itself)
+        result = Quantization(
+            model=name,
+            variants=[original],
+            weighted_nodes=0,
+            cases=len(cases),
+            inputs=inputs.file.name if inputs.file else "generated",
+            timed_inputs=timed.inputs,
+            threads=self.threads,
+            limits=self.limits,
+            search=self.search,
+            notes=([] if inputs.file else [generating.NOTE]) + notes_on_kinds(itself, cases[0].outputs),
+        )
+        refusals = []
+        for number, (label, setting) in enumerate(self.settings.items(), 1):
+            announce(f"[{number}/{len(self.settings)}] quantizing {name} to {label}")
+            path = staging / f"{name}.{label}.onnx"
+            try:
+                quantized, result.weighted_nodes = self._write(source, label, setting, path)
+                session = Session(path, self.threads)
+                comparison = compared(run_cases(session, cases)[0])
+            except InputError as error:
+                if not self.search:
+                    raise
+                refusals.append(error)
+                result.notes.append(f"{label} was left out: {error}.")
+                continue
+            sessions.append(session)
+            size, failures = session.outline.size_bytes, comparing.breaches(comparison, self.limits)
+            result.variants.append(
+                Variant(label, str(setting), size, path, False, quantized, _figures(comparison), failures)
+            )
+        if len(sessions) == 1:
+            raise refusals[0]
+
+        for variant, samples in zip(result.variants, time_in_turns(sessions, timed.inputs), strict=True):
+            variant.samples = samples
+        if self.search:
+            _keep_best(result, self.search)
+        return result
+
+    def _write(self, source: Outline, label: str, setting: Setting, path: Path) -> tuple[int, int]:
+        model, quantized, weighted = quantize(source, setting, self.exclude, path.parent)
+        helper.set_model_props(model, source.metadata | {LABEL_KEY: label, SETTING_KEY: str(setting)})
+        write_model(model, path, external=bool(source.locations))
+        return quantized, weighted
+
+
+def _figures(comparison: comparing.Comparison) -> dict[str, float]:
+    """A threshold belongs to `check`."""
+    return {name: value for name, value in comparison.accuracy.items() if name != "threshold_crossings"}
+
+
+def _keep_best(result: Quantization, goal: str) -> None:
+    mark_pareto_front(result.variants)
+    best = best_within_budget(result.variants, goal)
+    result.picked = best.label if best else None
+    for variant in result.variants[1:]:
+        variant.path = variant.path if variant is best else None
