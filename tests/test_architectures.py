@@ -6,7 +6,10 @@ import pytest
 import torch
 
 from quantbench import InputError
+from quantbench.architectures.config import Config
 from quantbench.architectures.decoder import built_in_models
+from quantbench.architectures.kv import kv_layout
+from quantbench.architectures.parameters import count_parameters
 from quantbench.architectures.shapes import Routing
 from quantbench.cases.matrix import default_world
 from quantbench.cases.model import open_model
@@ -94,7 +97,7 @@ def test_built_in_configs_are_the_real_models(name, parameters):
     fields = json.loads(built_in_models()[name].read_text())
     with torch.device("meta"):
         built, linear_weights = build_in_transformers(fields.get("text_config", fields))
-    assert built.num_parameters() == parameters
+    assert built.num_parameters() == parameters == count_parameters(Config(fields, name)).total
     assert weights_in(open_model(name)) == linear_weights
     assert default_world(open_model(name)) == 2
 
@@ -109,6 +112,83 @@ def test_every_family_is_found_whole_in_what_transformers_saves(tmp_path, model_
     for site in model.sites:
         layer, _ = model.load(site, "int8", rank=1, world=2)
         assert (layer.in_features, layer.out_features) == shard_shapes(model, 2)[site.name][:2]
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize(
+    "change",
+    [
+        {},
+        {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
+        {"num_attention_heads": 32, "head_dim": None, "num_key_value_heads": None},  # None: left out
+    ],
+    ids=["plain", "tied_and_biased", "defaults"],
+)
+def test_parameters_are_counted_as_transformers_builds_them(model_type, change):
+    fields = FAMILIES[model_type] | change | {"model_type": model_type}
+    fields = {name: value for name, value in fields.items() if change.get(name, True)}
+    if model_type == "deepseek_v3":
+        fields["num_key_value_heads"] = fields["num_attention_heads"]
+    with torch.device("meta"):
+        built, _ = build_in_transformers(fields)
+    assert count_parameters(Config(fields, model_type)).total == built.num_parameters()
+
+
+@pytest.mark.parametrize(
+    ("fields", "parameters"),
+    [
+        (
+            {"model_type": "gpt_oss", "hidden_size": 2880, "intermediate_size": 2880, "num_hidden_layers": 24}
+            | {"num_attention_heads": 64, "num_local_experts": 32, "experts_per_token": 4, "vocab_size": 201088},
+            20_914_757_184,
+        ),
+        (
+            {"model_type": "deepseek_v2", "hidden_size": 2048, "intermediate_size": 10944, "num_hidden_layers": 27}
+            | {"moe_intermediate_size": 1408, "first_k_dense_replace": 1, "n_routed_experts": 64, "n_shared_experts": 2}
+            | {"num_experts_per_tok": 6, "num_attention_heads": 16, "kv_lora_rank": 512, "qk_nope_head_dim": 128}
+            | {"qk_rope_head_dim": 64, "v_head_dim": 128, "vocab_size": 102400},
+            15_706_484_224,
+        ),
+    ],
+    ids=["gpt-oss-20b", "DeepSeek-V2-Lite"],
+)
+def test_other_published_totals(fields, parameters):
+    assert count_parameters(Config(fields, "config")).total == parameters
+
+
+@pytest.mark.parametrize(
+    ("model_type", "window"),
+    [
+        *((family, {}) for family in ("llama", "mistral", "gemma2", "gemma3_text", "gpt_oss", "mixtral")),
+        *((family, {"sliding_window": 16}) for family in ("mistral", "mixtral", "phi3", "qwen2", "qwen3_moe")),
+        ("mistral", {"sliding_window": None}),
+        ("gemma3_text", {"sliding_window": 16, "sliding_window_pattern": 3}),
+        ("gpt_oss", {"layer_types": ["sliding_attention"] * 2 + ["full_attention"] * 11}),
+        *(
+            (family, {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 5})
+            for family in ("qwen2", "qwen3", "qwen2_moe", "qwen3_moe", "smollm3")
+        ),
+    ],
+)
+def test_windows_are_where_the_cache_of_transformers_has_them(model_type, window):
+    import transformers
+
+    fields = FAMILIES[model_type] | window | {"model_type": model_type, "num_hidden_layers": 13, "pad_token_id": 0}
+    cache = transformers.DynamicCache(config=transformers.AutoConfig.for_model(**fields))
+    windows = [layer.sliding_window for layer in cache.layers if layer.is_sliding]
+    layout = kv_layout(Config(fields, model_type))
+    assert [layout.window] * layout.sliding_layers == windows
+    assert layout.full_layers == 13 - len(windows)
+
+
+def test_a_hybrid_keeps_what_transformers_keeps():
+    built, _ = build_in_transformers(TINY_HYBRID)
+    *linear, full = built(torch.zeros(1, 5, dtype=torch.long), use_cache=True).past_key_values.layers
+    layout = kv_layout(Config(TINY_HYBRID | {"mamba_ssm_dtype": "float32"}, "config"))
+    assert layout.request_elements(5) == full.keys.numel() + full.values.numel()
+    # transformers keeps all four inputs of the convolution, and the engines the three before the current one.
+    states = (layer.conv_states[0].numel() * 3 // 4 * 2 + layer.recurrent_states[0].numel() * 4 for layer in linear)
+    assert layout.state_bytes == sum(states)
 
 
 def test_nine_heads_default_to_one_rank(tmp_path):

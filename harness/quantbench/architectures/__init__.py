@@ -1,1 +1,1 @@
-"""config.json -> shape classes and their counts per decode step. Imports no torch."""
+"""config.json -> shape classes, their counts per decode step, parameters and the KV layout. Imports no torch."""

@@ -1,5 +1,7 @@
 """A whole decoder's shape classes, put together from its config, and the built-in models."""
 
+import os
+import re
 from pathlib import Path
 
 from quantbench.architectures import gdn, gqa, mla, mlp
@@ -22,12 +24,25 @@ def built_in_models() -> dict[str, Path]:
     return {path.stem: path for path in sorted(MODEL_CONFIGS.glob("*.json"))}
 
 
-def shape_classes(config: Config) -> list[ShapeClass]:
+def model_name(path: Path) -> str:
+    """A model's own name, never the place where it is kept."""
+    path = Path(os.path.abspath(path))  # noqa: PTH100 - resolve() would follow the hub cache's links to a hash
+    if path.is_file():
+        path = path.parent if path.name.lower().startswith(("config.", "model.", "model-")) else path.with_suffix("")
+    name = path.parents[1].name.rpartition("--")[2] if path.parent.name == "snapshots" else path.name
+    return re.sub(r"[^A-Za-z0-9_.+-]+", "_", name) or "model"
+
+
+def require_known_family(config: Config) -> None:
     if config.model_type and config.model_type not in MODEL_TYPES:
         raise config.error(
             f"unknown model_type {config.model_type!r}: if its layers are built like one of "
             f"{', '.join(MODEL_TYPES)}, use a copy of the config with that type"
         )
+
+
+def shape_classes(config: Config) -> list[ShapeClass]:
+    require_known_family(config)
     linear = gdn.linear_attention_layers(config)
     full = [layer for layer in config.layers if layer not in linear]
     classes = gdn.shape_classes(config, linear) if linear else []

@@ -7,7 +7,8 @@ from quantbench.architectures.shapes import Projections, ShapeClass, single
 from quantbench.formats.splits import Section
 
 
-def shape_classes(config: Config, layers: Sequence[int], gated: bool) -> list[ShapeClass]:
+def head_sizes(config: Config) -> tuple[int, int, int]:
+    """(query heads, KV heads, the width of one head)"""
     heads = config.size("num_attention_heads")
     kv_heads = config.size("num_key_value_heads", default=heads)
     if heads % kv_heads:
@@ -15,8 +16,11 @@ def shape_classes(config: Config, layers: Sequence[int], gated: bool) -> list[Sh
     head_dim = config.size("head_dim", default=0)
     if not head_dim and config.hidden % heads:
         raise config.error(f"hidden_size {config.hidden} is no multiple of {heads} heads: add head_dim")
-    head_dim = head_dim or config.hidden // heads
+    return heads, kv_heads, head_dim or config.hidden // heads
 
+
+def shape_classes(config: Config, layers: Sequence[int], gated: bool) -> list[ShapeClass]:
+    heads, kv_heads, head_dim = head_sizes(config)
     # An output gate is stored inside q_proj, head by head, so a cut between heads is still right.
     query = Section(heads * head_dim * (2 if gated else 1), heads)
     key = value = Section(kv_heads * head_dim, kv_heads, replicate=True)

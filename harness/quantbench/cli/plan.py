@@ -1,0 +1,43 @@
+"""`quantbench plan`: what each format leaves for the KV cache."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+
+def plan(
+    config: Annotated[str | None, Option(help="A config.json, a checkpoint folder or a built-in name.")] = None,
+    params: Annotated[str | None, Option(help="Parameters, such as 8B or 8.03e9. Overrides --config's count.")] = None,
+    layers: Annotated[int | None, Option(help="Attention layers, without --config.")] = None,
+    kv_heads: Annotated[int | None, Option(help="KV heads, without --config.")] = None,
+    head_dim: Annotated[int | None, Option(help="The width of one head, without --config.")] = None,
+    vram: Annotated[float, Option(help="GiB a card.")] = 24,
+    util: Annotated[float, Option(help="The share of a card that the engine may use.")] = 0.92,
+    tp: Annotated[int, Option(help="Cards, in tensor parallel.")] = 1,
+    overhead_gib: Annotated[float, Option(help="GiB a card for activations, graphs and the runtime.")] = 0,
+    context_len: Annotated[int, Option(help="Tokens in one request.")] = 8192,
+    weights: Annotated[list[str] | None, Option(help="Weight formats, such as bf16,int8,int4:g32,q8_0.")] = None,
+    kv: Annotated[list[str] | None, Option(help="KV formats: bf16, fp16, fp8, nvfp4, q8_0, q4_0.")] = None,
+    engine_log: Annotated[Path | None, Option(help="A vLLM, SGLang or llama.cpp log to compare with.")] = None,
+    save: Annotated[Path | None, Option(help="Write the JSON to this file, for `quantbench report`.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON only.")] = False,
+) -> None:
+    """Work out how many tokens of KV cache fit beside the weights, in each format. Arithmetic; needs no GPU."""
+    from quantbench.report.plan_table import plan_table
+    from quantbench.saving import require_writable_file, write_atomically
+    from quantbench.serving.engine_log import read_engine_log
+    from quantbench.serving.footprint import describe_model
+    from quantbench.serving.limits import listed
+    from quantbench.serving.plan import Deployment, make_plan
+
+    deployment = Deployment(vram, util, tp, overhead_gib, context_len)
+    model = describe_model(config, params, layers, kv_heads, head_dim, tp)
+    logged = read_engine_log(engine_log) if engine_log else None
+    result = make_plan(model, deployment, listed("--weights", weights or []), listed("--kv", kv or []), logged)
+    if save:
+        require_writable_file(save)
+        write_atomically(save, json.dumps(result, indent=2) + "\n")
+    typer.echo(json.dumps(result, indent=2) if as_json else "\n".join(plan_table(result)))

@@ -1,0 +1,71 @@
+"""A capacity plan, for the terminal."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from quantbench.report.text import counted, figure, table, wrapped
+from quantbench.serving.plan import GIB, Plan
+
+_HEADERS = ("<weights", "<KV", "weights GiB", "KV budget GiB", "KV bytes/token", "tokens", "vs bf16", "concurrency")
+
+
+def plan_table(plan: Plan) -> list[str]:
+    usable = plan["vram_gib"] * plan["util"] - plan["overhead_gib"]
+    heading = [
+        "Capacity by arithmetic, not measured. Every figure is for one card.",
+        f"{plan['model']}: {plan['params']:,} parameters, from {plan['params_from']}; {_layout(plan['kv_layout'])}",
+        f"{counted(plan['tp'], 'card')} of {plan['vram_gib']:g} GiB x {plan['util']:g} - {plan['overhead_gib']:g} GiB "
+        f"of overhead = {usable:.2f} GiB; concurrency is requests of {plan['context_len']:,} tokens",
+    ]
+    logged = plan["engine_log"]
+    # llama.cpp allocates the tokens that it is told to, not those that fit.
+    logged_tokens = logged["tokens"] if logged and logged["engine"] != "llamacpp" else None
+    headers = [*_HEADERS, *["vs log"] * bool(logged_tokens), "<"]
+    notes = [*(_log_notes(logged, plan) if logged else []), *plan["notes"]]
+    return [
+        *(line for sentence in heading for line in wrapped(sentence)),
+        "",
+        *table(headers, (_cells(row, logged_tokens) for row in plan["rows"])),
+        "",
+        *(line for note in notes for line in wrapped(f"- {note}")),
+        *wrapped(f"- not modelled: {'; '.join(plan['not_modelled'])}"),
+    ]
+
+
+def _layout(kv: Mapping[str, Any]) -> str:
+    kinds = [f"{kv['full_layers']} full-attention layers"] * bool(kv["full_layers"])
+    kinds += [f"{kv['sliding_layers']} layers with a window of {kv['window']:,}"] * bool(kv["sliding_layers"])
+    state = f"; {kv['state_layers']} GDN layers with {_size(kv['state_bytes'])} of state a request"
+    return f"{' and '.join(kinds) or 'no attention layers'}, {kv['heads']}{state * bool(kv['state_layers'])}"
+
+
+def _cells(row: Mapping[str, Any], logged_tokens: int | None) -> list[str]:
+    short = _size(row["short_by_gib"] * GIB)
+    verdict = f"one request does not fit: {short} short" if row["kv_budget_gib"] else f"does not fit: {short} short"
+    return [
+        row["weights"],
+        row["kv"],
+        f"{row['weights_gib']:.2f}",
+        f"{row['kv_budget_gib']:.2f}",
+        f"{row['kv_bytes_per_token']:,.0f}",
+        f"{row['tokens']:,}",
+        f"{row['ratio_to_bf16']:.2f}x" if row["ratio_to_bf16"] else "-",
+        f"{row['concurrency'] * 100 // 1 / 100:,.2f}",  # rounded down, so that 0.999 does not read as one request
+        *([f"{row['tokens'] / logged_tokens:.2f}x"] if logged_tokens else []),
+        "" if row["fits"] else verdict,
+    ]
+
+
+def _log_notes(logged: Mapping[str, Any], plan: Plan) -> list[str]:
+    size = f" in {_size(logged['kv_bytes'])}" if logged["kv_bytes"] else ""
+    planned = ", ".join(f"{_size(size)} in {kv}" for kv, size in logged["planned_kv_bytes"].items())
+    kind = f" of {logged['kv']}" if logged["kv"] else ""
+    notes = [f"the {logged['engine']} log has {logged['tokens']:,} tokens{size}{kind}; this arithmetic gives {planned}"]
+    depends_on_length = plan["kv_layout"]["sliding_layers"] or plan["kv_layout"]["state_layers"]
+    if depends_on_length and logged["context_len"] not in (None, plan["context_len"]):
+        notes.append(f"the log is for another length: use --context-len {logged['context_len']} to compare tokens")
+    return notes
+
+
+def _size(size: float) -> str:
+    return f"{figure(size / GIB)} GiB" if size >= GIB else f"{size / 2**20:.2f} MiB"

@@ -1,0 +1,125 @@
+"""Loading a server with a fixed number of clients, each of which sends its next request when its last has ended."""
+
+import asyncio
+import re
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import httpx
+from tqdm import tqdm
+
+from quantbench.errors import InputError
+from quantbench.gate.records import make_record
+from quantbench.gate.runs import Record
+from quantbench.serving.discovery import Server
+from quantbench.serving.metrics import end_to_end, summarize
+from quantbench.serving.stream import Failure, Reply, complete
+from quantbench.serving.workload import Workload
+
+_BUSY_SHARE = 0.8  # of one core, above which chunks wait to be read
+_NOTICEABLE = 0.05  # of a prompt; a few tokens match by chance, or are a BOS
+
+
+def measure_latency(server: Server, workload: Workload, concurrency: int, label: str | None = None) -> Record:
+    """The samples are the end-to-end times. Raises InputError if no request succeeds."""
+    if workload.vocab_size is None and type(vocabulary := server.settings.get("n_vocab")) is int and vocabulary > 1:
+        workload = replace(workload, vocab_size=vocabulary)
+    try:
+        _, cold_failures, _ = _send_all(server, workload, concurrency, workload.warmup, "warming up")
+        replies, failures, busy = _send_all(server, workload, concurrency, workload.iters, "measuring")
+    except Failure as failure:
+        if server.engine == "openai" and failure.status in (400, 422) and not workload.as_text:
+            return measure_latency(server, replace(workload, as_text=True), concurrency, label)
+        raise InputError(f"no request succeeded at concurrency {concurrency}: {failure}") from None
+
+    label = server.endpoint.clean(label or server.model)
+    info: dict[str, Any] = {
+        "kind": "serving",
+        "label": label,
+        "engine": server.engine,
+        "model": server.model,
+        "concurrency": concurrency,
+        "input_len": workload.input_len,
+        "output_len": workload.output_len,
+        "workload": workload.describe(concurrency),
+        "metrics": summarize(replies),
+        "completed": len(replies),
+        "failed": len(failures),
+        "short": sum((reply.output_tokens or workload.output_len) < workload.output_len for reply in replies),
+        "cached": sum((reply.cached_tokens or 0) > max(1, _NOTICEABLE * workload.input_len) for reply in replies),
+        "errors": [line.replace(server.endpoint.address, "the server") for line in _by_cause(failures)],
+        "server": {"version": server.version, "port": server.endpoint.port, "settings": server.settings},
+        "client_cpu_share": busy,
+    }
+    info["warnings"] = server.warnings + _warnings(info, workload, len(cold_failures))
+    return make_record(f"serving[{label}-c{concurrency}]", [end_to_end(reply) for reply in replies], info)
+
+
+def _send_all(
+    server: Server, workload: Workload, concurrency: int, rounds: int, doing: str
+) -> tuple[list[Reply], list[Failure], float]:
+    """The replies, the failures, and the share of the time that this thread was computing."""
+    if not rounds:
+        return [], [], 0.0
+    bodies = workload.bodies(rounds * concurrency, server.engine, server.model_id)
+    replies: list[Reply] = []
+    failures: list[Failure] = []
+
+    async def one_client(client: httpx.AsyncClient, own: Sequence[bytes], advance: Callable[[], object]) -> None:
+        async with client:
+            for body in own:
+                try:
+                    replies.append(await complete(client, server.endpoint, body, workload.timeout))
+                except Failure as failure:
+                    failures.append(failure)
+                    if failure.is_stall and not replies:
+                        return  # a server that hangs costs one timeout, not one for each request
+                advance()
+
+    async def all_clients(advance: Callable[[], object]) -> float:
+        # A pool for each, since httpx searches the whole of a pool for every request.
+        clients = [server.endpoint.client() for _ in range(concurrency)]
+        wall, cpu = time.perf_counter(), time.thread_time()
+        await asyncio.gather(*(one_client(c, bodies[i::concurrency], advance) for i, c in enumerate(clients)))
+        return (time.thread_time() - cpu) / (time.perf_counter() - wall)
+
+    pace = 0.2 if sys.stderr.isatty() else 20
+    title = f"{doing} at concurrency {concurrency}"
+    with tqdm(total=len(bodies), desc=title, unit="request", delay=pace, mininterval=pace) as progress:
+        busy = asyncio.run(all_clients(progress.update))
+    if not replies:
+        raise failures[0]
+    return replies, failures, busy
+
+
+def _by_cause(failures: Sequence[Failure]) -> list[str]:
+    """The commonest causes. Messages that differ only in a count or an id are one cause."""
+    causes = [(failure.status, re.sub(r"\w*\d\w*", "", str(failure))) for failure in failures]
+    return [f"{count} failed: {failures[causes.index(cause)]}" for cause, count in Counter(causes).most_common(5)]
+
+
+def _warnings(info: dict[str, Any], workload: Workload, cold_failures: int) -> list[str]:
+    metrics, of_all = info["metrics"], f"of {info['completed']} replies"
+    prompt, output = metrics["input_tokens_mean"], metrics["output_tokens_mean"]
+    warnings = []
+    if cold_failures:
+        warnings.append(f"{cold_failures} of the warm-up requests failed")
+    if workload.as_text:
+        warnings.append("the server refused token ids, so the prompts are random words")
+    if prompt is not None and abs(prompt - workload.input_len) > max(2, _NOTICEABLE * workload.input_len):
+        warnings.append(f"the server counted {prompt:.0f} tokens in a prompt, not {workload.input_len}")
+    if output is None:
+        warnings.append("the server did not count its tokens, and chunks are not tokens: no TPOT or tokens a second")
+    if info["short"]:
+        cause = "a standard server stops at end of text" if info["engine"] == "openai" else "check its context length"
+        mean = f" (the mean is {output:.1f})" if output else ""
+        warnings.append(f"{info['short']} {of_all} were short of {workload.output_len} tokens{mean}: {cause}")
+    if info["cached"]:
+        warnings.append(f"{info['cached']} {of_all} had a cached prompt, so TTFT is too low: turn prefix caching off")
+    if info["client_cpu_share"] > _BUSY_SHARE and metrics["duration_s"] > 1:
+        warnings.append(f"this client was {info['client_cpu_share']:.0%} busy, so the times include its own delay")
+    return warnings

@@ -1,0 +1,31 @@
+"""Calling plan, latency and report in this process."""
+
+import json
+
+from typer.testing import CliRunner
+
+from quantbench.cli import app
+
+
+def invoke(*arguments, **variables):
+    return CliRunner().invoke(app, list(map(str, arguments)), env={"OPENAI_API_KEY": None} | variables)
+
+
+def printed(*arguments, code=0):
+    """Stdout, with wrapped lines joined."""
+    result = invoke(*arguments)
+    assert result.exit_code == code, (result.output, result.exception)
+    return result.stdout.replace("\n  ", " ")
+
+
+def parsed(*arguments, code=0):
+    return json.loads(printed(*arguments, "--json", code=code))
+
+
+def refusal(*arguments, **variables):
+    result = invoke(*arguments, **variables)
+    assert result.exit_code == 2, (result.output, result.exception)
+    assert not result.stdout
+    (line,) = result.stderr.splitlines()
+    assert line.startswith("ERROR: ")
+    return line
