@@ -9,7 +9,6 @@ import pytest
 
 from quantbench.errors import InputError
 from quantbench.gate.runs import Record
-from quantbench.measure.timers import yardstick_seconds
 from quantbench.models.onnx.results import Quantization, Variant
 from quantbench.models.onnx.settings import PRESETS
 from quantbench.plugin.opt_in import is_named
@@ -35,7 +34,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.stash[_RESULTS], config.stash[_SOURCES] = {}, {_EXAMPLE: None}
+    config.stash[_RESULTS] = {}
+    config.stash[_SOURCES] = dict.fromkeys([_EXAMPLE])
     if any(config.getoption(name) not in (None, []) for name in ("--onnx", "--onnx-vectors", "--onnx-max-error")):
         with as_usage_error():
             config.stash[_SOURCES] = _given_sources(config) or config.stash[_SOURCES]
@@ -84,10 +84,8 @@ class OnnxModel:
         from quantbench.models.onnx.timing import time_in_turns
 
         assert self.variant.path
-        session, before = Session(self.variant.path, self.result.threads), yardstick_seconds()
-        record = self.result.record(self.variant, time_in_turns([session], self.result.timed_inputs)[0])
-        record["extra_info"]["yardstick_seconds"] = (before + yardstick_seconds()) / 2
-        return record
+        session = Session(self.variant.path, self.result.threads)
+        return self.result.record(self.variant, time_in_turns([session], self.result.timed_inputs)[0])
 
 
 @pytest.fixture(scope="session")

@@ -54,7 +54,8 @@ def check_onnx(
 
 
 def _check_elsewhere(python: Path, model: Path, options: dict[str, Any]) -> CheckResult:
-    if not (program := shutil.which(python / "bin" / "python" if python.is_dir() else python)):
+    named = python / "bin" / "python" if python.is_dir() else python
+    if not (program := shutil.which(named.absolute() if named.is_file() else named)):
         raise InputError(
             f"--python {python} is no program: name an interpreter, or the folder of a virtual environment"
         )

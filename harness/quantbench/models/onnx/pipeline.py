@@ -56,8 +56,8 @@ def quantize_onnx(
     """
     if pick is not None and (not search or pick.lower() not in _GOALS):
         raise InputError(f"--pick {pick} means nothing here: use it with --search, as {' or '.join(_GOALS)}")
-    if not 1 <= threads <= (cores := os.cpu_count() or 1):
-        raise InputError(f"--threads cannot be {threads}: use 1 to {cores}")
+    if not 1 <= threads <= (os.cpu_count() or 1):
+        raise InputError(f"--threads cannot be {threads}: use 1 to {os.cpu_count() or 1}")
     require_positive("--temperature", temperature)
     if search and max_error is None:
         max_error = DEFAULT_MAX_ERROR

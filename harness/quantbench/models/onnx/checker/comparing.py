@@ -70,7 +70,8 @@ def compare(
         ]
         if not own:
             raise InputError(f"case {case.name} has only empty outputs, so nothing was compared: remove it")
-        if not all(math.isfinite(value) for score in own for value in score.values()):
+        has_nan = any(np.isnan(output).any() for output in result.values())  # even where nothing is expected
+        if has_nan or not all(math.isfinite(value) for score in own for value in score.values()):
             comparison.broken.append(case.name)
             continue
         scores.append(merged := _merged(own))
@@ -104,15 +105,13 @@ def _expectations(case: Case, main: str) -> dict[str, tuple[np.ndarray, bool]]:
     if case.unnamed is not None:
         expected[main] = case.unnamed, _is_distribution(case.unnamed)
     if case.probabilities is not None:
-        if not _is_distribution(case.probabilities):
-            raise InputError(
-                f'the probabilities of case {case.name} do not sum to 1: put other values in "outputs"'
-            )
+        if np.isfinite(case.probabilities).all() and not _is_distribution(case.probabilities):
+            raise InputError(f'the probabilities of case {case.name} do not sum to 1: put other values in "outputs"')
         expected[main] = case.probabilities, True
     if not expected:
         raise InputError(f'case {case.name} expects nothing: add "probabilities" or "outputs", or pass --reference')
-    for name, (array, _) in expected.items():
-        if (np.isnan(array) | np.isposinf(array)).any():
+    for name, (array, is_final) in expected.items():
+        if not (np.isfinite(array) | (np.isneginf(array) & (not is_final))).all():  # a logit may be masked
             raise InputError(f"NaN or infinity is expected of {name} in case {case.name}: use other --vectors")
     return expected
 

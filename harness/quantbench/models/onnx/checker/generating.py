@@ -83,6 +83,7 @@ def _values(wanted: Input, shape: list[int], rows: int | None, length: int, rand
     name, kind = wanted.name.lower(), wanted.dtype.kind
     if kind not in "fiub":
         raise InputError(f"text cannot be generated for the input {wanted.name}: pass --vectors")
+    values: np.ndarray
     if "mask" in name:
         values = np.ones(shape)
     elif kind == "f":

@@ -40,7 +40,7 @@ def read_vectors(path: Path, session: Session) -> tuple[list[Case], float | None
     """The cases, and the temperature if the file states one."""
     content = _parse(path)
     header = content if isinstance(content, dict) else {}
-    if (version := header.get(VERSION_FIELD, FORMAT_VERSION)) != FORMAT_VERSION:
+    if (version := str(header.get(VERSION_FIELD, FORMAT_VERSION))) != str(FORMAT_VERSION):
         raise InputError(f"{path} has format {version}, and this release reads {FORMAT_VERSION}: upgrade")
     listed = next((value for value in (content, *header.values()) if _is_list_of_cases(value)), None)
     if not content or header.get("cases") == []:
@@ -76,7 +76,8 @@ def _parse(path: Path) -> Any:
         if path.stat().st_size > MAX_JSON_BYTES:
             raise InputError(f"{path} is over the {MAX_JSON_BYTES >> 20} MiB limit for JSON: use .npz")
         if path.suffix.lower() in (".jsonl", ".ndjson"):
-            return [json.loads(line) for line in path.read_text("utf-8-sig").split("\n") if line.strip()]
+            lines = enumerate(path.read_text("utf-8-sig").split("\n"), 1)
+            return [_parse_line(path, number, line) for number, line in lines if line.strip()]
         return json.loads(path.read_bytes())
     except InputError:
         raise
@@ -86,6 +87,13 @@ def _parse(path: Path) -> Any:
         if "pickle" in str(error):
             raise InputError(f"{path} holds pickled objects, which are never loaded: save plain arrays") from None
         raise InputError(f"{path} is not valid ({error}): vectors are .json, .jsonl (a case a line) or .npz") from None
+
+
+def _parse_line(path: Path, number: int, line: str) -> Any:
+    try:
+        return json.loads(line)
+    except json.JSONDecodeError as error:
+        raise InputError(f"line {number} of {path} is not JSON ({error.msg}): write a whole case a line") from None
 
 
 def _parse_npz(path: Path) -> dict[str, Any]:
