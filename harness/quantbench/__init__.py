@@ -8,11 +8,34 @@ from quantbench.errors import InputError, Unsupported
 if TYPE_CHECKING:
     from quantbench.checkpoints.checkpoint import open_checkpoint
     from quantbench.kernels.registry import kernel
+    from quantbench.models.language.int8 import quantize_torch
+    from quantbench.models.language.int8_files import load_quantized_torch
+    from quantbench.models.language.nvfp4 import quantize_nvfp4
+    from quantbench.models.onnx.check import check_onnx
+    from quantbench.models.onnx.pipeline import quantize_onnx
 
-__all__ = ["InputError", "Unsupported", "kernel", "open_checkpoint"]
+__all__ = [
+    "InputError",
+    "Unsupported",
+    "check_onnx",
+    "kernel",
+    "load_quantized_torch",
+    "open_checkpoint",
+    "quantize_nvfp4",
+    "quantize_onnx",
+    "quantize_torch",
+]
 
 # Resolved on first use, so that sizes and shapes can be read without importing torch.
-_HOMES = {"open_checkpoint": "quantbench.checkpoints.checkpoint", "kernel": "quantbench.kernels.registry"}
+_HOMES = {
+    "open_checkpoint": "quantbench.checkpoints.checkpoint",
+    "kernel": "quantbench.kernels.registry",
+    "quantize_torch": "quantbench.models.language.int8",
+    "load_quantized_torch": "quantbench.models.language.int8_files",
+    "quantize_nvfp4": "quantbench.models.language.nvfp4",
+    "quantize_onnx": "quantbench.models.onnx.pipeline",
+    "check_onnx": "quantbench.models.onnx.check",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,82 @@
+"""Timing whole models on one request, in turns, so that a change in the machine's speed falls on all alike."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from quantbench.models.language.study import Study
+from quantbench.progress import tracked
+
+PROMPT_TOKENS = 128
+DECODE_STEPS = 16
+_ROUNDS = 5
+_LEAST_SECONDS = 0.02  # a small module is called again and again, to fill one sample
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: list[float]  # one request each
+    prefill_seconds: list[float]  # these two are empty unless it generates
+    step_seconds: list[float]
+
+
+def describe_request(study: Study) -> str:
+    if study.tokenizer is not None:
+        return f"a prompt of {_prompt(study).shape[1]} tokens and {_steps(study)} decode steps, batch 1"
+    shapes = (list(leaf.shape) for leaf in tree_leaves(study.evaluation[0]) if torch.is_tensor(leaf))
+    return f"one call on {', '.join(map(str, shapes))}"
+
+
+@torch.no_grad()
+def time_in_turns(study: Study, models: Sequence[nn.Module]) -> list[Timing]:
+    timings = [Timing([], [], []) for _ in models]
+    request = _call if study.tokenizer is None else _generate
+    for model in models:
+        request(study, model, Timing([], [], []))
+    for _ in tracked(range(_ROUNDS), "timing"):
+        for model, timing in zip(models, timings, strict=True):
+            request(study, model, timing)
+    return timings
+
+
+def _call(study: Study, model: nn.Module, timing: Timing) -> None:
+    start, calls, elapsed = time.perf_counter(), 0, 0.0
+    while elapsed < _LEAST_SECONDS:
+        elapsed = _when_ready(study.metric.run(model, study.evaluation[0])) - start
+        calls += 1
+    timing.seconds.append(elapsed / calls)
+
+
+def _generate(study: Study, model: Any, timing: Timing) -> None:
+    """Every model is fed the same tokens, whichever it would have chosen."""
+    prompt, steps = _prompt(study), _steps(study)
+    following = study.evaluation[0][:1, prompt.shape[1] :][:, :steps]
+    start = time.perf_counter()
+    output = model(input_ids=prompt, use_cache=True, logits_to_keep=1)
+    prefilled = _when_ready(output.logits)
+    for token in following.split(1, dim=1):
+        cache = {name: output[name] for name in ("past_key_values", "cache_params") if name in output}
+        output = model(input_ids=token, use_cache=True, **cache)
+    end = _when_ready(output.logits)
+    timing.seconds.append(end - start)
+    timing.prefill_seconds.append(prefilled - start)
+    timing.step_seconds.append((end - prefilled) / steps)
+
+
+def _steps(study: Study) -> int:
+    return min(DECODE_STEPS, study.evaluation[0].shape[1] // 2)
+
+
+def _prompt(study: Study) -> Tensor:
+    return study.evaluation[0][:1, : -_steps(study)][:, :PROMPT_TOKENS]
+
+
+def _when_ready(output: Tensor) -> float:
+    if output.is_cuda:
+        torch.cuda.synchronize(output.device)
+    return time.perf_counter()

@@ -1,0 +1,135 @@
+"""How a quantized model's outputs are judged against the float model's."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from quantbench.errors import InputError
+
+Batch = Any
+_NOT_FINITE = "the float model's output holds NaN or infinity: check its weights and inputs"
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    of_float: dict[str, float]
+    of_quantized: dict[str, float]
+    samples: int
+    loss: float  # what the budget limits, as a fraction
+    loss_error: float | None = None  # its standard error
+
+
+class Metric(Protocol):
+    name: str
+
+    def run(self, model: nn.Module, batch: Batch) -> Tensor: ...
+
+    def probe(self, output: Tensor, generator: torch.Generator) -> Tensor:
+        """A random scalar. The square of its change, averaged, is the damage that a change of the output does."""
+
+    def summary(self, output: Tensor, batch: Batch) -> Tensor:
+        """The flat part of an output that `cautious_loss` needs."""
+
+    def cautious_loss(self, expected: Tensor, found: Tensor) -> float:
+        """A loss that other inputs of the same kind are unlikely to exceed."""
+
+    def accuracy(self, outputs: Iterable[tuple[Batch, Tensor, Tensor]]) -> Accuracy:
+        """From each batch with the float model's output and the quantized model's."""
+
+
+class Perplexity:
+    """A batch is token ids [B, T]. An output is logits [B * (T - 1), V], each row predicting the next token."""
+
+    name = "perplexity"
+
+    def run(self, model: nn.Module, batch: Tensor) -> Tensor:
+        return model(input_ids=batch[:, :-1], use_cache=False).logits.flatten(0, 1).float()
+
+    def probe(self, output: Tensor, generator: torch.Generator) -> Tensor:
+        # With labels drawn from the model itself, squared gradients are the curvature of the KL divergence.
+        drawn = torch.rand(len(output), 1, generator=generator).to(output.device)
+        labels = torch.searchsorted(output.detach().softmax(1).cumsum(1), drawn).clamp(max=output.shape[1] - 1)
+        return nn.functional.cross_entropy(output, labels[:, 0], reduction="sum") / math.sqrt(2 * len(output))
+
+    def summary(self, output: Tensor, batch: Tensor) -> Tensor:
+        return nn.functional.cross_entropy(output, batch[:, 1:].flatten(), reduction="none").double()
+
+    def cautious_loss(self, expected: Tensor, found: Tensor) -> float:
+        change = found - expected
+        return _or_infinity((change.mean() + 2 * _standard_error(change)).expm1())
+
+    def accuracy(self, outputs: Iterable[tuple[Tensor, Tensor, Tensor]]) -> Accuracy:
+        by_token = []
+        for batch, expected, found in outputs:
+            p, q = expected.log_softmax(1), found.log_softmax(1)
+            divergence = torch.where(p.isinf(), 0, p.exp() * (p - q)).sum(1)
+            agrees = expected.argmax(1) == found.argmax(1)
+            by_token.append(
+                torch.stack([self.summary(expected, batch), self.summary(found, batch), divergence, agrees])
+            )
+        before, after, divergence, agrees = torch.cat(by_token, dim=1)
+        if not before.isfinite().all():
+            raise InputError(_NOT_FINITE)
+        ratio = (after - before).mean().exp()
+        return Accuracy(
+            {"perplexity": float(before.mean().exp()), "kl": 0.0, "top1_agreement": 1.0},
+            {
+                "perplexity": _or_infinity(after.mean().exp()),
+                "kl": _or_infinity(divergence.mean().clamp(min=0)),
+                "top1_agreement": float(agrees.mean()),
+            },
+            len(before),
+            _or_infinity(ratio - 1),
+            _or_infinity(ratio * _standard_error(after - before)),
+        )
+
+
+class RelativeError:
+    """A batch is a tensor, a sequence of arguments or a mapping of them. An output is all its floats, flat."""
+
+    name = "relative error"
+
+    def run(self, model: nn.Module, batch: Batch) -> Tensor:
+        batch = tree_map_only(Tensor, Tensor.clone, batch)  # a model may write to its input
+        arguments = batch if isinstance(batch, Sequence) else [batch]
+        output = model(**batch) if isinstance(batch, Mapping) else model(*arguments)
+        floats = [leaf for leaf in tree_leaves(output) if torch.is_tensor(leaf) and leaf.is_floating_point()]
+        if not floats:
+            raise InputError("the model returns no float tensor to compare: wrap it so that it returns its scores")
+        return torch.cat([leaf.flatten().float() for leaf in floats])
+
+    def probe(self, output: Tensor, generator: torch.Generator) -> Tensor:
+        direction = torch.randn(len(output), generator=generator).to(output.device)
+        return output @ direction / output.detach().norm().clamp(min=torch.finfo(torch.float32).tiny)
+
+    def summary(self, output: Tensor, batch: Batch) -> Tensor:
+        return output.double()
+
+    def cautious_loss(self, expected: Tensor, found: Tensor) -> float:
+        return 1.1 * _or_infinity((found - expected).norm() / expected.norm())
+
+    def accuracy(self, outputs: Iterable[tuple[Batch, Tensor, Tensor]]) -> Accuracy:
+        norms = [
+            torch.stack([(found - wanted).double().norm(), wanted.double().norm()]) for _, wanted, found in outputs
+        ]
+        error, size = torch.stack(norms).norm(dim=0)
+        if not size.isfinite():
+            raise InputError(_NOT_FINITE)
+        if not size:
+            raise InputError("the float model's output is all zero, so nothing can be compared: give other inputs")
+        loss = _or_infinity(error / size)
+        return Accuracy({"relative_error": 0.0}, {"relative_error": loss}, len(norms), loss)
+
+
+def _standard_error(values: Tensor) -> Tensor:
+    return values.std() / math.sqrt(len(values))
+
+
+def _or_infinity(value: Tensor) -> float:
+    """NaN would compare as within any budget that is tested with `>`."""
+    return math.inf if value.isnan() else float(value)

@@ -1,0 +1,121 @@
+"""What quantizing cost: the outcome of either path, and the records that it is saved as."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Any
+
+import torch
+from torch import nn
+
+from quantbench.gate.records import make_record
+from quantbench.gate.runs import Record
+from quantbench.measure.devices import cpu_device, gpu_device
+from quantbench.models.language.latency import Timing, describe_request, time_in_turns
+from quantbench.models.language.study import Study
+
+FLOAT = "float"
+_DTYPE_LABELS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.float64: "fp64"}
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    format: str  # "int8", "nvfp4", "fp8" or "float"
+    weights: int
+    damage: float | None  # estimated, if it alone were quantized; None if it was not ranked
+    is_head: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    label: str
+    size_bytes: int
+    timed: nn.Module
+    notes: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Quantized:
+    """A quantized model with its measurements. `records` holds the float model's and then its own."""
+
+    def __init__(
+        self,
+        study: Study,
+        method: str,
+        model: nn.Module,
+        variant: Variant,
+        formats: Mapping[str, str],
+        damage: Mapping[str, float],
+        budget: float,
+    ) -> None:
+        self.model, self.budget, self._study, self._method = model, budget, study, method
+        head, sizes = study.head, study.linear_weights()
+        layers = (Layer(n, formats.get(n, FLOAT), size, damage.get(n), n == head) for n, size in sizes.items())
+        self.layers = sorted(layers, key=lambda layer: -(layer.damage or 0))
+        self._accuracy = study.accuracy(model)
+        self._variants = [_float_variant(study), variant]
+        self.records = self._records(self._variants)
+
+    @property
+    def loss(self) -> float:
+        """The rise in perplexity, or the relative error of another module's output, on the held-out inputs."""
+        return self._accuracy.loss
+
+    @property
+    def within_budget(self) -> bool:
+        return self.loss <= self.budget
+
+    @property
+    def shares(self) -> dict[str, float]:
+        """Of the linear weights, without the head's, by format."""
+        counts: Counter[str] = Counter()
+        for layer in [layer for layer in self.layers if not layer.is_head] or self.layers:
+            counts[layer.format] += layer.weights
+        return {name: count / counts.total() for name, count in counts.most_common()}
+
+    def measure_again(self, is_float: bool) -> Record:
+        return self._records([self._variants[0 if is_float else 1]])[0]
+
+    def _records(self, variants: Sequence[Variant]) -> list[Record]:
+        timings = time_in_turns(self._study, [variant.timed for variant in variants])
+        return [self._record(variant, timing) for variant, timing in zip(variants, timings, strict=True)]
+
+    def _record(self, variant: Variant, timing: Timing) -> Record:
+        study, accuracy, is_float = self._study, self._accuracy, variant is self._variants[0]
+        gpu = gpu_device() if next(study.model.parameters()).is_cuda else None
+        threads = torch.get_num_threads()
+        info: dict[str, Any] = {
+            "kind": "model",
+            "method": self._method,
+            "model": study.name,
+            "label": variant.label,
+            "is_float": is_float,
+            "size_bytes": variant.size_bytes,
+            "workload": describe_request(study) + ("" if gpu else f", {threads} thread{'s' * (threads > 1)}"),
+            "device": (gpu or cpu_device()).key,
+            "accuracy": accuracy.of_float if is_float else accuracy.of_quantized,
+            "accuracy_samples": accuracy.samples,
+            **study.describe_inputs(),
+            **variant.notes,
+        }
+        if timing.step_seconds:
+            info |= {"prefill_seconds": median(timing.prefill_seconds), "step_seconds": median(timing.step_seconds)}
+        if not is_float:
+            info |= {
+                "budget": self.budget,
+                "loss": self.loss,
+                "loss_standard_error": accuracy.loss_error,
+                "within_budget": self.within_budget,
+                "shares": self.shares,
+            }
+        return make_record(f"{self._method}[{study.name}-{variant.label}]", timing.seconds, info)
+
+
+def _float_variant(study: Study) -> Variant:
+    parameters = dict(study.model.named_parameters())
+    dtype = next(p.dtype for p in parameters.values() if p.is_floating_point())
+    tensors = {tensor.data_ptr(): tensor for tensor in study.model.state_dict().values() if torch.is_tensor(tensor)}
+    size = sum(tensor.nbytes for tensor in tensors.values())
+    narrowing = sum(p.nbytes - p.numel() * study.stored_dtypes[name].itemsize for name, p in parameters.items())
+    return Variant(_DTYPE_LABELS[dtype], size, study.model, {"source_bytes": size - narrowing})

@@ -1,0 +1,110 @@
+"""The table that ends `quantize torch` and `quantize nvfp4`."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from quantbench.gate.runs import Record
+from quantbench.models.language.result import Quantized
+from quantbench.report.text import counted, duration, figure, table, wrapped
+
+_WORST_SHOWN = 5
+
+
+def language_json(result: Quantized) -> dict[str, Any]:
+    return {
+        "within_budget": result.within_budget,
+        "variants": [record["extra_info"] | {"seconds": record["stats"]["median"]} for record in result.records],
+        "layers": [asdict(layer) for layer in result.layers],
+    }
+
+
+def language_table(result: Quantized) -> list[str]:
+    base, info = (record["extra_info"] for record in result.records)
+    place = "the CPU" if info["device"].startswith("cpu") else "the GPU"
+    rows = [_row(record, result.records[0]) for record in result.records]
+    sentences = [
+        _shares(result),
+        f"A request is {info['workload']}.",
+        *_what_was_measured(base, info),
+        _verdict(result, info),
+    ]
+    return [
+        *_worst_layers(result, info),
+        *wrapped(f"{info['model']} on {place} ({info['device']})"),
+        *table(list(rows[0]), [list(row.values()) for row in rows]),
+        "",
+        *(line for sentence in sentences for line in wrapped(sentence)),
+    ]
+
+
+def _row(record: Record, base: Record) -> dict[str, str]:
+    info, seconds = record["extra_info"], record["stats"]["median"]
+    row = {"<model": info["label"], "MB": figure(info["size_bytes"] / 1e6)}
+    if "step_seconds" in info:
+        row |= {"prefill": duration(info["prefill_seconds"]), "decode step": duration(info["step_seconds"])}
+    row |= {"request": duration(seconds), "speed": f"{base['stats']['median'] / seconds:.2f}x"}
+    accuracy = info["accuracy"]
+    if "perplexity" not in accuracy:
+        return row | {"relative error": f"{accuracy['relative_error']:.2%}"}
+    return row | {
+        "perplexity": f"{accuracy['perplexity']:.2f}",
+        "change": "" if info["is_float"] else f"{info['loss']:+.1%}",
+        "KL": f"{accuracy['kl']:.4f}",
+        "top-1 agreement": f"{accuracy['top1_agreement']:.1%}",
+    }
+
+
+def _worst_layers(result: Quantized, info: Mapping[str, Any]) -> list[str]:
+    ranked = [layer for layer in result.layers if layer.damage is not None]
+    unit = "KL" if "perplexity" in info["accuracy"] else "squared error"
+    headers = [
+        f"<most sensitive of {counted(len(ranked), 'layer')}",
+        f"estimated {unit} in {info['label']}",
+        "<saved as",
+    ]
+    rows = [[layer.name, f"{layer.damage:.5f}", layer.format] for layer in ranked[:_WORST_SHOWN]]
+    return [*table(headers, rows), ""] if rows else []
+
+
+def _shares(result: Quantized) -> str:
+    shares = ", ".join(f"{share:.1%} {name}" for name, share in result.shares.items())
+    head = next((layer for layer in result.layers if layer.is_head), None)
+    return (
+        f"The decoder's linear weights: {shares}. {head.name} is {head.format}."
+        if head
+        else f"Linear weights: {shares}."
+    )
+
+
+def _what_was_measured(base: Mapping[str, Any], info: Mapping[str, Any]) -> list[str]:
+    sentences = []
+    if base["source_bytes"] != base["size_bytes"]:
+        sentences.append(f"The source is {figure(base['source_bytes'] / 1e6)} MB as stored; it ran as {base['label']}.")
+    if "selection_tokens" in info:
+        sentences.append(
+            f"Accuracy is on {info['accuracy_samples']} held-out tokens. Others calibrated "
+            f"({info['calibration_samples']} samples of {info['sample_tokens']}) "
+            f"and chose the layers ({info['selection_tokens']})."
+        )
+    if "backend" in info:
+        sentences.append(f"INT8 runs on the CPU only, here through {info['backend']}.")
+    if "kernels" in info:
+        sentences.append(
+            "Accuracy is the export's on our reference, with activations in NVFP4 and FP8. Times are the export's "
+            f"weights on {' and '.join(info['kernels'])}, which treat activations in their own way; "
+            "they say nothing of TensorRT-LLM."
+        )
+    if left_out := info.get("tensors_left_out"):
+        sentences.append(f"Not exported: {counted(left_out, 'tensor')} that the text model does not use.")
+    return sentences
+
+
+def _verdict(result: Quantized, info: Mapping[str, Any]) -> str:
+    change = f"relative error {result.loss:.2%}"
+    if "perplexity" in info["accuracy"]:
+        change = f"perplexity {result.loss:+.2%} (standard error {info['loss_standard_error']:.2%})"
+    budget = f"the budget of {result.budget * 100:g}%"
+    if result.within_budget:
+        return f"PASSED: {change} is within {budget}."
+    return f"FAILED: {change} is over {budget}. Keep more layers in float, or calibrate on text more like your own."

@@ -1,0 +1,108 @@
+"""Our side of the calls into TensorRT-LLM, against a fake of it. The real one has never run."""
+
+import os
+import sys
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+
+import pytest
+
+from language_samples import quantize, refusal
+from quantbench.errors import KernelFault
+from quantbench.models.language import trtllm
+from quantbench.models.language.output import write_manifest
+
+
+class FakeLLM:
+    """It counts: after the token t comes t + 1."""
+
+    step, most, made = 1, None, None
+
+    def __init__(self, model, **options):
+        self.model, self.options, self.is_running = model, options, True
+        FakeLLM.made = self
+
+    def generate(self, inputs, sampling_params=None, use_tqdm=True):
+        assert (sampling_params.top_k, sampling_params.ignore_eos) == (1, True)
+        count = self.most or sampling_params.max_tokens
+        answers = ([prompt[-1] + self.step * (1 + index) for index in range(count)] for prompt in inputs)
+        return [SimpleNamespace(outputs=[SimpleNamespace(token_ids=answer)]) for answer in answers]
+
+    def save(self, engine_dir):
+        (Path(engine_dir) / "rank0.engine").write_text(self.model)
+
+    def shutdown(self):
+        self.is_running = False
+
+
+def install_fake(monkeypatch, name, **contents):
+    module = ModuleType(name)
+    vars(module).update(contents, __spec__=ModuleSpec(name, None), __path__=[])
+    monkeypatch.setitem(sys.modules, name, module)
+
+
+@pytest.fixture
+def fake_trtllm(monkeypatch, tmp_path):
+    """As from 1.3, with no engine builder. Returns the commands that would have replaced this process."""
+    install_fake(monkeypatch, "tensorrt_llm", LLM=FakeLLM, SamplingParams=SimpleNamespace, __version__="1.3.0")
+    install_fake(monkeypatch, "tensorrt_llm.llmapi", KvCacheConfig=dict)
+    (tmp_path / "trtllm-serve").touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    started = []
+    monkeypatch.setattr(os, "execv", lambda program, command: started.append([Path(program).name, *command[1:]]))
+    return started
+
+
+@pytest.fixture
+def saved(tmp_path):
+    folder = tmp_path / "export"
+    folder.mkdir()
+    (folder / "model.safetensors").write_bytes(bytes(100))
+    write_manifest(folder, "nvfp4", {"model": "tiny", "tokens": [*range(255)], "predictions": [*range(1, 256)]})
+    return folder
+
+
+def test_generation_is_checked_and_timed_without_prefix_reuse(fake_trtllm, saved):
+    with trtllm.generating(saved) as generator:
+        assert generator.agreement() == 1
+        record = generator.measure()
+    llm, info = FakeLLM.made, record["extra_info"]
+    assert (llm.model, llm.options, llm.is_running) == (
+        str(saved),
+        {"kv_cache_config": {"enable_block_reuse": False}},
+        False,
+    )
+    assert (info["method"], info["model"], info["size_bytes"], record["stats"]["rounds"]) == ("trtllm", "tiny", 100, 10)
+
+
+def test_wrong_or_missing_tokens_are_caught(fake_trtllm, saved, monkeypatch):
+    monkeypatch.setattr(FakeLLM, "step", 2)
+    monkeypatch.setattr(FakeLLM, "most", 1)
+    with trtllm.generating(saved) as generator:
+        assert generator.agreement() == 0
+        with pytest.raises(KernelFault, match="did not return the 64 tokens"):
+            generator.measure()
+
+
+def test_an_export_is_served_on_loopback(fake_trtllm, saved):
+    assert quantize("nvfp4", saved, "--serve", "--port=8123").exit_code == 0
+    assert fake_trtllm == [["trtllm-serve", str(saved), "--host", "127.0.0.1", "--port", "8123"]]
+
+
+def test_an_engine_is_built_only_where_the_version_has_a_builder(fake_trtllm, saved, tmp_path, monkeypatch):
+    engine = tmp_path / "engine"
+    assert "1.3.0 builds no engines" in refusal("nvfp4", saved, f"--engine={engine}")
+    install_fake(monkeypatch, "tensorrt_llm._tensorrt_engine", LLM=FakeLLM)
+    assert "share a folder" in refusal("nvfp4", saved, f"--engine={saved}")
+    assert quantize("nvfp4", saved, f"--engine={engine}", "--serve").exit_code == 0
+    assert (engine / "rank0.engine").read_text() == str(saved)
+    assert not FakeLLM.made.is_running
+    assert fake_trtllm[0][1:6] == [str(engine), "--backend", "trt", "--tokenizer", str(saved)]
+
+
+@pytest.mark.parametrize("option", ["--serve", "--engine=engine"])
+def test_a_missing_trtllm_is_reported_before_any_work(tmp_path, monkeypatch, option):
+    monkeypatch.setitem(sys.modules, "tensorrt_llm", None)
+    monkeypatch.chdir(tmp_path)
+    assert "TensorRT-LLM is not installed" in refusal("nvfp4", "absent", "--out=out", option)
