@@ -169,12 +169,17 @@ def test_a_refused_connection_gets_one_line():
 
 def test_failed_requests_are_counted_and_not_averaged_in(server):
     good = stream(0.05, token(), token("", "length", usage=usage(3)), DONE)
-    answers = itertools.cycle([stream(token(usage=usage(99)), CUT), good, as_json({"error": "busy"}, 429), good])
+    answers = itertools.cycle(
+        [stream(token(usage=usage(99)), CUT), good, as_json({"error": "/srv/m is busy"}, 429), good]
+    )
     server.answer = lambda _: next(answers)
     (record,) = parsed(*briefly(server, "--iters=8"), code=1)["benchmarks"]
     info = record["extra_info"]
     assert (info["completed"], info["failed"], info["metrics"]["output_tokens_mean"]) == (4, 4, 3)
-    assert [error[:12] for error in info["errors"]] == ["2 failed: th", "2 failed: HT"]
+    assert [error.split(": ")[:2] for error in info["errors"]] == [
+        ["2 failed", "the stream was cut after 1 chunks"],
+        ["2 failed", "HTTP 429 (... is busy)"],
+    ]
     assert record["stats"]["min"] >= 0.05
 
 

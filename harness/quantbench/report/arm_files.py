@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -85,6 +86,8 @@ def _skip_space(text: str, position: int) -> int:
 
 
 def _add_run(inputs: Inputs, path: Path) -> None:
+    if not path.is_file():
+        raise InputError(f"{path} is a pipe, and a saved run is read twice: save it to a file")
     for record in read_records(path):
         if record["extra_info"].get("kind") in (SERVING, MODEL):
             inputs.arms.append(arm_of_record(record, path.name))
@@ -133,14 +136,24 @@ def _csv_rows(path: Path, text: str) -> Iterator[tuple[str, dict[str, Any]]]:
                 continue
             if repeated := next((name for name in header if name and header.count(name) > 1), None):
                 raise InputError(f"{path} has two columns named {repeated}: remove or rename one")
+            has_decimal_commas = delimiter == ";" and re.search(r";\s*[\d.]+,\d+\s*(;|$)", text, re.MULTILINE)
             for cells in reader:
                 place = f"line {reader.line_num}"
                 if any(map(str.strip, cells[len(header) :])):
                     raise InputError(f"{path}, {place} has more cells than the header: quote those with {delimiter!r}")
                 # Files that were joined end to end repeat their header.
                 if any(map(str.strip, cells)) and [column_name(cell) for cell in cells] != header:
-                    yield place, dict(zip(header, cells, strict=False))
+                    yield (
+                        place,
+                        dict(zip(header, map(_with_point, cells) if has_decimal_commas else cells, strict=False)),
+                    )
             return
     except csv.Error as error:
         raise InputError(f"{path} is not valid CSV ({first_line(error)}): give {_KINDS}") from None
     raise InputError(f"{path} has no header with a label column: give {_KINDS}")
+
+
+def _with_point(cell: str) -> str:
+    """1.234,5 as 1234.5"""
+    is_number = re.fullmatch(r"\s*(\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d+)?\s*", cell)
+    return cell.replace(".", "").replace(",", ".") if is_number else cell

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +11,7 @@ from quantbench.errors import InputError
 from quantbench.gate.runs import Record
 from quantbench.report.arm_scores import Score, model_score
 from quantbench.report.markup import printable
-from quantbench.serving.engines import engine_name
+from quantbench.serving.engines import ENGINES, engine_name
 
 SERVING, MODEL = "serving", "model"
 TIMES = ("ttft_p50_ms", "tpot_mean_ms", "e2e_p50_ms", "output_tok_per_s")
@@ -49,6 +50,7 @@ def arm_of_record(record: Record, source: str) -> Arm:
             arm = Arm(MODEL, label, method, model, source, times, workload=_text(info.get("workload")))
             arm.is_float, arm.size_bytes = bool(info.get("is_float")), _number(info, "size_bytes", where)
             arm.score = model_score(info, source)
+            arm.caveats = [_text(failure) for failure in info.get("failures") or []]
             return arm
         metrics = info["metrics"]
         arm = _serving_arm({**info, **metrics}, label, engine, source, where)
@@ -83,11 +85,12 @@ def _serving_arm(fields: Mapping[str, Any], label: str, engine: str, source: str
         raise InputError(f"{where}: concurrency is {concurrency}: make it a whole number")
     lengths = _number(fields, "input_len", where), _number(fields, "output_len", where)
     model = _text(fields.get("model"))
-    return Arm(SERVING, label, engine_name(engine), model, source, times, int(concurrency or 0) or None, lengths)
+    engine = engine_name(engine) if engine_name(engine) in ENGINES else engine
+    return Arm(SERVING, label, engine, model, source, times, int(concurrency or 0) or None, lengths)
 
 
 def _text(value: object) -> str:
-    return "" if value is None else " ".join(printable(str(value)).split())
+    return "" if value is None else " ".join(printable(unicodedata.normalize("NFC", str(value))).split())
 
 
 def _label(fields: Mapping[str, Any], where: str) -> str:
@@ -100,6 +103,7 @@ def _number(fields: Mapping[str, Any], name: str, where: str, may_be_zero: bool 
     text = _text(fields.get(name))
     if text.lower() in _BLANKS:
         return None
+    text = text.removesuffix("ms").rstrip() if name.endswith("_ms") else text
     if re.fullmatch(r"\d+,(\d{1,2}|\d{4,})|0,\d+", text):  # with three digits, the comma could be either
         text = text.replace(",", ".")
     elif re.fullmatch(r"\d{1,3}(,\d{3})+\.\d+", text):
@@ -109,5 +113,7 @@ def _number(fields: Mapping[str, Any], name: str, where: str, may_be_zero: bool 
     except ValueError:
         value = math.nan
     if not (1e-9 < value < 1e15 or (may_be_zero and value == 0)):
-        raise InputError(f"{where}: {name} is {text[:40]!r}: write a number above 0, such as 1234.5")
+        raise InputError(
+            f"{where}: {name} is {text[:40]!r}: write a number above 0 with no separator of thousands, such as 1234.5"
+        )
     return value

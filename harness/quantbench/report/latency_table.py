@@ -27,7 +27,8 @@ def _heading(info: Mapping[str, Any]) -> str:
     server = info["server"]
     settings = ", ".join(f"{name}={value}" for name, value in server["settings"].items())
     engine = f"{info['engine']} {server['version'] or '(version not reported)'}"
-    return printable(f"{info['label']}: {info['model']} on {engine}; {settings or 'no settings reported'}")
+    name = ": ".join(dict.fromkeys([info["label"], info["model"]]))
+    return printable(f"{name} on {engine}; {settings or 'no settings reported'}")
 
 
 def _one_concurrency(info: Mapping[str, Any]) -> list[str]:
@@ -36,12 +37,11 @@ def _one_concurrency(info: Mapping[str, Any]) -> list[str]:
         [name.upper(), title, *(metrics[f"{name}_{each}_ms"] for each in _STATISTICS)] for name, title in _TIMES.items()
     )
     lines = [f"{info['workload']}: {counted(info['completed'], 'request')} completed, {info['failed']} failed"]
+    lines[0] += "; of so few, p99 is about the slowest" * (info["completed"] < _ENOUGH_FOR_P99)
     lines += table(["<ms", "<", *(f"{name:>8}" for name in _STATISTICS)], rows)
     lines.append(
         f"{metrics['output_tok_per_s']} output tokens/s, {metrics['total_tok_per_s']} with prompts, "
         f"{metrics['requests_per_s']} requests/s; {metrics['output_tokens_mean']} tokens a reply"
     )
-    if info["completed"] < _ENOUGH_FOR_P99:
-        lines[-1] += ". Of so few requests, p99 is about the slowest"
     notes = [f"FAILED: {error}" for error in info["errors"]] + [f"WARNING: {each}" for each in info["warnings"]]
     return lines + notes

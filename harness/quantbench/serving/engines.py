@@ -16,7 +16,7 @@ class Engine:
 
 _LM_EVAL = (
     "lm_eval --tasks gsm8k --output_path lm-eval --model local-completions --model_args "
-    "model={model},tokenizer=TOKENIZER,tokenized_requests=False,base_url=http://127.0.0.1:{port}/v1/completions"
+    "model={model},tokenizer_backend=none,tokenized_requests=False,base_url=http://127.0.0.1:{port}/v1/completions"
 )
 _FULL_LENGTH = {"ignore_eos": True}
 # After random ids a model may go on with half a character, which llama.cpp answers with HTTP 500. This grammar

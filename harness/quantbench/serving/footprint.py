@@ -63,6 +63,7 @@ class Footprint:
         if request == STORED:
             if not self.stored_bytes:
                 raise InputError("--weights stored needs headers to read: give --config a folder with .safetensors")
+            self.notes.append(f"stored is the checkpoint as it is: {self.stored_bytes:,} bytes by its headers")
             return round(self.stored_bytes * self.share)
         if self.held is None:
             bits = _scheme(request, _TYPICAL_WIDTH).bits_per_weight(_TYPICAL_WIDTH, _TYPICAL_WIDTH)
@@ -155,7 +156,6 @@ def _from_config(source: str, count: int | None, world: int) -> Footprint:
     if tensors:
         sizes = {tensor: _tensor_bytes(info) for tensor, info in tensors.items()}
         model.stored_bytes = sum(sizes.values())
-        model.notes.append(f"stored is the checkpoint as it is: {model.stored_bytes:,} bytes by its headers")
         if not count and (towers := sum(size for tensor, size in sizes.items() if _OTHER_TOWERS.search(tensor))):
             model.tower_bytes = towers
             model.notes.append(f"every row includes its {towers:,} bytes of vision, audio or MTP tensors")

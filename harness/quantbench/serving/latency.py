@@ -1,6 +1,7 @@
 """Loading a server with a fixed number of clients, each of which sends its next request when its last has ended."""
 
 import asyncio
+import gc
 import re
 import sys
 import time
@@ -22,6 +23,7 @@ from quantbench.serving.workload import Workload
 
 _BUSY_SHARE = 0.8  # of one core, above which chunks wait to be read
 _NOTICEABLE = 0.05  # of a prompt; a few tokens match by chance, or are a BOS
+_URL_OR_PATH = re.compile(r"[^\s(]*[/\\]\S*[/\\][^\s)]*")  # runs are shared
 
 
 def measure_latency(server: Server, workload: Workload, concurrency: int, label: str | None = None) -> Record:
@@ -51,7 +53,7 @@ def measure_latency(server: Server, workload: Workload, concurrency: int, label:
         "failed": len(failures),
         "short": sum((reply.output_tokens or workload.output_len) < workload.output_len for reply in replies),
         "cached": sum((reply.cached_tokens or 0) > max(1, _NOTICEABLE * workload.input_len) for reply in replies),
-        "errors": [line.replace(server.endpoint.address, "the server") for line in _by_cause(failures)],
+        "errors": [_URL_OR_PATH.sub("...", line) for line in _by_cause(failures)],
         "server": {"version": server.version, "port": server.endpoint.port, "settings": server.settings},
         "client_cpu_share": busy,
     }
@@ -90,7 +92,11 @@ def _send_all(
     pace = 0.2 if sys.stderr.isatty() else 20
     title = f"{doing} at concurrency {concurrency}"
     with tqdm(total=len(bodies), desc=title, unit="request", delay=pace, mininterval=pace) as progress:
-        busy = asyncio.run(all_clients(progress.update))
+        gc.freeze()  # a collection that walks all of torch's objects, under pytest, would pass for a slow token
+        try:
+            busy = asyncio.run(all_clients(progress.update))
+        finally:
+            gc.unfreeze()
     if not replies:
         raise failures[0]
     return replies, failures, busy
