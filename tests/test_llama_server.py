@@ -18,7 +18,7 @@ from serving_support import parsed, printed, refusal
 
 pytestmark = pytest.mark.slow
 
-BRIEFLY = ("--input-len=32", "--output-len=8", "--warmup=1", "--iters=2")
+BRIEFLY = ("--input-len=32", "--output-len=6", "--warmup=0", "--iters=2")
 
 
 def program(name):
@@ -85,7 +85,7 @@ def test_plan_latency_and_report_for_f16_and_q8_0(checkpoint, ggufs, tmp_path):
             info = record["extra_info"]
             assert (info["engine"], info["model"]) == ("llamacpp", f"smollm2-{label}")
             assert (info["completed"], info["failed"], info["warnings"]) == (2 * concurrency, 0, [])
-            assert (info["metrics"]["input_tokens_mean"], info["metrics"]["output_tokens_mean"]) == (32, 8)
+            assert (info["metrics"]["input_tokens_mean"], info["metrics"]["output_tokens_mean"]) == (32, 6)
         settings = info["server"]["settings"]
         assert (settings["n_params"], settings["total_slots"]) == (plan["params"], 2)
         # GGUF keeps the 61 norms in 32 bits.
