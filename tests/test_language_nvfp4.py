@@ -94,6 +94,7 @@ def test_a_tied_head_is_untied_and_the_embedding_is_unchanged(exported, source):
     assert after["model.embed_tokens.weight"].equal(embedding)
     head = after["lm_head.weight"].float() * after["lm_head.weight_scale"]
     assert 0 < (head - embedding).norm() / embedding.norm() < 0.04
+    assert exported[1].records[1]["extra_info"]["untied_head_bytes"] == after["lm_head.weight"].nbytes
     assert (exported[0] / "tokenizer.json").exists()
     assert str(source.parent) not in "".join(file.read_text() for file in exported[0].glob("*.json"))
 

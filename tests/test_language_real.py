@@ -78,4 +78,4 @@ def test_the_cases_go_through_the_gate(tmp_path, command):
     saved.write_text(json.dumps(run))
     second = command(*cases, "-k", "torch-quantized", f"--benchmark-compare={saved}")
     assert second.code == 1, second.output
-    assert "slower" in second.output
+    assert "slower than" in second.output

@@ -10,8 +10,10 @@ import pytest
 
 from language_samples import quantize, refusal
 from quantbench.errors import KernelFault
+from quantbench.gate.runs import read_records
 from quantbench.models.language import trtllm
 from quantbench.models.language.output import write_manifest
+from samples import ROOT
 
 
 class FakeLLM:
@@ -106,3 +108,18 @@ def test_a_missing_trtllm_is_reported_before_any_work(tmp_path, monkeypatch, opt
     monkeypatch.setitem(sys.modules, "tensorrt_llm", None)
     monkeypatch.chdir(tmp_path)
     assert "TensorRT-LLM is not installed" in refusal("nvfp4", "absent", "--out=out", option)
+
+
+@pytest.mark.slow
+def test_the_sm120_case_on_a_fake_gpu(command, saved, tmp_path):
+    package = tmp_path / "fakes" / "tensorrt_llm"
+    package.mkdir(parents=True)
+    (package / "__init__.py").write_text("from test_trtllm import FakeLLM as LLM, SimpleNamespace as SamplingParams")
+    (package / "llmapi.py").write_text("KvCacheConfig = dict")
+    paths = os.pathsep.join(map(str, [ROOT / "harness", ROOT / "tests", package.parent]))
+    options = ["-p", "fake_gpu_plugin", "-p", "no:cacheprovider", f"--benchmark-json={tmp_path / 'run.json'}"]
+    case = ["bench/test_language_models.py", "-m", "models and sm120", f"--lm-export={saved}"]
+    outcome = command("-m", "pytest", *case, *options, PYTHONPATH=paths)
+    assert outcome.code == 0, outcome.output
+    (record,) = read_records(tmp_path / "run.json")
+    assert (record["extra_info"]["method"], record["extra_info"]["device"]) == ("trtllm", "sm120-fake")

@@ -95,6 +95,11 @@ def _what_was_measured(base: Mapping[str, Any], info: Mapping[str, Any]) -> list
             f"weights on {' and '.join(info['kernels'])}, which treat activations in their own way; "
             "they say nothing of TensorRT-LLM."
         )
+    if untied := info.get("untied_head_bytes"):
+        sentences.append(
+            f"The head was tied to the embedding, so its FP8 copy adds {figure(untied / 1e6)} MB. "
+            "Keep it in float to avoid that."
+        )
     if left_out := info.get("tensors_left_out"):
         sentences.append(f"Not exported: {counted(left_out, 'tensor')} that the text model does not use.")
     return sentences
@@ -107,4 +112,7 @@ def _verdict(result: Quantized, info: Mapping[str, Any]) -> str:
     budget = f"the budget of {result.budget * 100:g}%"
     if result.within_budget:
         return f"PASSED: {change} is within {budget}."
-    return f"FAILED: {change} is over {budget}. Keep more layers in float, or calibrate on text more like your own."
+    return (
+        f"FAILED: {change} is over {budget}. Keep more layers in float, "
+        "or choose them on more calibration data, of the kind that accuracy is measured on."
+    )

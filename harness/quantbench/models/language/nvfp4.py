@@ -101,6 +101,7 @@ def quantize_nvfp4(
         notes = {
             "kernels": sorted({layer.kernel for layer in timed.values()}),
             "pinned_fp8": [*plan.pinned, *plan.unreached],
+            "untied_head_bytes": _untied_head_bytes(study, formats),
             "tensors_left_out": _count_left_out(study, folder),
         }
         size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
@@ -155,6 +156,14 @@ def _require_kernels(study: Study, place: torch.device) -> None:
     small, amax = nn.Linear(128, 128, device="meta").to_empty(device=place), torch.ones((), device=place)
     small.weight.fill_(1)
     on_kernels({name: preview(small, name, amax) for name in ("nvfp4", "fp8")}, place)
+
+
+def _untied_head_bytes(study: Study, quantized: Collection[str]) -> int:
+    if study.head is None or study.head not in quantized:
+        return 0
+    weight = study.model.get_parameter(f"{study.head}.weight")
+    owners = sum(parameter is weight for _, parameter in study.model.named_parameters(remove_duplicate=False))
+    return weight.numel() if owners > 1 else 0
 
 
 def _count_left_out(study: Study, folder: Path) -> int:
