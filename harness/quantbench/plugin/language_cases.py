@@ -7,7 +7,6 @@ from typing import Any
 import pytest
 
 import quantbench
-from quantbench.cases.model import _name_of as name_of
 from quantbench.errors import InputError
 from quantbench.measure.devices import torch_threads
 from quantbench.models.language import settings
@@ -40,7 +39,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     for fixture, option in (("language_model", "--lm"), ("export", "--lm-export")):
         if fixture in metafunc.fixturenames and metafunc.definition.get_closest_marker("models"):
             given = metafunc.config.getoption(option)
-            metafunc.parametrize(fixture, [given], ids=[name_of(Path(given or "export"))], scope="session")
+            metafunc.parametrize(fixture, [given], ids=[model_name(Path(given or "export"))], scope="session")
 
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from quantbench.cases.model import _name_of as name_of
 from quantbench.checkpoints.checkpoint import Checkpoint
 from quantbench.errors import InputError, first_line
 from quantbench.models.language.layers import Group, converted_copy, groups_that_run, linear_layers
@@ -98,7 +97,7 @@ def open_study(
     texts = read_texts(calibration, inputs) if is_text else None
     name, checkpoint = type(model).__name__, None
     if not isinstance(model, nn.Module):
-        name, loaded = name_of(Path(model).expanduser()), load_pretrained(model)
+        name, loaded = model_name(Path(model).expanduser()), load_pretrained(model)
         model, tokenizer, checkpoint = loaded.model, tokenizer or loaded.tokenizer, loaded.checkpoint
     assert isinstance(model, nn.Module)
 
