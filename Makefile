@@ -12,6 +12,7 @@ test: $(READY)
 		-n 2 --dist=loadfile --benchmark-disable $(ARGS)
 
 test-slow: $(READY)
+	.ci/install-llama
 	$(BIN)/pytest tests -m slow $(ARGS)
 
 test-targets: $(READY)  # compiles and interprets the GPU kernels; needs no GPU
@@ -23,6 +24,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -2,10 +2,13 @@
 
 import json
 import socket
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from typer.testing import CliRunner
 
+from quantbench.cli import app
 from samples import ROOT
 
 KERNELS = """
@@ -99,7 +102,11 @@ def test_a_slower_case_fails_as_a_test_and_a_partial_save_hides_nothing(project,
     project.accept(run, "0002_partial", {1: EASY})
     outcome = project.run("--benchmark-compare", "--benchmark-autosave", f"--junitxml={tmp_path / 'junit.xml'}")
     assert outcome.code == 1
-    assert "2 compared, 1 slower, 0 new" in outcome.output
+    assert "2 compared, 1 slower, 0 same, 0 inconclusive, 1 faster, 0 new" in outcome.output
+    assert (
+        f"the baseline is stale and would hide a slowdown; accept a run with --benchmark-save:\n  {CASE.format(1)}"
+        in outcome.output
+    )
     failed = {
         case.get("name"): case[0].text for case in ElementTree.parse(tmp_path / "junit.xml").findall(".//failure/..")
     }
@@ -140,6 +147,34 @@ def test_a_case_that_goes_wrong_during_timing_is_never_saved(project, tmp_path):
     assert outcome.code == 1
     assert "wrong result while being timed" in outcome.output
     assert names_in(project.saved()[0]) == names_in(tmp_path / "out.json") == [CASE.format(1)]
+    assert json.loads(project.saved()[0].read_text())["failures"] == {CASE.format(8): "failed"}
+
+
+def test_compare_gives_the_gates_own_verdicts_and_a_damaged_history_file_stops_neither(project, run):
+    accepted = project.accept(run, "0001_old", {1: run["benchmarks"][0]["stats"]["median"], 8: UNBEATABLE})
+    for night in range(1, 6):
+        seconds = {1: night * 1e-4, 8: UNBEATABLE * (1 + night % 2 / 20)}
+        project.accept(run | {"datetime": f"2020-01-0{night}"}, f"history/000{night}_night", seconds)
+    (accepted.parent / "history" / "0006_cut.json").write_text('{"quantbench_format": 1, "bench')
+    (project.storage / "limits.toml").write_text('"M1-" = "900%"')
+    assert "left out of the history" in project.run("--benchmark-compare", "--benchmark-autosave").output
+
+    (latest,) = project.saved("*/history/0007_*.json")
+    online = [{"name": r["name"], **r["extra_info"]["verdict"]} for r in json.loads(latest.read_text())["benchmarks"]]
+    offline = CliRunner().invoke(app, ["compare", str(accepted), str(latest), "--json"])
+    assert offline.exit_code == 1
+    assert json.loads(offline.stdout)["cases"] == online
+    assert [(each["history"], each["limit"] == 10) for each in online] == [(5, True), (5, False)]
+
+
+def test_a_run_that_cannot_be_saved_is_red_and_is_kept_elsewhere(project, run, tmp_path):
+    project.storage.mkdir(exist_ok=True)
+    folder = project.storage / run["benchmarks"][0]["extra_info"]["device"]
+    folder.mkdir(exist_ok=True)
+    (folder / "history").write_text("a file, where the folder should be")
+    line = project.run("--benchmark-autosave", batch="1", TMPDIR=str(tmp_path)).error_line()
+    assert "could not save" in line
+    assert names_in(Path(line.partition("This run is kept in ")[2])) == [CASE.format(1)]
 
 
 def test_an_explicit_limit_and_an_explicit_run_are_honoured(project, run):

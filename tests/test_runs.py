@@ -8,12 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from quantbench import InputError
-from quantbench.gate.baseline import Baseline, Entry
+from quantbench.gate.baseline import Baseline
+from quantbench.gate.history import History
+from quantbench.gate.limits import Limits
 from quantbench.gate.runs import FORMAT_VERSION, add_run, numbered_runs, read_records, write_run
-from quantbench.gate.verdict import judge
+from quantbench.gate.verdict import Judge
 from quantbench.report.case_table import case_tables
 from quantbench.report.results import kernel_results
 from quantbench.report.step_table import step_tables
+from quantbench.saving import unfinished_saves
 from samples import ROOT, write_json
 
 SAMPLES = ROOT / "fixtures" / "runs"
@@ -30,9 +33,8 @@ def test_every_released_format_opens_whole(version):
     records = read_records(path)
     assert records == json.loads(path.read_text())["benchmarks"]
     results = kernel_results(records)
-    assert "torch_int4" in "\n".join(case_tables(results, {}) + step_tables(results))
-    first = records[0]
-    assert judge(first["stats"], first["extra_info"], Baseline([path]).find(first["name"], {}), []).ratio == 1
+    assert "torch_int4" in "\n".join(case_tables(results) + step_tables(results))
+    assert Judge(Baseline([path]), History([]), Limits()).judge(records[0]).ratio == 1
 
 
 def test_pytest_benchmarks_own_command_reads_our_files(command, tmp_path):
@@ -41,29 +43,12 @@ def test_pytest_benchmarks_own_command_reads_our_files(command, tmp_path):
     assert "torch_int4" in outcome.output
 
 
-@pytest.mark.parametrize(
-    ("ratio", "outcome"), [(0.3, "passed"), (1, "passed"), (1.7, "passed"), (1.8, "slower"), (3, "slower")]
-)
-def test_the_default_limit(ratio, outcome):
-    assert judge(record(ratio)["stats"], {}, Entry(record(1.0), "base"), []).outcome == outcome
-
-
-@pytest.mark.parametrize(
-    ("ratio", "machine", "outcome"),
-    [(1.9, 1.4, "passed"), (3, 9.0, "slower"), (1.6, 0.6, "slower"), (1, 0.1, "passed")],
-)
-def test_the_limit_follows_the_machines_speed_but_never_excuses_three_times(ratio, machine, outcome):
-    entry = Entry(record(1.0, yardstick_seconds=1.0), "base")
-    assert judge(record(ratio)["stats"], {"yardstick_seconds": machine}, entry, []).outcome == outcome
-
-
 def test_each_timer_mode_keeps_its_own_baseline(tmp_path):
     for name, stored in {"cold": record(2.0, cache="cold"), "hot": record(1.0, cache="hot")}.items():
         add_run(tmp_path, name, {"benchmarks": [stored]})
     baseline = Baseline(numbered_runs(tmp_path))
     assert baseline.find("case", {"cache": "cold"}).source == "0001_cold.json"
-    conditions = {"cache": "cold", "threads": 2}
-    assert judge(record(1.0)["stats"], conditions, baseline.find("case", conditions), []).outcome == "incomparable"
+    assert Judge(baseline, History([]), Limits()).judge(record(1.0, cache="cold", threads=2)).outcome == "incomparable"
 
 
 @pytest.mark.parametrize(
@@ -74,6 +59,9 @@ def test_each_timer_mode_keeps_its_own_baseline(tmp_path):
         ({"quantbench_format": 1, "benchmarks": [{"name": "case"}]}, "damaged case"),
         ({"quantbench_format": 1, "benchmarks": [record(float("nan"))]}, "damaged case"),
         ({"quantbench_format": 1, "benchmarks": [record(0)]}, "damaged case"),
+        ({"quantbench_format": 1, "benchmarks": [record(1, yardsticks={"vector": 0})]}, "damaged case"),
+        ({"quantbench_format": 1, "benchmarks": [record(1, yardsticks=[1])]}, "damaged case"),
+        ({"quantbench_format": 1, "benchmarks": [record(1, waited="no")]}, "damaged case"),
         ([], "does not hold a JSON object"),
     ],
 )
@@ -93,7 +81,29 @@ def test_a_full_disk_leaves_the_old_file_whole(tmp_path, monkeypatch):
     assert [read_records(path) for path in tmp_path.iterdir()] == [[record(1.0)]]
 
 
-def test_runs_that_save_at_once_each_get_a_number(tmp_path):
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda i: add_run(tmp_path, "same", {"benchmarks": [record(i + 1)]}), range(16)))
-    assert sorted(read_records(path)[0]["stats"]["min"] for path in numbered_runs(tmp_path)) == list(range(1, 17))
+SAVE = """
+import os, signal, sys
+from pathlib import Path
+from quantbench.gate.records import make_record
+from quantbench.gate.runs import add_run
+
+if sys.argv[2] == "killed":
+    os.fsync = lambda descriptor: os.kill(os.getpid(), signal.SIGKILL)
+for seconds in sys.argv[3:]:
+    add_run(Path(sys.argv[1]), sys.argv[2], {"benchmarks": [make_record("case", [float(seconds)], {})]})
+"""
+
+
+def test_processes_that_save_at_once_each_get_a_number(command, tmp_path):
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda first: command("-c", SAVE, tmp_path, "same", *range(first, first + 40)), (1, 41)))
+    assert sorted(read_records(path)[0]["stats"]["min"] for path in numbered_runs(tmp_path)) == list(range(1, 81))
+
+
+def test_a_kill_during_a_save_leaves_the_old_runs_and_no_lock_and_is_reported(command, tmp_path):
+    first = add_run(tmp_path, "first", {"benchmarks": [record(1.0)]})
+    assert command("-c", SAVE, tmp_path, "killed", 2).code == -9
+    assert numbered_runs(tmp_path) == [first]
+    assert add_run(tmp_path, "next", {"benchmarks": [record(3.0)]}).name == "0002_next.json"
+    (line,) = unfinished_saves(tmp_path)
+    assert "a save was cut short" in line

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from quantbench.errors import InputError, first_line
 
+_STAGING = ".quantbench-", ".tmp"
+
 
 def write_atomically(path: Path, text: str) -> None:
     """All of it or none: a reader never sees half a file, and an older file survives a failure."""
@@ -25,11 +27,19 @@ def staging_beside(path: Path) -> Iterator[Path]:
     """A hidden, empty folder from which a rename to `path` is atomic. It is removed afterwards."""
     with explaining_failure(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        staging = Path(tempfile.mkdtemp(prefix=".quantbench-", suffix=".tmp", dir=path.parent))
+        staging = Path(tempfile.mkdtemp(prefix=_STAGING[0], suffix=_STAGING[1], dir=path.parent))
         try:
             yield staging
         finally:
             shutil.rmtree(staging, ignore_errors=True)
+
+
+def unfinished_saves(folder: Path) -> list[str]:
+    """A line for each save below `folder` that was killed, and so could not say so itself."""
+    return [
+        f"a save was cut short, or is under way, and left {path}: the saved runs are whole, and it can be deleted"
+        for path in sorted(folder.rglob("*".join(_STAGING)))
+    ]
 
 
 def require_writable(folder: Path) -> None:

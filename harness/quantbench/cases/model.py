@@ -1,6 +1,5 @@
 """A model as the suite sees it: sites that can be listed without loading anything, and loaded one at a time."""
 
-import os
 import re
 import zlib
 from collections import Counter, defaultdict
@@ -9,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from quantbench.architectures.config import Config
-from quantbench.architectures.decoder import built_in_models, shape_classes
+from quantbench.architectures.decoder import built_in_models, model_name, shape_classes
 from quantbench.architectures.shapes import Projections, ShapeClass
 from quantbench.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from quantbench.errors import InputError
@@ -105,7 +104,7 @@ def open_model(name_or_path: str) -> Model:
             f"unknown model {name_or_path!r}: give a config.json, a checkpoint, a hub id "
             f"or one of {', '.join(built_in)}"
         )
-    name = _name_of(path)
+    name = model_name(path)
     if path.suffix.lower() == ".json" and not path.name.endswith(".index.json") and not path.is_dir():
         shapes = _checked_shapes(Config(read_object(path), str(path)))
         return Model(
@@ -124,15 +123,6 @@ def open_model(name_or_path: str) -> Model:
             f"it says {checkpoint.quant_method}, but every linear layer is float: remove the quantization config"
         )
     return Model(name, name_or_path, sites, checkpoint, prefix)
-
-
-def _name_of(path: Path) -> str:
-    """What case ids call the model: its own name, never the place where it is kept."""
-    path = Path(os.path.abspath(path))  # noqa: PTH100 - resolve() would follow the hub cache's links to a hash
-    if path.is_file():
-        path = path.parent if path.name.lower().startswith(("config.", "model.", "model-")) else path.with_suffix("")
-    name = path.parents[1].name.rpartition("--")[2] if path.parent.name == "snapshots" else path.name
-    return re.sub(r"[^A-Za-z0-9_.+-]+", "_", name) or "model"
 
 
 def _checked_shapes(config: Config) -> list[ShapeClass]:

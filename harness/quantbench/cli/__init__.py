@@ -5,7 +5,19 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
-from quantbench.cli import doctor, run
+from quantbench.cli import (
+    ab,
+    check,
+    compare,
+    doctor,
+    latency,
+    plan,
+    quantize_nvfp4,
+    quantize_onnx,
+    quantize_torch,
+    report,
+    run,
+)
 from quantbench.errors import InputError
 
 
@@ -31,4 +43,13 @@ def main() -> None:
 
 app.command(add_help_option=False, context_settings={"ignore_unknown_options": True, "allow_extra_args": True})(run.run)
 app.command()(doctor.doctor)
+app.command()(ab.ab)
+app.command()(compare.compare)
+app.command(cls=report.ReportCommand)(report.report)
+app.command()(plan.plan)
+app.command()(latency.latency)
+app.command()(check.check)
 app.add_typer(quantize, name="quantize")
+quantize.command("torch")(quantize_torch.quantize_torch)
+quantize.command("nvfp4")(quantize_nvfp4.quantize_nvfp4)
+quantize.command("onnx")(quantize_onnx.quantize_onnx)

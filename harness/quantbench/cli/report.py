@@ -1,19 +1,27 @@
 """`quantbench report`: saved results, side by side."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 from quantbench.errors import InputError
 
-_FORMATS = ("table", "markdown", "csv", "json")
+_FORMATS = ("table", "markdown", "csv", "json", "html")
+_PAGE = Path("report.html")
+
+
+class ReportCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        # --html is a flag, and the page's name stands among the files.
+        return super().parse_args(ctx, [word for a in args for word in a.split("=", a.startswith("--html="))])
 
 
 def report(
     files: Annotated[
-        list[Path], Argument(help="Saved runs, a plan's JSON, lm-eval results, or rows in JSON, JSON Lines or CSV.")
+        list[Path], Argument(help="Saved runs or their folder, a plan, lm-eval results, or rows in JSON or CSV.")
     ],
     base: Annotated[
         str | None, Option(help="The label to compare with. [default: the float arm, or the first]")
@@ -25,27 +33,32 @@ def report(
     plan_row: Annotated[
         list[str] | None, Option(help="LABEL=WEIGHTS/KV, for a label that names no format; repeatable.")
     ] = None,
-    output_format: Annotated[str | None, Option("--format", help="table, markdown, csv or json.")] = None,
-    markdown: Annotated[bool, Option("--markdown", help="Short for --format markdown.")] = False,
+    output_format: Annotated[str | None, Option("--format", help="table, markdown, csv, json or html.")] = None,
+    markdown: Annotated[bool, Option("--markdown", help="For a pull request: worst first.")] = False,
     csv: Annotated[bool, Option("--csv", help="Short for --format csv; the notes go to stderr.")] = False,
     json: Annotated[bool, Option("--json", help="Short for --format json.")] = False,
+    html: Annotated[bool, Option("--html", help="Write one page: to the .html file named, or report.html.")] = False,
 ) -> None:
-    """Compare arms in one table: latency, speed-up, accuracy and capacity."""
-    from quantbench.report import arm_output
+    """Compare arms in latency, accuracy and capacity; and show kernel runs with their verdicts and history."""
     from quantbench.report.arm_comparison import compare_arms
     from quantbench.report.arm_files import read_inputs
-    from quantbench.report.arm_sheets import arm_sheets
+    from quantbench.report.documents import Report
+    from quantbench.report.saved_runs import SavedRuns, expand_folders
+    from quantbench.saving import require_writable_file, write_atomically
 
-    chosen = _one_format(output_format, markdown=markdown, csv=csv, json=json)
-    comparison = compare_arms(read_inputs(files), base, accuracy or [], plan_row or [], task)
-    sheets = arm_sheets(comparison)
-    if chosen == "csv":
-        typer.echo(arm_output.as_csv(comparison))
-        typer.echo("\n".join(arm_output.notes_as_text(sheets)), err=True)
-    elif chosen == "json":
-        typer.echo(arm_output.as_json(comparison, sheets))
-    else:
-        typer.echo(arm_output.as_markdown(sheets) if chosen == "markdown" else arm_output.as_text(sheets))
+    chosen = _one_format(output_format, markdown=markdown, csv=csv, json=json, html=html)
+    page = next((path for path in files if chosen == "html" and path.suffix.lower() in (".html", ".htm")), _PAGE)
+    if chosen == "html":
+        require_writable_file(page)
+    inputs = read_inputs(expand_folders([path for path in files if path is not page]))
+    wants_arms = inputs.arms or inputs.plan or inputs.evaluations or accuracy or base or not inputs.kernel_runs
+    arms = compare_arms(inputs, base, accuracy or [], plan_row or [], task) if wants_arms else None
+    made = Report(SavedRuns(inputs.kernel_runs), arms)
+    if chosen == "html":
+        write_atomically(page, made.render(chosen))
+    typer.echo(f"wrote {page}" if chosen == "html" else made.render(chosen))
+    if chosen == "csv" and arms:
+        typer.echo("\n".join(made.csv_notes()), err=True)
 
 
 def _one_format(named: str | None, **flags: bool) -> str:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import typer
 
-from quantbench.resources import BENCH, SUITE_ROOT
+from quantbench.resources import BENCH, SUITE_ARGUMENTS
 
 
 def run(context: typer.Context) -> None:
@@ -19,9 +19,7 @@ def run(context: typer.Context) -> None:
 
     here = Path.cwd()
     arguments = [
-        # With the root and the plugin fixed, `--model DIR` works with a space too.
-        *("-c", str(SUITE_ROOT / "pytest.ini"), f"--rootdir={SUITE_ROOT}", "-p", "quantbench.plugin"),
-        "--noconftest",  # pytest would otherwise run a conftest.py that came with a checkpoint
+        *SUITE_ARGUMENTS,
         f"--override-ini=cache_dir={here / '.pytest_cache'}",
         f"--benchmark-storage={here / 'baselines'}",
     ]

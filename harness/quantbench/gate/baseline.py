@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from quantbench.errors import InputError
-from quantbench.gate.runs import COMPILER, HISTORY, Record, numbered_runs, read_records
+from quantbench.gate.runs import COMPILER, HISTORY, Record, numbered_runs, read_run
 
 # Two times mean the same only if all of these agree.
 CONDITIONS = ("device", "timer", "cache", "threads", "K", "N", "rows", "scheme", "workload")
@@ -17,6 +17,15 @@ CONDITIONS = ("device", "timer", "cache", "threads", "K", "N", "rows", "scheme",
 class Entry:
     record: Record
     source: str  # the file's name
+    saved: str = ""  # the run's date and time, in UTC
+
+    @property
+    def identity(self) -> tuple[str, float]:
+        return self.saved, self.record["stats"]["median"]
+
+    @property
+    def conditions(self) -> tuple[str, ...]:
+        return tuple(str(self.record["extra_info"].get(name)) for name in CONDITIONS)
 
     def differences(self, conditions: Mapping[str, Any]) -> str:
         stored = self.record["extra_info"]
@@ -24,13 +33,24 @@ class Entry:
         return ", ".join(f"{name} {stored.get(name)} there and {conditions[name]} here" for name in changed)
 
 
+def read_entries(path: Path) -> list[Entry]:
+    return entries_of(read_run(path), path)
+
+
+def entries_of(run: Mapping[str, Any], path: Path) -> list[Entry]:
+    return [Entry(record, path.name, str(run.get("datetime", ""))) for record in run["benchmarks"]]
+
+
 class Baseline:
     def __init__(self, paths: Sequence[Path]) -> None:
         """`paths` go from oldest to newest."""
         self.entries: dict[str, list[Entry]] = defaultdict(list)
         for path in paths:
-            for record in read_records(path):
-                self.entries[record["name"]].append(Entry(record, path.name))
+            self.add(read_entries(path))
+
+    def add(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            self.entries[entry.record["name"]].append(entry)
 
     def __contains__(self, name: str) -> bool:
         return name in self.entries

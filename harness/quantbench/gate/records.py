@@ -44,7 +44,7 @@ def describe_run() -> dict[str, Any]:
             packages[package] = version(package)
     return {
         "version": version("pytest-benchmark"),
-        "datetime": datetime.now(UTC).isoformat(timespec="seconds"),
+        "datetime": datetime.now(UTC).isoformat(timespec="milliseconds"),
         "commit_info": {"id": "unversioned", "time": None, "dirty": False},
         "machine_info": {
             "system": platform.system(),

@@ -5,7 +5,9 @@ import json
 import math
 import os
 import re
+import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,16 +23,23 @@ COMPILER = "compiler"  # beside the devices' folders
 Record = dict[str, Any]  # one entry of "benchmarks": name, stats, extra_info
 
 _NUMBERED = re.compile(r"(\d+)_.*\.json")
+_FAILURES = ("wrong", "lost", "failed")
 _STATISTICS = ("min", "max", "mean", "median", "stddev", "iqr")
 
 
 def read_records(path: Path) -> list[Record]:
+    return read_run(path)["benchmarks"]
+
+
+def read_run(path: Path) -> dict[str, Any]:
     run = read_object(path)
     require_known_version(path, run, FORMAT_VERSION)
     records = run.get("benchmarks")
-    if not isinstance(records, list) or not all(map(_is_whole, records)):
+    failures = run.get("failures", {})
+    has_named_failures = isinstance(failures, dict) and all(how in _FAILURES for how in failures.values())
+    if not (isinstance(records, list) and all(map(_is_whole, records)) and has_named_failures):
         raise InputError(f"{path} has a damaged case: restore the file from version control, or delete it")
-    return records
+    return run
 
 
 def require_known_version(path: Path, stored: Mapping[str, Any], newest: int) -> None:
@@ -44,12 +53,16 @@ def require_known_version(path: Path, stored: Mapping[str, Any], newest: int) ->
 def _is_whole(record: Any) -> bool:
     # A NaN would compare as never slower.
     try:
-        stats = record["stats"]
-        is_named = isinstance(record["name"], str) and isinstance(record["extra_info"], dict)
+        stats, info = record["stats"], record["extra_info"]
+        positive = [stats["min"], stats.get("rounds", 1), *info.get("yardsticks", {}).values()]
         return (
-            is_named and all(math.isfinite(stats[name]) for name in _STATISTICS) and 0 < stats["min"] <= stats["median"]
+            isinstance(record["name"], str)
+            and isinstance(info.get("verdict", {}), dict)
+            and all(map(math.isfinite, [*(stats[name] for name in _STATISTICS), *positive, info.get("waited", 0)]))
+            and min(positive) > 0
+            and stats["min"] <= stats["median"]
         )
-    except (KeyError, TypeError):
+    except (KeyError, TypeError, AttributeError, OverflowError):
         return False
 
 
@@ -63,8 +76,16 @@ def _number(path: Path) -> int:
     return int(match[1]) if (match := _NUMBERED.fullmatch(path.name)) else 0
 
 
-def write_run(path: Path, run: Mapping[str, Any]) -> None:
+def write_run(path: Path, run: Mapping[str, Any]) -> Path:
     write_atomically(path, json.dumps({VERSION_FIELD: FORMAT_VERSION, **run}, indent=1, default=str))
+    return path
+
+
+def rescue(run: Mapping[str, Any]) -> str:
+    """After a failed save, keep the run in the temporary folder, which may be on another disk. Says where."""
+    with suppress(InputError, OSError):
+        return f". This run is kept in {write_run(Path(tempfile.mkdtemp(prefix='quantbench-'), 'run.json'), run)}"
+    return ""
 
 
 def add_run(folder: Path, name: str, run: Mapping[str, Any]) -> Path:

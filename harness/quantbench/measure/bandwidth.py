@@ -56,6 +56,9 @@ class Ceiling:
                 "recorded: the kernel skips work, or shares weights between prepared copies"
             )
 
+    def share_of(self, gbps: float) -> dict[str, float]:
+        return {"ceiling_gbps": self.gbps, "bandwidth_share": gbps / self.gbps}
+
     def _measure(self) -> None:
         device = self._device
         rows = max(_LEAST_BYTES, _CACHE_MULTIPLE * device.cache_bytes) // (8 * _COLUMNS) * 2

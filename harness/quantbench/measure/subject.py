@@ -4,7 +4,7 @@ import time
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -18,7 +18,8 @@ from quantbench.measure.accuracy import Trial, make_trials
 from quantbench.measure.clocks import read_clocks, summarize
 from quantbench.measure.devices import Device
 from quantbench.measure.inputs import draw_input, settle
-from quantbench.measure.timers import Copies, Timer, Timing, collect, make_timer, snapshot, yardstick_seconds
+from quantbench.measure.timers import Copies, Timer, Timing, collect, make_timer, seconds_waited_for_a_core, snapshot
+from quantbench.measure.yardsticks import Yardsticks
 
 # Two inputs before timing and two after. Outliers expose the channels they are in, and hide the others.
 _HAS_OUTLIERS = (False, True, True, False)
@@ -68,10 +69,25 @@ def prepare_copies(kernel: Kernel, layer: Linear, device: Device, hot: bool) -> 
     return Copies(prepare, weight_bytes(layer), device, hot)
 
 
+def is_over_threads(busy_seconds: float, wall_seconds: float, threads: int) -> bool:
+    return busy_seconds > wall_seconds * (threads + 0.25) + _CLOCK_TICK_SECONDS
+
+
+def too_many_threads(busy_seconds: float, wall_seconds: float, threads: int) -> KernelFault:
+    return KernelFault(
+        f"the kernel kept {busy_seconds / wall_seconds:.1f} cores busy, and --threads is {threads}: "
+        "size its thread pool by torch.get_num_threads()"
+    )
+
+
+def _clocks() -> tuple[float, float, float]:
+    return time.perf_counter(), time.process_time(), seconds_waited_for_a_core()
+
+
 @dataclass(frozen=True)
 class Measurement:
     samples: list[float]
-    machine_state: dict[str, Any]  # for extra_info: the copies, and a GPU's clocks or a CPU's yardstick
+    machine_state: dict[str, Any]  # for extra_info: the copies, and a GPU's clocks or a CPU's yardsticks
 
 
 class Subject:
@@ -101,32 +117,30 @@ class Subject:
         """Call after `check_before_timing`, whose last input is the one that is timed."""
         state: dict[str, Any] = {"copies": len(self._copies.calls)}
         if self._device.is_gpu:
-            before, samples, after = read_clocks(self._device), self._collect(), read_clocks(self._device)
-            return Measurement(samples, state | summarize(before + after))
-        first, samples, last = yardstick_seconds(), self._collect_within_threads(), yardstick_seconds()
-        return Measurement(samples, state | {"yardstick_seconds": (first + last) / 2})
-
-    def _collect(self) -> list[float]:
-        def sample() -> float:
-            seconds, output = self._timer.sample()
-            self._check_output(self._trials[1], output, "while being timed")
-            return seconds
-
-        return collect(sample, self._timing)
-
-    def _collect_within_threads(self) -> list[float]:
+            before = read_clocks(self._device)
+            samples = collect(self.sample, self._timing)
+            return Measurement(samples, state | summarize(before + read_clocks(self._device)))
         # Twice, since the idle threads of an earlier step spin for a moment.
         for pause in (0, _SPIN_SECONDS):
             time.sleep(pause)
-            wall, busy = time.perf_counter(), time.process_time()
-            samples = self._collect()
-            wall, busy = time.perf_counter() - wall, time.process_time() - busy
-            if busy <= wall * (self._timing.threads + 0.25) + _CLOCK_TICK_SECONDS:
-                return samples
-        raise KernelFault(
-            f"the kernel kept {busy / wall:.1f} cores busy, and --threads is {self._timing.threads}: "
-            "size its thread pool by torch.get_num_threads()"
-        )
+            yardsticks = Yardsticks(self._device.cache_bytes, self._timing.hot)
+            start = _clocks()
+            samples = collect(partial(self._sample_beside, yardsticks), self._timing)
+            wall, busy, waited = (now - then for now, then in zip(_clocks(), start, strict=True))
+            if not is_over_threads(busy, wall, self._timing.threads):
+                return Measurement(samples, state | {"yardsticks": yardsticks.beside(samples), "waited": waited / wall})
+        raise too_many_threads(busy, wall, self._timing.threads)
+
+    def sample(self) -> float:
+        """Seconds for one call, whose output is checked off the clock."""
+        seconds, output = self._timer.sample()
+        self._check_output(self._trials[1], output, "while being timed")
+        return seconds
+
+    def _sample_beside(self, yardsticks: Yardsticks) -> float:
+        seconds = self.sample()
+        yardsticks.read()
+        return seconds
 
     def check_after_timing(self) -> None:
         third, fourth = self._trials[2:]

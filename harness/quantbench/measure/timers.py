@@ -6,8 +6,10 @@ import statistics
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -35,6 +37,7 @@ class Timing:
     noise_target: float = 0.01
     max_seconds: float = 0.2
     min_samples: int = 5
+    discount_waits: bool = False  # leave out the time for which another process had the core
 
     def conditions(self, device: Device) -> dict[str, str | int]:
         mode: dict[str, str | int] = {"device": device.key, "cache": "hot" if self.hot else "cold"}
@@ -179,21 +182,26 @@ def _captured(launch: Callable[[], Sequence[object]]) -> tuple[torch.cuda.CUDAGr
         torch.cuda.set_stream(stream)  # after a failure, torch stays on its capture stream
 
 
+class UninterruptedTimer(CpuTimer):
+    def _time(self) -> tuple[float, object]:
+        before = seconds_waited_for_a_core()
+        seconds, output = super()._time()
+        waited = seconds_waited_for_a_core() - before
+        return (seconds - waited if waited < seconds else seconds), output
+
+
+def seconds_waited_for_a_core() -> float:
+    """By this thread, so far: ready to run, but not running. Sleeping does not count."""
+    with suppress(OSError):
+        return int(Path("/proc/thread-self/schedstat").read_bytes().split()[1]) * 1e-9
+    return 0.0
+
+
 def make_timer(device: Device, copies: Copies, x: Tensor, timing: Timing) -> Timer:
     buffer = x.to(device.torch_device, copy=True)
-    return CudaTimer(copies, buffer, timing.eager) if device.is_gpu else CpuTimer(copies, buffer)
-
-
-def yardstick_seconds() -> float:
-    """A fixed loop, which slows down as kernels do when a neighbour takes half of the core. Never change it:
-    baselines hold its time."""
-    times = []
-    for _ in range(9):
-        start, total = time.perf_counter(), 0
-        for step in range(3000):
-            total += step & 3
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    if device.is_gpu:
+        return CudaTimer(copies, buffer, timing.eager)
+    return UninterruptedTimer(copies, buffer) if timing.discount_waits else CpuTimer(copies, buffer)
 
 
 def noise(samples: Sequence[float]) -> float:

@@ -1,8 +1,8 @@
 """Takes cases in order, holding one layer and one prepared kernel at a time."""
 
 import statistics
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
@@ -14,12 +14,12 @@ from quantbench.formats.encoding import format_error
 from quantbench.formats.linear import Linear
 from quantbench.measure.accuracy import Trial
 from quantbench.measure.bandwidth import Ceiling
-from quantbench.measure.devices import Device, kernel_threads, torch_threads, usable_cores
+from quantbench.measure.devices import Device, kernel_threads, torch_threads
 from quantbench.measure.subject import Measurement, Subject, as_given_to, draw_trials, prepare_copies, weight_bytes
 from quantbench.measure.timers import Copies, Timing, noise
 
 _ROWS_CHECKED_TOGETHER = 128
-_SETUP_THREADS = 16
+_MOST_SETUP_THREADS = 16
 
 Value = TypeVar("Value")
 
@@ -48,10 +48,11 @@ class Latest(Generic[Value]):
 
 
 class Workbench:
-    def __init__(self, timing: Timing, cases: Sequence[Case]) -> None:
+    def __init__(self, timing: Timing, batches: Iterable[int], setup_cores: int) -> None:
         self.timing = timing
+        self._setup_threads = min(setup_cores, _MOST_SETUP_THREADS)  # for our own work, never for a kernel
         self.ceilings: dict[Device, Ceiling] = {}
-        self._batches = sorted({case.batch for case in cases})
+        self._batches = sorted(set(batches))
         self._loaded: Latest[tuple[Linear, Linear | None]] = Latest()
         self._given: Latest[tuple[Linear, float | None]] = Latest()
         self._trials: Latest[dict[int, list[Trial]]] = Latest()
@@ -98,7 +99,7 @@ class Workbench:
         rows = {batch: replace(case, batch=batch).rows for batch in together}
         dtype, activations = case.kernel.dtype_on(case.target), case.kernel.activations
         layer, _ = self._layer(case)
-        with _all_cores():
+        with torch_threads(self._setup_threads):
             key = (case.problem, dtype, activations, tuple(together))
             return self._trials.get(key, lambda: draw_trials(layer, dtype, activations, rows))[case.batch]
 
@@ -155,10 +156,5 @@ class Workbench:
             layer = as_given_to(layer, dtype) if dtype else layer
             return layer, format_error(layer, source) if source else None
 
-        with _all_cores():
+        with torch_threads(self._setup_threads):
             return self._given.get((problem, dtype), give)
-
-
-def _all_cores() -> AbstractContextManager[None]:
-    """For our own set-up, never for a kernel."""
-    return torch_threads(min(usable_cores(), _SETUP_THREADS))

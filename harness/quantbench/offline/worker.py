@@ -1,17 +1,14 @@
-"""The process that compiles or interprets: one request and one reply per line, in JSON.
+"""The process that compiles or interprets.
 
 Triton does one or the other in a process, never both. A crash in either then costs one case, not the run.
 """
 
-import json
-import os
 import re
 import sys
 import traceback
 from dataclasses import astuple
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import torch
 import triton
@@ -28,8 +25,7 @@ from quantbench.measure.timers import Copies, Timing
 from quantbench.measure.workbench import Latest
 from quantbench.offline.compiling import AbsentDevice, Recorder
 from quantbench.offline.cpu_as_gpu import CpuAsGpu, answer_device_queries
-
-Message = dict[str, Any]
+from quantbench.processes import Message, serve
 
 
 class Compiler:
@@ -128,19 +124,18 @@ def _wants_a_gpu(error: Exception) -> bool:
 
 
 def main() -> None:
-    # Replies keep the real stdout to themselves; what a kernel or the compiler prints goes to stderr.
-    replies = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
     job = Checker() if triton.knobs.runtime.interpret else Compiler()
     kernels: dict[str, Kernel] = {}
-    for line in sys.stdin:
-        request = json.loads(line)
+
+    def handle(request: Message) -> Message:
         triton.runtime.driver.set_active(AbsentDevice(request["target"]))
         answer_device_queries(request["target"])
-        # Only now, since a file may ask about the device as it is imported.
-        with CpuAsGpu():
-            kernels = kernels or {kernel.name: kernel for kernel in load_kernels(list(map(Path, sys.argv[1:])))}
-        print(json.dumps(_reply(job, kernels[request["kernel"]], request)), file=replies, flush=True)
+        if not kernels:  # only now, since a file may ask about the device as it is imported
+            with CpuAsGpu():
+                kernels.update({kernel.name: kernel for kernel in load_kernels(list(map(Path, sys.argv[1:])))})
+        return _reply(job, kernels[request["kernel"]], request)
+
+    serve(handle)
 
 
 if __name__ == "__main__":

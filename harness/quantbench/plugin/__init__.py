@@ -4,9 +4,13 @@ _MODULES = (
     "options",
     "gating",
     "offline",
-    "collection",
     "opt_in",
+    "rank_cases",
+    "collection",
     "fixtures",
+    "language_cases",
+    "onnx_cases",
+    "serving_cases",
     "terminal",
 )
 pytest_plugins = [f"{__name__}.{name}" for name in _MODULES]

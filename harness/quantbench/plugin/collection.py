@@ -10,6 +10,7 @@ from quantbench.formats.schemes import FORMATS
 from quantbench.plugin import options
 from quantbench.plugin.gating import gate_of
 from quantbench.plugin.offline import OFFLINE_CASES, offline_case_of
+from quantbench.plugin.rank_cases import mlp_parameters
 from quantbench.plugin.samples import CLOCK
 from quantbench.plugin.suite import case_of, parameters_of, suite_of
 
@@ -29,6 +30,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
                 metafunc.parametrize(
                     name, [pytest.param(c, id=c.id, marks=getattr(pytest.mark, c.target)) for c in cases]
                 )
+        if "mlp_case" in wanted:
+            metafunc.parametrize("mlp_case", mlp_parameters(config))
         if "format_name" in wanted:
             requested = [request.partition(":")[0] for request in options.formats(config)]
             metafunc.parametrize("format_name", list(dict.fromkeys(requested)) or FORMATS)

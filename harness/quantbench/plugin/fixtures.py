@@ -1,8 +1,8 @@
 """The fixtures that cases in bench/ are written with."""
 
-import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import pytest
@@ -10,21 +10,23 @@ import pytest
 from quantbench.cases.matrix import Case
 from quantbench.errors import InputError
 from quantbench.formats.linear import Linear
+from quantbench.gate.records import make_record
+from quantbench.gate.retries import middle_attempt
 from quantbench.gate.runs import Record
+from quantbench.gate.verdict import Verdict
+from quantbench.measure.devices import usable_cores
 from quantbench.measure.subject import Measurement, Subject
 from quantbench.measure.workbench import Workbench
+from quantbench.measure.yardsticks import Yardsticks
 from quantbench.plugin.gating import gate_of
 from quantbench.plugin.samples import store_samples
 from quantbench.plugin.suite import case_of, suite_of, target_of
 
-# A busy neighbour slows everything for a while, so a case that looks slower is timed again after each pause.
-_RETRY_PAUSES = (0.5, 1.0, 2.0)
-
 
 @pytest.fixture(scope="session")
 def workbench(request: pytest.FixtureRequest) -> Workbench:
-    cases = [case for item in request.session.items if (case := case_of(item))]
-    bench = Workbench(suite_of(request.config).timing, cases)
+    batches = [case.batch for item in request.session.items if (case := case_of(item))]
+    bench = Workbench(suite_of(request.config).timing, batches, usable_cores())
     gate_of(request.config).ceilings = bench.ceilings
     return bench
 
@@ -32,23 +34,17 @@ def workbench(request: pytest.FixtureRequest) -> Workbench:
 class Timed:
     """Times a subject, and records the result once the subject has passed its last check."""
 
-    def __init__(self, subject: Subject, looks_slower: Callable[[Measurement], bool], enabled: bool) -> None:
+    def __init__(self, subject: Subject, judge: Callable[[Measurement], Verdict], enabled: bool) -> None:
         self.check_before_timing = subject.check_before_timing
         self.check_after_timing = subject.check_after_timing
         self._subject = subject
-        self._looks_slower = looks_slower
+        self._judge = judge
         self._enabled = enabled
         self.measurement: Measurement | None = None
 
     def time(self) -> None:
-        if not self._enabled:
-            return
-        self.measurement = self._subject.time()
-        for pause in _RETRY_PAUSES:
-            if not self._looks_slower(self.measurement):
-                break
-            time.sleep(pause)
-            self.measurement = self._subject.time()
+        if self._enabled:
+            self.measurement = middle_attempt(self._subject.time, self._judge)
 
 
 @pytest.fixture
@@ -63,12 +59,12 @@ def timed(
         device = suite.machine.device_for(case.target)
         assert device, "a case without its device is skipped at collection"
 
-        def looks_slower(measurement: Measurement) -> bool:
-            conditions = suite.timing.conditions(device) | measurement.machine_state
-            return gate.looks_slower(request.node.name, measurement.samples, conditions)
+        def judge(measurement: Measurement) -> Verdict:
+            info = suite.timing.conditions(device) | measurement.machine_state
+            return gate.judge.judge(make_record(request.node.name, measurement.samples, info))
 
         with workbench.subject(case, device) as subject:
-            kernel = Timed(subject, looks_slower, benchmark.enabled)
+            kernel = Timed(subject, judge, benchmark.enabled)
             yield kernel
         if kernel.measurement:
             benchmark.extra_info.update(workbench.describe(case, device, kernel.measurement, subject.rel_error))
@@ -85,13 +81,20 @@ def gated(request: pytest.FixtureRequest, benchmark: Any) -> Callable[[Callable[
     if not (device := suite.machine.device_for(target)):
         pytest.skip(suite.machine.why_not(target))
 
+    def judge(record: Record) -> Verdict:
+        info = record["extra_info"] | {"device": device.key}
+        return gate.judge.judge(record | {"name": request.node.name, "extra_info": info})
+
+    def measure_with_state(measure: Callable[[], Record]) -> Record:
+        # A server may be on another machine, of which this one's state says nothing.
+        if device.is_gpu or request.node.get_closest_marker("serving"):
+            return measure()
+        record, state = Yardsticks(device.cache_bytes, hot=False).read_around(measure)
+        record["extra_info"].setdefault("yardsticks", state)
+        return record
+
     def send(measure: Callable[[], Record]) -> Record:
-        record = measure()
-        for pause in _RETRY_PAUSES:
-            if not gate.looks_slower(request.node.name, record["stats"]["data"], record["extra_info"]):
-                break
-            time.sleep(pause)
-            record = measure()
+        record = middle_attempt(partial(measure_with_state, measure), judge)
         if benchmark.enabled:
             benchmark.extra_info.update(record["extra_info"], device=device.key)
             store_samples(benchmark, record["stats"]["data"])

@@ -1,24 +1,26 @@
 """The gate, in place of pytest-benchmark's own comparing and saving, whose gaps docs/baselines.md lists."""
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import pytest
-from pytest_benchmark.stats import Stats
 
 from quantbench.errors import InputError
 from quantbench.gate.baseline import Baseline, accepted_runs, explain_no_baseline, named_runs
-from quantbench.gate.runs import HISTORY, Record, add_run, write_run
-from quantbench.gate.verdict import Verdict, judge
+from quantbench.gate.history import History, recent_runs
+from quantbench.gate.limits import Limits, read_limits
+from quantbench.gate.runs import HISTORY, Record, add_run, rescue, write_run
+from quantbench.gate.verdict import Judge, Verdict
 from quantbench.measure.bandwidth import Ceiling
 from quantbench.measure.devices import Device
 from quantbench.plugin.options import as_usage_error
 from quantbench.plugin.provenance import describe_session
 from quantbench.plugin.suite import case_of, suite_of, target_of
 from quantbench.resources import BENCH
-from quantbench.saving import require_writable, require_writable_file
+from quantbench.saving import require_writable, require_writable_file, unfinished_saves
 
 _GATE = pytest.StashKey["Gate"]()
 _THEIR_DEFAULT_STORAGE = "file://./.benchmarks"
@@ -53,10 +55,11 @@ class Gate:
         self._json: Path | None = option.benchmark_json
         self.storage = _storage(config)
 
-        self.baseline = Baseline([])
+        self.judge = Judge(Baseline([]), History([]), Limits())
         self.ceilings: Mapping[Device, Ceiling] = {}
         self.records: list[Record] = []
         self.verdicts: dict[str, Verdict] = {}
+        self._failures: dict[str, str] = {}  # of the cases that left no time: saved, so that no report hides them
         self._has_finished = False
         self.saved: list[Path] = []
         self.complaints: list[str] = []  # each makes the run fail
@@ -74,11 +77,14 @@ class Gate:
     def _is_saving(self) -> bool:
         return bool(self._save or self._autosave or self._json)
 
-    def looks_slower(self, name: str, samples: Sequence[float], conditions: Mapping[str, Any]) -> bool:
-        stats = Stats()
-        for sample in samples:
-            stats.update(sample)
-        return self._judge(name, stats.as_dict(), conditions).outcome == "slower"
+    @property
+    def notes(self) -> list[str]:
+        uses_storage = self.is_comparing or self._save or self._autosave
+        return self.judge.notes + (unfinished_saves(self.storage) if uses_storage else [])
+
+    @property
+    def baseline(self) -> Baseline:
+        return self.judge.baseline
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         if not self.is_comparing or not session.items or self._config.option.collectonly:
@@ -115,7 +121,8 @@ class Gate:
         record["extra_info"].setdefault("device", suite_of(self._config).machine.cpu.key)
         self.records.append(record)
         if self.is_comparing:
-            verdict = self.verdicts[item.name] = self._judge(item.name, record["stats"], record["extra_info"])
+            verdict = self.verdicts[item.name] = self.judge.judge(record)
+            record["extra_info"]["verdict"] = verdict.as_stored()
             if verdict.complaint:
                 pytest.fail(verdict.complaint, pytrace=False)
 
@@ -127,6 +134,9 @@ class Gate:
             report.outcome, report.when = "failed", "call"
             report.longrepr = f"the baseline has this case, and it now skips ({reason.removeprefix('Skipped: ')})"
             vars(report).pop("wasxfail", None)
+            self._failures[item.name] = "lost"
+        elif report.failed and item.name not in self.verdicts:
+            self._failures[item.name] = "failed"
         return report
 
     @pytest.hookimpl(trylast=True)
@@ -143,9 +153,6 @@ class Gate:
             self.complaints.append("nothing was saved, since no case was both right and timed")
         if self.complaints and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
-
-    def _judge(self, name: str, stats: Mapping[str, Any], conditions: Mapping[str, Any]) -> Verdict:
-        return judge(stats, conditions, self.baseline.find(name, conditions), self._checks)
 
     def _refuse_what_cannot_work(self, compare: object) -> None:
         option = self._config.option
@@ -169,11 +176,12 @@ class Gate:
     def _load_baseline(self, conditions: Mapping[str, Mapping[str, Any]]) -> None:
         devices = list(dict.fromkeys(str(each["device"]) for each in conditions.values()))
         if isinstance(self._wanted, str):
-            self.baseline = Baseline(named_runs(self.storage, devices, self._wanted))
-            lacking = []
+            runs, lacking = named_runs(self.storage, devices, self._wanted), []
         else:
-            self.baseline = Baseline(accepted_runs(self.storage, devices))
+            runs = accepted_runs(self.storage, devices)
             lacking = [device for device in devices if not accepted_runs(self.storage, [device])]
+        history = History(recent_runs(self.storage / device for device in devices))
+        self.judge = Judge(Baseline(runs), history, read_limits(self._config.option.limits, self.storage), self._checks)
 
         entries = {name: entry for name, each in conditions.items() if (entry := self.baseline.find(name, each))}
         differences = [entry.differences(conditions[name]) for name, entry in entries.items()]
@@ -194,10 +202,10 @@ class Gate:
 
     def _add_bandwidth_shares(self) -> None:
         # At the end, because a ceiling rises when a kernel outruns it and the probes then do better.
-        ceilings = {device.key: ceiling.gbps for device, ceiling in self.ceilings.items()}
+        ceilings = {device.key: ceiling for device, ceiling in self.ceilings.items()}
         for info in (record["extra_info"] for record in self.records):
             if "gbps" in info and (ceiling := ceilings.get(info["device"])):
-                info |= {"ceiling_gbps": ceiling, "bandwidth_share": info["gbps"] / ceiling}
+                info |= ceiling.share_of(info["gbps"])
 
     def save(self) -> None:
         """Once, with the records so far."""
@@ -207,19 +215,22 @@ class Gate:
         self._add_bandwidth_shares()
         if not (self._is_saving and self.records):
             return
-        run = describe_session(self._config, self.ceilings)
-        try:
-            for device in dict.fromkeys(record["extra_info"]["device"] for record in self.records):
-                own = run | {"benchmarks": [r for r in self.records if r["extra_info"]["device"] == device]}
-                if self._save:
-                    self.saved.append(add_run(self.storage / device, self._save, own))
-                if self._autosave:
-                    self.saved.append(add_run(self.storage / device / HISTORY, self._autosave, own))
-            if self._json:
-                write_run(self._json, run | {"benchmarks": self.records})
-                self.saved.append(self._json)
-        except InputError as error:
-            self.complaints.append(str(error))
+        run = describe_session(self._config, self.ceilings) | {"failures": self._failures}
+        saves: list[Callable[[], Path]] = []
+        for device in dict.fromkeys(record["extra_info"]["device"] for record in self.records):
+            own = run | {"benchmarks": [r for r in self.records if r["extra_info"]["device"] == device]}
+            places = {self.storage / device: self._save, self.storage / device / HISTORY: self._autosave}
+            saves += [partial(add_run, folder, name, own) for folder, name in places.items() if name]
+        whole = run | {"benchmarks": self.records}
+        saves += [partial(write_run, self._json, whole)] if self._json else []
+        problems = []
+        for save in saves:
+            try:
+                self.saved.append(save())
+            except InputError as error:
+                problems.append(str(error))
+        if problems:
+            self.complaints.append(problems[0] + rescue(whole))
 
 
 def _storage(config: pytest.Config) -> Path:

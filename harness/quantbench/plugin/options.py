@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -30,6 +31,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     repeatable("--shape", "CLASS,...", "shape classes, such as mlp_down or attn_qkv (default: all of the model's)")
     repeatable("--kernel-file", "PATH", "a Python file with @quantbench.kernel functions; repeatable")
     group.addoption("--threads", default="1", metavar="N", help="CPU threads for kernels (default: 1)")
+    group.addoption("--limits", type=Path, metavar="FILE", help="per-case limits (default: baselines/limits.toml)")
     group.addoption("--hot", action="store_true", help="leave the weights in cache between calls (default: cold)")
     group.addoption("--eager", action="store_true", help="on a GPU, launch from Python (default: replay a graph)")
 

@@ -12,7 +12,7 @@ from quantbench.architectures.decoder import DEFAULT_MODEL
 from quantbench.cases.matrix import DEFAULT_BATCHES, Case, Selection, list_cases
 from quantbench.cases.model import Model, open_model
 from quantbench.errors import InputError
-from quantbench.kernels.registry import load_kernels
+from quantbench.kernels.registry import Kernel, load_kernels
 from quantbench.measure.devices import Machine, cpu_device, gpu_device
 from quantbench.plugin import options
 from quantbench.targets import CPU, TARGETS
@@ -51,6 +51,10 @@ class Suite:
         return [Path(path).expanduser() for path in dict.fromkeys(self._config.getoption("--kernel-file"))]
 
     @cached_property
+    def kernels(self) -> list[Kernel]:
+        return load_kernels(self.kernel_files)
+
+    @cached_property
     def named_targets(self) -> list[str]:
         """Those in -m or -k."""
         marked, named = (re.findall(r"\w+", self._config.getoption(name)) for name in ("markexpr", "keyword"))
@@ -73,7 +77,7 @@ class Suite:
     @cached_property
     def selection(self) -> Selection:
         config = self._config
-        kernels, named = load_kernels(self.kernel_files), re.findall(r"\w+", config.getoption("keyword"))
+        kernels, named = self.kernels, re.findall(r"\w+", config.getoption("keyword"))
         return Selection(
             batches=options.batches(config) or DEFAULT_BATCHES,
             worlds=options.worlds(config),

@@ -1,7 +1,7 @@
 """What a person sees: progress, the tables, what was not timed and why, and the gate's word."""
 
 from collections import Counter, defaultdict
-from collections.abc import Generator, Iterable
+from collections.abc import Generator
 from contextlib import nullcontext
 
 import pytest
@@ -15,8 +15,7 @@ from quantbench.report.case_table import case_tables
 from quantbench.report.results import kernel_results
 from quantbench.report.step_table import step_tables
 from quantbench.report.text import counted, wrapped
-
-_MOST_LISTED = 20
+from quantbench.report.verdict_table import MOST_LISTED, listing, verdict_summary, verdict_table
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -53,12 +52,11 @@ class Terminal:
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         gate = gate_of(self._config)
         results = kernel_results(gate.records)
-        ratios = {name: verdict.ratio for name, verdict in gate.verdicts.items() if verdict.ratio is not None}
         sections = {
-            "quantbench": case_tables(results, ratios) + step_tables(results) + attribution_tables(results),
+            "quantbench": case_tables(results) + step_tables(results) + attribution_tables(results),
             "compiled and interpreted": checks_of(self._config).summary([(r["target"], r["kernel"]) for r in results]),
             "skipped": self._skip_lines() + (self._left_out_lines() if results else []),
-            "baseline": self._gate_lines(gate) + [f"saved {path}" for path in gate.saved],
+            "baseline": self._gate_lines(gate) + gate.notes + [f"saved {path}" for path in gate.saved],
         }
         for title, lines in sections.items():
             if lines:
@@ -95,11 +93,9 @@ class Terminal:
     def _gate_lines(self, gate: Gate) -> list[str]:
         if not gate.verdicts:
             return []
-        outcomes = Counter(verdict.outcome for verdict in gate.verdicts.values())
-        compared = outcomes["passed"] + outcomes["slower"]
-        lines = [f"{compared} compared, {outcomes['slower']} slower, {outcomes['new']} new"]
-        lines += _listing("new, and so not gated:", (n for n, v in gate.verdicts.items() if v.outcome == "new"), None)
-        return lines + _listing("in the baseline, but their kernel is gone:", self._vanished(gate), _MOST_LISTED)
+        gone = listing("in the baseline, but their kernel is gone:", self._vanished(gate))
+        worst = verdict_table(gate.verdicts, MOST_LISTED)
+        return [*worst, "", *verdict_summary(gate.verdicts), *gone]
 
     def _vanished(self, gate: Gate) -> list[str]:
         """Stored cases of a selected layer whose kernel no longer takes it: a rename looks like this."""
@@ -122,9 +118,3 @@ def _heading(item: pytest.Item) -> str | None:
         return f"{case.target} interpreting {case.kernel.name}" if case else None
     problem, verb = case.problem, "" if case_of(item) else " compiling"
     return f"{case.target}{verb} {problem.model.name} tp{problem.world} {problem.site.key}"
-
-
-def _listing(title: str, names: Iterable[str], most: int | None) -> list[str]:
-    listed = [f"  {name}" for name in names]
-    rest = [f"  and {len(listed) - most} more"] if most and len(listed) > most else []
-    return [title, *listed[:most], *rest] if listed else []

@@ -70,7 +70,6 @@ def compare_arms(
 
     for arm in inputs.arms:
         notes += [f"{_named(arm)}: {caveat}" for caveat in arm.caveats]
-    notes += [f"{path.name}: cases that are no arms are left out" for path in inputs.other_records]
     commands = {row.arm.label: _gsm8k(row.arm) for row in rows if row.arm.kind == SERVING and not row.score}
     return Comparison(rows, inputs.plan, list(dict.fromkeys(notes)), commands)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from quantbench.errors import InputError, first_line
-from quantbench.gate.runs import VERSION_FIELD, Record, read_records, require_known_version
+from quantbench.gate.runs import VERSION_FIELD, read_run, require_known_version
 from quantbench.jsonfile import MAX_BYTES, refuse_lfs_pointer
 from quantbench.report.arm_scores import is_evaluation
 from quantbench.report.arms import MODEL, SERVING, Arm, arm_of_record, arm_of_row, column_name
@@ -30,7 +30,7 @@ class Inputs:
     arms: list[Arm] = field(default_factory=list)
     plan: Plan | None = None
     evaluations: dict[Path, dict[str, Any]] = field(default_factory=dict)
-    other_records: dict[Path, list[Record]] = field(default_factory=dict)  # of saved runs, and no arms
+    kernel_runs: list[Path] = field(default_factory=list)  # the saved runs that hold more than arms
 
 
 def read_inputs(paths: Sequence[Path]) -> Inputs:
@@ -69,7 +69,8 @@ def _read_text(path: Path) -> str:
 
 def _parse_json(path: Path, text: str) -> Any:
     """One value, or a list of the values that follow each other, as in JSON Lines."""
-    decoder, values, position = json.JSONDecoder(), [], 0
+    values: list[Any] = []
+    decoder, position = json.JSONDecoder(), 0
     try:
         while (position := _skip_space(text, position)) < len(text) and len(values) <= MAX_ROWS:
             value, position = decoder.raw_decode(text, position)
@@ -88,11 +89,12 @@ def _skip_space(text: str, position: int) -> int:
 def _add_run(inputs: Inputs, path: Path) -> None:
     if not path.is_file():
         raise InputError(f"{path} is a pipe, and a saved run is read twice: save it to a file")
-    for record in read_records(path):
-        if record["extra_info"].get("kind") in (SERVING, MODEL):
-            inputs.arms.append(arm_of_record(record, path.name))
-        else:
-            inputs.other_records.setdefault(path, []).append(record)
+    run = read_run(path)
+    records = run["benchmarks"]
+    arms = [arm_of_record(each, path.name) for each in records if each["extra_info"].get("kind") in (SERVING, MODEL)]
+    inputs.arms += arms
+    if len(arms) < len(records) or run.get("failures"):
+        inputs.kernel_runs.append(path)
 
 
 def _checked_plan(path: Path, plan: Plan) -> Plan:

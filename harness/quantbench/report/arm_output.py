@@ -1,6 +1,5 @@
 """Rendering: sheets for people, and the unrounded figures for programs."""
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,10 +41,10 @@ def as_csv(comparison: Comparison) -> str:
     return csv_table(list(rows[0]), (list(row.values()) for row in rows)).rstrip("\n")
 
 
-def as_json(comparison: Comparison, sheets: Sequence[Sheet]) -> str:
-    rows = [_figures(row, comparison) for row in comparison.rows]
+def as_object(comparison: Comparison | None, sheets: Sequence[Sheet]) -> dict[str, Any]:
+    rows = [_figures(row, comparison) for row in comparison.rows] if comparison else []
     notes = [note for sheet in sheets for note in sheet.notes]
-    return json.dumps({VERSION_FIELD: FORMAT_VERSION, "kind": "report", "rows": rows, "notes": notes}, indent=2)
+    return {VERSION_FIELD: FORMAT_VERSION, "kind": "report", "rows": rows, "notes": notes}
 
 
 def _figures(row: Compared, comparison: Comparison) -> dict[str, Any]:

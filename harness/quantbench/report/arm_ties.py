@@ -25,7 +25,7 @@ def find_label(spelling: str, labels: Collection[str]) -> str | None:
 
 
 def _pairs(option: str, given: Sequence[str], labels: Collection[str], notes: list[str]) -> dict[str, str]:
-    pairs = {}
+    pairs: dict[str, str] = {}
     for text in given:
         # Either side may hold an equals sign of its own.
         cuts = [(text[: match.start()], text[match.end() :].strip()) for match in re.finditer("=", text)]

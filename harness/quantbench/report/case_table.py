@@ -1,7 +1,6 @@
 """One table per model, with a row for each timed case."""
 
 from collections import Counter
-from collections.abc import Mapping
 from operator import itemgetter
 
 from quantbench.report.results import Result, grouped
@@ -12,10 +11,11 @@ _HEADERS += ["kernel\nerror", "format\nerror"]
 _same_product = itemgetter("device", "K", "N", "rows")
 
 
-def case_tables(results: list[Result], baseline_ratios: Mapping[str, float]) -> list[str]:
+def case_tables(results: list[Result]) -> list[str]:
     # A dense kernel of any model in the run will do: a float checkpoint can stand beside a quantized one.
     dense = grouped((result for result in results if result["format"] == "dense"), _same_product)
     fastest_dense = {product: min(result["seconds"] for result in group) for product, group in dense.items()}
+    is_compared = any("verdict" in result for result in results)
     lines = []
     for group in grouped(results, itemgetter("target", "model", "tp")).values():
         rows = []
@@ -23,11 +23,11 @@ def case_tables(results: list[Result], baseline_ratios: Mapping[str, float]) -> 
             previous = None
             for result in sorted(site, key=itemgetter("M", "seconds")):
                 rows.append(_row(result, result["M"] != previous, fastest_dense.get(_same_product(result))))
-                if baseline_ratios:
-                    ratio = baseline_ratios.get(result["name"])
+                if is_compared:
+                    ratio = result.get("verdict", {}).get("ratio")
                     rows[-1].append("-" if ratio is None else f"{ratio:.2f}x")
                 previous = result["M"]
-        lines += ["", *_heading(group), *table(_HEADERS + ["time/\nbase"] * bool(baseline_ratios), rows)]
+        lines += ["", *_heading(group), *table(_HEADERS + ["time/\nbase"] * is_compared, rows)]
         if any(result["routing_estimated"] for result in group):
             lines += wrapped("M~R: one expert, timed on the R rows that it is estimated to see at batch size M.")
     return lines

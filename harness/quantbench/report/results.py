@@ -11,11 +11,15 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 def kernel_results(records: Iterable[Record]) -> list[Result]:
-    return [
-        {**record["extra_info"], "name": record["name"], "seconds": record["stats"]["median"]}
-        for record in records
-        if "model_sites" in record["extra_info"]
-    ]
+    return [_flat(record) for record in records if "model_sites" in record["extra_info"]]
+
+
+def results_of_kind(records: Iterable[Record], kind: str) -> list[Result]:
+    return [_flat(record) for record in records if record["extra_info"].get("kind") == kind]
+
+
+def _flat(record: Record) -> Result:
+    return {**record["extra_info"], "name": record["name"], "seconds": record["stats"]["median"]}
 
 
 def grouped(results: Iterable[Result], key: Callable[[Result], Key]) -> dict[Key, list[Result]]:

@@ -1,0 +1,68 @@
+"""`quantbench ab`: the check for a pull request."""
+
+import json
+import signal
+import sys
+from contextlib import closing
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated
+
+import typer
+
+from quantbench.errors import InputError
+
+Repeated = Annotated[list[str] | None, typer.Option(help="As in the suite; repeatable.")]
+_MOST_SECONDS = 600
+
+
+def ab(
+    base: Annotated[str, typer.Argument(help="A git revision, or a kernel file (.py).")],
+    head: Annotated[str | None, typer.Argument(help="The same. Default: the working tree.")] = None,
+    kernel_file: Annotated[list[Path] | None, typer.Option(help="Each revision uses its own copy; repeatable.")] = None,
+    model: Repeated = None,
+    tp: Repeated = None,
+    batch: Repeated = None,
+    format: Repeated = None,
+    shape: Repeated = None,
+    keyword: Annotated[str, typer.Option("-k", help="Select cases by name, as in pytest.")] = "",
+    marker: Annotated[str, typer.Option("-m", help="The target, such as sm120.")] = "",
+    threads: Annotated[str, typer.Option(help="CPU threads for kernels.")] = "1",
+    hot: Annotated[bool, typer.Option("--hot", help="Leave the weights in cache.")] = False,
+    eager: Annotated[bool, typer.Option("--eager", help="On a GPU, launch from Python.")] = False,
+    least_effect: Annotated[str, typer.Option(help="A smaller change counts as the same.")] = "5%",
+    seconds: Annotated[float, typer.Option(help="The cap on a case's turns in the first round.")] = 1.0,
+    save: Annotated[Path | None, typer.Option(help="Save HEAD's times and the verdicts, for `report`.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON only.")] = False,
+) -> None:
+    """Time two versions of the kernels in turns. Exits 1 if a case is slower or wrong, or none was compared."""
+    from quantbench.gate.limits import parse_share
+    from quantbench.paired.players import Players
+    from quantbench.paired.sides import resolve_side
+    from quantbench.saving import require_writable_file
+
+    effect = parse_share(least_effect, "--least-effect")
+    if not 0 < seconds <= _MOST_SECONDS:
+        raise InputError(f"--seconds cannot be {seconds:g}: give a number above 0, up to {_MOST_SECONDS}")
+    if save:
+        require_writable_file(save)
+    repeated = {"model": model, "tp": tp, "batch": batch, "format": format, "shape": shape, "threads": [threads]}
+    arguments = [f"--{name}={value}" for name, values in repeated.items() for value in values or []]
+    arguments += ["-k", keyword, "-m", marker, *["--hot"] * hot, *["--eager"] * eager]
+
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the unpacked revisions are removed
+    with TemporaryDirectory(prefix="quantbench-") as scratch:
+        sides = [resolve_side(side, kernel_file or [], Path(scratch, str(i))) for i, side in enumerate([base, head])]
+        with closing(Players(*sides)) as players:  # they start up while torch is imported here
+            from quantbench.paired.match import run_match
+            from quantbench.paired.pairing import Pairing
+            from quantbench.plugin.listing import list_selected
+            from quantbench.report.match_table import match_lines
+
+            pairing = Pairing.of(*players.kernels())
+            listing = list_selected(arguments, pairing.head)
+            result = run_match(players, pairing, listing.cases, listing.timing, effect, seconds, listing.absent_devices)
+    typer.echo(json.dumps(result.as_json(), indent=2) if as_json else "\n".join(match_lines(result)))
+    if save:
+        result.save(save)
+    raise typer.Exit(int(result.has_failed))

@@ -1,0 +1,31 @@
+"""`quantbench compare`: the gate's verdicts on two saved runs."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def compare(
+    base: Annotated[Path, typer.Argument(help="The baseline.")],
+    head: Annotated[Path, typer.Argument(help="The run to judge.")],
+    history: Annotated[
+        list[Path] | None,
+        typer.Option(help="A run, or a folder of them, to learn the noise from; repeatable. Default: the device's."),
+    ] = None,
+    limits: Annotated[Path | None, typer.Option(help="Per-case limits. Default: baselines/limits.toml.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON only.")] = False,
+) -> None:
+    """Judge a saved run against another, as the gate does. Exits 1 on a slower case, or if nothing was compared."""
+    from quantbench.gate.comparison import compare_runs
+    from quantbench.report.verdict_table import comparison_lines
+
+    comparison = compare_runs(base, head, history or [], limits)
+    if as_json:
+        cases = [{"name": name, **verdict.as_stored()} for name, verdict in comparison.verdicts.items()]
+        rest = {"failures": comparison.failures, "missing": comparison.missing, "notes": comparison.notes}
+        typer.echo(json.dumps({"cases": cases, **rest}, indent=2))
+    else:
+        typer.echo("\n".join(comparison_lines(comparison)))
+    raise typer.Exit(int(comparison.has_failed))

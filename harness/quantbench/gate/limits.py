@@ -1,0 +1,49 @@
+"""Per-case limits: the slowdown that a user tolerates, by patterns of case names."""
+
+import math
+import re
+import tomllib
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from quantbench.errors import InputError, first_line
+
+FILE_NAME = "limits.toml"
+_MAX_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class Limits:
+    by_pattern: dict[str, float] = field(default_factory=dict)
+
+    def of(self, name: str) -> float | None:
+        """The last line that matches wins."""
+        return next((limit for pattern, limit in reversed(self.by_pattern.items()) if matches(pattern, name)), None)
+
+
+def matches(pattern: str, name: str) -> bool:
+    # Anywhere in the name, whose brackets are no character class.
+    return fnmatchcase(name.lower(), f"*{pattern.lower().replace('[', '[[]')}*")
+
+
+def read_limits(given: Path | None, storage: Path) -> Limits:
+    path = given or storage / FILE_NAME
+    if not given and not path.exists():
+        return Limits()
+    try:
+        if path.stat().st_size > _MAX_BYTES:
+            raise InputError(f"it is over {_MAX_BYTES >> 20} MiB")
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise InputError(f'cannot read {path} ({first_line(error)}): write lines like "mlp_down*M1-" = "10%"') from None
+    return Limits(
+        {pattern: parse_share(value, f"the limit of {pattern!r} in {path}") for pattern, value in table.items()}
+    )
+
+
+def parse_share(value: object, what: str) -> float:
+    match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*%\s*", value) if isinstance(value, str) else None
+    if not match or not 0 < float(match[1]) < math.inf:
+        raise InputError(f'{what} cannot be {value!r}: give a percentage above zero, such as "10%"')
+    return float(match[1]) / 100

@@ -1,0 +1,165 @@
+"""How much a case's time moves between runs, and how much of that the machine's state explains.
+
+All times are logarithms here, so differences are ratios. docs/baselines.md gives the method in words.
+"""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from quantbench.gate.runs import Record
+
+# How a kernel's time follows each yardstick's, until its history says otherwise, and how far off that guess may be.
+_USUAL_RESPONSE = {"vector": 0.45, "scalar": 0.35, "memory": 0.2}
+_RESPONSE_DOUBT = 0.1
+_LASTING_DOUBT = 0.3  # the share of it that no history removes, since no response is quite linear
+_RIDGE = 0.03
+_MOST_CORRECTION = math.log(2)
+
+_STEPS_TO_LEARN = 4  # from here on, the guess at the noise plays no part
+_STEPS_FROM_OTHER_CASES = 12
+_OUTLIER = 3.0
+_MOST_POOLED, _AGREEMENT = 6, 2.5
+_MAD_TO_DEVIATION = 1.4826
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What the gate needs of one run of one case."""
+
+    level: float
+    state: dict[str, float]  # the yardsticks
+    spread: float  # of single samples
+    error: float  # of their median
+    waited: float  # the share of the time for which another process had the core
+    outcome: str  # what the gate said of it then
+
+    @classmethod
+    def of(cls, record: Record) -> "Reading":
+        stats, info = record["stats"], record["extra_info"]
+        spread = stats["iqr"] / stats["median"] / 1.349
+        return cls(
+            level=math.log(stats["median"]),
+            state={name: math.log(seconds) for name, seconds in info.get("yardsticks", {}).items()},
+            spread=spread,
+            error=1.2533 * spread / math.sqrt(stats.get("rounds", 1)),
+            waited=info.get("waited", 0.0),
+            outcome=info.get("verdict", {}).get("outcome", ""),
+        )
+
+    def change_of_state(self, earlier: "Reading") -> np.ndarray:
+        shared = self.state.keys() & earlier.state.keys()
+        return np.array([self.state[name] - earlier.state[name] if name in shared else 0 for name in _USUAL_RESPONSE])
+
+
+@dataclass(frozen=True)
+class Change:
+    size: float  # with the machine's share taken out
+    machine: float
+    deviation: float  # of `size`, when nothing has changed
+
+
+class Series:
+    """One case's runs, oldest first. It learns from the steps between neighbours, which drift hardly affects."""
+
+    def __init__(self, readings: Sequence[Reading], accepted: int, guess: float) -> None:
+        self.readings, self._accepted, self._guess = readings, accepted, guess
+        # The step into an accepted run may be deliberate.
+        steps = [(readings[i - 1], readings[i]) for i in range(1, len(readings)) if i != accepted]
+        # A regression and its repair are no noise. A case that keeps changing its verdict is noisy.
+        unflagged = [(a, b) for a, b in steps if _flag(a) == _flag(b)]
+        steps = unflagged if len(steps) - len(unflagged) <= 2 else steps
+        self.steps = len(steps)
+        self._times = np.array([b.level - a.level for a, b in steps])
+        self._states = np.array([b.change_of_state(a) for a, b in steps]).reshape(-1, len(_USUAL_RESPONSE))
+
+    @cached_property
+    def _fit(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The response to each yardstick, what is left of the doubt about it, and each step's unexplained part."""
+        states, usual = self._states, np.array(list(_USUAL_RESPONSE.values()))  # [steps, 3], [3]
+        excess = self._times - states @ usual
+        residuals = excess
+        for _ in range(5):
+            weights = 1 / (1 + (residuals / (_OUTLIER * self._scale(residuals))) ** 2) ** 2
+            inverse = np.linalg.inv((states.T * weights) @ states + _RIDGE * np.eye(len(usual)))
+            shift = inverse @ (states.T * weights) @ excess
+            residuals = excess - states @ shift
+        # As if each step had been left out of the fit, or a short history would look quieter than it is.
+        leverage = np.einsum("si,ij,sj->s", states, inverse, states) * weights
+        return usual + shift, _RIDGE * inverse, residuals / (1 - leverage)
+
+    def _scale(self, residuals: np.ndarray) -> float:
+        if len(residuals) <= _STEPS_TO_LEARN:
+            return self._guess
+        return max(_MAD_TO_DEVIATION * float(np.median(np.abs(residuals))), 1e-4)
+
+    @cached_property
+    def variance(self) -> float:
+        """Of one step, with real changes clipped."""
+        residuals = self._fit[2]
+        return float(np.mean(np.minimum(np.abs(residuals), _OUTLIER * self._scale(residuals)) ** 2))
+
+    def since(self, earlier: Reading, now: Reading) -> float:
+        return now.level - earlier.level - self._machine(now.change_of_state(earlier))
+
+    def change(self, now: Reading, typical_variance: float) -> Change:
+        """From the accepted run. `typical_variance` is that of the other cases measured in the same way."""
+        variance = self._guess**2
+        if self.steps:
+            shared = _mix(self.variance, self.steps, typical_variance, _STEPS_FROM_OTHER_CASES)
+            shared = max(shared, self.variance - typical_variance)  # a case far noisier than the others is its own
+            variance = _mix(shared, self.steps, variance, max(0, _STEPS_TO_LEARN - self.steps))
+        anchors = self._anchors(math.sqrt(variance))
+        state = np.mean([now.change_of_state(anchor) for anchor in anchors], axis=0)
+        machine = self._machine(state)
+        between_runs = max(variance / 2, now.error**2) + variance / 2 / len(anchors)
+        unseen_state = _RESPONSE_DOUBT**2 * float(state @ self._fit[1] @ state + _LASTING_DOUBT * state @ state)
+        size = now.level - statistics.fmean(anchor.level for anchor in anchors) - machine
+        return Change(size, machine, math.sqrt(between_runs + unseen_state))
+
+    def _machine(self, state: np.ndarray) -> float:
+        return float(np.clip(state @ self._fit[0], -_MOST_CORRECTION, _MOST_CORRECTION))
+
+    def _anchors(self, deviation: float) -> list[Reading]:
+        """The accepted run, and its neighbours that agree with it: they average out its luck, and cannot drift off."""
+        accepted = self.readings[self._accepted]
+        if self.steps < _STEPS_TO_LEARN:
+            return [accepted]
+        nearest = sorted(range(len(self.readings)), key=lambda i: abs(i - self._accepted))[: _MOST_POOLED + 1]
+        neighbours = (self.readings[i] for i in nearest)
+        return [each for each in neighbours if abs(self.since(accepted, each)) <= _AGREEMENT * deviation]
+
+
+def typical_variance(series: Sequence[Series]) -> float:
+    variances = np.array([each.variance for each in series if each.steps])
+    return float(np.minimum(variances, _OUTLIER**2 * np.median(variances)).mean()) if len(variances) else 0.0
+
+
+def guess_noise(readings: Sequence[Reading], timer: str) -> float:
+    """Between two runs, for a case with no history, from the accepted run's cases that were timed like it."""
+    if timer == "cpu" and any(reading.state for reading in readings):
+        least = 0.005  # the samples visit many copies of the weights, so they show what placement does
+    elif timer.startswith("cuda"):
+        least = 0.02  # each sample is of all copies at once
+    else:
+        return 0.15  # no yardstick ran between the samples
+    return min(max(1.5 * statistics.median(reading.spread for reading in readings), least), 0.055)
+
+
+def deviations_to_fail(cases: int, steps: int) -> float:
+    """So that 1 unchanged run in 50 has a false alarm in any case. Student's t, by its first-order expansion."""
+    z = statistics.NormalDist().inv_cdf(1 - 0.02 / cases)
+    freedom = steps * min(cases, 8) + 15 * max(0, _STEPS_TO_LEARN - steps)
+    return z * (1 + (z * z + 1) / (4 * freedom))
+
+
+def _mix(first: float, first_weight: int, second: float, second_weight: int) -> float:
+    return (first * first_weight + second * second_weight) / (first_weight + second_weight)
+
+
+def _flag(reading: Reading) -> str:
+    return reading.outcome if reading.outcome in ("slower", "faster") else ""

@@ -1,0 +1,1 @@
+"""`quantbench ab`: two versions of the same kernels, timed in turns."""

@@ -1,0 +1,48 @@
+"""The cases that the suite's options select, without running them."""
+
+import io
+from collections.abc import Sequence
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import dataclass
+
+import pytest
+
+from quantbench.cases.matrix import Case
+from quantbench.errors import InputError
+from quantbench.kernels.registry import Kernel
+from quantbench.measure.timers import Timing
+from quantbench.plugin.suite import case_of, suite_of
+from quantbench.resources import BENCH, SUITE_ARGUMENTS
+
+
+@dataclass(frozen=True)
+class Listing:
+    cases: list[Case]  # those that can be timed here
+    timing: Timing
+    absent_devices: list[str]  # why the others cannot
+
+
+def list_selected(arguments: Sequence[str], kernels: Sequence[Kernel]) -> Listing:
+    found: list[Listing] = []
+
+    class Lister:
+        def pytest_sessionstart(self, session: pytest.Session) -> None:
+            suite_of(session.config).kernels = list(kernels)
+
+        def pytest_collection_finish(self, session: pytest.Session) -> None:
+            suite = suite_of(session.config)
+            cases = [case for item in session.items if (case := case_of(item)) and not case.problem.refusal()]
+            absent = [target for target in suite.named_targets if not suite.machine.device_for(target)]
+            absent = [target for target in absent if not cases or any(case.target == target for case in cases)]
+            reasons = [f"nothing of {target} was compared: {suite.machine.why_not(target)}" for target in absent]
+            found.append(Listing([case for case in cases if case.target not in absent], suite.timing, reasons))
+
+    fixed = [*SUITE_ARGUMENTS, "-p", "no:cacheprovider", "--assert=plain", "--collect-only", "-qq"]
+    with redirect_stdout(io.StringIO()) as printed, redirect_stderr(printed):
+        status = pytest.main([*fixed, str(BENCH / "test_kernels.py"), *arguments], plugins=[Lister()])
+    if status not in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
+        lines = printed.getvalue().strip().splitlines()
+        raise InputError(
+            next((line for line in lines if line.startswith("ERROR: ")), lines[-1]).removeprefix("ERROR: ")
+        )
+    return found[0]

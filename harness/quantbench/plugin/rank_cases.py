@@ -1,0 +1,79 @@
+"""Options and fixtures of the cases that run on real ranks."""
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+
+import pytest
+import torch
+
+from quantbench.gate.runs import Record
+from quantbench.plugin.gating import gate_of
+from quantbench.plugin.opt_in import is_named
+from quantbench.plugin.suite import suite_of
+from quantbench.ranks.cases import MlpCase, list_mlp_cases
+from quantbench.ranks.group import Group, launched_as
+from quantbench.report.rank_table import rank_tables
+from quantbench.targets import CPU
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    explanation = "with -m ranks: fail a case whose ranks take longer, set-up included (default: 120)"
+    parser.getgroup("quantbench").addoption(
+        "--rank-timeout", type=float, default=120, metavar="SECONDS", help=explanation
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config: pytest.Config) -> None:
+    if not 0 < config.option.rank_timeout < math.inf:
+        raise pytest.UsageError(f"--rank-timeout cannot be {config.option.rank_timeout:g}: give seconds, above zero")
+    if is_named(config, "ranks") and (launched := launched_as()) and launched[0] > 0:
+        option = config.option  # rank 0 compares, saves and reports for all
+        option.benchmark_compare, option.verbose, option.xmlpath = [], -2, None
+        option.benchmark_save = option.benchmark_autosave = option.benchmark_json = option.benchmark_compare_fail = None
+
+
+def mlp_parameters(config: pytest.Config) -> list[object]:
+    if not is_named(config, "ranks"):
+        return []
+    suite, launched = suite_of(config), launched_as()
+    worlds = [launched[1]] if launched else suite.selection.worlds or [2]
+    parameters: list[object] = []
+    for case in list_mlp_cases(suite.selection, worlds):
+        target, gpus = case.gate_up.target, int(os.environ.get("LOCAL_WORLD_SIZE", case.world))
+        reason = case.refusal()
+        if target != CPU and torch.cuda.device_count() < gpus:
+            reason = f"{gpus} ranks need {gpus} GPUs, and torch finds {torch.cuda.device_count()}"
+        marks = [getattr(pytest.mark, target), *([pytest.mark.skip(reason=reason)] if reason else [])]
+        parameters.append(pytest.param(case, id=case.id, marks=marks))
+    return parameters
+
+
+@pytest.fixture(scope="session")
+def rank_group(request: pytest.FixtureRequest) -> Iterator[Group]:
+    suite = suite_of(request.config)
+    group = Group(suite.kernel_files, suite.timing, suite.selection.batches, request.config.option.rank_timeout)
+    yield group
+    group.close()
+
+
+@pytest.fixture
+def on_ranks(rank_group: Group, gated: Callable[..., Record], benchmark: object) -> Callable[[MlpCase], None]:
+    """`on_ranks(mlp_case)` checks the MLP, times it and sends the time through the gate."""
+
+    def run(case: MlpCase) -> None:
+        if not getattr(benchmark, "enabled", True):
+            return rank_group.check(case)
+        # Under torchrun only rank 0 knows of a suspect, so it cannot be measured again.
+        measure = partial(rank_group.measure, case)
+        gated(cache(measure) if launched_as() else measure)
+
+    return run
+
+
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
+    if (lines := rank_tables(gate_of(config).records)) and not (launched_as() or [0])[0]:
+        terminalreporter.section("real ranks")
+        terminalreporter.write_line("\n".join(lines).strip("\n"))

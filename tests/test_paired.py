@@ -1,0 +1,183 @@
+"""`quantbench ab`. The planted changes are tenfold sleeps, so no verdict depends on the machine's speed."""
+
+import json
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from quantbench import InputError
+from quantbench.gate.runs import read_run
+from quantbench.paired.intervals import Rule, estimate_ratio
+from quantbench.paired.pairing import Pairing
+from quantbench.paired.sides import resolve_side
+from samples import ROOT, TINY_LLAMA, write_json
+
+KERNELS = """
+import time, torch, quantbench
+from tuning import PAUSES, WRONG, REFUSED
+
+@quantbench.kernel(formats=["int4"], targets=["cpu"], dtype=torch.float32)
+def mine(layer):
+    weight = layer.dequantize()
+
+    def call(x):
+        if len(x) == REFUSED:
+            raise quantbench.Unsupported("not this M")
+        time.sleep(PAUSES.get(len(x), 0.002))
+        return x @ weight.T * (1.01 if len(x) == WRONG else 1)
+
+    return call
+"""
+
+
+def git(folder, *arguments):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
+    return subprocess.run(["git", *identity, *arguments], cwd=folder, check=True, capture_output=True, text=True).stdout
+
+
+def commit_all(folder):
+    for step in (["init", "-q"], ["add", "-A"], ["commit", "-qm", "first"]):
+        git(folder, *step)
+
+
+@pytest.fixture
+def repository(tmp_path):
+    folder = tmp_path / "repository"
+    folder.mkdir()
+    (folder / "kernels.py").write_text(KERNELS)
+    (folder / "tuning.py").write_text("PAUSES, WRONG, REFUSED = {2: 0.02}, 0, 5")
+    commit_all(folder)
+    return folder
+
+
+@pytest.fixture
+def ab(command, tmp_path):
+    model = write_json(tmp_path / "tiny.json", TINY_LLAMA)
+    selection = [f"--model={model}", "--shape=mlp_down", "--format=int4", "--hot", "--least-effect=50%"]
+    return lambda folder, *arguments: command("-m", "quantbench", "ab", *arguments, *selection, cwd=folder)
+
+
+def test_the_interval_is_yuens():
+    sample = np.random.default_rng(0).standard_t(3, 30) * 0.05
+    estimate = estimate_ratio(sample)
+    # Against a sample with no scatter, scipy's two-sample form is the one-sample interval.
+    expected = stats.ttest_ind(sample, np.linspace(0, 1e-12, 30), equal_var=False, trim=0.2).confidence_interval()
+    assert np.log([estimate.low, estimate.high]) == pytest.approx(list(expected))
+
+
+def test_an_alarm_needs_more_evidence_among_more_cases():
+    sample = np.log(1.08) + np.linspace(-0.1, 0.1, 30)
+    assert [Rule(cases).leaning(sample) for cases in (1, 300)] == ["slower", "inconclusive"]
+
+
+@pytest.mark.parametrize(
+    ("rounds", "noise", "outcome"),
+    [
+        ([1.0], 0.02, "same"),
+        ([1.03], 0.005, "same"),
+        ([1.0], 0.5, "inconclusive"),
+        ([1.1], 0.02, "inconclusive"),
+        ([1.1, 1.1], 0.02, "slower"),
+        ([0.9, 0.9], 0.02, "faster"),
+        ([1.3, 1.0], 0.002, "inconclusive"),
+    ],
+)
+def test_a_change_needs_the_least_effect_and_two_rounds(rounds, noise, outcome):
+    random = np.random.default_rng(0)
+    assert Rule(cases=24).verdict([random.normal(np.log(ratio), noise, 40) for ratio in rounds])[0] == outcome
+
+
+def test_kernels_are_paired_by_name_or_as_the_only_ones_left():
+    def pairing(base, head):
+        return Pairing.of(*({name: [["int4"], ["cpu"], False] for name in side} for side in (base, head)))
+
+    assert [pairing("ab", "ac").rival(name, "cpu", "int4") for name in "ac"] == ["a", "b"]
+    assert pairing("ab", "acd").rival("c", "cpu", "int4") is None
+
+
+def test_every_verdict_on_a_working_tree_that_is_left_as_it_was(ab, repository, tmp_path):
+    (repository / "tuning.py").write_text("PAUSES, WRONG, REFUSED = {1: 0.02}, 3, 4")
+    before = git(repository, "status", "--porcelain", "--ignored"), git(repository, "diff")
+    outcome = ab(
+        repository, "HEAD", "--kernel-file=kernels.py", "--batch=1,2,3,4,5,6", f"--save={tmp_path / 'ab.json'}"
+    )
+    assert outcome.code == 1
+    rows = [line.split() for line in outcome.output.splitlines() if line.startswith("cpu-tiny")][:6]
+    verdicts = [(row[0].split("-")[4], row[-1]) for row in rows]
+    assert verdicts == [
+        ("M3", "wrong"),
+        ("M4", "lost"),
+        ("M1", "slower"),
+        ("M2", "faster"),
+        ("M6", "same"),
+        ("M5", "new"),
+    ]
+    assert "is wrong in working tree: wrong result before timing" in outcome.output
+    assert "One decode step" in outcome.output
+    assert (git(repository, "status", "--porcelain", "--ignored"), git(repository, "diff")) == before
+
+    saved = read_run(tmp_path / "ab.json")
+    assert sorted(saved["failures"].values()) == ["lost", "wrong"]
+    assert [record["extra_info"]["verdict"]["outcome"] for record in saved["benchmarks"]] == [
+        "slower",
+        "faster",
+        "same",
+    ]
+    assert str(tmp_path) not in json.dumps(saved)
+
+
+def test_two_unchanged_files_pass_with_json_alone_on_stdout(ab, repository):
+    (repository / "renamed.py").write_text(KERNELS.replace("mine", "renamed"))
+    outcome = ab(repository, "kernels.py", "renamed.py", "--batch=1", "--json")
+    assert outcome.code == 0, outcome.output
+    result = json.loads(outcome.output[outcome.output.index("{") :])  # after the progress on stderr
+    (case,), (step,) = result["cases"], result["steps"]
+    assert (case["outcome"], step["base_seconds"]) == ("same", pytest.approx(3 * case["base_seconds"]))
+
+
+def test_a_revision_of_quantbench_runs_its_own_formats_and_kernels(ab, tmp_path):
+    package = tmp_path / "clone" / "harness" / "quantbench"
+    shutil.copytree(ROOT / "harness" / "quantbench", package, ignore=shutil.ignore_patterns("__pycache__"))
+    commit_all(tmp_path / "clone")
+    # Were the reference to decode with this too, the fault would cancel out.
+    with (package / "formats" / "int4.py").open("a") as source:
+        source.write("\nright = Int4Weight.decode\nInt4Weight.decode = lambda self: right(self) * 1.01\n")
+    outcome = ab(tmp_path / "clone", "HEAD", "--batch=1", "-k", "decode_matmul")
+    assert outcome.code == 1
+    assert "torch_decode_matmul is wrong in working tree" in outcome.output
+    assert "the output is 1.01 times the reference" in outcome.output
+    assert "and in HEAD" not in outcome.output
+
+
+def test_a_revision_that_would_import_the_working_tree_is_refused(ab, repository):
+    (repository / "lib").mkdir()
+    (repository / "lib" / "elsewhere.py").touch()
+    (repository / "kernels.py").write_text(
+        f"import sys\nsys.path.append({str(repository / 'lib')!r})\nimport elsewhere\n{KERNELS}"
+    )
+    commit_all(repository)
+    assert "imports elsewhere from the working tree" in ab(repository, "HEAD", "--kernel-file=kernels.py").error_line()
+
+
+def test_a_match_that_compared_nothing_is_never_green(ab, repository):
+    outcome = ab(repository, "kernels.py", "kernels.py", "-m", "sm120")
+    assert (outcome.code, "nothing of sm120 was compared" in outcome.error_line()) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("given", "files", "message"),
+    [
+        ("no-such-branch", [], "is no revision"),
+        ("--all", [], "is no revision"),
+        ("none.py", [], "no kernel file"),
+        ("HEAD", [], "name their file with --kernel-file"),
+        ("HEAD", ["untracked.py"], "commit the file"),
+    ],
+)
+def test_a_side_that_is_not_there_is_refused(repository, tmp_path, monkeypatch, given, files, message):
+    monkeypatch.chdir(repository)
+    with pytest.raises(InputError, match=message):
+        resolve_side(given, [repository / name for name in files], tmp_path / "scratch")
