@@ -1,22 +1,28 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist=loadfile --benchmark-disable
+TARGET_CHECKS := check-sm70 check-sm120 check-other-targets
 
-.PHONY: bench test test-slow test-targets lint
+.PHONY: bench test test-slow test-targets lint $(TARGET_CHECKS)
 
 bench: $(READY)  # make bench ARGS="--format=int4 --benchmark-compare"
 	$(BIN)/pytest $(ARGS)
 
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest tests bench/test_sharding.py -m "not slow" \
-		-n 2 --dist=loadfile --benchmark-disable $(ARGS)
+	$(IN_PARALLEL) tests bench/test_sharding.py -m "not slow" $(ARGS)
 
 test-slow: $(READY)
 	.ci/install-llama
-	$(BIN)/pytest tests -m slow $(ARGS)
+	$(IN_PARALLEL) tests -m slow $(ARGS)
 
 test-targets: $(READY)  # compiles and interprets the GPU kernels; needs no GPU
-	$(BIN)/pytest bench/test_triton.py -m "sm70 or sm120" $(ARGS)
+	OMP_NUM_THREADS=1 $(MAKE) --jobs=3 --output-sync $(TARGET_CHECKS)
+
+check-sm70 check-sm120:
+	$(BIN)/pytest bench/test_triton.py -m $(@:check-%=%) $(ARGS)
+
+check-other-targets:
 	$(BIN)/pytest bench/test_triton.py -m "sm80 or sm89 or sm90 or sm100 or gfx1201" --shape=mlp_down --batch=16 \
 		-k "test_compiles or M5-" $(ARGS)
 

@@ -175,11 +175,25 @@ def test_whole_model_results_are_arms_and_lend_their_accuracy(plain, tmp_path):
     assert "has int8, fp32: choose one" in refusal("report", plain, f"--accuracy=fp8={run}")
 
 
+def test_another_models_accuracy_is_never_lent(tmp_path):
+    rows = write_json(tmp_path / "rows", [{"label": "int8", "model": "qwen-7b", "e2e_p50_ms": 1}])
+    assert parsed("report", rows, whole_models(tmp_path / "run.json"))["rows"][0]["accuracy"] is None
+
+
+def test_a_missed_budget_and_a_mixed_format_are_named(tmp_path):
+    run = json.loads(whole_models(tmp_path / "run.json").read_text())
+    missed = {"within_budget": False, "loss": 0.38, "budget": 0.05, "shares": {"float": 0.95, "int8": 0.05}}
+    run["benchmarks"][0]["extra_info"] |= missed
+    notes = " ".join(parsed("report", write_json(tmp_path / "run.json", run))["notes"])
+    assert "38.0% is past the budget of 5.0%" in notes
+    assert "95% float, 5% int8" in notes
+
+
 def test_capacity_comes_from_the_plan_row_that_a_label_names(tmp_path):
     plan = parsed("plan", "--config=llama-3.1-8b", "--vram=16", "--save", tmp_path / "plan")
     tokens = {f"{row['weights']}/{row['kv']}": row["tokens"] for row in plan["rows"]}
     expected = {"F16": "bf16/bf16", "vllm-fp8": "fp8/bf16", "awq_int4+fp8kv": "int4/fp8", "nvfp4/fp8": "nvfp4/fp8"}
-    expected |= {"mine": "mxfp4/fp8", "fp8-kv": None, "other": None}
+    expected |= {"mine": "mxfp4/fp8", "fp8-kv": None, "gptq-w8a16": None, "fp8kv-int4": "int4/fp8", "other": None}
     rows = write_json(tmp_path / "rows", [{"label": label, "e2e_p50_ms": 1} for label in expected])
     options = (rows, tmp_path / "plan", "--plan-row=mine=mxfp4/fp8")
     assert column("plan_tokens", *options) == {label: tokens.get(row) for label, row in expected.items()}

@@ -150,6 +150,12 @@ def test_a_case_that_goes_wrong_during_timing_is_never_saved(project, tmp_path):
     assert json.loads(project.saved()[0].read_text())["failures"] == {CASE.format(8): "failed"}
 
 
+def test_a_run_in_which_every_case_failed_replaces_the_last_good_file_and_is_no_baseline(project, tmp_path):
+    project.run("--benchmark-save=x", f"--benchmark-json={tmp_path / 'out.json'}", batch="8", FAULT="late")
+    assert json.loads((tmp_path / "out.json").read_text())["failures"] == {CASE.format(8): "failed"}
+    assert not project.saved()
+
+
 def test_compare_gives_the_gates_own_verdicts_and_a_damaged_history_file_stops_neither(project, run):
     accepted = project.accept(run, "0001_old", {1: run["benchmarks"][0]["stats"]["median"], 8: UNBEATABLE})
     for night in range(1, 6):

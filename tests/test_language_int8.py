@@ -24,6 +24,7 @@ from quantbench import InputError, load_quantized_torch
 from quantbench.gate.runs import read_records
 from quantbench.models.language import int8_backends, int8_files, latency
 from quantbench.models.language.int8_layer import Int8Linear
+from quantbench.models.language.metrics import RelativeError
 from samples import ROOT
 
 SAVED_V1 = ROOT / "fixtures" / "torch_int8" / "v1"
@@ -157,8 +158,8 @@ def test_format_version_1_opens(tmp_path):
     found = load_quantized_torch(SAVED_V1, nn.Linear(4, 2))(x)
     torch.testing.assert_close(found, x @ weight.T + torch.tensor([10.0, -10.0]), rtol=0.02, atol=0)
     later = shutil.copytree(SAVED_V1, tmp_path / "later")
-    (later / "quantbench.json").write_text('{"format_version": 2}')
-    with pytest.raises(InputError, match="format version 2"):
+    (later / "quantbench.json").write_text('{"quantbench_format": 2}')
+    with pytest.raises(InputError, match="has format 2"):
         load_quantized_torch(later, nn.Linear(4, 2))
 
 
@@ -241,3 +242,9 @@ def test_the_command_refuses_what_it_must_not_load_or_overwrite(tiny, tmp_path):
     assert not (tmp_path / "ran").exists()
     (other / "model.safetensors").rename(other / "pytorch_model.bin")
     assert "pickles are never opened" in refusal("torch", other)
+
+
+def test_a_large_output_does_not_hide_the_ruin_of_a_small_one():
+    metric, batch = RelativeError(), torch.ones(4096)
+    right, ruined = (metric.run(lambda x, sign=sign: (sign * x[:2], x), batch) for sign in (1, -1))
+    assert metric.accuracy([(batch, right, ruined)]).loss == 2

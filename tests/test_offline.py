@@ -83,7 +83,7 @@ def test_sound_figures_are_stored_and_a_change_is_shown(planted, check):
         folder, "-k", "test_compiles and (planted_sound or planted_wrong)", "--benchmark-autosave", TILE_K="32"
     )
     assert "2 passed" in second.output
-    assert "nothing was saved" in second.error_line()
+    assert "no time was saved" in second.error_line()
     assert "1 unchanged, 1 changed, 0 new" in second.output
     assert f"planted_sound, 1 case at M=8: {stored['sound'][0]}" in " ".join(second.output.split())
 

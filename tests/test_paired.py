@@ -12,12 +12,14 @@ from quantbench import InputError
 from quantbench.gate.runs import read_run
 from quantbench.paired.intervals import Rule, estimate_ratio
 from quantbench.paired.pairing import Pairing
-from quantbench.paired.sides import resolve_side
+from quantbench.paired.sides import resolve_sides
 from samples import ROOT, TINY_LLAMA, write_json
 
 KERNELS = """
 import time, torch, quantbench
 from tuning import PAUSES, WRONG, REFUSED
+
+assert open("tuning.py").read().endswith(f"{WRONG}, {REFUSED}"), "a relative path led to the other side"
 
 @quantbench.kernel(formats=["int4"], targets=["cpu"], dtype=torch.float32)
 def mine(layer):
@@ -70,7 +72,7 @@ def test_the_interval_is_yuens():
 
 def test_an_alarm_needs_more_evidence_among_more_cases():
     sample = np.log(1.08) + np.linspace(-0.1, 0.1, 30)
-    assert [Rule(cases).leaning(sample) for cases in (1, 300)] == ["slower", "inconclusive"]
+    assert [Rule(cases, 0.05).leaning(sample) for cases in (1, 300)] == ["slower", "inconclusive"]
 
 
 @pytest.mark.parametrize(
@@ -87,7 +89,7 @@ def test_an_alarm_needs_more_evidence_among_more_cases():
 )
 def test_a_change_needs_the_least_effect_and_two_rounds(rounds, noise, outcome):
     random = np.random.default_rng(0)
-    assert Rule(cases=24).verdict([random.normal(np.log(ratio), noise, 40) for ratio in rounds])[0] == outcome
+    assert Rule(24, 0.05).verdict([random.normal(np.log(ratio), noise, 40) for ratio in rounds])[0] == outcome
 
 
 def test_kernels_are_paired_by_name_or_as_the_only_ones_left():
@@ -96,6 +98,7 @@ def test_kernels_are_paired_by_name_or_as_the_only_ones_left():
 
     assert [pairing("ab", "ac").rival(name, "cpu", "int4") for name in "ac"] == ["a", "b"]
     assert pairing("ab", "acd").rival("c", "cpu", "int4") is None
+    assert pairing("a", "").gone(["cpu"]) == ["a (int4)"]
 
 
 def test_every_verdict_on_a_working_tree_that_is_left_as_it_was(ab, repository, tmp_path):
@@ -175,9 +178,10 @@ def test_a_match_that_compared_nothing_is_never_green(ab, repository):
         ("none.py", [], "no kernel file"),
         ("HEAD", [], "name their file with --kernel-file"),
         ("HEAD", ["untracked.py"], "commit the file"),
+        ("HEAD", ["kernels.py", "typo.py"], "neither side has"),
     ],
 )
 def test_a_side_that_is_not_there_is_refused(repository, tmp_path, monkeypatch, given, files, message):
     monkeypatch.chdir(repository)
     with pytest.raises(InputError, match=message):
-        resolve_side(given, [repository / name for name in files], tmp_path / "scratch")
+        resolve_sides(given, None, [repository / name for name in files], tmp_path / "scratch")

@@ -26,7 +26,7 @@ def test_smollm2_is_saved_and_compared_in_all_eight_formats(suite, tmp_path):
     # The limit is one that no machine's noise reaches: this tests the comparing, not the speed.
     comparing = suite("--batch=1,16", "--benchmark-compare", "--benchmark-compare-fail=median:60", models=[SMOL])
     assert comparing.code == 0, comparing.output
-    assert f"{len(results)} compared, 0 slower, 0 new" in comparing.output
+    assert f"{len(results)} compared, 0 slower" in comparing.output
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

@@ -94,6 +94,19 @@ def test_a_case_that_has_since_failed_shows_no_old_time(night):
     assert len(rows) == len(NAMES)
 
 
+def test_a_later_run_of_other_cases_hides_no_failure_and_no_slowdown(night):
+    other = write_json(night(3), RUN | {"datetime": "2026-01-03", "benchmarks": RUN["benchmarks"][1:-1]})
+    assert report("--markdown", night(1), night(2, 3, {NAMES[0]: "failed"}), other).stdout.startswith(
+        "### Kernels: 1 failed, 1 slower"
+    )
+    assert "failed" not in report("--markdown", night(2, 3, {NAMES[0]: "failed"}), night(4)).stdout
+
+
+def test_hot_and_cold_times_are_never_added_up(night):
+    cold, both = report(night(1)).stdout, report(night(1), night(2, cache="hot")).stdout
+    assert both.count(cold[cold.index("One decode step") : cold.index("Kernels:")].strip()) == 2
+
+
 def test_bad_input_leaves_the_old_page(night, tmp_path):
     (tmp_path / "report.html").write_text("old")
     (tmp_path / "empty").mkdir()

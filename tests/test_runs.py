@@ -81,6 +81,15 @@ def test_a_full_disk_leaves_the_old_file_whole(tmp_path, monkeypatch):
     assert [read_records(path) for path in tmp_path.iterdir()] == [[record(1.0)]]
 
 
+def test_a_save_writes_through_a_link_and_never_replaces_a_pipe(tmp_path):
+    (tmp_path / "link.json").symlink_to(tmp_path / "real.json")
+    write_run(tmp_path / "link.json", {"benchmarks": []})
+    assert read_records(tmp_path / "real.json") == []
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(InputError, match="a device or a pipe"):
+        write_run(tmp_path / "pipe", {"benchmarks": []})
+
+
 SAVE = """
 import os, signal, sys
 from pathlib import Path

@@ -176,3 +176,13 @@ def test_quantbench_run_works_from_any_folder_and_takes_values_after_a_space(com
     outcome = command("-m", "quantbench", "run", *arguments, cwd=tmp_path)
     assert outcome.code == 0, outcome.output
     assert len(list(tmp_path.glob("baselines/cpu-*/0001_here.json"))) == 1
+
+
+def test_the_gate_runs_without_the_packages_that_only_commands_need(suite, tmp_path):
+    """As on a GPU machine that has torch and pytest, and installs nothing."""
+    for name in ("httpx", "jinja2", "matplotlib", "modelopt", "onnx", "scipy", "tqdm", "transformers", "typer"):
+        (tmp_path / f"{name}.py").write_text(f"raise ModuleNotFoundError(name={name!r})")
+    selection = "--shape=mlp_down", "--batch=1", "--format=dense", "-k", "fp32"
+    path = f"{tmp_path}:{ROOT / 'harness'}"
+    assert suite(*selection, "--benchmark-save=first", PYTHONPATH=path).code == 0
+    assert "1 compared" in suite(*selection, "--benchmark-compare", PYTHONPATH=path).output

@@ -179,10 +179,13 @@ def test_compare_is_red_when_it_compared_nothing_or_the_run_had_a_failure(compar
     for head in ([], [machine.record("other")], machine.run(cache="hot")):
         outcome = compare(machine.run(), head)
         assert (outcome.exit_code, "nothing was compared" in outcome.stdout) == (1, True)
-    write_run(tmp_path / "2.json", {"benchmarks": machine.run()[1:], "failures": {CASES[0]: "failed"}})
+    write_run(
+        tmp_path / "2.json",
+        {"benchmarks": machine.run()[2:], "failures": {CASES[0]: "failed"}, "skipped": [CASES[1], "other"]},
+    )
     outcome = CliRunner().invoke(app, ["compare", "1.json", "2.json", "--json"])
     assert outcome.exit_code == 1
-    assert json.loads(outcome.stdout)["failures"] == {CASES[0]: "failed"}
+    assert json.loads(outcome.stdout)["failures"] == {CASES[0]: "failed", CASES[1]: "lost"}
 
 
 @pytest.mark.parametrize(

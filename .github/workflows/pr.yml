@@ -19,4 +19,7 @@ jobs:
           python-version: "3.11"
           cache: pip
           cache-dependency-path: constraints.txt
+      - uses: mamba-org/setup-micromamba@v2 # for llama.cpp
+        with:
+          init-shell: none
       - run: .ci/run

@@ -20,6 +20,7 @@ Message = dict[str, Any]
 
 _LOG_TAIL = 2000
 _PR_SET_PDEATHSIG = 1
+_PARENT = "QUANTBENCH_PARENT"
 _ERRORS: dict[str, type[Exception]] = {"skip": Unsupported, "fail": KernelFault, "refuse": InputError}
 
 
@@ -37,13 +38,9 @@ class Child:
         self._command = [sys.executable, "-P", "-m", module, *arguments]
         # The package's own folder, for a checkout that was never installed.
         path = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
-        self._variables = {"PYTHONPATH": path, **variables}
+        self._variables = {"PYTHONPATH": path, _PARENT: str(os.getpid()), **variables}
         self._process: subprocess.Popen[str] | None = None
         self._log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115 - closed in close()
-
-    @property
-    def is_running(self) -> bool:
-        return self._process is not None
 
     def send(self, **request: Any) -> None:
         self._log.truncate(0)
@@ -117,6 +114,8 @@ def serve(handle: Callable[[Message], Message]) -> None:
     """The child's side. What a kernel prints goes to stderr, and what it reads is empty."""
     if sys.platform == "linux":  # even if the parent is killed outright while this one hangs or is paused
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != int(os.environ[_PARENT]):
+        return  # it ended during our imports
     requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)

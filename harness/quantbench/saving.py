@@ -3,7 +3,7 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -14,6 +14,8 @@ _STAGING = ".quantbench-", ".tmp"
 
 def write_atomically(path: Path, text: str) -> None:
     """All of it or none: a reader never sees half a file, and an older file survives a failure."""
+    _require_file_or_nothing(path)
+    path = path.resolve() if path.is_symlink() else path
     with staging_beside(path) as staging:
         with (staging / "new").open("w", encoding="utf-8", newline="") as file:
             file.write(text)
@@ -49,10 +51,17 @@ def require_writable(folder: Path) -> None:
         raise InputError(f"cannot save under {folder}, since {existing} is no writable folder: choose another place")
 
 
-def require_writable_file(path: Path) -> None:
-    if path.is_dir():
-        raise InputError(f"{path} is a folder: name a file to save to")
+def require_writable_file(path: Path, inputs: Iterable[Path | None] = ()) -> None:
+    if any(each and each.expanduser().resolve() == path.resolve() for each in inputs):
+        raise InputError(f"{path} is an input, and saving would overwrite it: name another file")
+    _require_file_or_nothing(path)
     require_writable(path.parent)
+
+
+def _require_file_or_nothing(path: Path) -> None:
+    # A rename would put a file in the place of /dev/null.
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path} is a {'folder' if path.is_dir() else 'device or a pipe'}: name a file to save to")
 
 
 @contextmanager

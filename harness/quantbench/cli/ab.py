@@ -38,21 +38,21 @@ def ab(
     """Time two versions of the kernels in turns. Exits 1 if a case is slower or wrong, or none was compared."""
     from quantbench.gate.limits import parse_share
     from quantbench.paired.players import Players
-    from quantbench.paired.sides import resolve_side
+    from quantbench.paired.sides import resolve_sides
     from quantbench.saving import require_writable_file
 
     effect = parse_share(least_effect, "--least-effect")
     if not 0 < seconds <= _MOST_SECONDS:
         raise InputError(f"--seconds cannot be {seconds:g}: give a number above 0, up to {_MOST_SECONDS}")
     if save:
-        require_writable_file(save)
+        require_writable_file(save, [Path(base), Path(head or base), *(kernel_file or [])])
     repeated = {"model": model, "tp": tp, "batch": batch, "format": format, "shape": shape, "threads": [threads]}
     arguments = [f"--{name}={value}" for name, values in repeated.items() for value in values or []]
     arguments += ["-k", keyword, "-m", marker, *["--hot"] * hot, *["--eager"] * eager]
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the unpacked revisions are removed
     with TemporaryDirectory(prefix="quantbench-") as scratch:
-        sides = [resolve_side(side, kernel_file or [], Path(scratch, str(i))) for i, side in enumerate([base, head])]
+        sides = resolve_sides(base, head, kernel_file or [], Path(scratch))
         with closing(Players(*sides)) as players:  # they start up while torch is imported here
             from quantbench.paired.match import run_match
             from quantbench.paired.pairing import Pairing

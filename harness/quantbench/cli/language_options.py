@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from quantbench.errors import InputError
-from quantbench.saving import require_writable_file
 
 if TYPE_CHECKING:
     from quantbench.models.language.result import Quantized
@@ -43,8 +42,6 @@ def run_and_report(
 
     if threads is not None and not 1 <= threads <= usable_cores():
         raise InputError(f"--threads cannot be {threads}: use a whole number from 1 to {usable_cores()}")
-    if save:
-        require_writable_file(save)
     with redirect_stdout(sys.stderr), torch_threads(threads or min(torch.get_num_threads(), usable_cores())):
         result = quantize()
     if as_json:

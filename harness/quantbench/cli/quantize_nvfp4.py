@@ -14,6 +14,7 @@ from quantbench.cli import language_options as shared
 from quantbench.errors import InputError
 from quantbench.models.language import settings
 from quantbench.models.language.output import MANIFEST, require_replaceable
+from quantbench.saving import require_writable_file
 
 
 def quantize_nvfp4(
@@ -44,6 +45,8 @@ def quantize_nvfp4(
     """Quantize a language model to NVFP4 and FP8 with ModelOpt, and export a Hugging Face checkpoint."""
     from quantbench.models.language import trtllm
 
+    if save:
+        require_writable_file(save, [text, calibration])
     settings.parse_budget(budget)
     settings.require_sizes(tokens=tokens, samples=samples, sample_tokens=sample_tokens)
     if not 1 <= port <= 65535:

@@ -9,6 +9,7 @@ import typer
 import quantbench
 from quantbench.cli import language_options as shared
 from quantbench.models.language import settings
+from quantbench.saving import require_writable_file
 
 
 def quantize_torch(
@@ -27,6 +28,8 @@ def quantize_torch(
     as_json: shared.AsJson = False,
 ) -> None:
     """Quantize a language model's linear layers to dynamic INT8. It runs on the CPU, even beside a GPU."""
+    if save:
+        require_writable_file(save, [text, calibration])
     settings.parse_budget(budget)
     settings.require_sizes(tokens=tokens, samples=samples, sample_tokens=sample_tokens)
     quantize = partial(

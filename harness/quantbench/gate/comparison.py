@@ -32,6 +32,7 @@ class Comparison:
 def compare_runs(base: Path, head: Path, history_paths: Sequence[Path] = (), limits: Path | None = None) -> Comparison:
     baseline, stored = Baseline([base]), read_run(head)
     run, failures = entries_of(stored, head), stored.get("failures", {})
+    failures |= {name: "lost" for name in map(str, stored.get("skipped", [])) if name in baseline}
     if base.samefile(head):
         raise InputError(f"{head} is given twice, which compares nothing: give the baseline, and then a later run")
     devices = {str(entry.record["extra_info"].get("device")) for entry in run}

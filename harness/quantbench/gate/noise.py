@@ -143,7 +143,7 @@ def guess_noise(readings: Sequence[Reading], timer: str) -> float:
     """Between two runs, for a case with no history, from the accepted run's cases that were timed like it."""
     if timer == "cpu" and any(reading.state for reading in readings):
         least = 0.005  # the samples visit many copies of the weights, so they show what placement does
-    elif timer.startswith("cuda"):
+    elif timer in ("cuda-graph", "cuda-eager"):
         least = 0.02  # each sample is of all copies at once
     else:
         return 0.15  # no yardstick ran between the samples

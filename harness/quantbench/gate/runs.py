@@ -37,7 +37,8 @@ def read_run(path: Path) -> dict[str, Any]:
     records = run.get("benchmarks")
     failures = run.get("failures", {})
     has_named_failures = isinstance(failures, dict) and all(how in _FAILURES for how in failures.values())
-    if not (isinstance(records, list) and all(map(_is_whole, records)) and has_named_failures):
+    has_lists = all(isinstance(each, list) for each in (records, run.get("skipped", []), run.get("notes", [])))
+    if not (has_lists and has_named_failures and all(map(_is_whole, run["benchmarks"]))):
         raise InputError(f"{path} has a damaged case: restore the file from version control, or delete it")
     return run
 
@@ -45,7 +46,7 @@ def read_run(path: Path) -> dict[str, Any]:
 def require_known_version(path: Path, stored: Mapping[str, Any], newest: int) -> None:
     version = stored.get(VERSION_FIELD)
     if type(version) is not int:
-        raise InputError(f"{path} was not saved by quantbench: move it away, and save one with --benchmark-save=NAME")
+        raise InputError(f"{path} was not saved by quantbench: check the path, or move the file away and save anew")
     if version > newest:
         raise InputError(f"{path} has format {version}, and this release reads up to {newest}: upgrade")
 

@@ -6,6 +6,7 @@ for both sides: a revision cannot be compared by a looser check or a kinder cloc
 
 import importlib
 import importlib.util
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,8 +28,12 @@ class Code:
         self._side = side
         self._modules: dict[str, ModuleType] = {}  # the side's quantbench, while ours is in sys.modules
         self._is_active = False
-        if side.root:
-            sys.path[:0] = [side.root, f"{side.root}/src"]
+        # What a kernel imports, opens by a relative path or compiles must be this side's too.
+        roots = [side.root, f"{side.root}/src"] if side.root else []
+        sys.path[:0] = [*(str(Path(file).parent) for file in side.kernel_files), *roots]
+        (here := side.own_copy(Path.cwd())).mkdir(parents=True, exist_ok=True)
+        os.chdir(here)
+        os.environ["TORCH_EXTENSIONS_DIR"] = f"{side.scratch}/extensions"
         with self.active():
             if side.package:
                 self._import_package(Path(side.package))

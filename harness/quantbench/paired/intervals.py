@@ -9,7 +9,6 @@ from typing import Literal
 import numpy as np
 from scipy import special
 
-LEAST_EFFECT = 0.05
 CONFIDENCE = 0.95
 LEAST_PAIRS = 10
 _TRIM = 0.2  # of each end: a turn that was interrupted says nothing about the kernel
@@ -43,7 +42,7 @@ def _reach(error: float, freedom: int, cases: int) -> float:
 @dataclass(frozen=True)
 class Rule:
     cases: int
-    least_effect: float = LEAST_EFFECT
+    least_effect: float
 
     def leaning(self, log_ratios: Sequence[float]) -> Outcome:
         estimate, effect = estimate_ratio(log_ratios), math.log1p(self.least_effect)

@@ -6,6 +6,7 @@ import random
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from pathlib import Path
 
 from quantbench.cases.matrix import Case
 from quantbench.errors import KernelFault, Unsupported
@@ -53,13 +54,15 @@ def run_match(
                 contest.fail(str(error))
                 players.restart()
         players.restart()
-    return MatchResult(*players.labels, rule, contests, pairing.gone(cases), complaints)
+    return MatchResult(*players.labels, rule, contests, pairing.gone({case.target for case in cases}), complaints)
 
 
 def _open(players: Players, contest: Contest, settings: Message) -> list[int]:
     """Prepare and check, both at once. Returns the sides that are ready."""
     case, problem = contest.case, contest.case.problem
-    where = {"target": case.target, "model": problem.model.source, "site": problem.model.sites.index(problem.site)}
+    source = Path(problem.model.source).expanduser()  # a revision works in a folder of its own
+    model = str(source.absolute()) if source.exists() else problem.model.source
+    where = {"target": case.target, "model": model, "site": problem.model.sites.index(problem.site)}
     where |= {"world": problem.world, "request": problem.request, "batch": case.batch}
     names = {side: name for side, name in {BASE: contest.base_kernel, HEAD: case.kernel.name}.items() if name}
     for side, name in names.items():
@@ -74,8 +77,8 @@ def _open(players: Players, contest: Contest, settings: Message) -> list[int]:
         except KernelFault as error:
             faults.append(str(error))
     if faults:
-        contest.fail("\nand in ".join(faults))
-    elif len(ready) < 2:
+        raise KernelFault("\nand in ".join(faults))
+    if len(ready) < 2:
         contest.outcome, contest.estimate = "lost" if BASE in ready else "new" if ready else "skipped", None
     return ready
 

@@ -1,11 +1,12 @@
 """Which kernel of the base each kernel of HEAD is set against."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
-from quantbench.cases.matrix import Case
 from quantbench.formats.linear import Linear
+from quantbench.formats.schemes import FORMATS
 from quantbench.kernels.registry import Call, Kernel, slow
 
 
@@ -20,15 +21,14 @@ class Pairing:
     def of(cls, base: Mapping[str, Any], head: Mapping[str, Any]) -> "Pairing":
         return cls(*([_stand_in(name, *fields) for name, fields in side.items()] for side in (base, head)))
 
-    def gone(self, cases: Sequence[Case]) -> list[str]:
-        """The base's kernels that nothing is set against, in the formats of these cases."""
-        gone = []
-        for target, format_name in dict.fromkeys((case.target, case.problem.format) for case in cases):
-            rivals = {self.rival(name, target, format_name) for name in _takers(self.head, target, format_name)}
-            gone += [
-                f"{name} ({format_name})" for name in _takers(self.base, target, format_name) if name not in rivals
-            ]
-        return gone
+    def gone(self, targets: Iterable[str]) -> list[str]:
+        """The base's kernels that nothing is set against, whatever the selection."""
+        return [
+            f"{name} ({format_name})"
+            for target, format_name in product(targets, FORMATS)
+            for name in _takers(self.base, target, format_name)
+            if name not in {self.rival(each, target, format_name) for each in _takers(self.head, target, format_name)}
+        ]
 
     def rival(self, name: str, target: str, format_name: str) -> str | None:
         """The one of the same name; or the only one that is left over on each side, as after a rename."""

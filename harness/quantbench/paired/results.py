@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from quantbench.cases.matrix import Case
+from quantbench.errors import InputError
 from quantbench.gate.records import describe_run, make_record
-from quantbench.gate.runs import write_run
+from quantbench.gate.runs import rescue, write_run
 from quantbench.paired.intervals import CONFIDENCE, Estimate, Rule
 
 FAILING = ("wrong", "lost", "slower")
@@ -74,7 +75,12 @@ class MatchResult:
         """HEAD's turns. A case that is wrong has no time, so it is kept by name, and without its traceback's paths."""
         records = [make_record(_name(e), e.seconds[1], _info(e)) for e in self.compared]
         failures = {_name(e): e.outcome for e in self.contests if e.outcome in FAILING and not e.estimate}
-        write_run(path, describe_run() | {"benchmarks": records, "failures": failures})
+        notes = [*self.complaints, *(f"only the base has {kernel}" for kernel in self.gone)]
+        run = describe_run() | {"benchmarks": records, "failures": failures, "notes": notes}
+        try:
+            write_run(path, run)
+        except InputError as error:
+            raise InputError(f"{error}{rescue(run)}") from None
 
     def as_json(self) -> dict[str, Any]:
         return {

@@ -3,7 +3,7 @@
 import os
 import subprocess
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from quantbench.errors import InputError
@@ -16,9 +16,24 @@ _PACKAGE = Path("harness", "quantbench")
 class Side:
     label: str
     kernel_files: tuple[str, ...]
+    scratch: str  # for what it builds
     package: str | None = None  # a quantbench of its own, whose built-in kernels take part
     root: str | None = None  # the repository's files, which kernel files may import from
     foreign_root: str | None = None  # the working tree, from which a revision must import nothing
+
+    def own_copy(self, path: Path) -> Path:
+        """Where this side has, or would have, a path of the working tree."""
+        if self.root and self.foreign_root and path.is_relative_to(self.foreign_root):
+            return self.root / path.relative_to(self.foreign_root)
+        return path
+
+
+def resolve_sides(base: str, head: str | None, kernel_files: Sequence[Path], scratch: Path) -> tuple[Side, Side]:
+    sides = resolve_side(base, kernel_files, scratch / "base"), resolve_side(head, kernel_files, scratch / "head")
+    for path in kernel_files:
+        if not any(side.own_copy(path.expanduser().resolve()).is_file() for side in sides):
+            raise InputError(f"neither side has {path}: check the path given to --kernel-file, and commit the file")
+    return sides
 
 
 def resolve_side(given: str | None, kernel_files: Sequence[Path], scratch: Path) -> Side:
@@ -27,11 +42,11 @@ def resolve_side(given: str | None, kernel_files: Sequence[Path], scratch: Path)
     if given is not None and given.lower().endswith(".py"):
         if not Path(given).is_file():
             raise InputError(f"there is no kernel file {given}: check the path")
-        return Side(given, tuple(map(str, dict.fromkeys([Path(given).resolve(), *files]))))
+        return Side(given, tuple(map(str, dict.fromkeys([Path(given).resolve(), *files]))), str(scratch))
 
     top = _git("rev-parse", "--show-toplevel")
     if top is None and given is None and files:
-        return Side(WORKING_TREE, tuple(map(str, files)))
+        return Side(WORKING_TREE, tuple(map(str, files)), str(scratch))
     if top is None:
         raise InputError(f"there is no git repository here to take {given or 'HEAD'} from: give two kernel files (.py)")
     working = root = Path(top)
@@ -44,15 +59,13 @@ def resolve_side(given: str | None, kernel_files: Sequence[Path], scratch: Path)
             _unpack(commit, working, scratch),
             given if commit.startswith(given) else f"{given} ({commit[:7]})",
         )
-        # A file that the revision lacks holds new kernels. One outside the repository is the same on both sides.
-        moved = [root / path.relative_to(working) for path in files if path.is_relative_to(working)]
-        files = [path for path in files if not path.is_relative_to(working)] + list(filter(Path.exists, moved))
-    has_package = (root / _PACKAGE / "kernels" / "registry.py").is_file()
-    if not has_package and not files:
+    package = str(root / _PACKAGE) if (root / _PACKAGE / "kernels" / "registry.py").is_file() else None
+    side = Side(label, (), str(scratch), package, str(root), None if root == working else str(working))
+    # A file that only the other side has holds kernels that are new, or gone.
+    if not (own := [str(path) for path in map(side.own_copy, files) if path.exists()]) and not package:
         fix = "commit the file that --kernel-file names" if kernel_files else "name their file with --kernel-file=PATH"
         raise InputError(f"there are no kernels in {label}: {fix}")
-    package = str(root / _PACKAGE) if has_package else None
-    return Side(label, tuple(map(str, files)), package, str(root), None if root == working else str(working))
+    return replace(side, kernel_files=tuple(own))
 
 
 def _unpack(commit: str, working: Path, scratch: Path) -> Path:

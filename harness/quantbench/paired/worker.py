@@ -43,13 +43,18 @@ class Player:
             raise InputError(f"the kernels of {self._side.label} do not load ({cause}): fix them") from None
 
     def handle(self, request: Message) -> Message:
+        step = request.pop("do")
         try:
             with ExitStack() as on_failure:
                 on_failure.push(lambda *error: self._opened.__exit__(*error))
-                reply = getattr(self, request.pop("do"))(**request)
+                reply = getattr(self, step)(**request)
                 on_failure.pop_all()
             return reply
-        except (Unsupported, KernelFault, InputError):
+        except InputError as error:
+            if step in ("open", "turn"):  # as in the suite, it costs one case
+                raise KernelFault(str(error)) from None
+            raise
+        except (Unsupported, KernelFault):
             raise
         except Exception as error:
             traceback.print_exception(error, limit=-2)

@@ -60,6 +60,7 @@ class Gate:
         self.records: list[Record] = []
         self.verdicts: dict[str, Verdict] = {}
         self._failures: dict[str, str] = {}  # of the cases that left no time: saved, so that no report hides them
+        self._skipped: list[str] = []
         self._has_finished = False
         self.saved: list[Path] = []
         self.complaints: list[str] = []  # each makes the run fail
@@ -99,6 +100,7 @@ class Gate:
                 conditions[item.name] = suite.timing.conditions(device) if case_of(item) else {"device": device.key}
             else:
                 absent[target_of(item)] = None
+                self._failures[item.name] = "lost"
         for target in absent:
             self.complaints.append(
                 f"no {target} GPU, so nothing of {target} was compared ({suite.machine.why_not(target)}). "
@@ -137,6 +139,8 @@ class Gate:
             self._failures[item.name] = "lost"
         elif report.failed and item.name not in self.verdicts:
             self._failures[item.name] = "failed"
+        elif report.skipped:
+            self._skipped.append(item.name)
         return report
 
     @pytest.hookimpl(trylast=True)
@@ -150,7 +154,7 @@ class Gate:
         # Without a GPU, --benchmark-save alone is how compiler figures are stored. The other two want timings.
         wants_times = self._autosave or self._json or (self._save and not self.saved)
         if wants_times and not self.records:
-            self.complaints.append("nothing was saved, since no case was both right and timed")
+            self.complaints.append("no time was saved, since no case was both right and timed")
         if self.complaints and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
@@ -213,13 +217,19 @@ class Gate:
             return
         self._has_finished = True
         self._add_bandwidth_shares()
-        if not (self._is_saving and self.records):
+        if not (self._is_saving and (self.records or self._failures)):
             return
-        run = describe_session(self._config, self.ceilings) | {"failures": self._failures}
+        run = describe_session(self._config, self.ceilings) | {"failures": self._failures, "skipped": self._skipped}
         saves: list[Callable[[], Path]] = []
-        for device in dict.fromkeys(record["extra_info"]["device"] for record in self.records):
+        # A run of failures alone is no baseline, but without it a report would show the last good one.
+        machine = suite_of(self._config).machine
+        devices = [record["extra_info"]["device"] for record in self.records] or [(machine.gpu or machine.cpu).key]
+        for device in dict.fromkeys(devices):
             own = run | {"benchmarks": [r for r in self.records if r["extra_info"]["device"] == device]}
-            places = {self.storage / device: self._save, self.storage / device / HISTORY: self._autosave}
+            places = {
+                self.storage / device: self.records and self._save,
+                self.storage / device / HISTORY: self._autosave,
+            }
             saves += [partial(add_run, folder, name, own) for folder, name in places.items() if name]
         whole = run | {"benchmarks": self.records}
         saves += [partial(write_run, self._json, whole)] if self._json else []

@@ -68,6 +68,8 @@ def compare_arms(
             rows.append(Compared(arm, chosen, score or arm.score, capacities.get(arm.label) if is_served else None))
         _compare(rows[-len(arms) :], notes)
 
+    if scores and len(groups) > 1 and all(arm.kind == MODEL for arm in inputs.arms):
+        notes.append("--accuracy is not used, since a label names a variant of several runs: report one at a time")
     for arm in inputs.arms:
         notes += [f"{_named(arm)}: {caveat}" for caveat in arm.caveats]
     commands = {row.arm.label: _gsm8k(row.arm) for row in rows if row.arm.kind == SERVING and not row.score}

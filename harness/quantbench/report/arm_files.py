@@ -93,7 +93,7 @@ def _add_run(inputs: Inputs, path: Path) -> None:
     records = run["benchmarks"]
     arms = [arm_of_record(each, path.name) for each in records if each["extra_info"].get("kind") in (SERVING, MODEL)]
     inputs.arms += arms
-    if len(arms) < len(records) or run.get("failures"):
+    if len(arms) < len(records) or run.get("failures") or any("verdict" in r["extra_info"] for r in records):
         inputs.kernel_runs.append(path)
 
 

@@ -16,7 +16,11 @@ FORMAT_VERSION = 1
 def as_text(sheets: Sequence[Sheet]) -> str:
     blocks = []
     for sheet in sheets:
-        blocks += [[printable(sheet.title)], table(sheet.headers, sheet.rows), notes_as_text([sheet])]
+        blocks += [
+            [printable(sheet.title)],
+            table(sheet.headers, sheet.rows) if sheet.rows else [],
+            notes_as_text([sheet]),
+        ]
     return "\n\n".join("\n".join(block) for block in blocks if block)
 
 
@@ -28,7 +32,8 @@ def notes_as_text(sheets: Sequence[Sheet]) -> list[str]:
 def as_markdown(sheets: Sequence[Sheet]) -> str:
     blocks = []
     for sheet in sheets:
-        blocks += [[f"### {markdown_text(sheet.title)}"], markdown_table(sheet.headers, sheet.rows)]
+        blocks.append([f"### {markdown_text(sheet.title)}"])
+        blocks.append(markdown_table(sheet.headers, sheet.rows) if sheet.rows else [])
         blocks += [[markdown_item(note) for note in sheet.notes], sheet.commands and markdown_code(sheet.commands)]
     return "\n\n".join("\n".join(block) for block in blocks if block)
 

@@ -42,7 +42,7 @@ def _pairs(option: str, given: Sequence[str], labels: Collection[str], notes: li
 
 
 def tie_scores(inputs: Inputs, given: Sequence[str], task: str | None, notes: list[str]) -> dict[str, Score]:
-    """For the serving arms: --accuracy, else an evaluation of that name, else a whole-model result of that label."""
+    """For the serving arms: --accuracy, else an evaluation of that name, else a whole model's of that label."""
     served = [arm for arm in inputs.arms if arm.kind == SERVING]
     labels = dict.fromkeys(arm.label for arm in served)
     explicit = _pairs("--accuracy", given, labels or dict.fromkeys(arm.label for arm in inputs.arms), notes)
@@ -59,11 +59,21 @@ def tie_scores(inputs: Inputs, given: Sequence[str], task: str | None, notes: li
             reason = f"{label} has an accuracy already" if label else "it names no single arm"
             notes.append(f"{path.name} is not used, since {reason}: tie it to one with --accuracy LABEL=FILE")
 
-    for label in labels:
-        found = [arm.score for arm in inputs.arms if arm.score and arm.label.casefold() == label.casefold()]
-        if label not in scores and len(found) == 1:
+    for label, arm in {arm.label: arm for arm in served if arm.label not in scores}.items():
+        namesakes = [each for each in inputs.arms if each.score and each.label.casefold() == label.casefold()]
+        found = [each.score for each in namesakes if each.score and _may_be_served_as(each, arm)]
+        if len(found) == 1:
             scores[label] = found[0]
+        elif namesakes:
+            notes.append(
+                f"no whole-model result is surely that of {label}: name one with --accuracy LABEL=FILE#VARIANT"
+            )
     return scores
+
+
+def _may_be_served_as(whole: Arm, served: Arm) -> bool:
+    """A label such as "int8" says nothing of which model it was."""
+    return whole.engine != "onnx" and (not served.model or whole.model.casefold() in served.model.casefold())
 
 
 def _score_of(label: str, value: str, task: str | None) -> Score:
@@ -117,6 +127,10 @@ def tie_plan_rows(
 def _row_for(label: str, rows: Collection[str]) -> str | None:
     """A label such as "fp8", "awq-int4" or "int4+fp8kv" names the weights, and then the KV if that is not 16 bits."""
     words = [_SAME.get(word, word) for word in _FORMAT_WORD.findall(label.lower())]
+    if re.search(r"w8|8-?bit", label.lower()) and "int4" in words:  # AWQ and GPTQ come in 8 bits too
+        return None
+    if words and re.match(rf"(?:(?!{words[0]}).)*(kv{words[0]}|{words[0]}kv)", label.lower()):
+        words.append(words.pop(0))  # the KV was named first
     if words[:2] == ["int4", "int4"]:
         del words[0]
     if not words or len(words) > 2 or (len(words) == 1 and "kv" in label.lower()):

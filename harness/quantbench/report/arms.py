@@ -51,6 +51,11 @@ def arm_of_record(record: Record, source: str) -> Arm:
             arm.is_float, arm.size_bytes = bool(info.get("is_float")), _number(info, "size_bytes", where)
             arm.score = model_score(info, source)
             arm.caveats = [_text(failure) for failure in info.get("failures") or []]
+            if info.get("within_budget") is False:
+                arm.caveats.append(f"its loss of {info['loss']:.1%} is past the budget of {info['budget']:.1%}")
+            if len(shares := info.get("shares", {})) > 1:
+                parts = (f"{share:.0%} {_text(name)}" for name, share in shares.items())
+                arm.caveats.append(f"its linear weights are {', '.join(parts)}")
             return arm
         metrics = info["metrics"]
         arm = _serving_arm({**info, **metrics}, label, engine, source, where)
@@ -58,9 +63,11 @@ def arm_of_record(record: Record, source: str) -> Arm:
         arm.port = int(_number(info.get("server", {}), "port", where) or 0)
         arm.caveats = [_text(warning) for warning in info.get("warnings", [])]
         if info.get("failed"):
-            arm.caveats.insert(0, f"{int(info['failed'])} requests failed, and are in none of its times")
+            arm.caveats.insert(0, f"{int(info['failed'])} requests failed, and are in none of its latencies")
         return arm
-    except (KeyError, TypeError, AttributeError, OverflowError):
+    except InputError:
+        raise
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
         raise InputError(f"{where}: the record is damaged: restore the file, or measure again") from None
 
 

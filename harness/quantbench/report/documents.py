@@ -12,25 +12,13 @@ from quantbench.report.arm_sheets import Sheet, arm_sheets
 from quantbench.report.case_table import case_tables
 from quantbench.report.markup import csv_table, printable
 from quantbench.report.rank_table import rank_tables
-from quantbench.report.results import kernel_results
+from quantbench.report.results import grouped, kernel_results, manner
 from quantbench.report.saved_runs import SavedRuns
 from quantbench.report.step_table import step_tables
 from quantbench.report.verdict_sheets import verdict_sheets
 
-_CASE_COLUMNS = (
-    "device",
-    "model",
-    "tp",
-    "shape",
-    "K",
-    "N",
-    "M",
-    "scheme",
-    "kernel",
-    "gbps",
-    "rel_error",
-    "format_error",
-)
+_CASE_COLUMNS = ["device", "timer", "cache", "threads", "model", "tp", "shape", "K", "N", "M", "scheme", "kernel"]
+_CASE_COLUMNS += ["gbps", "rel_error", "format_error"]
 
 
 @dataclass(frozen=True)
@@ -51,11 +39,12 @@ class Report:
 
     @property
     def _sheets(self) -> list[Sheet]:
-        return (verdict_sheets(self.saved.runs[-1]) if self.saved.runs else []) + self._arm_sheets
+        return (verdict_sheets(self.saved) if self.saved.runs else []) + self._arm_sheets
 
     def _table(self) -> str:
-        results = kernel_results(self.saved.newest)
-        lines = [*case_tables(results), *step_tables(results), *rank_tables(self.saved.newest)]
+        groups = grouped(kernel_results(self.saved.newest), manner).values()
+        lines = [line for each in groups for line in case_tables(each) + step_tables(each)]
+        lines += rank_tables(self.saved.newest)
         return "\n".join([*map(printable, lines), "", arm_output.as_text(self._sheets)]).lstrip("\n")
 
     def _markdown(self) -> str:
@@ -82,7 +71,7 @@ class Report:
 
     def _cases(self) -> list[dict[str, object]]:
         timed = [(record["name"], record["stats"]["median"], record["extra_info"]) for record in self.saved.newest]
-        failed = [(name, None, {"verdict": {"outcome": how}}) for name, how in self.saved.runs[-1].failures.items()]
+        failed = [(name, None, {"verdict": {"outcome": how}}) for name, how in self.saved.failures.items()]
         return [
             {"name": name, "seconds": seconds}
             | {column: info.get(column) for column in _CASE_COLUMNS}

@@ -37,3 +37,8 @@ def step_seconds(results: Iterable[Result]) -> float:
 def missing_sites(results: list[Result]) -> list[str]:
     measured = {result["site"] for result in results}
     return [site for site in results[0]["model_sites"] if site not in measured]
+
+
+def manner(result: Result) -> tuple[Any, ...]:
+    """Times that differ in any of these must not be added up, or share a table."""
+    return tuple(result.get(name) for name in ("device", "timer", "cache", "threads"))

@@ -24,7 +24,7 @@ class Run:
     saved: str
     entries: list[Entry]
     failures: dict[str, str]  # by case, of those that have no time
-    judged_against: str = ""  # the file, where the verdicts are the report's and not the run's own
+    notes: list[str]
 
 
 @dataclass(frozen=True)
@@ -55,9 +55,12 @@ class SavedRuns:
         for path in paths:
             stored = read_run(path)
             entries = entries_of(stored, path)
-            run = Run(path.name, str(stored.get("datetime", "")), entries, stored.get("failures", {}))
-            distinct.setdefault((run.saved, *(each.identity for each in entries)), run)
+            run = Run(
+                path.name, str(stored.get("datetime", "")), entries, stored.get("failures", {}), stored.get("notes", [])
+            )
+            distinct.setdefault((run.saved, *run.failures, *(each.identity for each in entries)), run)
         self.runs = sorted(distinct.values(), key=lambda run: run.saved)
+        self.notes = [str(note) for run in self.runs for note in run.notes]
         self._judge_the_unjudged()
 
     @cached_property
@@ -78,6 +81,17 @@ class SavedRuns:
             if not any(name in run.failures for run in self.runs[max(records) + 1 :])
         ]
 
+    @property
+    def failures(self) -> dict[str, str]:
+        """Those that no later run has put right."""
+        found: dict[str, str] = {}
+        company: dict[str, set[str]] = {}  # a check that has no time is put right by a later run of the same cases
+        for run in self.runs:
+            timed = {entry.record["name"] for entry in run.entries}
+            found = {name: how for name, how in found.items() if not company[name] & timed} | run.failures
+            company |= {name: {name} if name.startswith("test_linear[") else {name, *timed} for name in run.failures}
+        return found
+
     def histories(self) -> list[tuple[Record, list[Point]]]:
         found = []
         for records in (each for each in self.by_case.values() if len(each) > 1):
@@ -90,14 +104,20 @@ class SavedRuns:
         return found
 
     def _judge_the_unjudged(self) -> None:
-        """A run that was saved without --benchmark-compare is judged against the oldest."""
+        """A case that was saved without --benchmark-compare is judged against its oldest run."""
         baseline, history = Baseline([]), History([])
-        for place, run in enumerate(self.runs):
-            if place and not any("verdict" in entry.record["extra_info"] for entry in run.entries):
-                judge = Judge(baseline, history, Limits())
-                verdicts = [judge.judge(entry.record) for entry in run.entries]
-                for entry, verdict in zip(run.entries, verdicts, strict=True):
-                    entry.record["extra_info"]["verdict"] = verdict.as_stored()
-                self.runs[place] = Run(run.name, run.saved, run.entries, run.failures, self.runs[0].name)
-            baseline.add(entry for entry in run.entries if entry.record["name"] not in baseline)
+        last_base = {}
+        for run in self.runs:
+            judge, firsts = Judge(baseline, history, Limits()), []
+            for entry in run.entries:
+                name, info = entry.record["name"], entry.record["extra_info"]
+                oldest = baseline.find(name, info)
+                last_base[name, entry.conditions] = ""
+                if oldest is None or oldest.conditions != entry.conditions:
+                    firsts.append(entry)
+                elif "verdict" not in info:
+                    info["verdict"] = judge.judge(entry.record).as_stored()
+                    last_base[name, entry.conditions] = f"{run.name} is judged against an older run, {oldest.source}"
+            baseline.add(firsts)
             history.add(run.entries)
+        self.notes += filter(None, dict.fromkeys(last_base.values()))

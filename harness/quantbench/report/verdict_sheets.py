@@ -1,4 +1,4 @@
-"""The newest run's verdicts, worst first and short enough for a pull request."""
+"""Each case's newest verdict, worst first and short enough for a pull request."""
 
 import statistics
 from collections import Counter
@@ -7,21 +7,21 @@ from operator import itemgetter
 from typing import Any
 
 from quantbench.report.arm_sheets import Sheet
-from quantbench.report.results import grouped, kernel_results, missing_sites, step_seconds
-from quantbench.report.saved_runs import Run
+from quantbench.report.results import grouped, kernel_results, manner, missing_sites, step_seconds
+from quantbench.report.saved_runs import SavedRuns
 from quantbench.report.text import counted, duration, figure
 from quantbench.report.verdict_table import WORST_FIRST, short_name
 
 _MOST_CASES, _MOST_UNCHANGED, _MOST_STEPS = 12, 3, 6
 
 
-def verdict_sheets(run: Run) -> list[Sheet]:
-    return [sheet for sheet in (_cases(run), _steps(run)) if sheet]
+def verdict_sheets(saved: SavedRuns) -> list[Sheet]:
+    return [sheet for sheet in (_cases(saved), _steps(saved)) if sheet]
 
 
-def _cases(run: Run) -> Sheet:
-    cases: list[dict[str, Any]] = [{"name": name, "outcome": outcome} for name, outcome in run.failures.items()]
-    for record in (entry.record for entry in run.entries):
+def _cases(saved: SavedRuns) -> Sheet:
+    cases: list[dict[str, Any]] = [{"name": name, "outcome": outcome} for name, outcome in saved.failures.items()]
+    for record in saved.newest:
         verdict = record["extra_info"].get("verdict", {"outcome": "new"})
         cases.append(verdict | {"name": record["name"], "seconds": record["stats"]["median"]})
     cases.sort(key=lambda case: (WORST_FIRST.index(case["outcome"]), -case.get("ratio", 0)))
@@ -30,13 +30,12 @@ def _cases(run: Run) -> Sheet:
     title = ", ".join(counts if compared else ["nothing was compared", *counts])
 
     notable = sum(count for outcome, count in outcomes.items() if outcome not in ("same", "new"))
-    shown = cases[: min(max(notable, _MOST_UNCHANGED), _MOST_CASES)]
-    notes = [f"{counted(len(cases) - len(shown), 'more case')}, none worse than these"] * (len(shown) < len(cases))
+    shown = cases[: min(max(notable, min(compared, _MOST_UNCHANGED)), _MOST_CASES)]
+    notes = [f"{counted(len(cases) - len(shown), 'more case')}, none worse than these"] * (0 < len(shown) < len(cases))
     if limits := [case["limit"] - 1 for case in cases if "limit" in case]:
         notes.append(f"smallest slowdown that could be seen: {statistics.median(limits):.1%} for the middle case")
-    if run.judged_against and compared:
-        notes.append(f"{run.name} is judged against the oldest run given, {run.judged_against}")
-    elif not compared:
+    notes += saved.notes
+    if not compared:
         notes.append("give an earlier run too, or save one with `ab --save` or under --benchmark-compare")
     last = "interval" if any("low" in case for case in cases) else "fails past"
     return Sheet(f"Kernels: {title}", ["<verdict", "<case", "time", "time / base", last], list(map(_row, shown)), notes)
@@ -54,11 +53,12 @@ def _row(case: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def _steps(run: Run) -> Sheet | None:
-    results = [each for each in kernel_results(e.record for e in run.entries) if "ratio" in each.get("verdict", {})]
+def _steps(saved: SavedRuns) -> Sheet | None:
+    results = [each for each in kernel_results(saved.newest) if "ratio" in each.get("verdict", {})]
     steps = []
-    for (model, world, variant, kernel, batch), own in grouped(
-        results, itemgetter("model", "tp", "variant", "kernel", "M")
+    kind_of_step = itemgetter("model", "tp", "variant", "kernel", "M")
+    for (_, (model, world, variant, kernel, batch)), own in grouped(
+        results, lambda r: (manner(r), kind_of_step(r))
     ).items():
         now = step_seconds(own)
         before = step_seconds(each | {"seconds": each["seconds"] / each["verdict"]["ratio"]} for each in own)

@@ -95,7 +95,7 @@ def _names(endpoint: Endpoint, served: dict[str, Any]) -> str:
 
 def _name(endpoint: Endpoint, model_id: str) -> str:
     """A hub id stays whole, and a path loses its folders."""
-    name = endpoint.clean(model_id).replace("\\", "/")
+    name = endpoint.clean(model_id, is_name=True).replace("\\", "/")
     if re.fullmatch(r"(\w[^/]*/)?[^/]+", name) and not name.lower().endswith(".gguf"):
         return name
     return model_name(Path(re.sub(r"(?i)\.gguf$", "", name)))

@@ -56,10 +56,11 @@ class Endpoint:
                 f"the proxy or certificate variables are unusable ({type(error).__name__}): correct or unset them"
             ) from None
 
-    def clean(self, said: object) -> str:
-        """One short, printable line without the secrets."""
+    def clean(self, said: object, is_name: bool = False) -> str:
+        """One short, printable line without the secrets. A gateway's path may hold a token, or a model's name."""
         text = first_line(said) if isinstance(said, BaseException) else str(said)
-        for secret in self._secrets:
+        in_path = [] if is_name else [part for part in self._url.path.split("/") if len(part) >= _SHORTEST_SECRET_PATH]
+        for secret in self._secrets + [spelling for part in in_path for spelling in (part, quote(part))]:
             text = text.replace(secret, "***")
         text = " ".join("".join(c if c.isprintable() else " " for c in text[: 4 * _MOST_QUOTED]).split())
         return text if len(text) <= _MOST_QUOTED else text[:_MOST_QUOTED] + "..."
@@ -73,7 +74,6 @@ class Endpoint:
         url = self._url
         plain = [self._key, url.password or url.username, *(value for _, value in url.params.multi_items())]
         plain += [base64.b64encode(f"{url.username}:{url.password}".encode()).decode(), url.query.decode()]
-        plain += [part for part in url.path.split("/") if len(part) >= _SHORTEST_SECRET_PATH]
         spelled = {
             spelling
             for secret in plain

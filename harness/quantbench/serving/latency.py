@@ -38,7 +38,7 @@ def measure_latency(server: Server, workload: Workload, concurrency: int, label:
             return measure_latency(server, replace(workload, as_text=True), concurrency, label)
         raise InputError(f"no request succeeded at concurrency {concurrency}: {failure}") from None
 
-    label = server.endpoint.clean(label or server.model)
+    label = server.endpoint.clean(label or server.model, is_name=True)
     info: dict[str, Any] = {
         "kind": "serving",
         "label": label,

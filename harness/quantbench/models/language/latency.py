@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from quantbench.models.language.metrics import call_on_copy, float_leaves
 from quantbench.models.language.study import Study
 from quantbench.progress import tracked
 
@@ -45,9 +46,13 @@ def time_in_turns(study: Study, models: Sequence[nn.Module]) -> list[Timing]:
 
 
 def _call(study: Study, model: nn.Module, timing: Timing) -> None:
+    call = call_on_copy(model, study.evaluation[0])
+    result = float_leaves(call())[0]  # says which device to wait for
+    _when_ready(result)
     start, calls, elapsed = time.perf_counter(), 0, 0.0
     while elapsed < _LEAST_SECONDS:
-        elapsed = _when_ready(study.metric.run(model, study.evaluation[0])) - start
+        call()
+        elapsed = _when_ready(result) - start
         calls += 1
     timing.seconds.append(elapsed / calls)
 

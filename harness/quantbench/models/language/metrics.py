@@ -1,8 +1,9 @@
 """How a quantized model's outputs are judged against the float model's."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -94,13 +95,14 @@ class RelativeError:
 
     name = "relative error"
 
+    def __init__(self) -> None:
+        self._sizes: dict[int, list[int]] = {}  # of the tensors that make up each batch's output
+
     def run(self, model: nn.Module, batch: Batch) -> Tensor:
-        batch = tree_map_only(Tensor, Tensor.clone, batch)  # a model may write to its input
-        arguments = batch if isinstance(batch, Sequence) else [batch]
-        output = model(**batch) if isinstance(batch, Mapping) else model(*arguments)
-        floats = [leaf for leaf in tree_leaves(output) if torch.is_tensor(leaf) and leaf.is_floating_point()]
+        floats = float_leaves(call_on_copy(model, batch)())
         if not floats:
             raise InputError("the model returns no float tensor to compare: wrap it so that it returns its scores")
+        self._sizes[id(batch)] = [leaf.numel() for leaf in floats]
         return torch.cat([leaf.flatten().float() for leaf in floats])
 
     def probe(self, output: Tensor, generator: torch.Generator) -> Tensor:
@@ -108,22 +110,40 @@ class RelativeError:
         return output @ direction / output.detach().norm().clamp(min=torch.finfo(torch.float32).tiny)
 
     def summary(self, output: Tensor, batch: Batch) -> Tensor:
-        return output.double()
+        """[values, 2]: each with the number of the tensor that it came from"""
+        owners = torch.repeat_interleave(torch.tensor(self._sizes[id(batch)], device=output.device))
+        return torch.stack([output.double(), owners.double()], dim=1)
 
     def cautious_loss(self, expected: Tensor, found: Tensor) -> float:
-        return 1.1 * _or_infinity((found - expected).norm() / expected.norm())
+        return 1.1 * _worst_error(expected, found)
 
     def accuracy(self, outputs: Iterable[tuple[Batch, Tensor, Tensor]]) -> Accuracy:
-        norms = [
-            torch.stack([(found - wanted).double().norm(), wanted.double().norm()]) for _, wanted, found in outputs
-        ]
-        error, size = torch.stack(norms).norm(dim=0)
-        if not size.isfinite():
+        pairs = [(self.summary(wanted, batch), self.summary(found, batch)) for batch, wanted, found in outputs]
+        expected, found = (torch.cat(each) for each in zip(*pairs, strict=True))
+        if not expected.isfinite().all():
             raise InputError(_NOT_FINITE)
-        if not size:
+        if not expected[:, 0].any():
             raise InputError("the float model's output is all zero, so nothing can be compared: give other inputs")
-        loss = _or_infinity(error / size)
-        return Accuracy({"relative_error": 0.0}, {"relative_error": loss}, len(norms), loss)
+        loss = _worst_error(expected, found)
+        return Accuracy({"relative_error": 0.0}, {"relative_error": loss}, len(pairs), loss)
+
+
+def call_on_copy(model: nn.Module, batch: Batch) -> Callable[[], Any]:
+    batch = tree_map_only(Tensor, Tensor.clone, batch)  # a model may write to its input
+    if isinstance(batch, Mapping):
+        return partial(model, **batch)
+    return partial(model, *(batch if isinstance(batch, Sequence) else [batch]))
+
+
+def float_leaves(output: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(output) if torch.is_tensor(leaf) and leaf.is_floating_point()]
+
+
+def _worst_error(expected: Tensor, found: Tensor) -> float:
+    """Of each returned tensor apart, or a large one would hide the ruin of a small one."""
+    values, owners = expected[:, 0], expected[:, 1].long()
+    errors, sizes = (torch.bincount(owners, each.square()) for each in (found[:, 0] - values, values))
+    return _or_infinity(torch.where(errors == 0, 0, errors / sizes).max().sqrt())
 
 
 def _standard_error(values: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from quantbench.errors import InputError
+from quantbench.gate.runs import VERSION_FIELD, require_known_version
 from quantbench.jsonfile import read_object
 from quantbench.saving import require_writable, staging_beside
 
@@ -19,8 +20,7 @@ def read_manifest(folder: Path, method: str | None = None) -> dict[str, Any]:
     if not (folder / MANIFEST).is_file():
         raise InputError(f"{folder} has no {MANIFEST}: give a folder that `quantbench quantize` wrote")
     manifest = read_object(folder / MANIFEST)
-    if (version := manifest.get("format_version")) != FORMAT_VERSION:
-        raise InputError(f"{folder} has format version {version}, and this quantbench reads {FORMAT_VERSION}: upgrade")
+    require_known_version(folder / MANIFEST, manifest, FORMAT_VERSION)
     if method and manifest.get("method") != method:
         raise InputError(f"{folder} was written by `quantize {manifest.get('method')}`: give one from {method}")
     return manifest
@@ -28,7 +28,7 @@ def read_manifest(folder: Path, method: str | None = None) -> dict[str, Any]:
 
 def write_manifest(folder: Path, method: str, fields: Mapping[str, Any]) -> None:
     files = sorted({MANIFEST, *(entry.name for entry in folder.iterdir())})
-    manifest = {"format_version": FORMAT_VERSION, "method": method, "files": files, **fields}
+    manifest = {VERSION_FIELD: FORMAT_VERSION, "method": method, "files": files, **fields}
     (folder / MANIFEST).write_text(json.dumps(manifest) + "\n", encoding="utf-8")
     for weights in folder.glob("*.safetensors"):
         shutil.copymode(folder / MANIFEST, weights)  # safetensors ignores the umask, which locks out a server's user

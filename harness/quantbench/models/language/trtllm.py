@@ -30,7 +30,7 @@ def require_trtllm() -> None:
     if find_spec("tensorrt_llm") is None:
         raise InputError(
             "TensorRT-LLM is not installed: export first, then give the export as the model, "
-            "in an environment of its own with `pip install '.[trtllm]'`"
+            "in an environment of its own (docs/models.md says how)"
         )
 
 

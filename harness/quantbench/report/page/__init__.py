@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import jinja2
 
@@ -13,7 +12,7 @@ from quantbench.report.page import charts
 from quantbench.report.page.drawing import Chart
 from quantbench.report.rank_table import HEADERS as RANK_HEADERS
 from quantbench.report.rank_table import rank_groups
-from quantbench.report.results import Result, grouped, kernel_results
+from quantbench.report.results import Result, grouped, kernel_results, manner
 from quantbench.report.saved_runs import SavedRuns
 from quantbench.report.text import counted, duration
 from quantbench.report.verdict_sheets import verdict_sheets
@@ -32,11 +31,9 @@ class Section:
 def render_page(saved: SavedRuns, arms: Comparison | None) -> str:
     sections = []
     if saved.runs:
-        last = saved.runs[-1]
-        sections.append(
-            Section("Verdicts", f"{last.name}, {last.saved[:16].replace('T', ' ')} UTC", verdict_sheets(last))
-        )
-    for results in grouped(kernel_results(saved.newest), _conditions).values():
+        newest = f"The newest run is {saved.runs[-1].name}, of {saved.runs[-1].saved[:16].replace('T', ' ')} UTC"
+        sections.append(Section("Verdicts", newest, verdict_sheets(saved)))
+    for results in grouped(kernel_results(saved.newest), lambda r: (manner(r), r["model"], r["tp"])).values():
         title = f"{results[0]['model']}, TP={results[0]['tp']}"
         sections.append(
             Section(title, _describe(results), charts=charts.of_kernels(results), folded=[_every_case(results)])
@@ -55,15 +52,11 @@ def render_page(saved: SavedRuns, arms: Comparison | None) -> str:
     return template.render(sections=sections)
 
 
-def _conditions(result: Result) -> tuple[Any, ...]:
-    return tuple(result.get(name) for name in ("device", "model", "tp", "timer", "cache", "threads"))
-
-
 def _describe(results: list[Result]) -> str:
     first = results[0]
     threads = f", {counted(first['threads'], 'thread')}" if "threads" in first else ""
-    manner = f"{first['timer']} timer, {first['cache']} cache{threads}"
-    return f"{first['weights']} weights, rank 0, on {first['device']}: {manner}"
+    how = f"{first['timer']} timer, {first['cache']} cache{threads}"
+    return f"{first['weights']} weights, rank 0, on {first['device']}: {how}"
 
 
 def _every_case(results: list[Result]) -> Sheet:

@@ -42,18 +42,22 @@ def of_arms(comparison: Comparison) -> list[Chart]:
 @chart
 def _time_against_batch(results: list[Result]) -> Drawn:
     sites, styles = grouped(results, itemgetter("site")), strokes(results)
-    figure, axes = panels(len(sites), 3, 2.7, math.ceil(len(styles) / 3), sharey=True)
+    figure, axes = panels(len(sites), 4 if len(sites) in (4, 7, 8) else 3, 2.9, math.ceil(len(styles) / 3), sharey=True)
     handles, batches = {}, sorted({each["M"] for each in results})
     for axis, (site, own) in zip(axes, sites.items(), strict=True):
         for label, line in grouped(sorted(own, key=itemgetter("M")), label_of).items():
             (handles[label],) = axis.plot([r["M"] for r in line], [r["seconds"] * 1e3 for r in line], **styles[label])
-        axis.set(xscale="log", yscale="log", xlabel="M", title=printable(f"{site}, K={own[0]['K']} N={own[0]['N']}"))
+        axis.set(xscale="log", yscale="log", xlabel="M", title=printable(f"{site}, {own[0]['K']} x {own[0]['N']}"))
         axis.set_xticks(batches, list(map(str, batches)))
         axis.set_xticks([], minor=True)
         axis.grid()
     plain_log_ticks(axes[0].yaxis, " ms")
     legend_below(figure, handles, 3)
-    return "Time against M", "The median time of one call. Both axes are logarithmic.", figure
+    return (
+        "Time against M",
+        "The median time of one call, for each shape class and its K x N. Both axes are logarithmic.",
+        figure,
+    )
 
 
 @chart
@@ -113,13 +117,19 @@ def _error_against_speed(results: list[Result]) -> Drawn:
     figure, axes = panels(len(ends), 2, 3.0, math.ceil(len(styles) / 3), sharey=True)
     for axis, batch in zip(axes, ends, strict=True):
         steps = grouped((each for each in shown if each["M"] == batch), label_of)
-        most_sites = max(map(len, steps.values()))
+        most_sites = max(map(len, steps.values()))  # sums over different layers cannot share an axis
+        lacking = missing_sites(max(steps.values(), key=len))
         for label, step in (each for each in steps.items() if len(each[1]) == most_sites):
             weights = [each["K"] * each["N"] * each["calls_per_step"] for each in step]
             cost = np.average([each[measure] * scale for each in step], weights=weights)
             style: dict[str, Any] = styles[label] | {"linestyle": "", "markersize": 8, "alpha": 0.85, "clip_on": False}
             (handles[label],) = axis.plot(step_seconds(step) * 1e3, cost, **style)
-        axis.set(title=f"M={batch}", xlabel="ms per decode step", xscale="log", ylabel=name)
+        axis.set(title=f"M={batch}", xscale="log", ylabel=name)
+        axis.set_xlabel(
+            f"ms in {most_sites} of a step's {most_sites + len(lacking)} shape classes"
+            if lacking
+            else "ms per decode step"
+        )
         plain_log_ticks(axis.xaxis)
         axis.grid()
     axes[0].set_ylim(0, max(axis.dataLim.y1 for axis in axes) * 1.1 or 1)

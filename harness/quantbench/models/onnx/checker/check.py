@@ -58,6 +58,8 @@ def check(
     session = Session(model)
     cases, stored_temperature = _cases(session, vectors, reference, dimensions or {}, save_vectors)
     temperature = temperature or stored_temperature
+    if save_vectors:
+        write_vectors(save_vectors, cases, temperature)
 
     results, seconds = run_cases(session, cases)
     comparison = compare(cases, results, temperature, threshold, logits)
@@ -107,8 +109,6 @@ def _cases(
     )
     if reference:
         cases = expecting(source, cases)
-    if keep:
-        write_vectors(keep, cases)
     return cases, temperature
 
 

@@ -54,8 +54,8 @@ def read_vectors(path: Path, session: Session) -> tuple[list[Case], float | None
         raise InputError(f"{path}: {error}") from None
 
 
-def write_vectors(path: Path, cases: list[Case]) -> None:
-    arrays: dict[str, Any] = {VERSION_FIELD: FORMAT_VERSION}
+def write_vectors(path: Path, cases: list[Case], temperature: float | None = None) -> None:
+    arrays: dict[str, Any] = {VERSION_FIELD: FORMAT_VERSION} | ({"temperature": temperature} if temperature else {})
     for number, case in enumerate(cases, 1):
         arrays[f"{number}/name"] = case.name
         for group, named in (("inputs", case.inputs), ("outputs", case.outputs)):
