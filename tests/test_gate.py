@@ -22,7 +22,7 @@ def mine(layer):
     def call(x):
         calls.append(1)
         is_wrong = os.environ.get("FAULT") == "late" and len(x) == 8 and len(calls) > 14
-        return x @ weight.T * (2 if is_wrong else 1)
+        return x @ weight.T * (2 if is_wrong or os.environ.get("FAULT") == "wrong" else 1)
 
     return call
 
@@ -151,7 +151,7 @@ def test_a_case_that_goes_wrong_during_timing_is_never_saved(project, tmp_path):
 
 
 def test_a_run_in_which_every_case_failed_replaces_the_last_good_file_and_is_no_baseline(project, tmp_path):
-    project.run("--benchmark-save=x", f"--benchmark-json={tmp_path / 'out.json'}", batch="8", FAULT="late")
+    project.run("--benchmark-save=x", f"--benchmark-json={tmp_path / 'out.json'}", batch="8", FAULT="wrong")
     assert json.loads((tmp_path / "out.json").read_text())["failures"] == {CASE.format(8): "failed"}
     assert not project.saved()
 

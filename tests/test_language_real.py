@@ -24,7 +24,7 @@ def _brief_request(monkeypatch):
 def test_smollm2_in_int8(tmp_path):
     from transformers import AutoTokenizer
 
-    outcome = quantize("torch", SMOL, "--tokens=512", "--samples=8", "--budget=8%", f"--out={tmp_path}", "--json")
+    outcome = quantize("torch", SMOL, "--tokens=2048", "--samples=16", "--budget=5%", f"--out={tmp_path}", "--json")
     assert outcome.exit_code == 0, outcome.output
     base, ours = json.loads(outcome.stdout)["variants"]
     assert ours["shares"]["int8"] >= 0.7

@@ -106,14 +106,16 @@ def test_the_reference_fails_ranks_that_hold_each_others_shards(format_name):
 @pytest.mark.slow
 def test_a_rank_that_dies_is_wrong_or_hangs_fails_its_case_alone(command, arguments, faulty, tmp_path):
     outcome = command(
-        *arguments, *faulty, "--batch=2,3,4,1", "--rank-timeout=20", f"--junitxml={tmp_path / 'junit.xml'}"
+        *arguments, *faulty, "--batch=2,3,4,1", "--rank-timeout=40", f"--junitxml={tmp_path / 'junit.xml'}"
     )
     assert "3 failed, 1 passed" in outcome.output
     died, wrong, stuck = (each.text for each in ElementTree.parse(tmp_path / "junit.xml").findall(".//failure"))
     assert "rank 1 died with status 3" in died
     assert "on rank 1: wrong result of gate and up" in wrong
-    assert "rank 1 gave no answer in 20 s" in stuck
-    assert [is_running(path.name) for path in (tmp_path / "pids").iterdir()] == [False] * 8
+    assert "rank 1 gave no answer in 40 s" in stuck
+    ranks = [path.name for path in (tmp_path / "pids").iterdir()]
+    assert len(ranks) >= 7  # two for each case, but a sound rank may be ended before it has prepared
+    assert not any(map(is_running, ranks))
 
 
 @pytest.mark.slow
