@@ -16,7 +16,7 @@ from quantbench.gate.runs import Record
 # How a kernel's time follows each yardstick's, until its history says otherwise, and how far off that guess may be.
 _USUAL_RESPONSE = {"vector": 0.45, "scalar": 0.35, "memory": 0.2}
 _RESPONSE_DOUBT = 0.1
-_LASTING_DOUBT = 0.3  # the share of it that no history removes, since no response is quite linear
+_LASTING_DOUBT = 0.8  # the share of it that no history removes, since no response is quite linear
 _RIDGE = 0.03
 _MOST_CORRECTION = math.log(2)
 
@@ -46,7 +46,8 @@ class Reading:
             level=math.log(stats["median"]),
             state={name: math.log(seconds) for name, seconds in info.get("yardsticks", {}).items()},
             spread=spread,
-            error=1.2533 * spread / math.sqrt(stats.get("rounds", 1)),
+            # Scatter that comes from a change of state midway is corrected for, and so no doubt.
+            error=min(1.2533 * spread / math.sqrt(stats.get("rounds", 1)), info.get("levelled_noise", math.inf)),
             waited=info.get("waited", 0.0),
             outcome=info.get("verdict", {}).get("outcome", ""),
         )
@@ -117,7 +118,10 @@ class Series:
         state = np.mean([now.change_of_state(anchor) for anchor in anchors], axis=0)
         machine = self._machine(state)
         between_runs = max(variance / 2, now.error**2) + variance / 2 / len(anchors)
-        unseen_state = _RESPONSE_DOUBT**2 * float(state @ self._fit[1] @ state + _LASTING_DOUBT * state @ state)
+        # Neighbours differ, and the yardsticks follow none exactly: the busier the machine, the larger the doubt.
+        load = now.change_of_state(min(anchors, key=lambda anchor: sum(anchor.state.values())))
+        misfit = _LASTING_DOUBT * max(state @ state, load @ load)
+        unseen_state = _RESPONSE_DOUBT**2 * float(state @ self._fit[1] @ state + misfit)
         size = now.level - statistics.fmean(anchor.level for anchor in anchors) - machine
         return Change(size, machine, math.sqrt(between_runs + unseen_state))
 

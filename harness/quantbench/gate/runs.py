@@ -56,10 +56,11 @@ def _is_whole(record: Any) -> bool:
     try:
         stats, info = record["stats"], record["extra_info"]
         positive = [stats["min"], stats.get("rounds", 1), *info.get("yardsticks", {}).values()]
+        shares = [info.get(name, 0) for name in ("waited", "levelled_noise")]
         return (
             isinstance(record["name"], str)
             and isinstance(info.get("verdict", {}), dict)
-            and all(map(math.isfinite, [*(stats[name] for name in _STATISTICS), *positive, info.get("waited", 0)]))
+            and all(map(math.isfinite, [*(stats[name] for name in _STATISTICS), *positive, *shares]))
             and min(positive) > 0
             and stats["min"] <= stats["median"]
         )

@@ -18,7 +18,16 @@ from quantbench.measure.accuracy import Trial, make_trials
 from quantbench.measure.clocks import read_clocks, summarize
 from quantbench.measure.devices import Device
 from quantbench.measure.inputs import draw_input, settle
-from quantbench.measure.timers import Copies, Timer, Timing, collect, make_timer, seconds_waited_for_a_core, snapshot
+from quantbench.measure.timers import (
+    Copies,
+    Timer,
+    Timing,
+    collect,
+    make_timer,
+    noise,
+    seconds_waited_for_a_core,
+    snapshot,
+)
 from quantbench.measure.yardsticks import Yardsticks
 
 # Two inputs before timing and two after. Outliers expose the channels they are in, and hide the others.
@@ -128,7 +137,8 @@ class Subject:
             samples = collect(partial(self._sample_beside, yardsticks), self._timing)
             wall, busy, waited = (now - then for now, then in zip(_clocks(), start, strict=True))
             if not is_over_threads(busy, wall, self._timing.threads):
-                return Measurement(samples, state | {"yardsticks": yardsticks.beside(samples), "waited": waited / wall})
+                state |= {"yardsticks": yardsticks.beside(samples), "waited": waited / wall}
+                return Measurement(samples, state | {"levelled_noise": noise(yardsticks.levelled(samples))})
         raise too_many_threads(busy, wall, self._timing.threads)
 
     def sample(self) -> float:

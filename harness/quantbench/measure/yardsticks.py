@@ -15,6 +15,7 @@ import numpy as np
 from quantbench.measure.timers import CACHE_PASSES
 
 _SLICE_WORDS = 2**20
+_WARM_UP_SECONDS = 0.003
 _READINGS_AROUND = 20
 
 Measured = TypeVar("Measured")
@@ -26,13 +27,20 @@ class Yardsticks:
         if not hot:  # it would evict the weights
             self._work["memory"] = _memory_work(cache_bytes)
         self._times: dict[str, list[float]] = {name: [] for name in self._work}
+        self._last_read = 0.0
 
     def read(self) -> None:
-        self._work["vector"]()  # brings its operands back into the cache
+        # After scalar code or a sleep, vector units take about 2 ms to reach full speed. Unless that is waited out,
+        # a kernel that stalls slows the yardstick too, and is excused.
+        now = time.perf_counter()
+        warm = now + min(now - self._last_read, _WARM_UP_SECONDS)
+        while time.perf_counter() < warm:
+            self._work["vector"]()
         for name, work in self._work.items():
             start = time.perf_counter()
             work()
             self._times[name].append(time.perf_counter() - start)
+        self._last_read = time.perf_counter()
 
     def read_around(self, measure: Callable[[], Measured]) -> tuple[Measured, dict[str, float]]:
         """For a measurement that cannot be interrupted."""
@@ -50,6 +58,11 @@ class Yardsticks:
             name: median / statistics.median(sample / own for sample, own in zip(samples, times, strict=True))
             for name, times in self._times.items()
         }
+
+    def levelled(self, samples: Sequence[float]) -> list[float]:
+        """The samples, in units of the yardsticks that followed each."""
+        states = map(statistics.geometric_mean, zip(*self._times.values(), strict=True))
+        return [sample / state for sample, state in zip(samples, states, strict=True)]
 
 
 @cache
