@@ -132,7 +132,8 @@ def measure_rates(run, folder, runs):
         )
     if limits := [verdict["limit"] for verdict in unchanged if "limit" in verdict]:
         print(f"limit of the middle case: {statistics.median(limits):.3f}x")
-    print(f"seconds a run: median {statistics.median(seconds):.0f}, longest {max(seconds):.0f}")
+    if any(seconds):
+        print(f"seconds a run: median {statistics.median(seconds):.0f}, longest {max(seconds):.0f}")
 
 
 def main():

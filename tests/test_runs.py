@@ -14,7 +14,9 @@ from quantbench.gate.limits import Limits
 from quantbench.gate.runs import FORMAT_VERSION, add_run, numbered_runs, read_records, write_run
 from quantbench.gate.verdict import Judge
 from quantbench.report.case_table import case_tables
+from quantbench.report.documents import Report
 from quantbench.report.results import kernel_results
+from quantbench.report.saved_runs import SavedRuns
 from quantbench.report.step_table import step_tables
 from quantbench.saving import unfinished_saves
 from samples import ROOT, write_json
@@ -35,6 +37,18 @@ def test_every_released_format_opens_whole(version):
     results = kernel_results(records)
     assert "torch_int4" in "\n".join(case_tables(results) + step_tables(results))
     assert Judge(Baseline([path]), History([]), Limits()).judge(records[0]).ratio == 1
+
+
+def test_a_compared_run_opens_with_its_verdicts_and_the_machines_state():
+    path = SAMPLES / "format1-compared.json"
+    assert [case["outcome"] for case in json.loads(Report(SavedRuns([path]), None).render("json"))["cases"]].count(
+        "slower"
+    ) == 1
+    record = read_records(path)[0]
+    record["extra_info"]["yardsticks"] = {
+        name: 1.5 * seconds for name, seconds in record["extra_info"]["yardsticks"].items()
+    }
+    assert Judge(Baseline([path]), History([]), Limits()).judge(record).machine == pytest.approx(1.5)
 
 
 def test_pytest_benchmarks_own_command_reads_our_files(command, tmp_path):

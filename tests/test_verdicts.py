@@ -65,7 +65,8 @@ def test_each_case_gets_the_limit_of_its_own_noise():
 
 
 @pytest.mark.parametrize(
-    ("planted", "load", "outcome"), [(1, 1.8, "same"), (1.5, 1.8, "slower"), (1.5, 0.75, "slower")]
+    ("planted", "load", "outcome"),
+    [(1, 1.4, "same"), (1, 1.8, "inconclusive"), (1.5, 1.8, "slower"), (1.5, 0.75, "slower")],
 )
 def test_the_machines_state_is_taken_out(planted, load, outcome):
     machine = FakeMachine(0.01)

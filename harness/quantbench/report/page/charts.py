@@ -98,7 +98,9 @@ def _decode_step(results: list[Result]) -> Drawn:
                 width = step_seconds([result]) * 1e3
                 handles[printable(result["site"])] = axis.barh(row, width, left=left, color=colours[result["site"]])
                 left += width
-            axis.text(left, row, f" {three_digits(left)}{' *' * bool(missing_sites(step))}", va="center")
+            axis.text(
+                left, row, f"\N{NO-BREAK SPACE}{three_digits(left)}{' *' * bool(missing_sites(step))}", va="center"
+            )
         axis.set(title=f"M={batch}", xlabel="ms", ylim=(len(labels) - 0.5, -0.5), xlim=(0, axis.dataLim.x1 * 1.15))
         axis.set_yticks(range(len(labels)), labels)
     legend_below(figure, handles, 6)
@@ -175,7 +177,7 @@ def _speed_ups(comparison: Comparison) -> Drawn:
     rows = [row for row in comparison.rows if row.speedup]
     figure, (axis,) = panels(1, 1, 0.25 * len(rows) + 0.6)
     bars = axis.barh(range(len(rows)), [row.speedup or 0 for row in rows], color=PALETTE[5])
-    axis.bar_label(bars, fmt=" {:.2f}x")
+    axis.bar_label(bars, fmt="{:.2f}x", padding=3)
     clients = [f", concurrency {row.arm.concurrency}" if row.arm.concurrency else "" for row in rows]
     labels = [
         f"{row.arm.model} {row.arm.engine} {row.arm.label}{more}".strip()
