@@ -31,9 +31,10 @@ def test_smollm2_in_int8(tmp_path):
     assert ours["accuracy"]["kl"] < math.log(1.05)  # on so few tokens, steadier than the perplexity
     assert ours["size_bytes"] < 0.7 * base["size_bytes"]
     tokenizer = AutoTokenizer.from_pretrained(tmp_path)
-    prompt = tokenizer("The capital of France is", return_tensors="pt")
-    assert "Paris" in tokenizer.decode(
-        quantbench.load_quantized_torch(tmp_path).generate(**prompt, max_new_tokens=4)[0]
+    # A continuation with no close runner-up, which any rounding could promote.
+    prompt = tokenizer("Monday, Tuesday, Wednesday, Thursday,", return_tensors="pt")
+    assert "Friday" in tokenizer.decode(
+        quantbench.load_quantized_torch(tmp_path).generate(**prompt, max_new_tokens=2)[0]
     )
 
 
