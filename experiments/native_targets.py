@@ -20,7 +20,7 @@ from quantbench.kernels.registry import load_kernels
 from quantbench.measure.bandwidth import Ceiling
 from quantbench.measure.devices import cpu_device
 from quantbench.measure.subject import Subject, draw_trials, prepare_copies, weight_bytes
-from quantbench.measure.timers import Timing
+from quantbench.measure.timers import Timing, collect
 from quantbench.report.text import figure, table
 
 ORT = [("ort_nbits4", request) for request in ("int4:g128", "int4:g128:sym", "int4:g256:sym")]
@@ -57,7 +57,7 @@ def measure_site(model, site, device, timing):
         for _ in range(TURNS):
             for arm in random.sample(ARMS, len(ARMS)):
                 time.sleep(SETTLE_SECONDS * (timing.threads > 1))
-                turns[arm, batch].append(statistics.median(subjects[arm, batch].time().samples))
+                turns[arm, batch].append(statistics.median(collect(subjects[arm, batch].sample, timing)))
     for subject in subjects.values():
         subject.check_after_timing()
     return {key: statistics.median(times) for key, times in turns.items()}, sizes

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from quantbench.measure import timers, yardsticks
 
@@ -54,3 +55,15 @@ def test_a_turn_leaves_out_the_time_that_another_process_had_the_core(monkeypatc
     monkeypatch.setattr(timers, "seconds_waited_for_a_core", lambda: next(waits))
     copies = timers.Copies(lambda: torch.clone, 1, SimpleNamespace(cache_bytes=1, is_gpu=False), hot=True)
     assert timers.UninterruptedTimer(copies, torch.ones(1, 64)).sample()[0] == pytest.approx(0.006)
+
+
+def test_the_yardsticks_run_on_one_thread_whatever_the_kernel_may_use(monkeypatch):
+    def blas_threads():
+        return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+
+    seen = set()
+    yardsticks._blas.cache_clear()  # other tests load more libraries
+    monkeypatch.setattr(yardsticks, "_scalar_work", lambda: seen.update(blas_threads()))
+    with threadpool_limits(2, user_api="blas"):
+        yardsticks.Yardsticks(0, hot=True).read()
+        assert (seen, blas_threads()) == ({1}, {2})

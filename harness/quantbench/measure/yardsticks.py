@@ -6,9 +6,10 @@ Baselines hold their times, so never change one: add another under a new name. N
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
 from itertools import count
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -30,6 +31,10 @@ class Yardsticks:
         self._last_read = 0.0
 
     def read(self) -> None:
+        with _on_one_thread():
+            self._read()
+
+    def _read(self) -> None:
         # After scalar code or a sleep, vector units take about 2 ms to reach full speed. Unless that is waited out,
         # a kernel that stalls slows the yardstick too, and is excused.
         now = time.perf_counter()
@@ -63,6 +68,20 @@ class Yardsticks:
         """The samples, in units of the yardsticks that followed each."""
         states = map(statistics.geometric_mean, zip(*self._times.values(), strict=True))
         return [sample / state for sample, state in zip(samples, states, strict=True)]
+
+
+def _on_one_thread() -> AbstractContextManager[object]:
+    """Or numpy's BLAS would start threads, which then spin beside the kernel's."""
+    return blas.limit(limits=1) if (blas := _blas()) else nullcontext()
+
+
+@cache
+def _blas() -> Any:
+    with suppress(ImportError):
+        from threadpoolctl import ThreadpoolController
+
+        return ThreadpoolController().select(user_api="blas")
+    return None
 
 
 @cache
