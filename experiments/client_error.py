@@ -13,7 +13,8 @@ import multiprocessing
 import re
 import socket
 
-from quantbench.report.text import table
+from quantbench.report.rendering import as_text
+from quantbench.report.sheet import Sheet
 from quantbench.serving.discovery import find_server
 from quantbench.serving.latency import measure_latency
 from quantbench.serving.workload import Workload
@@ -61,7 +62,7 @@ def errors(concurrency: int, token_ms: float) -> list[str]:
         mock = multiprocessing.Process(target=serve, args=(listener, token_ms), daemon=True)
         mock.start()
         server = find_server("openai", f"http://127.0.0.1:{listener.getsockname()[1]}", "mock", None, 30)
-        info = measure_latency(server, Workload(output_len=TOKENS, warmup=1, iters=3), concurrency)["extra_info"]
+        info = measure_latency(server, Workload(output_len=TOKENS, warmup=1, iters=3), concurrency).details
         mock.kill()
     assert not info["failed"], info["errors"]
     metrics, whole = info["metrics"], FIRST_TOKEN_MS + (TOKENS - 1) * token_ms
@@ -83,7 +84,7 @@ def main() -> None:
     headers = ["ms a token", "tokens/s", "TPOT mean", "TPOT p99", "E2E a token", "ITL p50", "ITL p99"]
     print(f"Measured less true, in ms, at concurrency {concurrency}")
     rows = [errors(concurrency, token_ms) for token_ms in TOKEN_MS]
-    print("\n".join(table([*headers, "TTFT p50", "TTFT p99", "client busy"], rows)))
+    print(as_text([Sheet("", [*headers, "TTFT p50", "TTFT p99", "client busy"], rows)]))
 
 
 if __name__ == "__main__":

@@ -15,13 +15,16 @@ from collections import defaultdict
 import torch
 
 from quantbench.cases.matrix import DEFAULT_BATCHES
-from quantbench.cases.model import open_model
+from quantbench.checkpoints.model import open_model
 from quantbench.kernels.registry import load_kernels
 from quantbench.measure.bandwidth import Ceiling
 from quantbench.measure.devices import cpu_device
-from quantbench.measure.subject import Subject, draw_trials, prepare_copies, weight_bytes
+from quantbench.measure.prepared import PreparedKernel, draw_trials, prepare_copies
 from quantbench.measure.timers import Timing, collect
-from quantbench.report.text import figure, table
+from quantbench.operations.linear.operands import LinearOperands
+from quantbench.phrases import figure
+from quantbench.report.rendering import as_text
+from quantbench.report.sheet import Sheet
 
 ORT = [("ort_nbits4", request) for request in ("int4:g128", "int4:g128:sym", "int4:g256:sym")]
 ORT_16 = [("ort_nbits4", request) for request in ("int4:g16", "int4:g16:sym")]
@@ -44,12 +47,10 @@ def measure_site(model, site, device, timing):
     kernels = {kernel.name: kernel for kernel in load_kernels()}
     subjects, sizes = {}, {}
     for arm in ARMS:
-        kernel, (layer, _) = kernels[arm[0]], model.load(site, arm[1], rank=0, world=2)
-        copies, sizes[arm] = prepare_copies(kernel, layer, device, hot=False), weight_bytes(layer)
-        for batch, trials in draw_trials(
-            layer, kernel.dtype, kernel.activations, {m: m for m in DEFAULT_BATCHES}
-        ).items():
-            subjects[arm, batch] = Subject(copies, trials, device, timing)
+        kernel, operands = kernels[arm[0]], LinearOperands(*model.load(site, arm[1], rank=0, world=2))
+        copies, sizes[arm] = prepare_copies(kernel.prepare, operands, device, hot=False), operands.stored_bytes
+        for batch, trials in draw_trials(operands, kernel.arithmetic_on("cpu"), DEFAULT_BATCHES).items():
+            subjects[arm, batch] = PreparedKernel(copies, operands, trials, device, timing)
             subjects[arm, batch].check_before_timing()
 
     turns = defaultdict(list)
@@ -89,7 +90,7 @@ def main():
         rows.append([*arm, *(figure(step[arm, m] * 1e3) for m in DEFAULT_BATCHES), *ratios, f"{share:.0%}"])
     batches = [f"M={batch}" for batch in DEFAULT_BATCHES]
     print(f"{device.key}, threads {threads}, {ceiling.gbps:.1f} GB/s: ms per step, then speed over the fastest peer")
-    print("\n".join(table(["<kernel", "<format", *batches, *batches, "of bw, M=1"], rows)))
+    print(as_text([Sheet("", ["<kernel", "<format", *batches, *batches, "of bw, M=1"], rows)]))
 
 
 if __name__ == "__main__":

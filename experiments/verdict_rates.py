@@ -19,8 +19,9 @@ from pathlib import Path
 import numpy as np
 
 from quantbench.gate.comparison import compare_runs
-from quantbench.gate.records import make_record
-from quantbench.gate.runs import write_run
+from quantbench.records.files import write_run
+from quantbench.records.record import Record
+from quantbench.records.run import Run
 
 SHAPES = {"mlp_down": (8704, 5120), "gdn_out": (3072, 5120), "attn_qkv": (5120, 7168)}  # K and N on one rank
 CASES = list(product(("probe_native", "probe_ort"), SHAPES, (1, 8, 16, 64)))
@@ -96,8 +97,10 @@ def simulated_run(folder, case, random_numbers=np.random.default_rng(0)):  # noq
         for each in CASES:
             level = 1e-3 * random_numbers.normal(1, 0.005) * (1.03 if each == case and path == paths[-1] else 1)
             samples = (level * random_numbers.normal(1, 0.005, 20)).tolist()
-            records.append(make_record(f"-{each[1]}-M{each[2]}-int4-{each[0]}", samples, {"timer": "cuda-graph"}))
-        write_run(path, {"datetime": f"2026-01-{number + 1:02}", "benchmarks": records})
+            records.append(
+                Record.from_samples(f"-{each[1]}-M{each[2]}-int4-{each[0]}", samples, {"timer": "cuda-graph"})
+            )
+        write_run(path, Run(f"2026-01-{number + 1:02}", records=records))
     comparison = compare_runs(paths[0], paths[-1], paths[1:-1])
     return int(comparison.has_failed), {name: each.as_stored() for name, each in comparison.verdicts.items()}, 0.0
 

@@ -2,8 +2,9 @@
 
 from quantbench.kernels.registry import Kernel, load_kernels
 from quantbench.measure.devices import torch_threads
-from quantbench.measure.subject import Subject, as_given_to, draw_trials, prepare_copies
+from quantbench.measure.prepared import PreparedKernel, draw_trials, prepare_copies
 from quantbench.measure.timers import Timing
+from quantbench.operations.linear.operands import LinearOperands
 from samples import FAKE_SMALL_CACHE_CPU
 
 BRIEF = Timing(max_seconds=0, min_samples=12)
@@ -13,17 +14,19 @@ def built_in(name):
     return next(kernel for kernel in load_kernels() if kernel.name == name)
 
 
-def as_kernel(function, dtype, activations=None):
-    return Kernel(function, formats=(), targets=(), dtype=dtype, activations=activations)
+def as_kernel(function, dtype, activations=None, **declared):
+    dtype = str(dtype).removeprefix("torch.")
+    return Kernel("probe", (), (), dtype=dtype, activations=activations, function=function, **declared)
 
 
 def check_and_time(kernel, layer, rows, device=FAKE_SMALL_CACHE_CPU, timing=BRIEF):
-    dtype = kernel.dtype_on(device.target)
-    layer = as_given_to(layer, dtype)
-    trials = draw_trials(layer, dtype, kernel.activations, {rows: rows})[rows]
-    subject = Subject(prepare_copies(kernel, layer, device, timing.hot), trials, device, timing)
+    arithmetic = kernel.arithmetic_on(device.target)
+    operands = LinearOperands(layer).cast(arithmetic.dtype)
+    trials = draw_trials(operands, arithmetic, [rows])[rows]
+    copies = prepare_copies(kernel.prepare, operands, device, timing.hot)
+    prepared = PreparedKernel(copies, operands, trials, device, timing)
     with torch_threads(timing.threads):
-        subject.check_before_timing()
-        samples = subject.time().samples
-        subject.check_after_timing()
-    return subject.rel_error, samples
+        prepared.check_before_timing()
+        samples = prepared.time().samples
+        prepared.check_after_timing()
+    return prepared.rel_error, samples

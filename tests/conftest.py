@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pytest
 from hypothesis import HealthCheck, settings
 
+from forking import run_pytest
 from samples import ROOT, TINY_LLAMA, write_json
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
@@ -36,17 +37,22 @@ class Outcome:
         return lines[0]
 
 
+def users_environment():
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "harness"), "COLUMNS": "120", "CUDA_VISIBLE_DEVICES": ""}
+    environment.pop("PYTEST_XDIST_WORKER", None)  # it would switch timing off
+    return environment
+
+
 @pytest.fixture(scope="session")
 def command():
     """Run Python in a new process that sees no GPU, as a user would from `cwd`."""
 
-    def run(*arguments, cwd=ROOT, **variables):
-        environment = os.environ | {"PYTHONPATH": str(ROOT / "harness"), "COLUMNS": "120", "CUDA_VISIBLE_DEVICES": ""}
-        environment.pop("PYTEST_XDIST_WORKER", None)  # it would switch timing off
+    def run(*arguments, cwd=ROOT, typed="", **variables):
         done = subprocess.run(
             [sys.executable, *map(str, arguments)],
             cwd=cwd,
-            env=environment | variables,
+            env=users_environment() | variables,
+            input=typed,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -65,6 +71,10 @@ def suite(command, tmp_path):
     def run(*arguments, models=(tiny,), **variables):
         fixed = ["-p", "no:cacheprovider", "--benchmark-max-time=0.01", f"--benchmark-storage={tmp_path / 'baselines'}"]
         chosen = [f"--model={model}" for model in models]
-        return command("-m", "pytest", "bench/test_kernels.py", *fixed, *chosen, *arguments, **variables)
+        arguments = ["bench/test_kernels.py", *fixed, *chosen, *arguments]
+        if {"PYTHONPATH", "typed"} & variables.keys():  # these take effect as Python starts
+            return command("-m", "pytest", *arguments, **variables)
+        code = run_pytest(arguments, ROOT, users_environment() | variables, tmp_path / "output.log")
+        return Outcome(code, (tmp_path / "output.log").read_text())
 
     return run

@@ -6,7 +6,7 @@ import torch
 
 from quantbench.measure.devices import Device
 
-FAKE_GPU = Device("sm90", "fake", "sm90", 2**20, torch.device("cpu"))
+FAKE_GPU = Device("sm90", "fake", "sm90", 2**20, "cpu")
 LAUNCH_MS = 0.01
 
 

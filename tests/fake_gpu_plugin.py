@@ -7,18 +7,17 @@ import torch
 
 import quantbench
 from fake_cuda import FakeCuda
-from quantbench.measure import bandwidth, subject
+from quantbench.measure import bandwidth, prepared
 from quantbench.measure.clocks import Clocks
 from quantbench.measure.devices import Device
 from quantbench.plugin import suite
 
-
-def pytest_configure():
-    patch = pytest.MonkeyPatch()
-    torch.cuda.fake = FakeCuda(patch)
-    patch.setattr(suite, "gpu_device", lambda: Device("sm120", "Fake", "sm120", 2**14, torch.device("cpu")))
-    patch.setattr(subject, "read_clocks", lambda device: [Clocks(1500, 9000, 0x04)])
-    patch.setattr(bandwidth.Ceiling, "_best_seconds", lambda self, probe, matrix: matrix.nbytes / 1e12)
+# On import, so that it holds in pytest's process and in the worker's.
+patch = pytest.MonkeyPatch()
+torch.cuda.fake = FakeCuda(patch)
+patch.setattr(suite, "gpu_device", lambda: Device("sm120", "Fake", "sm120", 2**14, "cpu"))
+patch.setattr(prepared, "read_clocks", lambda device: [Clocks(1500, 9000, 0x04)])
+patch.setattr(bandwidth.Ceiling, "_best_seconds", lambda self, probe, matrix: matrix.nbytes / 1e12)
 
 
 @quantbench.kernel(formats=["int4"], targets=["sm120"], dtype=torch.float32)

@@ -11,13 +11,14 @@ from quantbench.formats.encoding import encode_part
 from quantbench.formats.linear import Linear
 from quantbench.formats.schemes import choose_scheme
 from quantbench.measure.devices import Device
+from quantbench.records.files import read_run
 
 ROOT = Path(__file__).resolve().parents[1]
 GOLDEN = ROOT / "fixtures" / "golden"
 DOWN_PROJ = "model.layers.0.mlp.down_proj"
 
 # Its cache is so small that a test layer needs only a few copies.
-FAKE_SMALL_CACHE_CPU = Device("cpu", "fake", "small-cache", 2**14, torch.device("cpu"))
+FAKE_SMALL_CACHE_CPU = Device("cpu", "fake", "small-cache", 2**14, "cpu")
 
 TINY_LLAMA = {
     "model_type": "llama",
@@ -56,6 +57,11 @@ def write_json(path, content):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(content))
     return path
+
+
+def read_records(path):
+    """As they are stored, once the file has opened."""
+    return [record.entry for record in read_run(path).records]
 
 
 def write_checkpoint(folder, config, tensors):

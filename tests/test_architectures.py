@@ -1,6 +1,7 @@
 import json
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,8 +12,8 @@ from quantbench.architectures.decoder import built_in_models
 from quantbench.architectures.kv import kv_layout
 from quantbench.architectures.parameters import count_parameters
 from quantbench.architectures.shapes import Routing
-from quantbench.cases.matrix import default_world
-from quantbench.cases.model import open_model
+from quantbench.checkpoints.model import open_model
+from quantbench.formats import schemes
 from samples import TINY_HYBRID, TINY_LLAMA, write_json
 
 MOE = {"num_experts_per_tok": 2, "moe_intermediate_size": 128}
@@ -99,7 +100,7 @@ def test_built_in_configs_are_the_real_models(name, parameters):
         built, linear_weights = build_in_transformers(fields.get("text_config", fields))
     assert built.num_parameters() == parameters == count_parameters(Config(fields, name)).total
     assert weights_in(open_model(name)) == linear_weights
-    assert default_world(open_model(name)) == 2
+    assert open_model(name).default_world == 2
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)
@@ -191,9 +192,18 @@ def test_a_hybrid_keeps_what_transformers_keeps():
     assert layout.state_bytes == sum(states)
 
 
+def test_a_new_format_does_not_change_a_models_default_tp(monkeypatch):
+    wide = replace(schemes.MXFP4, base="wide", block=(1, 256))
+    monkeypatch.setitem(schemes._BASES, "wide", wide)
+    monkeypatch.setattr(schemes, "FORMATS", (*schemes.FORMATS, "wide"))
+    model = open_model("qwen3-30b-a3b")
+    assert any(site.obstacle(site.scheme("wide"), 2) for site in model.sites)
+    assert model.default_world == 2
+
+
 def test_nine_heads_default_to_one_rank(tmp_path):
     config = TINY_LLAMA | {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3}
-    assert default_world(open_model(str(write_json(tmp_path / "config.json", config)))) == 1
+    assert open_model(str(write_json(tmp_path / "config.json", config))).default_world == 1
 
 
 @pytest.mark.parametrize("batch", [1, 8, 64])

@@ -9,9 +9,12 @@ import pytest
 from markdown_it import MarkdownIt
 from scipy.stats import binomtest
 
-from quantbench.gate.records import make_record, save_records
-from quantbench.report.arm_scores import Score
-from quantbench.report.markup import markdown_code, markdown_item
+from quantbench.arms.scores import Score
+from quantbench.records.files import write_run
+from quantbench.records.record import Record
+from quantbench.records.run import Run
+from quantbench.report.rendering import _markdown_code as markdown_code
+from quantbench.report.rendering import _markdown_item as markdown_item
 from samples import ROOT, write_json
 from serving_support import invoke, parsed, printed, refusal
 
@@ -35,7 +38,7 @@ def served(path, label, e2e_ms, counted=128, **more):
         level: {"e2e_p50_ms": ms, "tpot_mean_ms": 1, "output_tokens_mean": counted} for level, ms in e2e_ms.items()
     }
     infos = [info | more | {"concurrency": level, "metrics": metrics[level]} for level in e2e_ms]
-    save_records(path, [make_record(label, [1.0], each) for each in infos])
+    write_run(path, Run.of([Record.from_samples(label, [1.0], each) for each in infos]))
     return path
 
 
@@ -46,7 +49,7 @@ def whole_models(path):
         info | {"label": label, "is_float": label == "fp32", "size_bytes": size, "accuracy": {"perplexity": perplexity}}
         for label, _, size, perplexity in variants
     ]
-    save_records(path, [make_record(v[0], [v[1]], each) for v, each in zip(variants, infos, strict=True)])
+    write_run(path, Run.of([Record.from_samples(v[0], [v[1]], each) for v, each in zip(variants, infos, strict=True)]))
     return path
 
 
@@ -73,7 +76,7 @@ def test_speed_and_accuracy_have_the_same_base(plain):
     ]:
         assert list(column("speedup", *given, *options).values()) == pytest.approx(speedups)
         assert list(column("accuracy_difference", *given, *options).values()) == pytest.approx(differences)
-    assert printed("report", *given).splitlines()[4].split() == [
+    assert printed("report", *given).splitlines()[3].split() == [
         "fp8",
         "sglang",
         "7.50*",
@@ -256,7 +259,7 @@ def test_a_note_or_a_command_opens_no_block_of_its_own(text):
         ("label,e2e_p50_ms\na,1,5", "more cells than the header"),
         ("label,e2e_p50_ms,E2E_P50_MS\na,1,2", "two columns"),
         ("label,e2e_p50_ms\n" + "a,1\n" * 2001, "over 2000 rows"),
-        ('{"benchmarks": [], "quantbench_format": 2}', "upgrade"),
+        ('{"benchmarks": [], "quantbench_format": 99}', "upgrade"),
         ('{"benchmarks": [], "quantbench_format": 1}', "no arm to report"),
         ('{"kind": "plan", "quantbench_format": 2}', "upgrade"),
         ('{"kind": "plan", "quantbench_format": 1}', "damaged plan"),

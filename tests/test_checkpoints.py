@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from quantbench import InputError, open_checkpoint
-from quantbench.cases.model import open_model
+from quantbench.checkpoints.model import open_model
 from quantbench.checkpoints.store import TensorStore
 from samples import (
     DOWN_PROJ,

@@ -40,7 +40,7 @@ class Project:
 
     def run(self, *arguments, batch="1,8", keyword="mine", **variables):
         selection = [f"--kernel-file={self._kernels}", "--shape=mlp_down", f"--batch={batch}", "-k", keyword]
-        return self._suite(*selection, "--benchmark-max-time=0", *arguments, **variables)
+        return self._suite(*selection, "--benchmark-max-time=0", "--in-process", *arguments, **variables)
 
     def saved(self, pattern="*/*.json"):
         return sorted(self.storage.glob(pattern))
@@ -85,7 +85,7 @@ def names_in(path):
 
 def test_a_saved_run_has_its_samples_and_no_host_or_path(run, tmp_path_factory):
     text = json.dumps(run)
-    assert run["quantbench_format"] == 1
+    assert run["quantbench_format"] == 2
     for private in (str(ROOT), str(tmp_path_factory.getbasetemp()), f'"{socket.gethostname()}"', '"/'):
         assert private not in text
     record = run["benchmarks"][1]

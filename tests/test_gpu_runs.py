@@ -1,7 +1,6 @@
 """What the suite does when it has a GPU, against a fake one. Every time here is made up, and stays in tmp_path."""
 
 import json
-import os
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
@@ -13,7 +12,8 @@ from fake_cuda import FAKE_GPU
 from quantbench.kernels.registry import load_kernels
 from quantbench.measure.clocks import read_clocks, summarize
 from quantbench.measure.devices import Machine, gpu_device
-from quantbench.measure.health import examine
+from quantbench.records.record import MachineState
+from quantbench.workers.health import kernel_status
 from samples import FAKE_SMALL_CACHE_CPU, ROOT
 
 
@@ -21,9 +21,8 @@ from samples import FAKE_SMALL_CACHE_CPU, ROOT
 def on_fake_gpu(suite):
     def run(*arguments, target="sm120", **variables):
         fake = ["-p", "fake_gpu_plugin", f"--kernel-file={ROOT / 'tests' / 'fake_gpu_plugin.py'}"]
-        path = os.pathsep.join([str(ROOT / "harness"), str(ROOT / "tests")])
         selection = ["-m", target, "-k", "on_the_fake" if target == "sm120" else "cublas", "--shape=mlp_down"]
-        return suite(*fake, *selection, *arguments, PYTHONPATH=path, **variables)
+        return suite(*fake, *selection, *arguments, **variables)
 
     return run
 
@@ -34,13 +33,16 @@ def saved_batches(tmp_path):
 
 
 def test_unchanged_passes_and_three_times_slower_fails(on_fake_gpu):
-    first = on_fake_gpu("--benchmark-save=first", "--batch=1")
+    first = on_fake_gpu("--benchmark-save=first", "--batch=1", "--in-process")
     assert "cuda-graph timer, cold cache" in first.output
     assert "SM clock 1500 to 1500 MHz, 1 case throttled by power cap" in first.output
-    assert on_fake_gpu("--benchmark-compare", "--batch=1").code == 0
-    slower = on_fake_gpu("--benchmark-compare", "--batch=1", MS="0.15")
+    assert on_fake_gpu("--benchmark-compare", "--batch=1", "--in-process").code == 0
+    slower = on_fake_gpu("--benchmark-compare", "--batch=1", "--in-process", MS="0.15")
     assert (slower.code, "slower than 0001_first.json: 3.00x" in slower.output) == (1, True)
-    assert "timer cuda-graph there and cuda-eager here" in on_fake_gpu("--benchmark-compare", "--eager").error_line()
+    assert (
+        "timer cuda-graph there and cuda-eager here"
+        in on_fake_gpu("--benchmark-compare", "--eager", "--in-process").error_line()
+    )
 
 
 def test_another_targets_gpu_times_nothing(on_fake_gpu):
@@ -55,11 +57,11 @@ def test_out_of_memory_fails_one_case_and_the_run_goes_on(on_fake_gpu, tmp_path)
     assert saved_batches(tmp_path) == [1, 8, 64]
 
 
-def test_a_fault_stops_the_run_and_keeps_the_results_so_far(on_fake_gpu, tmp_path):
+def test_a_fault_on_the_gpu_fails_one_case_and_the_run_goes_on_in_a_new_process(on_fake_gpu, tmp_path):
     outcome = on_fake_gpu("--benchmark-save=x", FAULT="illegal access")
     assert (outcome.code, "the kernel faulted on the GPU (CUDA error: an illegal" in outcome.output) == (1, True)
-    assert "1 failed, 2 passed" in outcome.output
-    assert saved_batches(tmp_path) == [1, 8]
+    assert "1 failed, 3 passed" in outcome.output
+    assert saved_batches(tmp_path) == [1, 8, 64]
 
 
 def test_clocks_come_from_a_fake_nvml_by_uuid(monkeypatch):
@@ -72,9 +74,9 @@ def test_clocks_come_from_a_fake_nvml_by_uuid(monkeypatch):
     monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", {"GPU-abc": "handle"}.__getitem__)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetClockInfo", lambda handle, kind: next(speeds[kind]))
     monkeypatch.setattr(pynvml, "nvmlDeviceGetCurrentClocksEventReasons", lambda handle: next(reasons))
-    device = replace(FAKE_GPU, torch_device=torch.device("cuda", 0))
+    device = replace(FAKE_GPU, place="cuda:0")
     summary = summarize(read_clocks(device) + read_clocks(device))
-    assert summary == {"sm_mhz": 1400, "memory_mhz": 9000, "throttled_by": ["thermal"]}
+    assert summary == MachineState(sm_mhz=1400, memory_mhz=9000, throttled_by=["thermal"])
     monkeypatch.setitem(sys.modules, "pynvml", None)
     assert read_clocks(device) == []
 
@@ -106,8 +108,8 @@ def test_a_card_is_placed_in_its_family(monkeypatch, capability, hip, target):
 
 def test_doctor_names_a_torch_build_without_code_for_the_card(monkeypatch):
     kernels = [kernel for kernel in load_kernels() if kernel.name in ("triton_int4", "triton_fp8")]
-    report = examine(Machine(FAKE_SMALL_CACHE_CPU, fake_card(monkeypatch, (7, 0))), kernels)
-    reasons = {kernel["name"]: kernel["reason"] for kernel in report["kernels"]}
+    machine = Machine(FAKE_SMALL_CACHE_CPU, fake_card(monkeypatch, (7, 0)))
+    reasons = {kernel.name: kernel_status(machine, kernel, worker=None)["reason"] for kernel in kernels}
     assert reasons["triton_int4"] == "this build of torch has no sm70 code: install the CUDA 12.6 build of torch"
     assert reasons["triton_fp8"].startswith("needs sm89")
 

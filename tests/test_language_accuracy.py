@@ -74,7 +74,7 @@ def test_text_that_was_calibrated_on_is_not_judged_on(tmp_path, seen):
 
 @pytest.mark.parametrize("with_start", [False, True])
 def test_windows_share_no_token_and_keep_the_start_token(with_start):
-    tokens = texts.Tokens("".join(map(chr, range(33, 127))), byte_tokenizer(with_start), "calibration")
+    tokens = texts.TokenizedText("".join(map(chr, range(33, 127))), byte_tokenizer(with_start), "calibration")
     first, second = tokens.take(3, 10), tokens.take(100, 10)
     windows = torch.cat([first, second])
     assert (windows[:, 0] == 256).tolist() == [with_start] * len(windows)

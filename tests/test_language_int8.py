@@ -21,11 +21,10 @@ from language_samples import (
     tiny_model,
 )
 from quantbench import InputError, load_quantized_torch
-from quantbench.gate.runs import read_records
 from quantbench.models.language import int8_backends, int8_files, latency
 from quantbench.models.language.int8_layer import Int8Linear
 from quantbench.models.language.metrics import RelativeError
-from samples import ROOT
+from samples import ROOT, read_records
 
 SAVED_V1 = ROOT / "fixtures" / "torch_int8" / "v1"
 

@@ -21,7 +21,7 @@ from language_samples import (
     tiny_model,
 )
 from quantbench import InputError
-from quantbench.cases.model import open_model
+from quantbench.checkpoints.model import open_model
 from quantbench.models.language import latency, modelopt_calls
 from quantbench.models.language.exported import ReferenceLinear, preview
 

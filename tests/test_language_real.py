@@ -8,8 +8,8 @@ import torch
 
 import quantbench
 from language_samples import quantize, save_tiny, short_texts
-from quantbench.gate.runs import read_records
 from quantbench.models.language import latency
+from samples import read_records
 
 pytestmark = pytest.mark.slow
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

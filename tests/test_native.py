@@ -21,10 +21,11 @@ from quantbench.formats.linear import Linear
 from quantbench.formats.schemes import choose_scheme
 from quantbench.kernels.native import build, library
 from quantbench.kernels.native.packed_layer import PackedLayer
-from quantbench.measure.accuracy import make_trials
+from quantbench.measure.accuracy import check_output
 from quantbench.measure.devices import torch_threads
-from quantbench.measure.inputs import settle
-from quantbench.measure.subject import weight_bytes
+from quantbench.operations.linear.operands import LinearOperands
+from quantbench.operations.linear.reference import make_trials
+from quantbench.operations.linear.settling import settle
 from samples import DOWN_PROJ, GOLDEN, ROOT, TINY_HYBRID, hybrid_shapes, make_layer, random_weight, write_checkpoint
 
 SANITIZED = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O1"] if os.environ.get("SANITIZE") else []
@@ -56,7 +57,7 @@ def core(request, monkeypatch):
 def check(name, layer, x):
     kernel = built_in(name)
     x = settle(x, layer, kernel.activations, torch.Generator().manual_seed(0))
-    return make_trials(layer, [x], kernel.activations)[0].check(kernel.prepare(layer.copy(), "cpu")(x))
+    return check_output(make_trials(layer, [x], kernel.arithmetic_on("cpu"))[0], kernel.prepare(layer.copy(), "cpu")(x))
 
 
 @st.composite
@@ -138,7 +139,7 @@ def test_weights_are_kept_at_the_formats_own_size(request_):
     layer = make_layer(request_, 1024, 256)
     (packed,) = PackedLayer(layer).packed_parts
     kept = packed.panels.nbytes + (0 if packed.row_scales is None else packed.row_scales.nbytes)
-    assert kept == pytest.approx(weight_bytes(layer), rel=0.004)
+    assert kept == pytest.approx(LinearOperands(layer).stored_bytes, rel=0.004)
 
 
 def test_a_nan_reaches_the_output_of_its_own_token_only():
@@ -262,7 +263,7 @@ def test_two_checkpoints_fill_the_attribution_table(suite, tmp_path):
     calls, _, steps = outcome.output.partition("attribution: paro_int4 and paro_mxfp4")[2].partition(
         "ms per decode step"
     )
-    rows = {(row[0], int(row[3])): list(map(float, row[4:])) for row in map(str.split, calls.splitlines()[3:])}
+    rows = {(row[0], int(row[3])): list(map(float, row[4:])) for row in map(str.split, calls.strip().splitlines()[3:])}
     layers = {"gdn_in": 3, "gdn_out": 3, "mlp_gate_up": 4, "mlp_down": 4, "attn_qkv": 1, "attn_out": 1}
     assert list(rows) == [(shape, batch) for shape in layers for batch in (1, 8)]
 

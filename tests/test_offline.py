@@ -5,11 +5,15 @@ from xml.etree import ElementTree
 
 import pytest
 
+from checking import built_in
 from quantbench import InputError
+from quantbench.cases.case import Case
+from quantbench.checkpoints.model import bare_source, open_model
 from quantbench.kernels.registry import load_kernels
-from quantbench.offline.client import Offline
+from quantbench.offline.client import OfflineWorkers
 from quantbench.offline.figures import FIGURES_FORMAT, Figures, figures_path, read_figures, update_figures
-from quantbench.offline.shapes import SmallShape
+from quantbench.operations import OPERATIONS
+from quantbench.operations.operation import Problem
 from quantbench.targets import GPU_TARGETS
 from samples import ROOT
 
@@ -117,14 +121,19 @@ def test_a_partial_save_keeps_other_figures_and_a_damaged_file_is_refused(tmp_pa
 @pytest.mark.parametrize("target", GPU_TARGETS)
 def test_every_triton_kernel_has_stored_figures(target):
     stored = read_figures(figures_path(ROOT / "baselines", target, "3.7.1"))
-    ours = {kernel.name for kernel in load_kernels() if kernel.name.startswith("triton_") and target in kernel.targets}
+    ours = {kernel.name for kernel in load_kernels() if kernel.backend.name == "triton" and target in kernel.targets}
     assert {case.rpartition("-")[2] for case in stored} == ours
 
 
 @pytest.fixture(scope="module")
-def workers():
-    offline = Offline([])
-    yield offline
+def interpret():
+    def run(kernel, target, request, m, size):
+        model = open_model(bare_source(size))
+        problem = Problem(OPERATIONS["linear"], model, 1, model.sites[0], request)
+        return offline.interpret(Case(target, problem, built_in(kernel), m))
+
+    offline = OfflineWorkers([], 300)
+    yield run
     offline.close()
 
 
@@ -139,12 +148,12 @@ def workers():
         ("triton_paro_int4", "sm90", "paro_int4:g32:r32"),
     ],
 )
-def test_our_kernels_take_the_other_variants(workers, kernel, target, request_):
-    assert workers.interpret(kernel, target, request_, SmallShape(9, 224, (136, 8))) < 0.005
+def test_our_kernels_take_the_other_variants(interpret, kernel, target, request_):
+    assert interpret(kernel, target, request_, 9, "224x136+8") < 0.005
 
 
-def test_our_kernels_take_more_tokens_than_one_tile(workers):
-    assert workers.interpret("triton_int4", "sm120", "int4", SmallShape(70, 1024, (8,))) < 0.005
+def test_our_kernels_take_more_tokens_than_one_tile(interpret):
+    assert interpret("triton_int4", "sm120", "int4", 70, "1024x8") < 0.005
 
 
 def test_weights_are_loaded_in_16_byte_vectors(command):

@@ -14,11 +14,10 @@ from onnx import TensorProto
 from scipy.special import softmax
 
 from onnx_samples import INT64, classifier, cli, mlp, node, noise, refusal, save, unary, write
-from quantbench.gate.runs import read_records
 from quantbench.models.onnx.check import SCRIPT, check_onnx
 from quantbench.models.onnx.checker.generating import generate_cases
 from quantbench.models.onnx.checker.session import Session
-from samples import ROOT
+from samples import ROOT, read_records
 
 P = np.array([[0.7, 0.2, 0.1], [0.25, 0.3, 0.45]])
 LOGITS = np.log(P) + 2

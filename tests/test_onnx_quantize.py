@@ -24,9 +24,9 @@ from onnx_samples import (
     values,
     write,
 )
-from quantbench.gate.runs import read_records
 from quantbench.models.onnx.pipeline import quantize_onnx
 from quantbench.models.onnx.results import Variant, best_within_budget, mark_pareto_front
+from samples import read_records
 
 X = noise(1, 128, seed=9)
 # Rounding Gaussian weights costs about 0.5% a layer at 8 bits, 1.5% with 7 and quantized activations, and 11% at 4.

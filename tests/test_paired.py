@@ -9,7 +9,7 @@ import pytest
 from scipy import stats
 
 from quantbench import InputError
-from quantbench.gate.runs import read_run
+from quantbench.kernels.registry import Declaration
 from quantbench.paired.intervals import Rule, estimate_ratio
 from quantbench.paired.pairing import Pairing
 from quantbench.paired.sides import resolve_sides
@@ -89,15 +89,18 @@ def test_an_alarm_needs_more_evidence_among_more_cases():
 )
 def test_a_change_needs_the_least_effect_and_two_rounds(rounds, noise, outcome):
     random = np.random.default_rng(0)
-    assert Rule(24, 0.05).verdict([random.normal(np.log(ratio), noise, 40) for ratio in rounds])[0] == outcome
+    assert Rule(24, 0.05).verdict([random.normal(np.log(ratio), noise, 40) for ratio in rounds]).outcome == outcome
 
 
 def test_kernels_are_paired_by_name_or_as_the_only_ones_left():
     def pairing(base, head):
-        return Pairing.of(*({name: [["int4"], ["cpu"], False] for name in side} for side in (base, head)))
+        return Pairing(*([kernel(name) for name in side] for side in (base, head)))
 
-    assert [pairing("ab", "ac").rival(name, "cpu", "int4") for name in "ac"] == ["a", "b"]
-    assert pairing("ab", "acd").rival("c", "cpu", "int4") is None
+    def kernel(name):
+        return Declaration(name, ("int4",), ("cpu",))
+
+    assert [pairing("ab", "ac").rival(kernel(name), "cpu", "int4").name for name in "ac"] == ["a", "b"]
+    assert pairing("ab", "acd").rival(kernel("c"), "cpu", "int4") is None
     assert pairing("a", "").gone(["cpu"]) == ["a (int4)"]
 
 
@@ -122,7 +125,7 @@ def test_every_verdict_on_a_working_tree_that_is_left_as_it_was(ab, repository, 
     assert "One decode step" in outcome.output
     assert (git(repository, "status", "--porcelain", "--ignored"), git(repository, "diff")) == before
 
-    saved = read_run(tmp_path / "ab.json")
+    saved = json.loads((tmp_path / "ab.json").read_text())
     assert sorted(saved["failures"].values()) == ["lost", "wrong"]
     assert [record["extra_info"]["verdict"]["outcome"] for record in saved["benchmarks"]] == [
         "slower",

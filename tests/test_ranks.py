@@ -5,17 +5,17 @@ import os
 import signal
 import subprocess
 import sys
-import time
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 import torch
 
+from processes import is_running, wait_until
 from quantbench.errors import KernelFault
 from quantbench.formats.encoding import draw_part
 from quantbench.formats.linear import Linear
 from quantbench.formats.schemes import FORMATS, choose_scheme
+from quantbench.operations.trial import Arithmetic
 from quantbench.ranks.reference import activate, draw_mlp_trials
 from samples import ROOT, TINY_LLAMA, write_json
 
@@ -39,18 +39,6 @@ def faulty(layer):
 
     return call
 """
-
-
-def is_running(pid):
-    stat = Path(f"/proc/{pid}/stat")
-    return stat.exists() and stat.read_text().rpartition(")")[2].split()[0] != "Z"
-
-
-def wait_until(holds):
-    deadline = time.monotonic() + 120
-    while not holds():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
 
 
 @pytest.fixture
@@ -90,11 +78,12 @@ def test_every_format_equals_the_unsharded_mlp_and_is_timed_with_the_all_reduce_
 def test_the_reference_fails_ranks_that_hold_each_others_shards(format_name):
     scheme = choose_scheme(format_name, 256)
     gate_up, down = (Linear(tuple(draw_part(256, 256, scheme, seed) for seed in seeds)) for seeds in ((0, 1), (2,)))
-    trial = draw_mlp_trials(gate_up, down, torch.float32, "int8/32", {4: 4}, 0, 2)[4][0]
+    trial = draw_mlp_trials(gate_up, down, Arithmetic(torch.float32, "int8/32"), {4: 4}, 0, 2)[4][0]
 
     def mlp(order):
         hidden = [
-            activate(gate_up.shard("column", rank, 2).reference(trial.column.x, "int8/32"), False) for rank in (0, 1)
+            activate(gate_up.shard("column", rank, 2).reference(trial.column.inputs[0], "int8/32"), False)
+            for rank in (0, 1)
         ]
         return sum(down.shard("row", rank, 2).reference(hidden[i], "int8/32") for i, rank in enumerate(order))
 

@@ -111,7 +111,7 @@ def test_bad_input_leaves_the_old_page(night, tmp_path):
     (tmp_path / "report.html").write_text("old")
     (tmp_path / "empty").mkdir()
     for given, message in [
-        (night(1, M="many", K=None, variant=None, format=None), "has a wrong one"),
+        (night(1, M="many", K=None, variant=None, format=None), "not a finite number"),
         ("empty", "no saved run"),
     ]:
         outcome = report("--html", given)

@@ -8,7 +8,7 @@ import torch
 
 from quantbench import InputError
 from quantbench.cases.matrix import Selection, list_cases
-from quantbench.cases.model import open_model
+from quantbench.checkpoints.model import open_model
 from quantbench.formats.schemes import FORMATS
 from quantbench.kernels.registry import load_kernels
 from samples import GOLDEN, ROOT, TINY_LLAMA, llama_weights, write_checkpoint, write_json
@@ -179,8 +179,8 @@ def test_quantbench_run_works_from_any_folder_and_takes_values_after_a_space(com
 
 
 def test_the_gate_runs_without_the_packages_that_only_commands_need(suite, tmp_path):
-    """As on a GPU machine that has torch and pytest, and installs nothing."""
-    for name in ("httpx", "jinja2", "matplotlib", "modelopt", "onnx", "scipy", "tqdm", "transformers", "typer"):
+    """As on a GPU machine that has torch, scipy and pytest, and installs nothing."""
+    for name in ("httpx", "jinja2", "matplotlib", "modelopt", "onnx", "tqdm", "transformers", "typer"):
         (tmp_path / f"{name}.py").write_text(f"raise ModuleNotFoundError(name={name!r})")
     selection = "--shape=mlp_down", "--batch=1", "--format=dense", "-k", "fp32"
     path = f"{tmp_path}:{ROOT / 'harness'}"

@@ -12,12 +12,13 @@ from quantbench.errors import KernelFault
 from quantbench.measure import timers
 from quantbench.measure.bandwidth import Ceiling
 from quantbench.measure.devices import gpu_device
-from quantbench.measure.subject import prepare_copies
+from quantbench.measure.prepared import prepare_copies
 from quantbench.measure.timers import Copies, Timing, collect, make_timer
+from quantbench.operations.linear.operands import LinearOperands
 from quantbench.plugin.samples import CLOCK, store_samples
 from samples import FAKE_SMALL_CACHE_CPU, make_layer
 
-X = torch.zeros(2, 64)
+X = (torch.zeros(2, 64),)
 
 
 @pytest.fixture
@@ -90,9 +91,9 @@ def test_cpu_copies_take_turns_on_memory_and_inputs_of_their_own():
         codes = layer.parts[0].weight.codes
         return lambda x: calls.append((codes.data_ptr(), tuple(x[0].tolist())))
 
-    layer = make_layer("int8:tensor", 64, 256)  # 16 KiB, as much as the cache
-    copies = prepare_copies(as_kernel(prepare, torch.float32), layer, FAKE_SMALL_CACHE_CPU, hot=False)
-    timer = make_timer(FAKE_SMALL_CACHE_CPU, copies, X, BRIEF)
+    operands = LinearOperands(make_layer("int8:tensor", 64, 256))  # 16 KiB, as much as the cache
+    copies = prepare_copies(as_kernel(prepare, torch.float32).prepare, operands, FAKE_SMALL_CACHE_CPU, hot=False)
+    timer = make_timer(FAKE_SMALL_CACHE_CPU, copies, X, BRIEF, operands.stamp)
     collect(lambda: timer.sample()[0], BRIEF)
     addresses, inputs = zip(*calls, strict=True)
     assert len(set(addresses[:4])) == 4

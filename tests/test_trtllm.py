@@ -10,10 +10,9 @@ import pytest
 
 from language_samples import quantize, refusal
 from quantbench.errors import KernelFault
-from quantbench.gate.runs import read_records
 from quantbench.models.language import trtllm
 from quantbench.models.language.output import write_manifest
-from samples import ROOT
+from samples import ROOT, read_records
 
 
 class FakeLLM:
@@ -69,13 +68,13 @@ def test_generation_is_checked_and_timed_without_prefix_reuse(fake_trtllm, saved
     with trtllm.generating(saved) as generator:
         assert generator.agreement() == 1
         record = generator.measure()
-    llm, info = FakeLLM.made, record["extra_info"]
+    llm, info = FakeLLM.made, record.details
     assert (llm.model, llm.options, llm.is_running) == (
         str(saved),
         {"kv_cache_config": {"enable_block_reuse": False}},
         False,
     )
-    assert (info["method"], info["model"], info["size_bytes"], record["stats"]["rounds"]) == ("trtllm", "tiny", 100, 10)
+    assert (info["method"], info["model"], info["size_bytes"], record.stats.rounds) == ("trtllm", "tiny", 100, 10)
 
 
 def test_wrong_or_missing_tokens_are_caught(fake_trtllm, saved, monkeypatch):

@@ -8,13 +8,15 @@ from typer.testing import CliRunner
 
 from quantbench import InputError
 from quantbench.cli import app
-from quantbench.gate.baseline import Baseline, Entry
+from quantbench.gate.baseline import Baseline
 from quantbench.gate.history import History
-from quantbench.gate.limits import Limits, read_limits
-from quantbench.gate.records import make_record
+from quantbench.gate.judge import Judge
+from quantbench.gate.limits import Tolerances, read_tolerances
 from quantbench.gate.retries import middle_attempt
-from quantbench.gate.runs import write_run
-from quantbench.gate.verdict import Judge, Verdict
+from quantbench.records.files import write_run
+from quantbench.records.record import Record
+from quantbench.records.run import Run
+from quantbench.records.verdict import Verdict
 
 CASES = [f"case{number}-" for number in range(24)]
 
@@ -29,18 +31,15 @@ class FakeMachine:
         level = 1e-3 * factor * load**self.response * np.exp(self.random.normal(0, noise or self.noise))
         samples = level * np.exp(self.random.normal(0, self.noise, 15))
         yardsticks = dict.fromkeys(["vector", "scalar", "memory"], 1e-4 * load)
-        return make_record(name, samples.tolist(), {"timer": "cpu", "yardsticks": yardsticks, **info})
+        return Record.from_samples(name, samples.tolist(), {"timer": "cpu", "yardsticks": yardsticks, **info})
 
     def run(self, planted=1.0, **settings):
         return [self.record(name, planted if name == CASES[0] else 1, **settings) for name in CASES]
 
 
 def judge_of(accepted, nights=(), **limits):
-    baseline, history = Baseline([]), History([])
-    baseline.add(Entry(record, "accepted.json", "000") for record in accepted)
-    for number, night in enumerate(nights, 1):
-        history.add(Entry(record, "night.json", f"{number:03}") for record in night)
-    return Judge(baseline, history, Limits(limits))
+    history = History(Run(f"{number:03}", records=night) for number, night in enumerate(nights, 1))
+    return Judge(Baseline([Run("000", records=accepted)]), history, Tolerances(limits))
 
 
 def test_on_quiet_samples_three_percent_is_caught_and_unchanged_runs_pass():
@@ -125,7 +124,7 @@ def test_a_case_limit_is_tolerated_and_one_below_the_noise_is_inconclusive():
 
 def test_limits_as_people_save_them(tmp_path):
     (tmp_path / "limits.toml").write_bytes(b'\xef\xbb\xbf# ours\r\n\r\n"[cpu*MLP_down" = "12.5 %"\r\n')
-    limits = read_limits(None, tmp_path)
+    limits = read_tolerances(None, tmp_path)
     assert [limits.of(f"test_linear[cpu-m-{shape}]") for shape in ("mlp_down", "attn_out")] == [0.125, None]
 
 
@@ -133,7 +132,7 @@ def test_limits_as_people_save_them(tmp_path):
 def test_a_limit_that_could_be_misread_is_refused(tmp_path, text):
     (tmp_path / "limits.toml").write_text(text)
     with pytest.raises(InputError, match="10%"):
-        read_limits(None, tmp_path)
+        read_tolerances(None, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -160,7 +159,7 @@ def compare(tmp_path, monkeypatch):
 
     def run(base, head, *options):
         for day, records in enumerate([base, head], 1):
-            write_run(tmp_path / f"{day}.json", {"datetime": f"2026-01-0{day}", "benchmarks": records})
+            write_run(tmp_path / f"{day}.json", Run(f"2026-01-0{day}", records=records))
         return CliRunner().invoke(app, ["compare", "1.json", "2.json", *options])
 
     return run
@@ -182,7 +181,7 @@ def test_compare_is_red_when_it_compared_nothing_or_the_run_had_a_failure(compar
         assert (outcome.exit_code, "nothing was compared" in outcome.stdout) == (1, True)
     write_run(
         tmp_path / "2.json",
-        {"benchmarks": machine.run()[2:], "failures": {CASES[0]: "failed"}, "skipped": [CASES[1], "other"]},
+        Run(records=machine.run()[2:], failures={CASES[0]: "failed"}, skipped=[CASES[1], "other"]),
     )
     outcome = CliRunner().invoke(app, ["compare", "1.json", "2.json", "--json"])
     assert outcome.exit_code == 1

@@ -54,7 +54,7 @@ def test_a_turn_leaves_out_the_time_that_another_process_had_the_core(monkeypatc
     monkeypatch.setattr(timers, "time", SimpleNamespace(perf_counter_ns=lambda: next(nanoseconds)))
     monkeypatch.setattr(timers, "seconds_waited_for_a_core", lambda: next(waits))
     copies = timers.Copies(lambda: torch.clone, 1, SimpleNamespace(cache_bytes=1, is_gpu=False), hot=True)
-    assert timers.UninterruptedTimer(copies, torch.ones(1, 64)).sample()[0] == pytest.approx(0.006)
+    assert timers.UninterruptedTimer(copies, (torch.ones(1, 64),), lambda *_: None).sample()[0] == pytest.approx(0.006)
 
 
 def test_the_yardsticks_run_on_one_thread_whatever_the_kernel_may_use(monkeypatch):

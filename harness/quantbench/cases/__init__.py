@@ -1,1 +1,1 @@
-"""From models and options to the list of cases, and from a case to its layer."""
+"""From models, kernels and options to the list of cases. Allocates no tensor."""

@@ -71,7 +71,7 @@ def eight_bit(module: Module, scheme: Scheme, block: tuple[int, int], scale: str
     n, k = module.expect(".weight", ["F8_E4M3" if is_fp8 else "I8"], (None, None))
     scheme = replace(scheme, block=block)
     rows, columns = blocks_along(n, block[0]), blocks_along(k, block[1])
-    flat = [(rows,)] * (columns == 1) + [()] * (rows == columns == 1)
+    flat = [shape for shape, fits in (((rows,), columns == 1), ((), rows == columns == 1)) if fits]
     module.expect(scale, FLOATS, (rows, columns), (rows, 1, columns, 1), *flat)
 
     def load() -> Part:

@@ -1,5 +1,6 @@
 """The `quantbench` command. Each subcommand imports its heavy packages only when it runs."""
 
+import signal
 from typing import Any
 
 import typer
@@ -19,12 +20,16 @@ from quantbench.cli import (
     run,
 )
 from quantbench.errors import InputError
+from quantbench.interrupts import Terminated, terminating_gently
 
 
 class _Commands(TyperGroup):
     def invoke(self, context: Any) -> Any:
         try:
-            return super().invoke(context)
+            with terminating_gently():
+                return super().invoke(context)
+        except Terminated:
+            raise typer.Exit(128 + signal.SIGTERM) from None
         except InputError as error:
             typer.echo(f"ERROR: {error}", err=True)
             raise typer.Exit(2) from None

@@ -1,8 +1,6 @@
 """`quantbench ab`: the check for a pull request."""
 
 import json
-import signal
-import sys
 from contextlib import closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,6 +9,7 @@ from typing import Annotated
 import typer
 
 from quantbench.errors import InputError
+from quantbench.workers.process import CASE_TIMEOUT, require_timeout
 
 Repeated = Annotated[list[str] | None, typer.Option(help="As in the suite; repeatable.")]
 _MOST_SECONDS = 600
@@ -25,6 +24,7 @@ def ab(
     batch: Repeated = None,
     format: Repeated = None,
     shape: Repeated = None,
+    op: Repeated = None,
     keyword: Annotated[str, typer.Option("-k", help="Select cases by name, as in pytest.")] = "",
     marker: Annotated[str, typer.Option("-m", help="The target, such as sm120.")] = "",
     threads: Annotated[str, typer.Option(help="CPU threads for kernels.")] = "1",
@@ -32,37 +32,56 @@ def ab(
     eager: Annotated[bool, typer.Option("--eager", help="On a GPU, launch from Python.")] = False,
     least_effect: Annotated[str, typer.Option(help="A smaller change counts as the same.")] = "5%",
     seconds: Annotated[float, typer.Option(help="The cap on a case's turns in the first round.")] = 1.0,
+    case_timeout: Annotated[float, typer.Option(help="Seconds after which a kernel has hung.")] = CASE_TIMEOUT,
     save: Annotated[Path | None, typer.Option(help="Save HEAD's times and the verdicts, for `report`.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON only.")] = False,
 ) -> None:
     """Time two versions of the kernels in turns. Exits 1 if a case is slower or wrong, or none was compared."""
     from quantbench.gate.limits import parse_share
-    from quantbench.paired.players import Players
+    from quantbench.paired.side_workers import SideWorkers
     from quantbench.paired.sides import resolve_sides
     from quantbench.saving import require_writable_file
 
     effect = parse_share(least_effect, "--least-effect")
     if not 0 < seconds <= _MOST_SECONDS:
         raise InputError(f"--seconds cannot be {seconds:g}: give a number above 0, up to {_MOST_SECONDS}")
+    require_timeout("--case-timeout", case_timeout)
     if save:
         require_writable_file(save, [Path(base), Path(head or base), *(kernel_file or [])])
-    repeated = {"model": model, "tp": tp, "batch": batch, "format": format, "shape": shape, "threads": [threads]}
+    repeated = {
+        "model": model,
+        "tp": tp,
+        "batch": batch,
+        "format": format,
+        "shape": shape,
+        "op": op,
+        "threads": [threads],
+    }
     arguments = [f"--{name}={value}" for name, values in repeated.items() for value in values or []]
-    arguments += ["-k", keyword, "-m", marker, *["--hot"] * hot, *["--eager"] * eager]
+    arguments += [
+        "-k",
+        keyword,
+        "-m",
+        marker,
+        *(flag for flag, is_set in (("--hot", hot), ("--eager", eager)) if is_set),
+    ]
 
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the unpacked revisions are removed
     with TemporaryDirectory(prefix="quantbench-") as scratch:
         sides = resolve_sides(base, head, kernel_file or [], Path(scratch))
-        with closing(Players(*sides)) as players:  # they start up while torch is imported here
-            from quantbench.paired.match import run_match
+        with closing(SideWorkers(*sides, case_timeout)) as workers:  # they start up while torch is imported here
             from quantbench.paired.pairing import Pairing
+            from quantbench.paired.rounds import Rounds
             from quantbench.plugin.listing import list_selected
-            from quantbench.report.match_table import match_lines
+            from quantbench.report.paired_table import paired_sheets
+            from quantbench.report.rendering import as_text
+            from quantbench.workers.library import read_declarations
 
-            pairing = Pairing.of(*players.kernels())
+            pairing = Pairing(*map(read_declarations, workers.declarations()))
             listing = list_selected(arguments, pairing.head)
-            result = run_match(players, pairing, listing.cases, listing.timing, effect, seconds, listing.absent_devices)
-    typer.echo(json.dumps(result.as_json(), indent=2) if as_json else "\n".join(match_lines(result)))
+            result = Rounds(workers, pairing, listing.devices, listing.timing, effect).run(
+                seconds, listing.absent_devices
+            )
+    typer.echo(json.dumps(result.as_json(), indent=2) if as_json else as_text(paired_sheets(result)))
     if save:
         result.save(save)
     raise typer.Exit(int(result.has_failed))

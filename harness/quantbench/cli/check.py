@@ -38,9 +38,11 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Run an ONNX file on test vectors. Exits 1 if it is off by more than the limits."""
-    from quantbench.gate.records import save_records
     from quantbench.models.onnx.check import check_onnx, record_of
-    from quantbench.report.onnx_table import check_table
+    from quantbench.records.files import write_run
+    from quantbench.records.run import Run
+    from quantbench.report.onnx_table import check_sheet
+    from quantbench.report.rendering import as_text
 
     require_safe_to_save(save, vectors)
     result = check_onnx(
@@ -57,9 +59,9 @@ def check(
         save_vectors=save_vectors,
         python=python,
     )
-    typer.echo(json.dumps(asdict(result), indent=2) if as_json else "\n".join(check_table(result)))
+    typer.echo(json.dumps(asdict(result), indent=2) if as_json else as_text([check_sheet(result)]))
     if save:
-        save_records(save, [record_of(result)])
+        write_run(save, Run.of([record_of(result)]))
     raise typer.Exit(int(not result.passed))
 
 

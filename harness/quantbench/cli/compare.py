@@ -19,13 +19,15 @@ def compare(
 ) -> None:
     """Judge a saved run against another, as the gate does. Exits 1 on a slower case, or if nothing was compared."""
     from quantbench.gate.comparison import compare_runs
-    from quantbench.report.verdict_table import comparison_lines
+    from quantbench.report.rendering import as_text
+    from quantbench.report.verdict_table import comparison_sheets
 
     comparison = compare_runs(base, head, history or [], limits)
     if as_json:
         cases = [{"name": name, **verdict.as_stored()} for name, verdict in comparison.verdicts.items()]
         rest = {"failures": comparison.failures, "missing": comparison.missing, "notes": comparison.notes}
+        rest["complaints"] = comparison.complaints
         typer.echo(json.dumps({"cases": cases, **rest}, indent=2))
     else:
-        typer.echo("\n".join(comparison_lines(comparison)))
+        typer.echo(as_text(comparison_sheets(comparison)))
     raise typer.Exit(int(comparison.has_failed))

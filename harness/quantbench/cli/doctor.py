@@ -14,12 +14,12 @@ def doctor(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON only.")] = False,
 ) -> None:
     """Show the devices and versions, and try every kernel on a small layer. Exits 1 if one fails."""
-    from quantbench.kernels.registry import load_kernels
-    from quantbench.measure.devices import Machine, cpu_device, gpu_device, torch_threads
-    from quantbench.measure.health import examine
-    from quantbench.report.health_table import health_table
+    from quantbench.measure.devices import Machine, cpu_device, gpu_device
+    from quantbench.report.health_table import health_sheets
+    from quantbench.report.rendering import as_text
+    from quantbench.workers.health import examine
 
-    with redirect_stdout(sys.stderr), torch_threads(1):  # a kernel may print
-        report = examine(Machine(cpu_device(), gpu_device()), load_kernels(kernel_file or []))
-    typer.echo(json.dumps(report, indent=2) if as_json else "\n".join(health_table(report)))
+    with redirect_stdout(sys.stderr):  # a kernel may print
+        report = examine(Machine(cpu_device(), gpu_device()), kernel_file or [])
+    typer.echo(json.dumps(report, indent=2) if as_json else as_text(health_sheets(report)))
     raise typer.Exit(int(any(kernel["status"] == "fails" for kernel in report["kernels"])))

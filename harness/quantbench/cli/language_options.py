@@ -36,9 +36,11 @@ def run_and_report(
     """Whether the budget held."""
     import torch
 
-    from quantbench.gate.records import save_records
     from quantbench.measure.devices import torch_threads, usable_cores
-    from quantbench.report.language_table import language_json, language_table
+    from quantbench.records.files import write_run
+    from quantbench.records.run import Run
+    from quantbench.report.language_table import language_json, language_sheets
+    from quantbench.report.rendering import as_text
 
     if threads is not None and not 1 <= threads <= usable_cores():
         raise InputError(f"--threads cannot be {threads}: use a whole number from 1 to {usable_cores()}")
@@ -48,7 +50,9 @@ def run_and_report(
         # JSON has no infinity, which is the perplexity of a model that broke.
         typer.echo(json.dumps(json.loads(json.dumps(language_json(result)), parse_constant=lambda _: None), indent=2))
     else:
-        typer.echo("\n".join([*language_table(result), f"Saved in {out}." if out else "Not saved: give --out DIR."]))
+        typer.echo(
+            "\n".join([as_text(language_sheets(result)), f"Saved in {out}." if out else "Not saved: give --out DIR."])
+        )
     if save:
-        save_records(save, result.records)
+        write_run(save, Run.of(result.measured))
     return result.within_budget

@@ -1,6 +1,5 @@
 """`quantbench latency`: how fast a running server streams."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
@@ -31,9 +30,10 @@ def latency(
     as_json: Annotated[bool, Option("--json", help="Print JSON only.")] = False,
 ) -> None:
     """Measure a running server's streaming latency. Exits 1 if some requests failed, and 2 if all did."""
-    from quantbench.gate.records import describe_run, save_records
-    from quantbench.gate.runs import FORMAT_VERSION, VERSION_FIELD
-    from quantbench.report.latency_table import latency_tables
+    from quantbench.records.files import run_as_json, write_run
+    from quantbench.records.run import Run
+    from quantbench.report.latency_table import latency_sheets
+    from quantbench.report.rendering import as_text
     from quantbench.saving import require_writable_file
     from quantbench.serving.discovery import find_server
     from quantbench.serving.latency import measure_latency
@@ -52,10 +52,10 @@ def latency(
         if not records:
             raise
         typer.echo(f"ERROR: {error}", err=True)
-    finally:  # what was measured outlives a server that dies at a higher concurrency, and Ctrl-C
+    finally:  # what was measured outlives a server that dies at a higher concurrency, Ctrl-C and SIGTERM
         if records:
-            run = {VERSION_FIELD: FORMAT_VERSION, **describe_run(), "benchmarks": records}
-            typer.echo(json.dumps(run, indent=2) if as_json else "\n".join(latency_tables(records)))
+            run = Run.of(records, complete=len(records) == len(levels))
+            typer.echo(run_as_json(run) if as_json else as_text(latency_sheets(records)))
             if save:
-                save_records(save, records)
-    raise typer.Exit(int(len(records) < len(levels) or any(record["extra_info"]["failed"] for record in records)))
+                write_run(save, run)
+    raise typer.Exit(int(len(records) < len(levels) or any(record.details["failed"] for record in records)))

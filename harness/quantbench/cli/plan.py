@@ -26,7 +26,8 @@ def plan(
     as_json: Annotated[bool, Option("--json", help="Print JSON only.")] = False,
 ) -> None:
     """Work out how many tokens of KV cache fit beside the weights, in each format. Arithmetic; needs no GPU."""
-    from quantbench.report.plan_table import plan_table
+    from quantbench.report.plan_table import plan_sheets
+    from quantbench.report.rendering import as_text
     from quantbench.saving import require_writable_file, write_atomically
     from quantbench.serving.engine_log import read_engine_log
     from quantbench.serving.footprint import describe_model
@@ -40,4 +41,4 @@ def plan(
     if save:
         require_writable_file(save, [engine_log, Path(config or ""), Path(config or "", "config.json")])
         write_atomically(save, json.dumps(result, indent=2) + "\n")
-    typer.echo(json.dumps(result, indent=2) if as_json else "\n".join(plan_table(result)))
+    typer.echo(json.dumps(result, indent=2) if as_json else as_text(plan_sheets(result)))

@@ -47,9 +47,11 @@ def quantize_onnx(
     as_json: AsJson = False,
 ) -> None:
     """Quantize ONNX files to dynamic INT8 or MatMulNBits. Exits 1 past the accuracy budget."""
-    from quantbench.gate.records import save_records
     from quantbench.models.onnx import pipeline
-    from quantbench.report.onnx_table import quantization_table
+    from quantbench.records.files import write_run
+    from quantbench.records.run import Run
+    from quantbench.report.onnx_table import quantization_sheets
+    from quantbench.report.rendering import as_text
 
     require_safe_to_save(save, vectors)
     results = pipeline.quantize_onnx(
@@ -77,7 +79,7 @@ def quantize_onnx(
     if as_json:
         typer.echo(json.dumps({"passed": passed, "models": [result.as_json() for result in results]}, indent=2))
     else:
-        typer.echo("\n\n".join("\n".join(quantization_table(result)) for result in results))
+        typer.echo(as_text(sheet for result in results for sheet in quantization_sheets(result)))
     if save:
-        save_records(save, [result.record(variant) for result in results for variant in result.variants])
+        write_run(save, Run.of([result.record(variant) for result in results for variant in result.variants]))
     raise typer.Exit(int(not passed))

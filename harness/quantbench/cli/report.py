@@ -40,10 +40,10 @@ def report(
     html: Annotated[bool, Option("--html", help="Write one page: to the .html file named, or report.html.")] = False,
 ) -> None:
     """Compare arms in latency, accuracy and capacity; and show kernel runs with their verdicts and history."""
-    from quantbench.report.arm_comparison import compare_arms
-    from quantbench.report.arm_files import read_inputs
+    from quantbench.arms.comparison import compare_arms
+    from quantbench.arms.files import expand_folders, read_inputs
+    from quantbench.gate.timeline import Timeline
     from quantbench.report.documents import Report
-    from quantbench.report.saved_runs import SavedRuns, expand_folders
     from quantbench.saving import require_writable_file, write_atomically
 
     chosen = _one_format(output_format, markdown=markdown, csv=csv, json=json, html=html)
@@ -53,12 +53,12 @@ def report(
     inputs = read_inputs(expand_folders([path for path in files if path is not page]))
     wants_arms = inputs.arms or inputs.plan or inputs.evaluations or accuracy or base or not inputs.kernel_runs
     arms = compare_arms(inputs, base, accuracy or [], plan_row or [], task) if wants_arms else None
-    made = Report(SavedRuns(inputs.kernel_runs), arms)
+    made = Report(Timeline(inputs.kernel_runs), arms)
     if chosen == "html":
         write_atomically(page, made.render(chosen))
     typer.echo(f"wrote {page}" if chosen == "html" else made.render(chosen))
     if chosen == "csv" and arms:
-        typer.echo("\n".join(made.csv_notes()), err=True)
+        typer.echo(made.csv_notes(), err=True)
 
 
 def _one_format(named: str | None, **flags: bool) -> str:

@@ -1,6 +1,6 @@
 """A linear layer, y = x @ W.T, as one or more projections merged along N."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -42,6 +42,12 @@ class Part:
         """[M, K] -> float64 [M, K]: what the weight is multiplied with"""
         rotated = self.rotate(x.double())
         return rotated if activations is None else quantizer_named(activations).apply(rotated, self.weight)
+
+    def products(self, operand: Tensor) -> Iterator[tuple[Weight, Tensor, Tensor]]:
+        """The one float64 reference, a few rows at a time: those rows, their float32 values, and float64 [M, rows]."""
+        for _, chunk in self.weight.row_chunks():
+            values = chunk.decode()
+            yield chunk, values, operand @ values.double().T
 
     def map_tensors(self, change: Callable[[Tensor], Tensor]) -> "Part":
         rotation = self.rotation.map_tensors(change) if self.rotation else None
@@ -86,11 +92,8 @@ class Linear:
         """[M, K] -> float64 [M, N]. Rotates x, and quantizes it as `activations` names."""
         if x.ndim != 2 or x.shape[1] != self.in_features:
             raise InputError(f"x has shape {list(x.shape)}: this layer takes [M, {self.in_features}]")
-        outputs: list[Tensor] = []
-        for part in self.parts:
-            operand = part.operand(x, activations)
-            outputs += (operand @ chunk.decode().double().T for _, chunk in part.weight.row_chunks())
-        return torch.cat(outputs, dim=1)
+        products = (product for part in self.parts for *_, product in part.products(part.operand(x, activations)))
+        return torch.cat(list(products), dim=1)
 
     def shard(self, axis: str, rank: int, world: int) -> Self:
         """What one rank holds. "column" splits N, so outputs concatenate; "row" splits K, so they sum."""

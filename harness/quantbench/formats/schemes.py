@@ -44,7 +44,7 @@ class Scheme:
             words.append(_GRANULARITY_NAMES.get(self.block, f"{rows}x{columns}"))
         if self.base == "int4":
             words.append(f"g{columns}" if columns else "channel")
-            words += ["sym"] * (not self.zero_bits) + ["act"] * self.act_order
+            words += [word for word, holds in (("sym", not self.zero_bits), ("act", self.act_order)) if holds]
         if self.rule not in ("", MXFP4_RULES[0]):
             words.append(self.rule)
         if self.rotation_group:

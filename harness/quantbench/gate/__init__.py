@@ -1,1 +1,1 @@
-"""Saved runs, baselines and verdicts. Imports no torch."""
+"""Baselines, and judging a run against them. Imports no torch."""

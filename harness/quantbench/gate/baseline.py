@@ -1,64 +1,45 @@
 """What each case is compared with: the newest accepted run that has it."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from quantbench.errors import InputError
-from quantbench.gate.runs import COMPILER, HISTORY, Record, numbered_runs, read_run
-
-# Two times mean the same only if all of these agree.
-CONDITIONS = ("device", "timer", "cache", "threads", "K", "N", "rows", "scheme", "workload")
+from quantbench.records.conditions import Conditions
+from quantbench.records.files import COMPILER, HISTORY, numbered_runs
+from quantbench.records.record import Record
+from quantbench.records.run import Run
 
 
 @dataclass(frozen=True)
 class Entry:
     record: Record
-    source: str  # the file's name
-    saved: str = ""  # the run's date and time, in UTC
+    run: Run
 
     @property
     def identity(self) -> tuple[str, float]:
-        return self.saved, self.record["stats"]["median"]
-
-    @property
-    def conditions(self) -> tuple[str, ...]:
-        return tuple(str(self.record["extra_info"].get(name)) for name in CONDITIONS)
-
-    def differences(self, conditions: Mapping[str, Any]) -> str:
-        stored = self.record["extra_info"]
-        changed = [name for name in CONDITIONS if name in conditions and stored.get(name) != conditions[name]]
-        return ", ".join(f"{name} {stored.get(name)} there and {conditions[name]} here" for name in changed)
-
-
-def read_entries(path: Path) -> list[Entry]:
-    return entries_of(read_run(path), path)
-
-
-def entries_of(run: Mapping[str, Any], path: Path) -> list[Entry]:
-    return [Entry(record, path.name, str(run.get("datetime", ""))) for record in run["benchmarks"]]
+        """One run can be saved twice, as a baseline and as history."""
+        return self.run.datetime, self.record.seconds
 
 
 class Baseline:
-    def __init__(self, paths: Sequence[Path]) -> None:
-        """`paths` go from oldest to newest."""
+    def __init__(self, runs: Iterable[Run]) -> None:
+        """`runs` go from oldest to newest."""
         self.entries: dict[str, list[Entry]] = defaultdict(list)
-        for path in paths:
-            self.add(read_entries(path))
-
-    def add(self, entries: Iterable[Entry]) -> None:
-        for entry in entries:
-            self.entries[entry.record["name"]].append(entry)
+        for run in runs:
+            if not run.complete:
+                raise InputError(f"{run.source} was interrupted, so it is no baseline: use a run that finished")
+            for record in run.records:
+                self.entries[record.name].append(Entry(record, run))
 
     def __contains__(self, name: str) -> bool:
         return name in self.entries
 
-    def find(self, name: str, conditions: Mapping[str, Any]) -> Entry | None:
+    def find(self, name: str, conditions: Conditions) -> Entry | None:
         """The newest entry taken under these conditions, or else the newest under any."""
         newest_first = self.entries.get(name, [])[::-1]
-        return min(newest_first, key=lambda entry: bool(entry.differences(conditions)), default=None)
+        return min(newest_first, key=lambda entry: bool(entry.record.conditions.differences(conditions)), default=None)
 
 
 def accepted_runs(storage: Path, devices: Iterable[str]) -> list[Path]:

@@ -5,37 +5,35 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from quantbench.errors import InputError
-from quantbench.gate.baseline import Baseline, entries_of
+from quantbench.gate.baseline import Baseline
 from quantbench.gate.history import History, recent_runs
-from quantbench.gate.limits import read_limits
-from quantbench.gate.runs import HISTORY, read_run
-from quantbench.gate.verdict import Judge, Verdict
+from quantbench.gate.judge import Judge
+from quantbench.gate.limits import read_tolerances
+from quantbench.records.files import HISTORY, read_run
+from quantbench.records.run import Failure
+from quantbench.records.verdict import Verdict
 
 
 @dataclass(frozen=True)
-class Comparison:
+class RunComparison:
     verdicts: dict[str, Verdict]
-    failures: dict[str, str]  # the later run's cases that failed before they had a time
+    failures: dict[str, Failure]  # the later run's cases that failed before they had a time
     missing: list[str]  # only the baseline has these
     notes: list[str]
+    complaints: list[str]
 
     @property
     def has_failed(self) -> bool:
-        verdicts = self.verdicts.values()
-        return (
-            bool(self.failures)
-            or any(each.complaint for each in verdicts)
-            or all(each.ratio is None for each in verdicts)
-        )
+        return bool(self.failures or self.complaints) or any(each.has_failed for each in self.verdicts.values())
 
 
-def compare_runs(base: Path, head: Path, history_paths: Sequence[Path] = (), limits: Path | None = None) -> Comparison:
-    baseline, stored = Baseline([base]), read_run(head)
-    run, failures = entries_of(stored, head), stored.get("failures", {})
-    failures |= {name: "lost" for name in map(str, stored.get("skipped", [])) if name in baseline}
+def compare_runs(
+    base: Path, head: Path, history_paths: Sequence[Path] = (), limits: Path | None = None
+) -> RunComparison:
+    baseline, run = Baseline([read_run(base)]), read_run(head)
     if base.samefile(head):
         raise InputError(f"{head} is given twice, which compares nothing: give the baseline, and then a later run")
-    devices = {str(entry.record["extra_info"].get("device")) for entry in run}
+    devices = {str(record.conditions.device) for record in run.records}
     folder = base.absolute().parent
     folder = folder.parent if folder.name == HISTORY else folder
     storage = folder.parent if folder.name in devices else Path("baselines")
@@ -43,9 +41,13 @@ def compare_runs(base: Path, head: Path, history_paths: Sequence[Path] = (), lim
     if absent := [path for path in history_paths if not path.exists()]:
         raise InputError(f"there is no {absent[0]}: give --history a saved run, or a folder of them")
     given = [each for path in history_paths for each in (recent_runs([path]) if path.is_dir() else [path])]
-    history = History(given if history_paths else recent_runs(storage / device for device in sorted(devices)))
-    history.forget_from(run)
-    judge = Judge(baseline, history, read_limits(limits, storage))
-    verdicts = {entry.record["name"]: judge.judge(entry.record) for entry in run}
+    history = History.read(given if history_paths else recent_runs(storage / each for each in sorted(devices)), run)
+    judge = Judge(baseline, history, read_tolerances(limits, storage))
+    verdicts = {record.name: judge.judge(record) for record in run.records}
+    lost: dict[str, Failure] = {name: "lost" for name in run.skipped if name in baseline}
+    failures = run.failures | lost
     missing = [name for name in baseline.entries if name not in verdicts and name not in failures]
-    return Comparison(verdicts, failures, missing, judge.notes)
+    complaints = [] if run.complete else [f"{head} was interrupted, so it lacks some cases: run it again"]
+    if all(verdict.ratio is None for verdict in verdicts.values()):
+        complaints.append("nothing was compared: give two runs of the same cases, taken under the same conditions")
+    return RunComparison(verdicts, failures, missing, judge.notes, complaints)

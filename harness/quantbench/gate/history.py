@@ -5,8 +5,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from quantbench.errors import InputError
-from quantbench.gate.baseline import Entry, read_entries
-from quantbench.gate.runs import HISTORY, numbered_runs
+from quantbench.gate.baseline import Entry
+from quantbench.records.files import HISTORY, numbered_runs, read_run
+from quantbench.records.record import Record
+from quantbench.records.run import Run
 
 MOST_RUNS = 30
 
@@ -17,30 +19,28 @@ def recent_runs(device_folders: Iterable[Path]) -> list[Path]:
 
 
 class History:
-    def __init__(self, paths: Sequence[Path]) -> None:
-        self.problems: list[str] = []  # a damaged file costs some knowledge of the noise, and stops nothing
+    def __init__(self, runs: Iterable[Run], problems: Sequence[str] = ()) -> None:
+        self.problems = list(problems)
         self._entries: dict[str, list[Entry]] = defaultdict(list)
+        for run in runs:
+            for record in run.records:
+                self._entries[record.name].append(Entry(record, run))
+
+    @classmethod
+    def read(cls, paths: Iterable[Path], before: Run | None = None) -> "History":
+        """Without `before` and all later runs, which the gate could not know when it judged that one."""
+        runs, problems = [], []
         for path in paths:
             try:
-                self.add(read_entries(path))
-            except InputError as error:
-                self.problems.append(f"left out of the history: {error}")
+                runs.append(read_run(path))
+            except InputError as error:  # a damaged file costs some knowledge of the noise, and stops nothing
+                problems.append(f"left out of the history: {error}")
+        return cls([run for run in runs if before is None or run.datetime < before.datetime], problems)
 
-    def add(self, entries: Iterable[Entry]) -> None:
-        for entry in entries:
-            self._entries[entry.record["name"]].append(entry)
-
-    def forget_from(self, run: Sequence[Entry]) -> None:
-        """Drop that run and all later ones, which the gate could not know when it judged it."""
-        for judged in run:
-            entries = self._entries[judged.record["name"]]
-            entries[:] = [each for each in entries if each.saved <= judged.saved and each.identity != judged.identity]
-
-    def around(self, accepted: Entry) -> tuple[list[Entry], int]:
-        """The runs under the same conditions, oldest first, and the place of the accepted one among them."""
-        conditions = accepted.record["extra_info"]
-        alike = [each for each in self._entries[accepted.record["name"]] if not each.differences(conditions)]
-        # One run can be saved twice, as a baseline and as history.
+    def around(self, accepted: Entry) -> tuple[list[Record], int]:
+        """The records under the same conditions, oldest first, and the place of the accepted one among them."""
+        name, conditions = accepted.record.name, accepted.record.conditions
+        alike = [each for each in self._entries[name] if not each.record.conditions.differences(conditions)]
         distinct = {each.identity: each for each in (accepted, *alike)}
-        ordered = sorted(distinct.values(), key=lambda each: each.saved)
-        return ordered, [each.identity for each in ordered].index(accepted.identity)
+        ordered = sorted(distinct.values(), key=lambda each: each.run.datetime)
+        return [each.record for each in ordered], [each.identity for each in ordered].index(accepted.identity)

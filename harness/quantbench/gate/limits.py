@@ -14,7 +14,7 @@ _MAX_BYTES = 2**20
 
 
 @dataclass(frozen=True)
-class Limits:
+class Tolerances:
     by_pattern: dict[str, float] = field(default_factory=dict)
 
     def of(self, name: str) -> float | None:
@@ -27,17 +27,17 @@ def matches(pattern: str, name: str) -> bool:
     return fnmatchcase(name.lower(), f"*{pattern.lower().replace('[', '[[]')}*")
 
 
-def read_limits(given: Path | None, storage: Path) -> Limits:
+def read_tolerances(given: Path | None, storage: Path) -> Tolerances:
     path = given or storage / FILE_NAME
     if not given and not path.exists():
-        return Limits()
+        return Tolerances()
     try:
         if path.stat().st_size > _MAX_BYTES:
             raise InputError(f"it is over {_MAX_BYTES >> 20} MiB")
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise InputError(f'cannot read {path} ({first_line(error)}): write lines like "mlp_down*M1-" = "10%"') from None
-    return Limits(
+    return Tolerances(
         {pattern: parse_share(value, f"the limit of {pattern!r} in {path}") for pattern, value in table.items()}
     )
 

@@ -11,7 +11,7 @@ from functools import cached_property
 
 import numpy as np
 
-from quantbench.gate.runs import Record
+from quantbench.records.record import Record
 
 # How a kernel's time follows each yardstick's, until its history says otherwise, and how far off that guess may be.
 _USUAL_RESPONSE = {"vector": 0.45, "scalar": 0.35, "memory": 0.2}
@@ -40,16 +40,17 @@ class Reading:
 
     @classmethod
     def of(cls, record: Record) -> "Reading":
-        stats, info = record["stats"], record["extra_info"]
-        spread = stats["iqr"] / stats["median"] / 1.349
+        stats, state = record.stats, record.state
+        spread = stats.iqr / stats.median / 1.349
+        error = 1.2533 * spread / math.sqrt(stats.rounds)
         return cls(
-            level=math.log(stats["median"]),
-            state={name: math.log(seconds) for name, seconds in info.get("yardsticks", {}).items()},
+            level=math.log(stats.median),
+            state={name: math.log(seconds) for name, seconds in (state.yardsticks or {}).items()},
             spread=spread,
             # Scatter that comes from a change of state midway is corrected for, and so no doubt.
-            error=min(1.2533 * spread / math.sqrt(stats.get("rounds", 1)), info.get("levelled_noise", math.inf)),
-            waited=info.get("waited", 0.0),
-            outcome=info.get("verdict", {}).get("outcome", ""),
+            error=error if state.levelled_noise is None else min(error, state.levelled_noise),
+            waited=state.waited or 0.0,
+            outcome=record.verdict.outcome if record.verdict else "",
         )
 
     def change_of_state(self, earlier: "Reading") -> np.ndarray:
@@ -107,6 +108,13 @@ class Series:
     def since(self, earlier: Reading, now: Reading) -> float:
         return now.level - earlier.level - self._machine(now.change_of_state(earlier))
 
+    def ratios_to_first(self) -> list[float]:
+        """Of each run's time, with the machine's state taken out."""
+        first = self.readings[0]
+        states = np.array([each.change_of_state(first) for each in self.readings])
+        machine = np.clip(states @ self._fit[0], -_MOST_CORRECTION, _MOST_CORRECTION)
+        return np.exp(np.array([each.level for each in self.readings]) - first.level - machine).tolist()
+
     def change(self, now: Reading, typical_variance: float) -> Change:
         """From the accepted run. `typical_variance` is that of the other cases measured in the same way."""
         variance = self._guess**2
@@ -143,7 +151,7 @@ def typical_variance(series: Sequence[Series]) -> float:
     return float(np.minimum(variances, _OUTLIER**2 * np.median(variances)).mean()) if len(variances) else 0.0
 
 
-def guess_noise(readings: Sequence[Reading], timer: str) -> float:
+def guess_noise(readings: Sequence[Reading], timer: str | None) -> float:
     """Between two runs, for a case with no history, from the accepted run's cases that were timed like it."""
     if timer == "cpu" and any(reading.state for reading in readings):
         least = 0.005  # the samples visit many copies of the weights, so they show what placement does
@@ -155,10 +163,11 @@ def guess_noise(readings: Sequence[Reading], timer: str) -> float:
 
 
 def deviations_to_fail(cases: int, steps: int) -> float:
-    """So that 1 unchanged run in 50 has a false alarm in any case. Student's t, by its first-order expansion."""
-    z = statistics.NormalDist().inv_cdf(1 - 0.02 / cases)
+    """So that 1 unchanged run in 50 has a false alarm in any case."""
+    from scipy.special import stdtrit  # here, since a run that compares nothing need not wait for it
+
     freedom = steps * min(cases, 8) + 15 * max(0, _STEPS_TO_LEARN - steps)
-    return z * (1 + (z * z + 1) / (4 * freedom))
+    return float(stdtrit(freedom, 1 - 0.02 / cases))
 
 
 def _mix(first: float, first_weight: int, second: float, second_weight: int) -> float:

@@ -5,7 +5,7 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,71 +14,87 @@ from torch import Tensor
 
 from quantbench.errors import InputError, first_line
 from quantbench.formats.activations import quantizer_named
-from quantbench.formats.linear import Linear
-from quantbench.formats.schemes import FORMATS
+from quantbench.kernels.backends import BACKENDS, BUILT_IN, OUTSIDE, Backend
+from quantbench.operations import DEFAULT_OPERATION, operation_named
+from quantbench.operations.trial import Arithmetic
 from quantbench.targets import TARGETS
 
-Call = Callable[[Tensor], Tensor]  # [M, K] -> [M, N]
+Call = Callable[..., Tensor]  # takes the operation's inputs: for linear, [M, K] -> [M, N]
 Prepare = TypeVar("Prepare", bound=Callable[..., Call])
 
-_BACK_ENDS = ("torch_cpu", "onnx_runtime", "native", "decode_matmul", "triton_kernels", "torch_gpu", "tensorrt")
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_DTYPES = {torch.bfloat16: "bfloat16", torch.float16: "float16", torch.float32: "float32"}
 
 
 @dataclass(frozen=True, eq=False)
-class Kernel:
-    function: Callable[..., Call]
+class Declaration:
+    """All that listing cases needs of a kernel. It is plain data, since pytest's process runs no kernel's code."""
+
+    name: str
     formats: tuple[str, ...]
     targets: tuple[str, ...]
-    dtype: torch.dtype | None = None
+    op: str = DEFAULT_OPERATION
+    dtype: str | None = None
     activations: str | None = None
-    mma: Mapping[str, str] = field(default_factory=dict)
+    mma: dict[str, str] = field(default_factory=dict)
+    backend_name: str = OUTSIDE.name
+    is_slow: bool = False
+    paro_role: str | None = None  # its column in the attribution table
+    file: str | None = None  # the --kernel-file that registered it
+
+    @property
+    def backend(self) -> Backend:
+        return BACKENDS[self.backend_name]
 
     @property
     def is_built_in(self) -> bool:
-        return self.function.__module__.startswith(f"{__package__}.")
-
-    @property
-    def name(self) -> str:
-        return self.function.__name__
-
-    @property
-    def is_slow(self) -> bool:
-        return self.function in _slow
+        return self.backend is not OUTSIDE
 
     def takes(self, target: str, format_name: str) -> bool:
         return target in self.targets and format_name in self.formats
 
-    def dtype_on(self, target: str) -> torch.dtype:
-        return self.dtype or (torch.float16 if target == "sm70" else torch.bfloat16)
+    def dtype_name_on(self, target: str) -> str:
+        return self.dtype or ("float16" if target == "sm70" else "bfloat16")
 
-    def prepare(self, layer: Linear, target: str) -> Call:
+    def dtype_on(self, target: str) -> torch.dtype:
+        return getattr(torch, self.dtype_name_on(target))
+
+    def arithmetic_on(self, target: str) -> Arithmetic:
+        return Arithmetic(self.dtype_on(target), self.activations)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Kernel(Declaration):
+    function: Callable[..., Call]
+
+    def prepare(self, operands: object, target: str) -> Call:
         # A second parameter with a default is the author's own setting, unless it is called `target`.
         second = list(inspect.signature(self.function).parameters.values())[1:2]
         if second and (second[0].name == "target" or second[0].default is inspect.Parameter.empty):
-            return self.function(layer, **{second[0].name: target})
-        return self.function(layer)
+            return self.function(operands, **{second[0].name: target})
+        return self.function(operands)
 
 
 _registered: list[Kernel] = []
-_slow: set[Callable[..., Call]] = set()
 
 
 def kernel(
     *,
     formats: Iterable[str],
     targets: Iterable[str],
+    op: str = DEFAULT_OPERATION,
     dtype: torch.dtype | None = None,
     activations: str | None = None,
     mma: str | Mapping[str, str] | None = None,
 ) -> Callable[[Prepare], Prepare]:
     """Register `function(layer)` or `function(layer, target)`, which prepares a layer and returns the timed call.
 
+    `op` is the operation that it computes.
     `dtype` is that of x and of the result: bfloat16 by default, float16 on sm70.
     `activations` names how the kernel quantizes x, so that the reference does the same.
     `mma` is a piece of the tensor-core instruction that a Triton kernel must compile to: one, or one by target.
     """
-    known_formats, known_targets = _known("format", formats, FORMATS), _known("target", targets, tuple(TARGETS))
+    known_formats = _known("format", formats, operation_named(op).formats)
+    known_targets = _known("target", targets, tuple(TARGETS))
     if dtype is not None and dtype not in _DTYPES:
         raise InputError(f"a kernel's dtype cannot be {dtype!r}: choose from {', '.join(map(str, _DTYPES))}")
     if activations is not None:
@@ -90,7 +106,10 @@ def kernel(
     def register(function: Prepare) -> Prepare:
         if not getattr(function, "__name__", "").isidentifier():
             raise InputError("a kernel takes its name from its function: define it with `def`")
-        _registered.append(Kernel(function, known_formats, known_targets, dtype, activations, by_target))
+        home = function.__module__.removeprefix(f"{__package__}.").partition(".")[0]
+        backend = BUILT_IN[home] if function.__module__.startswith(f"{__package__}.") else OUTSIDE
+        declared = function.__name__, known_formats, known_targets, op, _DTYPES[dtype] if dtype else None, activations
+        _registered.append(Kernel(*declared, by_target, backend.name, function=function))
         return function
 
     return register
@@ -98,20 +117,35 @@ def kernel(
 
 def slow(function: Prepare) -> Prepare:
     """Leave a built-in kernel out on large layers, unless -k names it."""
-    _slow.add(function)
+    return _amended(function, is_slow=True)
+
+
+def paro_role(role: str) -> Callable[[Prepare], Prepare]:
+    """Give a built-in kernel its column in the attribution table."""
+    return lambda function: _amended(function, paro_role=role)
+
+
+def _amended(function: Prepare, **changes: Any) -> Prepare:
+    _registered[:] = [replace(each, **changes) if each.function is function else each for each in _registered]
     return function
 
 
 def load_kernels(files: Sequence[Path] = ()) -> list[Kernel]:
     """The built-in kernels, then those of each file."""
-    for back_end in _BACK_ENDS:
-        importlib.import_module(f"{__package__}.{back_end}")
+    for module in BUILT_IN:
+        importlib.import_module(f"{__package__}.{module}")
     kernels = [entry for entry in _registered if entry.is_built_in]
     for path in files:
-        for entry in _run_kernel_file(path):
-            if any(other.name == entry.name for other in kernels):
-                raise InputError(f"{path}: there is already a kernel called {entry.name}: rename the function")
-            kernels.append(entry)
+        kernels = with_file(kernels, path)
+    return kernels
+
+
+def with_file(known: Sequence[Kernel], path: Path) -> list[Kernel]:
+    kernels = list(known)
+    for entry in _run_kernel_file(path):
+        if any(other.name == entry.name for other in kernels):
+            raise InputError(f"{path}: there is already a kernel called {entry.name}: rename the function")
+        kernels.append(entry)
     return kernels
 
 
@@ -137,7 +171,7 @@ def _run_kernel_file(path: Path) -> list[Kernel]:
         where = f"{path}:{lines[-1]}" if lines else path
         cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {first_line(error)}: fix the file"
         raise InputError(f"{where}: {cause}") from None
-    kernels = [entry for entry in _registered[before:] if not entry.is_built_in]
+    kernels = [replace(entry, file=spec.origin) for entry in _registered[before:] if not entry.is_built_in]
     if not kernels:
         raise InputError(f"{path} defines no kernel: decorate a function with @quantbench.kernel(...)")
     return kernels

@@ -56,9 +56,6 @@ class Ceiling:
                 "recorded: the kernel skips work, or shares weights between prepared copies"
             )
 
-    def share_of(self, gbps: float) -> dict[str, float]:
-        return {"ceiling_gbps": self.gbps, "bandwidth_share": gbps / self.gbps}
-
     def _measure(self) -> None:
         device = self._device
         rows = max(_LEAST_BYTES, _CACHE_MULTIPLE * device.cache_bytes) // (8 * _COLUMNS) * 2
@@ -77,5 +74,5 @@ class Ceiling:
             return x
 
         copies = Copies(lambda: read, matrix.nbytes, self._device, hot=False)
-        timer = make_timer(self._device, copies, torch.ones(1, 64), Timing())
+        timer = make_timer(self._device, copies, (matrix[0, :64],), Timing())
         return min(timer.sample()[0] for _ in range(_REPEATS))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from quantbench.measure.devices import Device
+from quantbench.records.record import MachineState
 
 # NVML's bits. Idling and clocks that someone has set are not throttling.
 _THROTTLING = {0x04: "power cap", 0x08: "hardware slowdown", 0x20: "thermal", 0x40: "thermal", 0x80: "power brake"}
@@ -43,13 +44,13 @@ def read_clocks(device: Device) -> list[Clocks]:
         return []
 
 
-def summarize(readings: Sequence[Clocks]) -> dict[str, Any]:
-    """For extra_info: the lowest clocks seen, and every reason for throttling."""
+def summarize(readings: Sequence[Clocks]) -> MachineState:
+    """The lowest clocks seen, and every reason for throttling."""
     if not readings:
-        return {}
+        return MachineState()
     reasons = {name for bit, name in _THROTTLING.items() if any(reading.reasons & bit for reading in readings)}
-    return {
-        "sm_mhz": min(reading.sm_mhz for reading in readings),
-        "memory_mhz": min(reading.memory_mhz for reading in readings),
-        "throttled_by": sorted(reasons),
-    }
+    return MachineState(
+        sm_mhz=min(reading.sm_mhz for reading in readings),
+        memory_mhz=min(reading.memory_mhz for reading in readings),
+        throttled_by=sorted(reasons),
+    )

@@ -22,8 +22,12 @@ class Device:
     name: str
     architecture: str
     cache_bytes: int  # the last level
-    torch_device: torch.device
+    place: str  # as torch names it
     obstacle: str | None = None  # why nothing can run on it
+
+    @property
+    def torch_device(self) -> torch.device:
+        return torch.device(self.place)
 
     @property
     def is_gpu(self) -> bool:
@@ -70,7 +74,7 @@ def cpu_device(threads: int = 1) -> Device:
     # A virtual machine may call every generation just "AMD EPYC".
     generation = f"f{info['family']}m{info.get('model', 0)}" if "family" in info else platform.machine()
     name = info.get("brand_raw") or platform.machine()
-    return Device(CPU, name, generation, _last_level_cache(threads), torch.device("cpu"))
+    return Device(CPU, name, generation, _last_level_cache(threads), "cpu")
 
 
 def gpu_device() -> Device | None:
@@ -87,8 +91,7 @@ def gpu_device() -> Device | None:
         if not _torch_has_code_for(properties.major, properties.minor):
             advice = "the CUDA 12.6 build of torch" if architecture == "sm70" else "a build of torch that has"
             obstacle = f"this build of torch has no {architecture} code: install {advice}"
-    place = torch.device("cuda", index)
-    return Device(target_of(architecture), properties.name, architecture, cache_bytes, place, obstacle)
+    return Device(target_of(architecture), properties.name, architecture, cache_bytes, f"cuda:{index}", obstacle)
 
 
 def _torch_has_code_for(major: int, minor: int) -> bool:

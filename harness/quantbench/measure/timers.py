@@ -17,7 +17,8 @@ from torch import Tensor
 from quantbench.errors import DeviceLost, KernelFault, first_line
 from quantbench.kernels.registry import Call
 from quantbench.measure.devices import Device
-from quantbench.measure.inputs import stamp
+from quantbench.operations.trial import Inputs
+from quantbench.records.conditions import Conditions
 
 CACHE_PASSES = 4  # caches do not evict strictly in order, so one pass leaves some of the weights behind
 MOST_COPIES = 32
@@ -26,10 +27,12 @@ _HOT_CALLS = 16  # between two CUDA events, whose resolution is about half a mic
 _HOLD_CYCLES = 2_000_000  # about a millisecond
 _SAMPLES_TO_JUDGE_NOISE = 10
 
+Stamp = Callable[[Inputs, int], None]  # changes the inputs a little, given the number of the sample
+
 
 @dataclass(frozen=True)
 class Timing:
-    """How to time. Results are compared only under the same `conditions`."""
+    """How to time."""
 
     hot: bool = False
     eager: bool = False
@@ -39,11 +42,11 @@ class Timing:
     min_samples: int = 5
     discount_waits: bool = False  # leave out the time for which another process had the core
 
-    def conditions(self, device: Device) -> dict[str, str | int]:
-        mode: dict[str, str | int] = {"device": device.key, "cache": "hot" if self.hot else "cold"}
+    def conditions(self, device: Device) -> Conditions:
+        cache = "hot" if self.hot else "cold"
         if device.is_gpu:
-            return mode | {"timer": "cuda-eager" if self.eager else "cuda-graph"}
-        return mode | {"timer": "cpu", "threads": self.threads}
+            return Conditions(device.key, "cuda-eager" if self.eager else "cuda-graph", cache)
+        return Conditions(device.key, "cpu", cache, self.threads)
 
 
 class Copies:
@@ -72,20 +75,21 @@ class Copies:
 @lru_cache(maxsize=2)
 def _evictor(device: Device) -> Callable[[], object]:
     # It reads and does not write: dirty lines would be written back while the kernel is timed.
-    return torch.ones(CACHE_PASSES * device.cache_bytes // 4, device=device.torch_device).sum
+    return torch.ones(CACHE_PASSES * device.cache_bytes // 4, dtype=torch.float32, device=device.torch_device).sum
 
 
 class Timer(ABC):
-    """Runs a layer's copies on one input buffer."""
+    """Runs a layer's copies on one set of input buffers."""
 
-    def __init__(self, copies: Copies, x: Tensor) -> None:
+    def __init__(self, copies: Copies, inputs: Inputs, stamp: Stamp) -> None:
         self.copies = copies
-        self.x = x
+        self.inputs = inputs
+        self._stamp = stamp
         self._samples_taken = 0
 
     @abstractmethod
-    def outputs(self, values: Tensor) -> Sequence[object]:
-        """Put `values` in the buffer, and run what `sample` times. The results are as they stood when it ended."""
+    def outputs(self, values: Inputs) -> Sequence[object]:
+        """Put `values` in the buffers, and run what `sample` times. The results are as they stood when it ended."""
 
     @abstractmethod
     def _time(self) -> tuple[float, object]: ...
@@ -96,8 +100,12 @@ class Timer(ABC):
         if self.copies.evict:
             self.copies.evict()
         self._samples_taken += 1
-        stamp(self.x, self._samples_taken)
+        self._stamp(self.inputs, self._samples_taken)
         return self._time()
+
+    def _fill(self, values: Inputs) -> None:
+        for buffer, value in zip(self.inputs, values, strict=True):
+            buffer.copy_(value)
 
 
 def snapshot(output: object) -> object:
@@ -106,22 +114,22 @@ def snapshot(output: object) -> object:
 
 
 class CpuTimer(Timer):
-    def outputs(self, values: Tensor) -> Sequence[object]:
-        self.x.copy_(values)
-        return [snapshot(self.copies.current(self.x))]
+    def outputs(self, values: Inputs) -> Sequence[object]:
+        self._fill(values)
+        return [snapshot(self.copies.current(*self.inputs))]
 
     def _time(self) -> tuple[float, object]:
-        call, x = self.copies.current, self.x
+        call, inputs = self.copies.current, self.inputs
         start = time.perf_counter_ns()
-        output = call(x)
+        output = call(*inputs)
         return (time.perf_counter_ns() - start) * 1e-9, output
 
 
 class CudaTimer(Timer):
     """Every copy in turn between two events: replayed as one graph, or launched from Python if eager."""
 
-    def __init__(self, copies: Copies, x: Tensor, eager: bool) -> None:
-        super().__init__(copies, x)
+    def __init__(self, copies: Copies, inputs: Inputs, stamp: Stamp, eager: bool) -> None:
+        super().__init__(copies, inputs, stamp)
         self._calls = copies.calls * (_HOT_CALLS if copies.hot else 1)
         self._start, self._end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         self._graph: torch.cuda.CUDAGraph | None = None
@@ -131,11 +139,11 @@ class CudaTimer(Timer):
         if not eager:
             self._capture()
 
-    def outputs(self, values: Tensor) -> Sequence[object]:
-        values = values.to(self.x.device)
+    def outputs(self, values: Inputs) -> Sequence[object]:
+        values = tuple(value.to(self.inputs[0].device) for value in values)
         # The input arrives late, so a kernel on a stream that does not wait for this one reads the old values.
         torch.cuda._sleep(_HOLD_CYCLES)
-        self.x.copy_(values)
+        self._fill(values)
         return [snapshot(result) for result in self._launch()]
 
     def _time(self) -> tuple[float, object]:
@@ -152,7 +160,7 @@ class CudaTimer(Timer):
 
     def _launch(self) -> Sequence[object]:
         if self._graph is None:
-            return [call(self.x) for call in self._calls]
+            return [call(*self.inputs) for call in self._calls]
         self._graph.replay()
         return self._results
 
@@ -167,7 +175,7 @@ class CudaTimer(Timer):
                 "keep it on the current stream and free of host syncs, or time it with --eager"
             )
             try:
-                _captured(lambda: [self.x.clone()])
+                _captured(lambda: [self.inputs[0].clone()])
             except RuntimeError:  # some versions of torch never leave a capture that failed
                 raise DeviceLost(message) from None
             raise KernelFault(message) from None
@@ -197,11 +205,11 @@ def seconds_waited_for_a_core() -> float:
     return 0.0
 
 
-def make_timer(device: Device, copies: Copies, x: Tensor, timing: Timing) -> Timer:
-    buffer = x.to(device.torch_device, copy=True)
+def make_timer(device: Device, copies: Copies, inputs: Inputs, timing: Timing, stamp: Stamp = lambda *_: None) -> Timer:
+    """`inputs` are on the device, and become the timer's buffers."""
     if device.is_gpu:
-        return CudaTimer(copies, buffer, timing.eager)
-    return UninterruptedTimer(copies, buffer) if timing.discount_waits else CpuTimer(copies, buffer)
+        return CudaTimer(copies, inputs, stamp, timing.eager)
+    return (UninterruptedTimer if timing.discount_waits else CpuTimer)(copies, inputs, stamp)
 
 
 def noise(samples: Sequence[float]) -> float:

@@ -5,15 +5,13 @@ from dataclasses import asdict
 from functools import cache
 from importlib import import_module
 from pathlib import Path
-from typing import Any
 
-from quantbench.cases.matrix import Case
+from quantbench.cases.case import Case
 from quantbench.errors import InputError
 from quantbench.offline.figures import Figures
-from quantbench.offline.shapes import SmallShape
-from quantbench.processes import Child, Message
-
-TIMEOUT_SECONDS = 300
+from quantbench.schema import read_as
+from quantbench.workers.library import library_settings
+from quantbench.workers.process import Child, Message, seconds_for
 
 
 @cache
@@ -25,13 +23,14 @@ def triton_version() -> str:
         raise InputError("Triton is not installed, so nothing can be compiled or interpreted: install it") from None
 
 
-class Offline:
-    def __init__(self, kernel_files: Sequence[Path]) -> None:
+class OfflineWorkers:
+    def __init__(self, kernel_files: Sequence[Path], case_timeout: float) -> None:
+        self._timeout = case_timeout
         self._compiler, self._interpreter = (
             Child(
                 f"the process that {doing}",
                 f"{__package__}.worker",
-                list(map(str, kernel_files)),
+                library_settings(kernel_files),
                 {"TRITON_INTERPRET": interpret, "CUDA_VISIBLE_DEVICES": ""},
             )
             for doing, interpret in (("compiled it", "0"), ("interpreted it", "1"))
@@ -39,29 +38,19 @@ class Offline:
 
     def compile(self, case: Case) -> list[Figures]:
         """Each distinct launch of one call, compiled for the case's target."""
-        problem = case.problem
-        reply = _ask(
-            self._compiler,
-            kernel=case.kernel.name,
-            target=case.target,
-            model=problem.model.source,
-            site=problem.model.sites.index(problem.site),
-            format=problem.request,
-            world=problem.world,
-            rows=case.rows,
-        )
-        return [Figures(*launch) for launch in reply["launches"]]
+        return read_as(list[Figures], self._run(self._compiler, case)["launches"])
 
-    def interpret(self, kernel: str, target: str, request: str, shape: SmallShape) -> float:
+    def interpret(self, case: Case) -> float:
         """The relative L2 error, after the same checks as a timed case."""
-        return _ask(self._interpreter, kernel=kernel, target=target, format=request, **asdict(shape))["rel_error"]
+        return self._run(self._interpreter, case)["rel_error"]
 
     def close(self) -> None:
         self._compiler.close()
         self._interpreter.close()
 
-
-def _ask(child: Child, **request: Any) -> Message:
-    triton_version()
-    child.send(**request)
-    return child.receive(TIMEOUT_SECONDS)
+    def _run(self, child: Child, case: Case) -> Message:
+        triton_version()
+        child.forget_output()
+        for step in ("load", "set_up", "run"):
+            reply = child.ask(seconds_for(step, self._timeout), do=step, case=asdict(case.address))
+        return reply

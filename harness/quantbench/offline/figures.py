@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 
 from quantbench.errors import InputError
-from quantbench.gate.runs import COMPILER, VERSION_FIELD, require_known_version
 from quantbench.jsonfile import read_object
+from quantbench.records.files import COMPILER, VERSION_FIELD, require_known_version
 from quantbench.saving import write_atomically
+from quantbench.schema import WrongField, read_as
 
 FIGURES_FORMAT = 1
 
@@ -65,10 +66,14 @@ def read_figures(path: Path) -> dict[str, list[Figures]]:
         return {}
     stored = read_object(path)
     require_known_version(path, stored, FIGURES_FORMAT)
+    names = [field.name for field in fields(Figures)]
     try:
-        return {case: [Figures(*launch) for launch in launches] for case, launches in stored["cases"].items()}
-    except (KeyError, TypeError, AttributeError):
-        raise InputError(f"{path} is damaged: restore it from version control, or delete it") from None
+        return {
+            case: [read_as(Figures, dict(zip(names, launch, strict=False))) for launch in launches]
+            for case, launches in read_as(dict[str, list[list]], stored.get("cases"), "cases").items()
+        }
+    except WrongField as error:
+        raise InputError(f"{path} is damaged ({error}): mend that field, or delete the file") from None
 
 
 def update_figures(path: Path, cases: Mapping[str, Sequence[Figures]]) -> None:

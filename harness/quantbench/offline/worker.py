@@ -4,114 +4,122 @@ Triton does one or the other in a process, never both. A crash in either then co
 """
 
 import re
-import sys
 import traceback
-from dataclasses import astuple
-from functools import cache
+from abc import ABC, abstractmethod
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
 import triton
 
-from quantbench.cases.model import open_model
+from quantbench.cases.case import Case, CaseAddress
 from quantbench.errors import InputError, KernelFault, Unsupported, first_line
-from quantbench.formats.encoding import draw_part
-from quantbench.formats.linear import Linear
-from quantbench.formats.schemes import choose_scheme
-from quantbench.kernels.registry import Call, Kernel, load_kernels
-from quantbench.measure.devices import cpu_device
-from quantbench.measure.subject import Subject, as_given_to, draw_trials
-from quantbench.measure.timers import Copies, Timing
-from quantbench.measure.workbench import Latest
+from quantbench.kernels.registry import Call, Kernel
+from quantbench.measure.devices import Device
+from quantbench.measure.timers import Timing
+from quantbench.measure.workbench import Latest, Workbench
 from quantbench.offline.compiling import AbsentDevice, Recorder
 from quantbench.offline.cpu_as_gpu import CpuAsGpu, answer_device_queries
-from quantbench.processes import Message, serve
+from quantbench.operations.inputs import Draw
+from quantbench.operations.trial import Arithmetic
+from quantbench.targets import CPU
+from quantbench.workers.library import KernelLibrary
+from quantbench.workers.process import Message, describe_error, serve
+
+_HOST = Device(CPU, "the host", "", cache_bytes=1, place="cpu")
 
 
-class Compiler:
-    def __init__(self) -> None:
-        self._recorder = Recorder()
-        self._open = cache(open_model)
-        self._layer: Latest[Linear] = Latest()
-        self._prepared: Latest[Call] = Latest()
+class OfflineRunner(ABC):
+    def __init__(self, library: KernelLibrary) -> None:
+        self._library = library
+        self._workbench = Workbench(Timing(hot=True), batches=[], setup_cores=1)
 
-    @property
-    def has_launched(self) -> bool:
-        return bool(self._recorder.launches)
-
-    def run(self, kernel: Kernel, target: str, request: Message) -> Message:
-        self._recorder.launches.clear()
-        model, dtype = self._open(request["model"]), kernel.dtype_on(target)
-        problem = request["model"], request["site"], request["format"], request["world"]
-        layer = self._layer.get(problem, lambda: model.load(model.sites[problem[1]], problem[2], 0, problem[3])[0])
-        with CpuAsGpu():
-            call = self._prepared.get(
-                (problem, kernel, target), lambda: kernel.prepare(as_given_to(layer, dtype).copy(), target)
-            )
-            self._recorder.launches.clear()  # those that prepare the weights are not the kernel's cost
-            call(torch.ones(request["rows"], layer.in_features, dtype=dtype))
-        return {"launches": list(map(astuple, dict.fromkeys(self._recorder.launches)))}
-
-
-class Checker:
-    def __init__(self) -> None:
-        from quantbench.offline.interpreting import Interpreter
-
-        self._interpreter = Interpreter()
-
-    @property
-    def has_launched(self) -> bool:
-        return self._interpreter.launches > 0
-
-    def run(self, kernel: Kernel, target: str, request: Message) -> Message:
-        m, k, dtype = request["m"], request["k"], kernel.dtype_on(target)
-        self._interpreter.launches = 0
-        self._interpreter.random.seed(m)
+    def handle(self, request: Message) -> Message:
+        address = CaseAddress(**request["case"])
+        triton.runtime.driver.set_active(AbsentDevice(address.target))
+        answer_device_queries(address.target)
+        with CpuAsGpu():  # a file may ask about the device as it is imported
+            kernel = self._library.named(address.kernel)
+        if request["do"] == "set_up":
+            self._case = address.resolve(kernel)
+            try:
+                self._workbench.operands(self._case)
+            except InputError as error:  # a small problem that the format does not fit
+                raise Unsupported(str(error)) from None
+        if request["do"] != "run":
+            return {}
         try:
-            scheme = choose_scheme(request["format"], k)
-        except InputError as error:
-            raise Unsupported(str(error)) from None
-        layer = as_given_to(
-            Linear(tuple(draw_part(n, k, scheme, i) for i, n in enumerate(request["part_rows"]))), dtype
-        )
+            with self._library.running(kernel), torch.no_grad():
+                return self._run(self._case, kernel)
+        except (Unsupported, KernelFault, InputError):
+            raise
+        except Exception as error:
+            raise self._explained(error) from None
 
-        def call(x: torch.Tensor) -> torch.Tensor:
-            with CpuAsGpu():
-                return prepared(x)
+    @abstractmethod
+    def _run(self, case: Case, kernel: Kernel) -> Message: ...
 
-        with CpuAsGpu():
-            prepared = kernel.prepare(layer.copy(), target)
-        copies, trials = (
-            Copies(lambda: call, 1, cpu_device(), hot=True),
-            draw_trials(layer, dtype, kernel.activations, {m: m}),
-        )
-        subject = Subject(copies, trials[m], cpu_device(), Timing())
-        subject.check_before_timing()
-        subject.check_after_timing()
-        return {"rel_error": subject.rel_error}
-
-
-def _reply(job: Compiler | Checker, kernel: Kernel, request: Message) -> Message:
-    try:
-        with torch.no_grad():
-            reply = job.run(kernel, request["target"], request)
-    except Unsupported as error:
-        return {"skip": str(error) or "unsupported"}
-    except (KernelFault, InputError) as error:
-        return {"fail": str(error)}
-    except Exception as error:
+    def _explained(self, error: Exception) -> Exception:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
-        if isinstance(job, Checker) and isinstance(cause, NotImplementedError):
-            return {"skip": f"Triton's interpreter cannot run it ({first_line(cause)})"}
+        if isinstance(self, Checker) and isinstance(cause, NotImplementedError):
+            return Unsupported(f"Triton's interpreter cannot run it ({first_line(cause)})")
         if _wants_a_gpu(error):
-            return {"skip": f"its host code needs a real GPU ({first_line(error)})"}
-        trace = "".join(traceback.format_exception(error, limit=-3))
-        return {
-            "fail": f"{kernel.name} for {request['target']}: {type(cause).__name__}: {first_line(cause)}\n\n{trace}"
-        }
-    return reply if job.has_launched else {"skip": "it launches no Triton kernel"}
+            return Unsupported(f"its host code needs a real GPU ({first_line(error)})")
+        return KernelFault(f"{type(cause).__name__}: {first_line(cause)}\n\n{describe_error(error)}")
+
+
+class Compiler(OfflineRunner):
+    def __init__(self, library: KernelLibrary) -> None:
+        super().__init__(library)
+        self._recorder = Recorder()
+        self._prepared: Latest[Call] = Latest()
+
+    def _run(self, case: Case, kernel: Kernel) -> Message:
+        operands = self._workbench.operands(case)
+        inputs = operands.draw(Draw(case.rows, "plain"), Arithmetic(kernel.dtype_on(case.target)))
+        with CpuAsGpu():
+            call = self._prepared.get(
+                (case.problem, kernel, case.target),
+                lambda: kernel.prepare(operands.copy(_HOST.torch_device), case.target),
+            )
+            self._recorder.launches.clear()  # those that prepare the weights are not the kernel's cost
+            call(*inputs)
+        _require_a_launch(bool(self._recorder.launches))
+        return {"launches": list(map(asdict, dict.fromkeys(self._recorder.launches)))}
+
+
+class Checker(OfflineRunner):
+    def __init__(self, library: KernelLibrary) -> None:
+        from quantbench.offline.interpreting import Interpreter
+
+        super().__init__(library)
+        self._interpreter = Interpreter()
+
+    def _run(self, case: Case, kernel: Kernel) -> Message:
+        def prepare(operands: object, _: str) -> Call:
+            with CpuAsGpu():
+                prepared = kernel.prepare(operands, case.target)
+
+            def call(*inputs: torch.Tensor) -> torch.Tensor:
+                with CpuAsGpu():
+                    return prepared(*inputs)
+
+            return call
+
+        self._interpreter.launches = 0
+        self._interpreter.random.seed(case.rows)
+        with self._workbench.prepared(case, prepare, _HOST) as prepared:
+            prepared.check_before_timing()
+            prepared.check_after_timing()
+        _require_a_launch(self._interpreter.launches > 0)
+        return {"rel_error": prepared.rel_error}
+
+
+def _require_a_launch(has_launched: bool) -> None:
+    if not has_launched:
+        raise Unsupported("it launches no Triton kernel")
 
 
 def _wants_a_gpu(error: Exception) -> bool:
@@ -123,20 +131,7 @@ def _wants_a_gpu(error: Exception) -> bool:
     return is_refusal and bool(re.search(r"(?i)cuda|gpu|nvidia|cpu", f"{frames[-1].line} {error}"))
 
 
-def main() -> None:
-    job = Checker() if triton.knobs.runtime.interpret else Compiler()
-    kernels: dict[str, Kernel] = {}
-
-    def handle(request: Message) -> Message:
-        triton.runtime.driver.set_active(AbsentDevice(request["target"]))
-        answer_device_queries(request["target"])
-        if not kernels:  # only now, since a file may ask about the device as it is imported
-            with CpuAsGpu():
-                kernels.update({kernel.name: kernel for kernel in load_kernels(list(map(Path, sys.argv[1:])))})
-        return _reply(job, kernels[request["kernel"]], request)
-
-    serve(handle)
-
-
 if __name__ == "__main__":
-    main()
+    serve(
+        lambda **settings: (Checker if triton.knobs.runtime.interpret else Compiler)(KernelLibrary(**settings)).handle
+    )

@@ -4,16 +4,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Literal
 
 import numpy as np
 from scipy import special
 
+from quantbench.records.verdict import Outcome, Verdict
+
 CONFIDENCE = 0.95
 LEAST_PAIRS = 10
 _TRIM = 0.2  # of each end: a turn that was interrupted says nothing about the kernel
-
-Outcome = Literal["faster", "slower", "same", "inconclusive"]
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ class Rule:
             return "slower" if estimate.ratio > 1 else "faster"
         return "same" if size + _reach(estimate.error, estimate.freedom, 1) < effect else "inconclusive"
 
-    def verdict(self, rounds: Sequence[Sequence[float]]) -> tuple[Outcome, Estimate]:
+    def verdict(self, rounds: Sequence[Sequence[float]]) -> Verdict:
         """Each round has new processes. One process can be a few percent off for life, so a change needs two."""
         pooled = list(chain(*rounds))
         outcome = self.leaning(pooled)
@@ -60,4 +59,5 @@ class Rule:
             power = 2 if outcome == "slower" else -2
             if sum(estimate_ratio(each).ratio ** power >= 1 + self.least_effect for each in rounds) < 2:
                 outcome = "inconclusive"
-        return outcome, estimate_ratio(pooled)
+        estimate = estimate_ratio(pooled)
+        return Verdict(outcome, estimate.ratio, low=estimate.low, high=estimate.high)

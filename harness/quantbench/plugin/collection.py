@@ -4,9 +4,10 @@ from collections.abc import Generator
 
 import pytest
 
-from quantbench.cases.matrix import Case
+from quantbench.cases.case import Case
 from quantbench.errors import DeviceLost, InputError, KernelFault, Unsupported
 from quantbench.formats.schemes import FORMATS
+from quantbench.operations import DEFAULT_OPERATION
 from quantbench.plugin import options
 from quantbench.plugin.gating import gate_of
 from quantbench.plugin.offline import OFFLINE_CASES, offline_case_of
@@ -14,7 +15,28 @@ from quantbench.plugin.rank_cases import mlp_parameters
 from quantbench.plugin.samples import CLOCK
 from quantbench.plugin.suite import case_of, parameters_of, suite_of
 
+_EACH_OPERATION = "each_operation"
 _BAD_INPUT = pytest.StashKey[InputError]()
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", f"{_EACH_OPERATION}: collected as test_linear, and so on for each operation")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pycollect_makeitem(collector: pytest.Module, name: str, obj: object) -> list[pytest.Item] | None:
+    if name != "test_operation" or _EACH_OPERATION not in (mark.name for mark in getattr(obj, "pytestmark", ())):
+        return None
+    try:
+        operations = suite_of(collector.config).operations
+    except InputError as error:
+        collector.config.stash[_BAD_INPUT] = error
+        return []
+    items = []
+    for test_name in (f"test_{operation}" for operation in operations):
+        setattr(collector.obj, test_name, obj)
+        items += collector.ihook.pytest_pycollect_makeitem(collector=collector, name=test_name, obj=obj)
+    return items
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -23,12 +45,15 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     wanted = set(metafunc.fixturenames) - already
     try:
         if "case" in wanted and _BAD_INPUT not in config.stash:
-            metafunc.parametrize("case", [_as_parameter(config, case) for case in suite_of(config).cases])
+            is_for_each = metafunc.definition.get_closest_marker(_EACH_OPERATION)
+            operation = metafunc.definition.name.removeprefix("test_") if is_for_each else DEFAULT_OPERATION
+            cases = [case for case in suite_of(config).cases if case.operation.name == operation]
+            metafunc.parametrize("case", [_as_parameter(config, case) for case in cases])
         for name, listing in OFFLINE_CASES.items():
             if name in wanted and _BAD_INPUT not in config.stash:
-                cases = listing(suite_of(config))
+                listed = listing(suite_of(config))
                 metafunc.parametrize(
-                    name, [pytest.param(c, id=c.id, marks=getattr(pytest.mark, c.target)) for c in cases]
+                    name, [pytest.param(c, id=c.id, marks=getattr(pytest.mark, c.target)) for c in listed]
                 )
         if "mlp_case" in wanted:
             metafunc.parametrize("mlp_case", mlp_parameters(config))
@@ -59,9 +84,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         items.clear()
         raise pytest.UsageError(str(config.stash[_BAD_INPUT]))
     # pytest keeps a test that has no cases, as one skip.
-    items[:] = [
-        item for item in items if not (OFFLINE_CASES.keys() & parameters_of(item) and not offline_case_of(item))
-    ]
+    items[:] = [item for item in items if not _is_placeholder(item)]
     for item in items:
         if {"timed", "gated"} & set(getattr(item, "fixturenames", ())):
             existing = item.get_closest_marker("benchmark")
@@ -69,6 +92,11 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
             item.add_marker(pytest.mark.benchmark(**settings), append=False)
             # A case that fails its check has no samples to hand over.
             item.add_marker(pytest.mark.filterwarnings("ignore:Benchmark fixture was not used"))
+
+
+def _is_placeholder(item: pytest.Item) -> bool:
+    is_ours = OFFLINE_CASES.keys() & parameters_of(item) or item.get_closest_marker(_EACH_OPERATION)
+    return bool(is_ours) and not (case_of(item) or offline_case_of(item))
 
 
 @pytest.hookimpl(wrapper=True, trylast=True)
@@ -80,8 +108,8 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
     except Unsupported as error:
         outcome: BaseException = pytest.skip.Exception(str(error) or "unsupported")
     except (KernelFault, InputError) as error:
-        if isinstance(error, DeviceLost):
+        if isinstance(error, DeviceLost) and options.is_in_process(item.config):
             item.session.shouldfail = "the GPU was lost, so the run stops; the results so far are kept"
-            gate_of(item.config).save()  # now, since even freeing a tensor can abort the process
+            gate_of(item.config).save(is_complete=False)  # now, since even freeing a tensor can abort the process
         outcome = pytest.fail.Exception(str(error), pytrace=False)
     raise outcome

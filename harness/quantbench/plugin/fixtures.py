@@ -1,55 +1,58 @@
 """The fixtures that cases in bench/ are written with."""
 
+import statistics
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import pytest
 
-from quantbench.cases.matrix import Case
+from quantbench.cases.case import Case
 from quantbench.errors import InputError
 from quantbench.formats.linear import Linear
-from quantbench.gate.records import make_record
 from quantbench.gate.retries import middle_attempt
-from quantbench.gate.runs import Record
-from quantbench.gate.verdict import Verdict
-from quantbench.measure.devices import usable_cores
-from quantbench.measure.subject import Measurement, Subject
-from quantbench.measure.workbench import Workbench
+from quantbench.measure.prepared import Measurement
+from quantbench.measure.recording import Findings, bare_record, conditions_of, kernel_result
 from quantbench.measure.yardsticks import Yardsticks
 from quantbench.plugin.gating import gate_of
-from quantbench.plugin.samples import store_samples
+from quantbench.plugin.samples import store_record
 from quantbench.plugin.suite import case_of, suite_of, target_of
-
-
-@pytest.fixture(scope="session")
-def workbench(request: pytest.FixtureRequest) -> Workbench:
-    batches = [case.batch for item in request.session.items if (case := case_of(item))]
-    bench = Workbench(suite_of(request.config).timing, batches, usable_cores())
-    gate_of(request.config).ceilings = bench.ceilings
-    return bench
+from quantbench.records.record import MachineState, Record
+from quantbench.records.verdict import Verdict
+from quantbench.schema import read_as
+from quantbench.workers.client import Ask
 
 
 class Timed:
-    """Times a subject, and records the result once the subject has passed its last check."""
+    """A prepared kernel, which is in the worker."""
 
-    def __init__(self, subject: Subject, judge: Callable[[Measurement], Verdict], enabled: bool) -> None:
-        self.check_before_timing = subject.check_before_timing
-        self.check_after_timing = subject.check_after_timing
-        self._subject = subject
+    def __init__(self, ask: Ask, judge: Callable[[Measurement], Verdict], enabled: bool) -> None:
+        self._ask = ask
         self._judge = judge
         self._enabled = enabled
         self.measurement: Measurement | None = None
 
+    def check_before_timing(self) -> None:
+        self._ask("check_before_timing")
+
     def time(self) -> None:
         if self._enabled:
-            self.measurement = middle_attempt(self._subject.time, self._judge)
+            self.measurement = middle_attempt(lambda: read_as(Measurement, self._ask("time")), self._judge)
+
+    def check_after_timing(self) -> None:
+        self._ask("check_after_timing")
+
+
+@pytest.fixture(scope="session")
+def selected_batches(request: pytest.FixtureRequest) -> list[int]:
+    return sorted({case.batch for item in request.session.items if (case := case_of(item))})
 
 
 @pytest.fixture
 def timed(
-    request: pytest.FixtureRequest, workbench: Workbench, benchmark: Any
+    request: pytest.FixtureRequest, selected_batches: list[int], benchmark: Any
 ) -> Callable[[Case], AbstractContextManager[Timed]]:
     """`with timed(case) as kernel:` prepares the case's kernel. Its samples are recorded only if the block passes."""
     suite, gate = suite_of(request.config), gate_of(request.config)
@@ -58,18 +61,15 @@ def timed(
     def measure(case: Case) -> Iterator[Timed]:
         device = suite.machine.device_for(case.target)
         assert device, "a case without its device is skipped at collection"
-
-        def judge(measurement: Measurement) -> Verdict:
-            info = suite.timing.conditions(device) | measurement.machine_state
-            return gate.judge.judge(make_record(request.node.name, measurement.samples, info))
-
-        with workbench.subject(case, device) as subject:
-            kernel = Timed(subject, judge, benchmark.enabled)
+        record_of = partial(bare_record, request.node.name, conditions_of(case, device, suite.timing))
+        with suite.worker.opened(case, device, selected_batches) as ask:
+            kernel = Timed(ask, lambda measurement: gate.judge.judge(record_of(measurement)), benchmark.enabled)
             yield kernel
-        if kernel.measurement:
-            benchmark.extra_info.update(workbench.describe(case, device, kernel.measurement, subject.rel_error))
+        if measurement := kernel.measurement:
+            findings = Findings(**ask("findings", seconds=statistics.median(measurement.samples)))
+            gate.note_findings(case, device, findings)
             benchmark.group = f"{case.problem.model.name} tp{case.problem.world} {case.problem.site.name} M{case.batch}"
-            store_samples(benchmark, kernel.measurement.samples)
+            store_record(benchmark, replace(record_of(measurement), kernel=kernel_result(case, measurement, findings)))
 
     return measure
 
@@ -81,23 +81,19 @@ def gated(request: pytest.FixtureRequest, benchmark: Any) -> Callable[[Callable[
     if not (device := suite.machine.device_for(target)):
         pytest.skip(suite.machine.why_not(target))
 
-    def judge(record: Record) -> Verdict:
-        info = record["extra_info"] | {"device": device.key}
-        return gate.judge.judge(record | {"name": request.node.name, "extra_info": info})
-
-    def measure_with_state(measure: Callable[[], Record]) -> Record:
+    def measure_here(measure: Callable[[], Record]) -> Record:
         # A server may be on another machine, of which this one's state says nothing.
         if device.is_gpu or request.node.get_closest_marker("serving"):
-            return measure()
-        record, state = Yardsticks(device.cache_bytes, hot=False).read_around(measure)
-        record["extra_info"].setdefault("yardsticks", state)
-        return record
+            record = measure()
+        else:
+            record, yardsticks = Yardsticks(device.cache_bytes, hot=False).read_around(measure)
+            record.state = record.state if record.state.yardsticks else MachineState(yardsticks)
+        return replace(record, name=request.node.name, conditions=replace(record.conditions, device=device.key))
 
     def send(measure: Callable[[], Record]) -> Record:
-        record = middle_attempt(partial(measure_with_state, measure), judge)
+        record = middle_attempt(partial(measure_here, measure), gate.judge.judge)
         if benchmark.enabled:
-            benchmark.extra_info.update(record["extra_info"], device=device.key)
-            store_samples(benchmark, record["stats"]["data"])
+            store_record(benchmark, record)
         return record
 
     return send

@@ -1,28 +1,37 @@
 """The gate, in place of pytest-benchmark's own comparing and saving, whose gaps docs/baselines.md lists."""
 
-from collections.abc import Callable, Generator, Mapping
-from functools import partial
+from collections.abc import Generator, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import pytest
 
+from quantbench.cases.case import Case
 from quantbench.errors import InputError
 from quantbench.gate.baseline import Baseline, accepted_runs, explain_no_baseline, named_runs
 from quantbench.gate.history import History, recent_runs
-from quantbench.gate.limits import Limits, read_limits
-from quantbench.gate.runs import HISTORY, Record, add_run, rescue, write_run
-from quantbench.gate.verdict import Judge, Verdict
-from quantbench.measure.bandwidth import Ceiling
+from quantbench.gate.judge import Judge
+from quantbench.gate.limits import Tolerances, read_tolerances
+from quantbench.gate.storage import Destinations
+from quantbench.interrupts import terminating_gently, uninterrupted
 from quantbench.measure.devices import Device
+from quantbench.measure.recording import Findings, backend_versions, conditions_of
 from quantbench.plugin.options import as_usage_error
-from quantbench.plugin.provenance import describe_session
 from quantbench.plugin.suite import case_of, suite_of, target_of
+from quantbench.records.conditions import Conditions
+from quantbench.records.files import read_run
+from quantbench.records.record import Record, kernel_records
+from quantbench.records.run import Commit, Failure, Run
+from quantbench.records.verdict import Verdict
 from quantbench.resources import BENCH
 from quantbench.saving import require_writable, require_writable_file, unfinished_saves
+from quantbench.schema import WrongField
+from quantbench.workers.health import package_versions
 
 _GATE = pytest.StashKey["Gate"]()
+_FINISHED = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
 _THEIR_DEFAULT_STORAGE = "file://./.benchmarks"
 _THEIR_TABLE_OPTIONS = ("verbose", "columns", "histogram", "cprofile")
 
@@ -51,20 +60,24 @@ class Gate:
         self._config = config
         self._wanted: bool | str = option.benchmark_compare or False
         self._checks = option.benchmark_compare_fail or []
-        self._save, self._autosave = option.benchmark_save, option.benchmark_autosave
-        self._json: Path | None = option.benchmark_json
         self.storage = _storage(config)
+        self._to = Destinations(self.storage, option.benchmark_save, option.benchmark_autosave, option.benchmark_json)
 
-        self.judge = Judge(Baseline([]), History([]), Limits())
-        self.ceilings: Mapping[Device, Ceiling] = {}
+        self.judge = Judge(Baseline([]), History([]), Tolerances())
         self.records: list[Record] = []
         self.verdicts: dict[str, Verdict] = {}
-        self._failures: dict[str, str] = {}  # of the cases that left no time: saved, so that no report hides them
+        self._ceilings: dict[Device, Findings] = {}  # the highest of each device
+        self._backends: dict[str, dict[str, str]] = {}
+        self._failures: dict[str, Failure] = {}  # of the cases that left no time: saved, so that no report hides them
+        self._untimed_checks: list[str] = []
         self._skipped: list[str] = []
         self._has_finished = False
         self.saved: list[Path] = []
-        self.complaints: list[str] = []  # each makes the run fail
         self._refuse_what_cannot_work(option.benchmark_compare)
+
+    @property
+    def complaints(self) -> list[str]:
+        return suite_of(self._config).complaints
 
     @property
     def is_comparing(self) -> bool:
@@ -72,35 +85,41 @@ class Gate:
 
     @property
     def is_accepting(self) -> bool:
-        return bool(self._save)
-
-    @property
-    def _is_saving(self) -> bool:
-        return bool(self._save or self._autosave or self._json)
+        return bool(self._to.accepted)
 
     @property
     def notes(self) -> list[str]:
-        uses_storage = self.is_comparing or self._save or self._autosave
+        uses_storage = self.is_comparing or self._to.accepted or self._to.history
         return self.judge.notes + (unfinished_saves(self.storage) if uses_storage else [])
 
     @property
     def baseline(self) -> Baseline:
         return self.judge.baseline
 
+    def note_findings(self, case: Case, device: Device, findings: Findings) -> None:
+        self._ceilings[device] = max(findings, self._ceilings.get(device, findings), key=lambda each: each.ceiling_gbps)
+        if case.kernel.backend.name not in self._backends:
+            self._backends |= backend_versions([case.kernel])
+
+    def pytest_sessionstart(self) -> None:
+        handler = ExitStack()
+        handler.enter_context(terminating_gently())
+        self._config.add_cleanup(handler.close)
+
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         if not self.is_comparing or not session.items or self._config.option.collectonly:
             return
         suite = suite_of(self._config)
-        conditions: dict[str, Mapping[str, Any]] = {}  # of the selected cases that can be timed here
+        conditions: dict[str, Conditions] = {}  # of the selected cases that can be timed here
         absent: dict[str, None] = {}
-        for item in session.items:
-            if "benchmark" not in getattr(item, "fixturenames", ()):
-                continue
-            if device := suite.machine.device_for(target_of(item)):
-                conditions[item.name] = suite.timing.conditions(device) if case_of(item) else {"device": device.key}
-            else:
+        for item in filter(_has_a_time, session.items):
+            if not (device := suite.machine.device_for(target_of(item))):
                 absent[target_of(item)] = None
                 self._failures[item.name] = "lost"
+            elif (case := case_of(item)) and not case.problem.refusal():
+                conditions[item.name] = conditions_of(case, device, suite.timing)
+            else:
+                conditions[item.name] = Conditions(device.key)  # the rest shows when it has run
         for target in absent:
             self.complaints.append(
                 f"no {target} GPU, so nothing of {target} was compared ({suite.machine.why_not(target)}). "
@@ -117,16 +136,21 @@ class Gate:
         benchmark = getattr(item, "funcargs", {}).get("benchmark")
         if benchmark is None or not benchmark.stats:
             return
-        record = benchmark.stats.as_dict(include_data=True)
+        entry = benchmark.stats.as_dict(include_data=True)
         # Neither may hold a path: the root folder differs from one way of starting pytest to the next.
-        record |= {"fullname": f"{item.path.name}::{item.name}", "params": {"id": record["param"]}}
-        record["extra_info"].setdefault("device", suite_of(self._config).machine.cpu.key)
+        entry |= {"fullname": f"{item.path.name}::{item.name}", "params": {"id": entry["param"]}}
+        entry["extra_info"].setdefault("device", suite_of(self._config).machine.cpu.key)
+        try:
+            record = Record.from_stored(entry)
+        except WrongField as error:
+            if not (self.is_comparing or self._to.any):
+                return
+            pytest.fail(f"its result cannot be kept, since {error}: docs/baselines.md lists our fields", pytrace=False)
         self.records.append(record)
         if self.is_comparing:
-            verdict = self.verdicts[item.name] = self.judge.judge(record)
-            record["extra_info"]["verdict"] = verdict.as_stored()
-            if verdict.complaint:
-                pytest.fail(verdict.complaint, pytrace=False)
+            record.verdict = self.verdicts[item.name] = self.judge.judge(record)
+            if record.verdict.complaint:
+                pytest.fail(record.verdict.complaint, pytrace=False)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
@@ -139,6 +163,8 @@ class Gate:
             self._failures[item.name] = "lost"
         elif report.failed and item.name not in self.verdicts:
             self._failures[item.name] = "failed"
+            if not _has_a_time(item):
+                self._untimed_checks.append(item.name)
         elif report.skipped:
             self._skipped.append(item.name)
         return report
@@ -147,16 +173,47 @@ class Gate:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self._config.option.collectonly or session.exitstatus == pytest.ExitCode.USAGE_ERROR:
             return
-        self.save()
+        self.save(is_complete=session.exitstatus in _FINISHED)
         compared = any(verdict.ratio is not None for verdict in self.verdicts.values())
         if self.is_comparing and not compared and not self.complaints:
             self.complaints.append("nothing was compared: select cases that are timed here and are in the baseline")
         # Without a GPU, --benchmark-save alone is how compiler figures are stored. The other two want timings.
-        wants_times = self._autosave or self._json or (self._save and not self.saved)
+        wants_times = self._to.history or self._to.file or (self._to.accepted and not self.saved)
         if wants_times and not self.records:
             self.complaints.append("no time was saved, since no case was both right and timed")
         if self.complaints and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def save(self, is_complete: bool) -> None:
+        """Once, with the records so far."""
+        if self._has_finished:
+            return
+        self._has_finished = True
+        # At the end, because a ceiling rises when a kernel outruns it and the probes then do better.
+        ceilings = {device.key: findings.ceiling_gbps for device, findings in self._ceilings.items()}
+        for record in kernel_records(self.records):
+            result = record.result
+            result.ceiling_gbps = ceilings.get(str(record.conditions.device), result.ceiling_gbps)
+            result.bandwidth_share = result.gbps / result.ceiling_gbps
+        if self._to.any and (self.records or self._failures):
+            machine = suite_of(self._config).machine
+            with uninterrupted():
+                saved, complaints = self._to.save(self._run(is_complete), (machine.gpu or machine.cpu).key)
+            self.saved += saved
+            self.complaints.extend(complaints)
+
+    def _run(self, is_complete: bool) -> Run:
+        run = Run.of(self.records, complete=is_complete, failures=self._failures, skipped=self._skipped)
+        commit = self._config.hook.pytest_benchmark_generate_commit_info(config=self._config)
+        run.commit_info = Commit(commit.get("id"), commit.get("time"), commit.get("dirty"))
+        run.untimed_checks = self._untimed_checks
+        run.machine_info.packages |= package_versions()
+        run.machine_info.backends = self._backends
+        for device, findings in self._ceilings.items():
+            described = {"name": device.name, "target": device.target, "cache_bytes": device.cache_bytes}
+            ceiling = {"bandwidth_gbps": findings.ceiling_gbps, "bandwidth_probe": findings.ceiling_probe}
+            run.machine_info.devices[device.key] = described | ceiling
+        return run
 
     def _refuse_what_cannot_work(self, compare: object) -> None:
         option = self._config.option
@@ -165,33 +222,37 @@ class Gate:
         if self._checks and not self.is_comparing:
             raise InputError("--benchmark-compare-fail compares nothing on its own: add --benchmark-compare")
         is_disabled = option.benchmark_skip or (option.benchmark_disable and not option.benchmark_enable)
-        needs_times = self.is_comparing or self._is_saving
+        needs_times = self.is_comparing or self._to.any
         if is_disabled and needs_times:
             raise InputError("with timing off there is nothing to compare or save: drop --benchmark-disable or -skip")
         if getattr(option, "dist", "no") != "no" and (needs_times or (not is_disabled and _runs_suite(self._config))):
             raise InputError("xdist switches timing off: drop -n, or add --benchmark-disable to check accuracy alone")
-        if self._save or self._autosave:
+        if self._to.accepted or self._to.history:
             require_writable(self.storage)
         if option.benchmark_histogram and not (find_spec("pygal") and find_spec("pygaljs")):
             raise InputError("--benchmark-histogram needs pygal: pip install 'pytest-benchmark[histogram]'")
-        if self._json:
-            require_writable_file(self._json)
+        if self._to.file:
+            require_writable_file(self._to.file)
 
-    def _load_baseline(self, conditions: Mapping[str, Mapping[str, Any]]) -> None:
-        devices = list(dict.fromkeys(str(each["device"]) for each in conditions.values()))
+    def _load_baseline(self, conditions: Mapping[str, Conditions]) -> None:
+        devices = list(dict.fromkeys(str(each.device) for each in conditions.values()))
         if isinstance(self._wanted, str):
-            runs, lacking = named_runs(self.storage, devices, self._wanted), []
+            paths, lacking = named_runs(self.storage, devices, self._wanted), []
         else:
-            runs = accepted_runs(self.storage, devices)
+            paths = accepted_runs(self.storage, devices)
             lacking = [device for device in devices if not accepted_runs(self.storage, [device])]
-        history = History(recent_runs(self.storage / device for device in devices))
-        self.judge = Judge(Baseline(runs), history, read_limits(self._config.option.limits, self.storage), self._checks)
+        history = History.read(recent_runs(self.storage / device for device in devices))
+        tolerances = read_tolerances(self._config.option.limits, self.storage)
+        self.judge = Judge(Baseline(map(read_run, paths)), history, tolerances, self._checks)
 
-        entries = {name: entry for name, each in conditions.items() if (entry := self.baseline.find(name, each))}
-        differences = [entry.differences(conditions[name]) for name, entry in entries.items()]
+        differences = []
+        for name, here in conditions.items():
+            if entry := self.baseline.find(name, here):
+                there = entry.record.conditions
+                differences.append(there.differences(here if here.op else replace(there, device=here.device)))
         if lacking:
             complaint = explain_no_baseline(self.storage, lacking[0])
-        elif not entries:
+        elif not differences:
             complaint = (
                 f"nothing to compare: the selected cases are all new, such as {next(iter(conditions))}: "
                 "accept them with --benchmark-save=NAME"
@@ -200,47 +261,13 @@ class Gate:
             complaint = f"the baseline is not comparable ({differences[0]}): match it, or accept a run like this one"
         else:
             return
-        if not self._is_saving:
+        if not self._to.any:
             raise InputError(complaint)  # now, not after minutes of timing
         self.complaints.append(complaint)
 
-    def _add_bandwidth_shares(self) -> None:
-        # At the end, because a ceiling rises when a kernel outruns it and the probes then do better.
-        ceilings = {device.key: ceiling for device, ceiling in self.ceilings.items()}
-        for info in (record["extra_info"] for record in self.records):
-            if "gbps" in info and (ceiling := ceilings.get(info["device"])):
-                info |= ceiling.share_of(info["gbps"])
 
-    def save(self) -> None:
-        """Once, with the records so far."""
-        if self._has_finished:
-            return
-        self._has_finished = True
-        self._add_bandwidth_shares()
-        if not (self._is_saving and (self.records or self._failures)):
-            return
-        run = describe_session(self._config, self.ceilings) | {"failures": self._failures, "skipped": self._skipped}
-        saves: list[Callable[[], Path]] = []
-        # A run of failures alone is no baseline, but without it a report would show the last good one.
-        machine = suite_of(self._config).machine
-        devices = [record["extra_info"]["device"] for record in self.records] or [(machine.gpu or machine.cpu).key]
-        for device in dict.fromkeys(devices):
-            own = run | {"benchmarks": [r for r in self.records if r["extra_info"]["device"] == device]}
-            places = {
-                self.storage / device: self.records and self._save,
-                self.storage / device / HISTORY: self._autosave,
-            }
-            saves += [partial(add_run, folder, name, own) for folder, name in places.items() if name]
-        whole = run | {"benchmarks": self.records}
-        saves += [partial(write_run, self._json, whole)] if self._json else []
-        problems = []
-        for save in saves:
-            try:
-                self.saved.append(save())
-            except InputError as error:
-                problems.append(str(error))
-        if problems:
-            self.complaints.append(problems[0] + rescue(whole))
+def _has_a_time(item: pytest.Item) -> bool:
+    return "benchmark" in getattr(item, "fixturenames", ())
 
 
 def _storage(config: pytest.Config) -> Path:

@@ -12,6 +12,7 @@ from quantbench.errors import InputError
 from quantbench.measure.devices import torch_threads
 from quantbench.models.language import settings
 from quantbench.plugin.options import as_usage_error
+from quantbench.plugin.sections import show
 from quantbench.plugin.suite import suite_of
 
 DEFAULT_LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -45,10 +46,9 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
     for method, result in config.stash.get(_RESULTS, {}).items():
-        from quantbench.report.language_table import language_table
+        from quantbench.report.language_table import language_sheets
 
-        terminalreporter.section(f"quantize {method}")
-        terminalreporter.write_line("\n".join(language_table(result)))
+        show(terminalreporter, f"quantize {method}", language_sheets(result))
 
 
 @pytest.fixture(scope="session")

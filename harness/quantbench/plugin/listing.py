@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 import pytest
 
-from quantbench.cases.matrix import Case
+from quantbench.cases.case import Case
 from quantbench.errors import InputError
-from quantbench.kernels.registry import Kernel
+from quantbench.kernels.registry import Declaration
+from quantbench.measure.devices import Device
 from quantbench.measure.timers import Timing
 from quantbench.plugin.suite import case_of, suite_of
 from quantbench.resources import BENCH, SUITE_ARGUMENTS
@@ -17,12 +18,12 @@ from quantbench.resources import BENCH, SUITE_ARGUMENTS
 
 @dataclass(frozen=True)
 class Listing:
-    cases: list[Case]  # those that can be timed here
+    devices: dict[Case, Device]  # of the cases that can be timed here, in order
     timing: Timing
     absent_devices: list[str]  # why the others cannot
 
 
-def list_selected(arguments: Sequence[str], kernels: Sequence[Kernel]) -> Listing:
+def list_selected(arguments: Sequence[str], kernels: Sequence[Declaration]) -> Listing:
     found: list[Listing] = []
 
     class Lister:
@@ -35,11 +36,14 @@ def list_selected(arguments: Sequence[str], kernels: Sequence[Kernel]) -> Listin
             absent = [target for target in suite.named_targets if not suite.machine.device_for(target)]
             absent = [target for target in absent if not cases or any(case.target == target for case in cases)]
             reasons = [f"nothing of {target} was compared: {suite.machine.why_not(target)}" for target in absent]
-            found.append(Listing([case for case in cases if case.target not in absent], suite.timing, reasons))
+            devices = {case: device for case in cases if (device := suite.machine.device_for(case.target))}
+            found.append(Listing(devices, suite.timing, reasons))
 
     fixed = [*SUITE_ARGUMENTS, "-p", "no:cacheprovider", "--assert=plain", "--collect-only", "-qq"]
     with redirect_stdout(io.StringIO()) as printed, redirect_stderr(printed):
         status = pytest.main([*fixed, str(BENCH / "test_kernels.py"), *arguments], plugins=[Lister()])
+    if status == pytest.ExitCode.INTERRUPTED:
+        raise KeyboardInterrupt
     if status not in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
         lines = printed.getvalue().strip().splitlines()
         raise InputError(

@@ -3,68 +3,66 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import product
 from pathlib import Path
 
 import pytest
 
-from quantbench.cases.matrix import Case
+from quantbench.cases.case import Case
+from quantbench.checkpoints.model import open_model
 from quantbench.errors import InputError, KernelFault
-from quantbench.formats.schemes import nearest_request
-from quantbench.kernels.registry import Kernel
-from quantbench.offline.client import Offline, triton_version
+from quantbench.offline.client import OfflineWorkers, triton_version
 from quantbench.offline.figures import Figures, faults, figures_path, read_figures, update_figures
-from quantbench.offline.shapes import SMALL_SHAPES, SmallShape
+from quantbench.operations.operation import Problem, SmallProblem
+from quantbench.phrases import counted
 from quantbench.plugin.gating import gate_of
 from quantbench.plugin.suite import Suite, parameters_of, suite_of
-from quantbench.report.compiler_table import Compiled, changes, compiler_table, interpreter_table
-from quantbench.report.text import counted
+from quantbench.records.record import Record
+from quantbench.report.compiler_table import Compiled, changes, compiler_sheet, interpreter_sheet
+from quantbench.report.sheet import Sheet
 from quantbench.targets import CPU
 
 _CHECKS = pytest.StashKey["OfflineChecks"]()
 
 
 @dataclass(frozen=True)
-class SmallCase:
-    target: str
-    kernel: Kernel
-    request: str
-    shape: SmallShape
+class SmallCase(Case):
+    label: str
+
+    @classmethod
+    def like(cls, case: Case, small: SmallProblem) -> "SmallCase":
+        operation, model = case.operation, open_model(small.model)
+        problem = Problem(operation, model, 1, operation.sites(model)[0], operation.synthetic_request(case.problem))
+        return cls(case.target, problem, case.kernel, small.batch, small.label)
 
     @property
-    def id(self) -> str:
-        return f"{self.target}-{self.shape}-{self.request}-{self.kernel.name}"
+    def stem(self) -> str:
+        return f"{self.target}-{self.label}-{self.problem.request}"
 
 
 def _compile_cases(suite: Suite) -> list[Case]:
-    # Whether somebody else's kernel uses Triton shows only when it is run.
     return [
         case
         for case in (suite.cases if suite.named_targets else [])
-        if case.target != CPU and case.target in suite.named_targets and not case.problem.refusal()
-        if case.kernel.name.startswith("triton_") or not case.kernel.is_built_in
+        if case.target != CPU and case.target in suite.named_targets
+        if case.kernel.backend.compiler and not case.problem.refusal()
     ]
 
 
 def _small_cases(suite: Suite) -> list[SmallCase]:
-    def request(case: Case) -> str:
-        stored = case.problem.site.stored
-        return case.problem.request if stored is None else nearest_request(stored)
-
-    kinds = dict.fromkeys((case.target, case.kernel, request(case)) for case in _compile_cases(suite))
-    return [SmallCase(target, kernel, name, shape) for (target, kernel, name), shape in product(kinds, SMALL_SHAPES)]
+    kinds = {(c.target, c.kernel, c.operation.synthetic_request(c.problem)): c for c in _compile_cases(suite)}
+    return [SmallCase.like(case, small) for case in kinds.values() for small in case.operation.small_problems]
 
 
 # A test's parameter -> its cases
-OFFLINE_CASES: dict[str, Callable[[Suite], Sequence[Case | SmallCase]]] = {
+OFFLINE_CASES: dict[str, Callable[[Suite], Sequence[Case]]] = {
     "compile_case": _compile_cases,
     "small_case": _small_cases,
 }
 
 
-def offline_case_of(item: pytest.Item) -> Case | SmallCase | None:
+def offline_case_of(item: pytest.Item) -> Case | None:
     found = (parameters_of(item).get(name) for name in OFFLINE_CASES)
-    return next((case for case in found if isinstance(case, Case | SmallCase)), None)
+    return next((case for case in found if isinstance(case, Case)), None)
 
 
 def checks_of(config: pytest.Config) -> "OfflineChecks":
@@ -99,33 +97,33 @@ class OfflineChecks:
             raise KernelFault("\n".join(found))
 
     def interpret(self, case: SmallCase) -> None:
-        self._errors[case] = self._workers.interpret(case.kernel.name, case.target, case.request, case.shape)
+        self._errors[case] = self._workers.interpret(case)
 
-    def summary(self, timed: Sequence[tuple[str, str]]) -> list[str]:
-        """`timed` holds the target and kernel of each timed case."""
-        lines = []
+    def sheets(self, timed: Sequence[Record]) -> list[Sheet]:
+        sheets = []
         for target in dict.fromkeys([*self._compiled, *(case.target for case in self._errors)]):
             compiled = self._compiled.get(target, [])
-            errors = [(c.kernel.name, c.request, error) for c, error in self._errors.items() if c.target == target]
+            errors = [
+                (c.kernel.name, c.problem.request, error) for c, error in self._errors.items() if c.target == target
+            ]
             if compiled:
-                lines += ["", f"Compiled for {target} by Triton {triton_version()}", *compiler_table(compiled)]
-                lines += changes(compiled, self._stored[target], self._path(target).name)
+                notes = changes(compiled, self._stored[target], self._path(target).name)
+                sheets.append(compiler_sheet(f"Compiled for {target} by Triton {triton_version()}", compiled, notes))
             if errors:
-                lines += ["", f"Interpreted for {target}, on small and ragged shapes", *interpreter_table(errors)]
+                sheets.append(interpreter_sheet(f"Interpreted for {target}, on small and ragged shapes", errors))
             counts = (
                 len({each.kernel for each in compiled if each.passed}),
                 len({kernel for kernel, _, _ in errors}),
-                len({kernel for where, kernel in timed if where == target}),
+                len({record.result.kernel for record in timed if record.result.target == target}),
             )
-            lines += [
-                "",
-                f"{target}: {counted(counts[0], 'kernel')} compiled, {counts[1]} interpreted, {counts[2]} timed",
-            ]
-        return lines
+            sheets.append(
+                Sheet(f"{target}: {counted(counts[0], 'kernel')} compiled, {counts[1]} interpreted, {counts[2]} timed")
+            )
+        return sheets
 
-    def pytest_sessionfinish(self) -> None:
-        if "_workers" in vars(self):
-            self._workers.close()
+    def pytest_sessionfinish(self, exitstatus: int) -> None:
+        if exitstatus == pytest.ExitCode.INTERRUPTED:
+            return
         gate = gate_of(self._config)
         for target, compiled in self._compiled.items() if gate.is_accepting else ():
             try:
@@ -136,8 +134,10 @@ class OfflineChecks:
                 gate.complaints.append(str(error))
 
     @cached_property
-    def _workers(self) -> Offline:
-        return Offline(suite_of(self._config).kernel_files)
+    def _workers(self) -> OfflineWorkers:
+        workers = OfflineWorkers(suite_of(self._config).kernel_files, self._config.option.case_timeout)
+        self._config.add_cleanup(workers.close)
+        return workers
 
     def _path(self, target: str) -> Path:
         return figures_path(gate_of(self._config).storage, target, triton_version())

@@ -8,12 +8,13 @@ from tempfile import TemporaryDirectory
 import pytest
 
 from quantbench.errors import InputError
-from quantbench.gate.runs import Record
 from quantbench.models.onnx.results import Quantization, Variant
 from quantbench.models.onnx.settings import PRESETS
 from quantbench.plugin.opt_in import is_named
 from quantbench.plugin.options import as_usage_error
+from quantbench.plugin.sections import show
 from quantbench.plugin.suite import parameters_of, suite_of
+from quantbench.records.record import Record
 
 _EXAMPLE = "distilbert-sst2"
 _FLOAT = "float"
@@ -60,10 +61,9 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
     for result in config.stash[_RESULTS].values():
-        from quantbench.report.onnx_table import variant_table
+        from quantbench.report.onnx_table import variant_sheet
 
-        terminalreporter.section("ONNX")
-        terminalreporter.write_line("\n".join(variant_table(result)))
+        show(terminalreporter, "ONNX", [variant_sheet(result)])
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class OnnxModel:
     def failures(self) -> list[str]:
         mean = self.variant.accuracy.get("mean_error", 0)
         is_over = not self.result.limits and mean > _MAX_MEAN_ERROR
-        return self.variant.failures + [f"mean error {mean:.3g} is over {_MAX_MEAN_ERROR}"] * is_over
+        return self.variant.failures + ([f"mean error {mean:.3g} is over {_MAX_MEAN_ERROR}"] if is_over else [])
 
     def time(self) -> Record:
         from quantbench.models.onnx.checker.session import Session

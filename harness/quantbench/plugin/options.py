@@ -13,6 +13,7 @@ from quantbench.formats.splits import MAX_WORLD
 from quantbench.measure.devices import usable_cores
 from quantbench.measure.timers import Timing
 from quantbench.targets import TARGETS
+from quantbench.workers.process import CASE_TIMEOUT, require_timeout
 
 MAX_BATCH = 2048
 
@@ -29,11 +30,15 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     repeatable("--batch", "M,...", f"tokens per decode step, up to {MAX_BATCH} (default: 1,8,16,64)")
     repeatable("--format", "NAME,...", f"{', '.join(FORMATS)}, or a variant such as fp8:block or int4:g32:sym")
     repeatable("--shape", "CLASS,...", "shape classes, such as mlp_down or attn_qkv (default: all of the model's)")
+    repeatable("--op", "NAME,...", "operations (default: linear, and those of a --kernel-file)")
     repeatable("--kernel-file", "PATH", "a Python file with @quantbench.kernel functions; repeatable")
     group.addoption("--threads", default="1", metavar="N", help="CPU threads for kernels (default: 1)")
     group.addoption("--limits", type=Path, metavar="FILE", help="per-case limits (default: baselines/limits.toml)")
     group.addoption("--hot", action="store_true", help="leave the weights in cache between calls (default: cold)")
     group.addoption("--eager", action="store_true", help="on a GPU, launch from Python (default: replay a graph)")
+    hung = f"fail a case whose kernel takes longer over one step (default: {CASE_TIMEOUT:g})"
+    group.addoption("--case-timeout", type=float, default=CASE_TIMEOUT, metavar="SECONDS", help=hung)
+    group.addoption("--in-process", action="store_true", help="run kernels in pytest's process, as --pdb does")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -41,6 +46,7 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", f"{target}: kernel cases for {devices}")
     with as_usage_error():
         timing(config)
+        require_timeout("--case-timeout", config.option.case_timeout)
 
 
 @contextmanager
@@ -81,6 +87,10 @@ def formats(config: pytest.Config) -> list[str]:
     for request in requests:
         parse_request(request)
     return requests
+
+
+def is_in_process(config: pytest.Config) -> bool:
+    return any(config.getoption(name, False) for name in ("in_process", "usepdb", "trace"))
 
 
 def timing(config: pytest.Config) -> Timing:

@@ -1,6 +1,5 @@
 """Options and fixtures of the cases that run on real ranks."""
 
-import math
 import os
 from collections.abc import Callable, Iterator
 from functools import cache, partial
@@ -8,14 +7,17 @@ from functools import cache, partial
 import pytest
 import torch
 
-from quantbench.gate.runs import Record
 from quantbench.plugin.gating import gate_of
 from quantbench.plugin.opt_in import is_named
+from quantbench.plugin.options import as_usage_error
+from quantbench.plugin.sections import show
 from quantbench.plugin.suite import suite_of
 from quantbench.ranks.cases import MlpCase, list_mlp_cases
 from quantbench.ranks.group import Group, launched_as
-from quantbench.report.rank_table import rank_tables
+from quantbench.records.record import Record
+from quantbench.report.rank_table import rank_sheets
 from quantbench.targets import CPU
+from quantbench.workers.process import require_timeout
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -27,8 +29,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_cmdline_main(config: pytest.Config) -> None:
-    if not 0 < config.option.rank_timeout < math.inf:
-        raise pytest.UsageError(f"--rank-timeout cannot be {config.option.rank_timeout:g}: give seconds, above zero")
+    with as_usage_error():
+        require_timeout("--rank-timeout", config.option.rank_timeout)
     if is_named(config, "ranks") and (launched := launched_as()) and launched[0] > 0:
         option = config.option  # rank 0 compares, saves and reports for all
         option.benchmark_compare, option.verbose, option.xmlpath = [], -2, None
@@ -74,6 +76,5 @@ def on_ranks(rank_group: Group, gated: Callable[..., Record], benchmark: object)
 
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
-    if (lines := rank_tables(gate_of(config).records)) and not (launched_as() or [0])[0]:
-        terminalreporter.section("real ranks")
-        terminalreporter.write_line("\n".join(lines).strip("\n"))
+    if not (launched_as() or [0])[0]:
+        show(terminalreporter, "real ranks", rank_sheets(gate_of(config).records))

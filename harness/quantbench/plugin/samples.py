@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from quantbench.records.record import Record
+
 
 class _ReplayClock:
     """pytest-benchmark reads its timer before and after each round: this gives it 0, and then the sample."""
@@ -18,6 +20,11 @@ class _ReplayClock:
 
 
 CLOCK = _ReplayClock()
+
+
+def store_record(benchmark: Any, record: Record) -> None:
+    benchmark.extra_info.update(record.extra_info())
+    store_samples(benchmark, record.samples)
 
 
 def store_samples(benchmark: Any, samples: Sequence[float]) -> None:

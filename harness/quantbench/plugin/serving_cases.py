@@ -7,11 +7,12 @@ from typing import Any
 import pytest
 
 from quantbench.errors import InputError
-from quantbench.gate.runs import Record
 from quantbench.plugin.gating import gate_of
 from quantbench.plugin.opt_in import is_named
 from quantbench.plugin.options import as_usage_error
-from quantbench.report.latency_table import latency_tables
+from quantbench.plugin.sections import show
+from quantbench.records.record import Record
+from quantbench.report.latency_table import latency_sheets
 from quantbench.serving.workload import Workload, parse_concurrencies
 
 _NUMBERS = {
@@ -75,7 +76,7 @@ def measure_server(request: pytest.FixtureRequest) -> Callable[[], Record]:
             workload.timeout,
         )
         record = measure_latency(server, workload, request.param, option.serving_label)
-        info = record["extra_info"]
+        info = record.details
         if info["failed"] or info["short"] or info["cached"]:
             pytest.fail("\n".join(info["errors"] + info["warnings"]), pytrace=False)
         return record
@@ -84,6 +85,4 @@ def measure_server(request: pytest.FixtureRequest) -> Callable[[], Record]:
 
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
-    if lines := latency_tables(gate_of(config).records):
-        terminalreporter.section("serving")
-        terminalreporter.write_line("\n".join(lines))
+    show(terminalreporter, "serving", latency_sheets(gate_of(config).records))

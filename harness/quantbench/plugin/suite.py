@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -9,19 +10,24 @@ from pathlib import Path
 import pytest
 
 from quantbench.architectures.decoder import DEFAULT_MODEL
-from quantbench.cases.matrix import DEFAULT_BATCHES, Case, Selection, list_cases
-from quantbench.cases.model import Model, open_model
+from quantbench.cases.case import Case
+from quantbench.cases.matrix import DEFAULT_BATCHES, Selection, list_cases
+from quantbench.checkpoints.model import Model, open_model
 from quantbench.errors import InputError
-from quantbench.kernels.registry import Kernel, load_kernels
+from quantbench.kernels.registry import Declaration, load_kernels
 from quantbench.measure.devices import Machine, cpu_device, gpu_device
+from quantbench.operations import DEFAULT_OPERATION, operation_named
 from quantbench.plugin import options
 from quantbench.targets import CPU, TARGETS
+from quantbench.workers.client import KernelWorker
 
 _SUITE = pytest.StashKey["Suite"]()
 
 
 def suite_of(config: pytest.Config) -> "Suite":
-    return config.stash.setdefault(_SUITE, Suite(config))
+    if _SUITE not in config.stash:
+        config.stash[_SUITE] = Suite(config)
+    return config.stash[_SUITE]
 
 
 def parameters_of(item: pytest.Item) -> dict[str, object]:
@@ -41,6 +47,7 @@ class Suite:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self.timing = options.timing(config)
+        self.complaints: list[str] = []  # each makes the run fail
 
     @cached_property
     def machine(self) -> Machine:
@@ -48,11 +55,25 @@ class Suite:
 
     @cached_property
     def kernel_files(self) -> list[Path]:
-        return [Path(path).expanduser() for path in dict.fromkeys(self._config.getoption("--kernel-file"))]
+        return [Path(path).expanduser().absolute() for path in dict.fromkeys(self._config.getoption("--kernel-file"))]
 
     @cached_property
-    def kernels(self) -> list[Kernel]:
-        return load_kernels(self.kernel_files)
+    def worker(self) -> KernelWorker:
+        config = self._config
+        worker = KernelWorker(self.kernel_files, self.timing, config.option.case_timeout, options.is_in_process(config))
+        worker.complaints = self.complaints
+        config.add_cleanup(worker.close)
+        return worker
+
+    @cached_property
+    def kernels(self) -> Sequence[Declaration]:
+        return self.worker.declarations() if self.kernel_files else load_kernels()
+
+    @cached_property
+    def operations(self) -> list[str]:
+        of_files = [kernel.op for kernel in self.kernels if not kernel.is_built_in]  # a file may also define one
+        names = options.words(self._config, "--op") or dict.fromkeys([DEFAULT_OPERATION, *of_files])
+        return [operation_named(name).name for name in names]
 
     @cached_property
     def named_targets(self) -> list[str]:
@@ -88,6 +109,7 @@ class Suite:
             kernels=kernels,
             named_kernels=frozenset(k.name for k in kernels if _is_named(k.name, named)),
             models=self.models,
+            operations=self.operations,
         )
 
     @cached_property

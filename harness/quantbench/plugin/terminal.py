@@ -6,16 +6,18 @@ from contextlib import nullcontext
 
 import pytest
 
-from quantbench.cases.matrix import Case
+from quantbench.cases.matrix import able_kernels
+from quantbench.phrases import counted
 from quantbench.plugin.gating import Gate, gate_of
-from quantbench.plugin.offline import checks_of, offline_case_of
+from quantbench.plugin.offline import SmallCase, checks_of, offline_case_of
+from quantbench.plugin.sections import show
 from quantbench.plugin.suite import case_of, suite_of
-from quantbench.report.attribution_table import attribution_tables
-from quantbench.report.case_table import case_tables
-from quantbench.report.results import kernel_results
-from quantbench.report.step_table import step_tables
-from quantbench.report.text import counted, wrapped
-from quantbench.report.verdict_table import MOST_LISTED, listing, verdict_summary, verdict_table
+from quantbench.records.record import kernel_records
+from quantbench.report.attribution_table import attribution_sheets
+from quantbench.report.case_table import case_sheets
+from quantbench.report.sheet import MOST_LISTED, Sheet, listing
+from quantbench.report.step_table import step_sheets
+from quantbench.report.verdict_table import verdict_sheets
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -51,17 +53,12 @@ class Terminal:
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         gate = gate_of(self._config)
-        results = kernel_results(gate.records)
-        sections = {
-            "quantbench": case_tables(results) + step_tables(results) + attribution_tables(results),
-            "compiled and interpreted": checks_of(self._config).summary([(r["target"], r["kernel"]) for r in results]),
-            "skipped": self._skip_lines() + (self._left_out_lines() if results else []),
-            "baseline": self._gate_lines(gate) + gate.notes + [f"saved {path}" for path in gate.saved],
-        }
-        for title, lines in sections.items():
-            if lines:
-                terminalreporter.section(title)
-                terminalreporter.write_line("\n".join(lines).strip("\n"))
+        timed = kernel_records(gate.records)
+        show(terminalreporter, "quantbench", case_sheets(timed) + step_sheets(timed) + attribution_sheets(timed))
+        show(terminalreporter, "compiled and interpreted", checks_of(self._config).sheets(timed))
+        show(terminalreporter, "skipped", [Sheet(notes=self._skip_lines() + (self._left_out_lines() if timed else []))])
+        saved = [f"saved {path}" for path in gate.saved]
+        show(terminalreporter, "baseline", [*self._verdict_sheets(gate), Sheet(notes=gate.notes + saved)])
 
     @pytest.hookimpl(trylast=True)
     def pytest_unconfigure(self) -> None:
@@ -72,9 +69,8 @@ class Terminal:
 
     def _skip_lines(self) -> list[str]:
         return [
-            line
+            f"{counted(kernels.total(), 'case')} of {', '.join(kernels)}: {reason}"
             for reason, kernels in self._skipped.items()
-            for line in wrapped(f"{counted(kernels.total(), 'case')} of {', '.join(kernels)}: {reason}")
         ]
 
     def _left_out_lines(self) -> list[str]:
@@ -83,38 +79,35 @@ class Terminal:
         left_out = dict.fromkeys(
             kernel.name
             for target, problem in dict.fromkeys((case.target, case.problem) for case in suite.cases)
-            for kernel in suite.selection.kernels
-            if kernel.takes(target, problem.format) and (target, problem, kernel) not in listed
+            for kernel in able_kernels(target, problem, suite.kernels)
+            if (target, problem, kernel) not in listed
         )
         if not left_out or self._config.option.keyword:
             return []
-        return wrapped(f"slow, and left out on large layers unless -k names them: {', '.join(left_out)}")
+        return [f"slow, and left out on large layers unless -k names them: {', '.join(left_out)}"]
 
-    def _gate_lines(self, gate: Gate) -> list[str]:
+    def _verdict_sheets(self, gate: Gate) -> list[Sheet]:
         if not gate.verdicts:
             return []
         gone = listing("in the baseline, but their kernel is gone:", self._vanished(gate))
-        worst = verdict_table(gate.verdicts, MOST_LISTED)
-        return [*worst, "", *verdict_summary(gate.verdicts), *gone]
+        return verdict_sheets(gate.verdicts, MOST_LISTED) + gone
 
     def _vanished(self, gate: Gate) -> list[str]:
         """Stored cases of a selected layer whose kernel no longer takes it: a rename looks like this."""
-        if not kernel_results(gate.records):
+        if not kernel_records(gate.records):
             return []
         suite = suite_of(self._config)
         takers = {
-            case.id.rpartition("-")[0]: [
-                k.name for k in suite.selection.kernels if k.takes(case.target, case.problem.format)
-            ]
-            for case in suite.cases
+            case.stem: [k.name for k in able_kernels(case.target, case.problem, suite.kernels)] for case in suite.cases
         }
         stored = {name: name.partition("[")[2][:-1].rpartition("-") for name in gate.baseline.entries}
-        return [name for name, (layer, _, kernel) in stored.items() if layer in takers and kernel not in takers[layer]]
+        return [name for name, (stem, _, kernel) in stored.items() if stem in takers and kernel not in takers[stem]]
 
 
 def _heading(item: pytest.Item) -> str | None:
-    case = case_of(item) or offline_case_of(item)
-    if not isinstance(case, Case):
-        return f"{case.target} interpreting {case.kernel.name}" if case else None
+    if not (case := case_of(item) or offline_case_of(item)):
+        return None
+    if isinstance(case, SmallCase):
+        return f"{case.target} interpreting {case.kernel.name}"
     problem, verb = case.problem, "" if case_of(item) else " compiling"
     return f"{case.target}{verb} {problem.model.name} tp{problem.world} {problem.site.key}"

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from quantbench.cases.matrix import Case, Selection, list_cases
+from quantbench.cases.case import Case
+from quantbench.cases.matrix import Selection, list_cases
 from quantbench.errors import InputError
 
 _MLPS = ("mlp", "shared", "moe")  # a model's first is taken
@@ -36,7 +37,8 @@ def list_mlp_cases(selection: Selection, worlds: Sequence[int]) -> list[MlpCase]
         mlp = next((mlp for mlp in _MLPS if {f"{mlp}_gate_up", f"{mlp}_down"} <= names), None)
         if mlp is None:
             raise InputError(f"{model.name} has no MLP whose gate and up are in one format: choose another --model")
-        cases = list_cases(replace(selection, models=[model], worlds=worlds, shapes=[f"{mlp}_gate_up", f"{mlp}_down"]))
+        shapes = [f"{mlp}_gate_up", f"{mlp}_down"]
+        cases = list_cases(replace(selection, models=[model], worlds=worlds, shapes=shapes, operations=["linear"]))
         by_id = {case.id: case for case in cases}
         for case in (each for each in cases if each.problem.site.name.endswith("_gate_up")):
             if down := by_id.get(case.id.replace("_gate_up-M", "_down-M")):

@@ -10,13 +10,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from quantbench.errors import KernelFault
-from quantbench.gate.records import make_record
-from quantbench.gate.runs import Record
 from quantbench.measure.devices import usable_cores
 from quantbench.measure.timers import Timing
-from quantbench.processes import Child, Message, receive_all
 from quantbench.ranks.cases import MlpCase
+from quantbench.records.record import Record
 from quantbench.targets import CPU
+from quantbench.workers.library import library_settings
+from quantbench.workers.process import Child, Message, receive_all
 
 
 def launched_as() -> tuple[int, int] | None:
@@ -51,14 +51,14 @@ class Group:
             "model": problem.model.name,
             "tp": case.world,
             "format": problem.format,
-            "scheme": problem.site.scheme(problem.request).label,
+            "scheme": problem.operation.scheme(problem),
             "kernel": first.kernel.name,
             "M": first.batch,
             "compute_seconds": statistics.median(reply["computing"]),
             "all_reduce_seconds": statistics.median(reducing),
             "shares_cores": first.target == CPU and local_ranks * timing.threads > usable_cores(),
         }
-        return make_record(case.id, reply["samples"], info | reply["info"])
+        return Record.from_samples(case.id, reply["samples"], info | reply["info"])
 
     def close(self) -> None:
         while self._children:
@@ -67,17 +67,16 @@ class Group:
     def _run(self, case: MlpCase, timed: bool) -> Message:
         if case.world != self._world or not self._children:
             self._start(case.world)
-        first, model = case.gate_up, case.gate_up.problem.model
         self._attempts[case.id] += 1
-        request = {"target": first.target, "model": model.source, "request": first.problem.request}
-        request |= {"kernel": first.kernel.name, "key": f"{case.id}/{self._attempts[case.id]}"}
-        sites = [model.sites.index(each.problem.site) for each in (first, case.down)]
+        cases = [asdict(each.address) for each in (case.gate_up, case.down)]
+        key = f"{case.id}/{self._attempts[case.id]}"
         settings = {"timing": asdict(self._timing), "batches": list(self._batches), "timeout": self._timeout}
         try:
             with TemporaryDirectory(prefix="quantbench-") as folder:
                 store = None if launched_as() else f"{folder}/store"
                 for child in self._children:
-                    child.send(**request, **settings, sites=sites, batch=first.batch, timed=timed, store=store)
+                    child.forget_output()
+                    child.send(**settings, cases=cases, key=key, timed=timed, store=store)
                 replies = receive_all(self._children, self._timeout)
             if lost := next((reply["lost"] for reply in replies if "lost" in reply), None):
                 raise KernelFault(f"another rank failed or cannot be reached ({lost}): see that rank's output")
@@ -91,7 +90,8 @@ class Group:
         self._world, launched = world, launched_as()
         # Ranks of one machine talk over loopback, whatever its host name resolves to.
         variables = {"GLOO_SOCKET_IFNAME": "lo"} if not launched and sys.platform == "linux" else {}
+        settings = library_settings(self._files) | {"world": world}
         self._children = [
-            Child(f"rank {rank}", f"{__package__}.worker", [str(rank), str(world), *map(str, self._files)], variables)
+            Child(f"rank {rank}", f"{__package__}.worker", settings | {"rank": rank}, variables)
             for rank in ([launched[0]] if launched else range(world))
         ]

@@ -1,7 +1,6 @@
 """What one rank must compute at each stage, from the unsharded layers."""
 
 import math
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -10,10 +9,11 @@ from torch import Tensor
 
 from quantbench.errors import KernelFault
 from quantbench.formats.linear import Linear, Part
-from quantbench.measure.accuracy import Limits, Trial, limits_for, make_trials
-from quantbench.measure.inputs import draw_input, settle
-
-_OUTLIERS = (False, True)  # two inputs for each batch size
+from quantbench.operations.inputs import Draw
+from quantbench.operations.linear.operands import LinearOperands
+from quantbench.operations.linear.reference import limits_for, make_trials
+from quantbench.operations.linear.settling import settle
+from quantbench.operations.trial import Arithmetic, Trial
 
 
 @dataclass(frozen=True)
@@ -44,20 +44,16 @@ def activate(merged: Tensor, interleaved: bool) -> Tensor:
 def draw_mlp_trials(
     gate_up: Linear,
     down: Linear,
-    dtype: torch.dtype,
-    activations: str | None,
+    arithmetic: Arithmetic,
     rows_by_batch: Mapping[int, int],
     rank: int,
     world: int,
 ) -> dict[int, list[MlpTrial]]:
     """Seeded, so every rank draws the same."""
-    generator = torch.Generator().manual_seed(zlib.crc32(str(gate_up.in_features).encode()))
-    inputs = [
-        settle(draw_input(rows, gate_up.in_features, dtype, outliers, generator), gate_up, activations, generator)
-        for rows in rows_by_batch.values()
-        for outliers in _OUTLIERS
-    ]
-    columns, interleaved = make_trials(gate_up, inputs, activations), is_interleaved(gate_up)
+    dtype, activations, generator = arithmetic.dtype, arithmetic.activations, torch.Generator().manual_seed(0)
+    draws = [draw for rows in rows_by_batch.values() for draw in (Draw(rows, "plain"), Draw(rows, "outliers"))]
+    inputs = [LinearOperands(gate_up).draw(draw, arithmetic)[0] for draw in draws]
+    columns, interleaved = make_trials(gate_up, inputs, arithmetic), is_interleaved(gate_up)
     exact = [activate(trial.expected, interleaved) for trial in columns]
 
     # Each rank quantizes its own columns, so a scale that spans K differs from the unsharded one, and rightly.
@@ -70,20 +66,21 @@ def draw_mlp_trials(
             pieces.append(shard.parts[0].operand(slices[-1], activations))
     (part,) = down.parts
     whole = [part.operand(hidden, activations) for hidden in exact]
-    products = make_trials(Linear((Part(part.weight),)), [*(torch.cat(each, 1) for each in operands), *whole], None)
+    joined = [*(torch.cat(each, 1) for each in operands), *whole]
+    products = make_trials(Linear((Part(part.weight),)), joined, replace(arithmetic, activations=None))
 
-    limits = limits_for(dtype, down)
-    growth = math.sqrt(1 + (world - 1) / 4)  # the all-reduce rounds once more for each rank
+    limits = limits_for(down, arithmetic)
+    limits = replace(limits, rms=limits.rms * math.sqrt(1 + (world - 1) / 4))  # the all-reduce rounds for each rank
     trials = []
     for i, column in enumerate(columns):
-        row = replace(products[i], x=given[i][rank], limits=Limits(limits.rms * growth, limits.worst * growth))
+        row = replace(products[i], inputs=(given[i][rank],), limits=limits)
         # In between, x cannot be kept off rounding boundaries: two right runs can each be a quantization error away.
         rounded = float((whole[i] - part.rotate(exact[i])).norm() / whole[i].norm())
         limit = 2 * rounded + 2 * column.limits.rms + row.limits.rms
         own = [_own_columns(each, interleaved, rank, world) for each in (column.expected, column.magnitude)]
         mine = replace(column, expected=own[0], magnitude=own[1])
         trials.append(MlpTrial(mine, row, products[len(exact) + i].expected, limit))
-    return {batch: trials[i * len(_OUTLIERS) : (i + 1) * len(_OUTLIERS)] for i, batch in enumerate(rows_by_batch)}
+    return {batch: trials[2 * i : 2 * i + 2] for i, batch in enumerate(rows_by_batch)}
 
 
 def _own_columns(merged: Tensor, interleaved: bool, rank: int, world: int) -> Tensor:

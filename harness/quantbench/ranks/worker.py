@@ -1,32 +1,30 @@
 """The process of one rank: it checks its share of an MLP, times it in step with the others, and checks it again."""
 
 import os
-import sys
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from functools import cache
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from quantbench.cases.matrix import Case, Problem
-from quantbench.cases.model import open_model
+from quantbench.cases.case import Case, CaseAddress
 from quantbench.errors import InputError, KernelFault, Unsupported, first_line
 from quantbench.formats.linear import Linear
-from quantbench.kernels.registry import Kernel, load_kernels
+from quantbench.kernels.registry import Kernel
+from quantbench.measure.accuracy import check_output
 from quantbench.measure.devices import Device, cpu_device, gpu_device, kernel_threads
-from quantbench.measure.subject import as_given_to, prepare_copies
+from quantbench.measure.prepared import prepare_copies
 from quantbench.measure.timers import Copies, Timing, collect
 from quantbench.measure.workbench import Latest
-from quantbench.processes import Message, serve
+from quantbench.operations.linear.operands import LinearOperands
 from quantbench.ranks.reference import MlpTrial, activate, draw_mlp_trials, is_interleaved
 from quantbench.targets import CPU
+from quantbench.workers.library import KernelLibrary
+from quantbench.workers.process import Message, describe_error, serve
 
 
 class PeerLost(Exception):
@@ -45,10 +43,8 @@ class Share:
 
 
 class Rank:
-    def __init__(self, rank: int, world: int, kernel_files: list[Path]) -> None:
-        self._rank, self._world = rank, world
-        self._open_model = cache(open_model)
-        self._kernels = cache(lambda: {kernel.name: kernel for kernel in load_kernels(kernel_files)})
+    def __init__(self, rank: int, world: int, library: KernelLibrary) -> None:
+        self._rank, self._world, self._library = rank, world, library
         self._share: Latest[Share] = Latest()
         self._store: dist.Store | None = None
 
@@ -61,21 +57,24 @@ class Rank:
         except Unsupported:
             raise
         except Exception as error:
-            if isinstance(error, KernelFault | InputError):
-                raise KernelFault(f"on rank {self._rank}: {error}") from None
-            traceback.print_exception(error, limit=-2)
-            raise KernelFault(f"on rank {self._rank}: {type(error).__name__}: {first_line(error)}") from None
+            described = error if isinstance(error, KernelFault | InputError) else describe_error(error)
+            raise KernelFault(f"on rank {self._rank}: {described}") from None
 
     def _run(self, request: Message, timing: Timing) -> Message:
-        if request["target"] != CPU:
+        addresses = [CaseAddress(**each) for each in request["cases"]]
+        if addresses[0].target != CPU:
             torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", self._rank)))
-        device = cpu_device(timing.threads) if request["target"] == CPU else gpu_device()
+        device = cpu_device(timing.threads) if addresses[0].target == CPU else gpu_device()
         assert device
+        kernel = self._library.named(addresses[0].kernel)
+        first, second = (address.resolve(kernel) for address in addresses)
         torch.set_num_threads(timing.threads)
-        with self._group(request, device):
-            key = str([request[name] for name in ("target", "model", "sites", "request", "kernel")])
-            share = self._share.get(key, lambda: self._prepare(request, device, timing))
-            trials = share.trials[request["batch"]]
+        with self._group(request, device), self._library.running(kernel):
+            share = self._share.get(
+                (first.target, first.problem, kernel),
+                lambda: self._prepare(kernel, first, second, request["batches"], device, timing),
+            )
+            trials = share.trials[first.batch]
             with kernel_threads(timing.threads):
                 errors = [_check(share, trial, device, "before timing") for trial in trials]
                 times = _time(share, trials, device, timing) if request["timed"] else {}
@@ -83,19 +82,22 @@ class Rank:
             _together(dist.barrier)  # a case passes only once every rank has passed
         return times | {"info": share.info | {"rel_error": max(errors), "backend": _backend(device)}}
 
-    def _prepare(self, request: Message, device: Device, timing: Timing) -> Share:
-        model, kernel = self._open_model(request["model"]), self._kernels()[request["kernel"]]
-        sites, dtype = [model.sites[index] for index in request["sites"]], kernel.dtype_on(request["target"])
-        case = Case(request["target"], Problem(model, self._world, sites[0], request["request"]), kernel, 1)
-        rows = {batch: replace(case, batch=batch).rows for batch in request["batches"]}
-        gate_up, down = (as_given_to(model.load(site, request["request"], 0, 1)[0], dtype) for site in sites)
-        trials = draw_mlp_trials(gate_up, down, dtype, kernel.activations, rows, self._rank, self._world)
-        info = {"K": gate_up.in_features, "N": down.in_features // self._world}
-        copies = [self._copies(kernel, *each, device, timing) for each in ((gate_up, "column"), (down, "row"))]
-        return Share(copies[0], copies[1], is_interleaved(gate_up), trials, info)
+    def _prepare(
+        self, kernel: Kernel, first: Case, second: Case, batches: list[int], device: Device, timing: Timing
+    ) -> Share:
+        def whole(case: Case) -> Linear:
+            layer, _ = case.problem.model.load(case.problem.site, case.problem.request, 0, 1)
+            return LinearOperands(layer).cast(kernel.dtype_on(case.target)).layer
 
-    def _copies(self, kernel: Kernel, layer: Linear, axis: str, device: Device, timing: Timing) -> Copies:
-        return prepare_copies(kernel, layer.shard(axis, self._rank, self._world), device, timing.hot)
+        def copies(layer: Linear, axis: str) -> Copies:
+            shard = LinearOperands(layer.shard(axis, self._rank, self._world))
+            return prepare_copies(kernel.prepare, shard, device, timing.hot)
+
+        gate_up, down = whole(first), whole(second)
+        rows = {batch: replace(first, batch=batch).rows for batch in batches}
+        trials = draw_mlp_trials(gate_up, down, kernel.arithmetic_on(first.target), rows, self._rank, self._world)
+        info = {"K": gate_up.in_features, "N": down.in_features // self._world}
+        return Share(copies(gate_up, "column"), copies(down, "row"), is_interleaved(gate_up), trials, info)
 
     @contextmanager
     def _group(self, request: Message, device: Device) -> Iterator[None]:
@@ -130,12 +132,12 @@ def _together(collective: Callable[..., object], *tensors: object) -> None:
 
 def _check(share: Share, trial: MlpTrial, device: Device, when: str) -> float:
     """Each layer within a kernel's own limits, and then the whole."""
-    x, hidden = (each.x.to(device.torch_device, copy=True) for each in (trial.column, trial.row))
-    trial.column.check(share.gate_up.current(x), f"of gate and up {when}")
+    x, hidden = (each.inputs[0].to(device.torch_device, copy=True) for each in (trial.column, trial.row))
+    check_output(trial.column, share.gate_up.current(x), f"of gate and up {when}")
     partial = share.down.current(hidden)
     if isinstance(partial, Tensor) and partial.shape == trial.expected.shape:
         _together(dist.all_reduce, partial := partial.contiguous())
-    trial.row.check(partial, f"of down, summed over the ranks {when}")
+    check_output(trial.row, partial, f"of down, summed over the ranks {when}")
     return trial.check_whole(_forward(share, x, lambda: None), when)
 
 
@@ -147,7 +149,7 @@ def _forward(share: Share, x: Tensor, before_reducing: Callable[[], None]) -> Te
 
 
 def _time(share: Share, trials: list[MlpTrial], device: Device, timing: Timing) -> Message:
-    inputs = [trial.column.x.to(device.torch_device, copy=True) for trial in trials]
+    inputs = [trial.column.inputs[0].to(device.torch_device, copy=True) for trial in trials]
     computing: list[float] = []
     elapsed, start = [0.0], time.monotonic()
 
@@ -179,7 +181,7 @@ class _Laps:
     """Seconds from the first mark to each later one."""
 
     def __init__(self, device: Device) -> None:
-        self._events = [torch.cuda.Event(enable_timing=True) for _ in range(3 * device.is_gpu)]
+        self._events = [torch.cuda.Event(enable_timing=True) for _ in range(3 if device.is_gpu else 0)]
         self._readings: list[float] = []
 
     def mark(self) -> None:
@@ -195,4 +197,4 @@ class _Laps:
 
 
 if __name__ == "__main__":
-    serve(Rank(int(sys.argv[1]), int(sys.argv[2]), list(map(Path, sys.argv[3:]))).handle)
+    serve(lambda rank, world, **settings: Rank(rank, world, KernelLibrary(**settings)).handle)

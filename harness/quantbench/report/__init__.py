@@ -1,1 +1,1 @@
-"""Tables from saved records. Imports no torch."""
+"""Presenting results: each module makes sheets, and `rendering` writes them out. Imports no torch."""

@@ -1,76 +1,70 @@
 """Where ParoQuant's MXFP4 path gains on its int4 path: fusing the prologue, and then merging the products."""
 
-from collections.abc import Iterator
-from operator import itemgetter
+from collections.abc import Iterator, Sequence
 
-from quantbench.report.results import Result, grouped, missing_sites, step_seconds
-from quantbench.report.text import figure, table, wrapped
+from quantbench.phrases import figure
+from quantbench.records.record import Record, grouped
+from quantbench.records.steps import Step
+from quantbench.report.sheet import Sheet
 
-# A kernel's name after its back end's prefix -> its column
-_COLUMNS = {
-    "paro_int4": "paro_int4",
-    "paro_mxfp4_two_pass": "two-pass",
-    "paro_mxfp4_fused": "fused",
-    "paro_mxfp4_single": "single",
-}
-_HEADERS = [*_COLUMNS.values(), "single/paro_int4"]
+_ROLES = ("paro_int4", "two-pass", "fused", "single")
+_HEADERS = [*_ROLES, "single/paro_int4"]
 
 
-def attribution_tables(results: list[Result]) -> list[str]:
-    lines = []
-    relevant = [result for result in results if _role(result) in _COLUMNS]
-    for (target, world, back_end), group in grouped(relevant, lambda r: (r["target"], r["tp"], _back_end(r))).items():
+def attribution_sheets(records: Sequence[Record]) -> list[Sheet]:
+    sheets = []
+    relevant = (record for record in records if record.result.paro_role)
+    for (target, world, backend), group in grouped(
+        relevant, lambda r: (r.result.target, r.result.tp, r.result.backend)
+    ).items():
         for arms in _comparable(group):
-            models = " and ".join(grouped(arms, itemgetter("model")))
-            lines += ["", *wrapped(f"ParoQuant attribution: {models}, {back_end} kernels on {target}, TP={world}")]
-            lines += ["us per call", *_calls(arms), "ms per decode step", *_steps(arms)]
-    return lines
+            models = " and ".join(dict.fromkeys(record.result.model for record in arms))
+            title = f"ParoQuant attribution: {models}, {backend} kernels on {target}, TP={world}"
+            headers = ["<shape", *arms[0].conditions.dimensions, "M", *_HEADERS]
+            sheets.append(Sheet(title, headers, _calls(arms), lead=["us per call"]))
+            if arms[0].result.model_sites:
+                sheets.append(Sheet("ms per decode step", ["M", *_HEADERS, "<"], _steps(arms)))
+    return sheets
 
 
-def _back_end(result: Result) -> str:
-    return result["kernel"].partition("_")[0]
+def _size(record: Record) -> tuple[object, ...]:
+    return record.result.shape, *record.conditions.dimensions.values()
 
 
-def _role(result: Result) -> str:
-    return result["kernel"].partition("_")[2]
-
-
-def _comparable(group: list[Result]) -> Iterator[list[Result]]:
+def _comparable(group: list[Record]) -> Iterator[list[Record]]:
     """Each set of int4 results with each set of MXFP4 results: of the same model, or else of the same sizes."""
-    sets = grouped(group, itemgetter("format", "model", "variant"))
+    sets = grouped(group, lambda record: (record.result.format, record.result.model, record.result.variant))
     int4, mxfp4 = (
         {key[1:]: own for key, own in sets.items() if key[0] == name} for name in ("paro_int4", "paro_mxfp4")
     )
     for (model, _), left in int4.items():
         same_model = [right for (other, _), right in mxfp4.items() if other == model]
         for right in same_model or mxfp4.values():
-            sizes = grouped(left + right, itemgetter("shape", "K", "N"))
-            if len(sizes) == len({shape for shape, _, _ in sizes}):
+            sizes = grouped(left + right, _size)
+            if len(sizes) == len({shape for shape, *_ in sizes}):
                 yield left + right
 
 
-def _cells(values: dict[str, float], scale: float) -> list[str]:
-    ends = values.get("paro_mxfp4_single"), values.get("paro_int4")
-    ratio = f"{ends[0] / ends[1]:.2f}" if ends[0] and ends[1] else "-"
-    return [*(figure(values[role] * scale) if role in values else "-" for role in _COLUMNS), ratio]
+def _cells(seconds: dict[str | None, float], scale: float) -> list[str]:
+    ratio = f"{seconds['single'] / seconds['paro_int4']:.2f}" if {"single", "paro_int4"} <= seconds.keys() else "-"
+    return [*(figure(seconds[role] * scale) if role in seconds else "-" for role in _ROLES), ratio]
 
 
-def _calls(arms: list[Result]) -> list[str]:
-    rows = [
-        [*map(str, key), *_cells({_role(result): result["seconds"] for result in own}, 1e6)]
-        for key, own in grouped(arms, itemgetter("shape", "K", "N", "M")).items()
+def _calls(arms: list[Record]) -> list[list[object]]:
+    return [
+        [*key, *_cells({record.result.paro_role: record.seconds for record in own}, 1e6)]
+        for key, own in grouped(arms, lambda record: (*_size(record), record.result.M)).items()
     ]
-    return table(["<shape", "K", "N", "M", *_HEADERS], rows)
 
 
-def _steps(arms: list[Result]) -> list[str]:
-    rows = []
-    for batch, own in grouped(arms, itemgetter("M")).items():
-        by_role = grouped(own, _role)
+def _steps(arms: list[Record]) -> list[list[object]]:
+    rows: list[list[object]] = []
+    for batch, own in grouped(arms, lambda record: record.result.M).items():
+        by_role = grouped(own, lambda record: record.result.paro_role)
         # Sums over different layers have no ratio, so only the layers that every column has are counted.
-        shared = set.intersection(*({result["shape"] for result in each} for each in by_role.values()))
-        counted = {role: [r for r in each if r["shape"] in shared] for role, each in by_role.items() if shared}
-        is_whole = shared and not any(map(missing_sites, counted.values()))
-        steps = {role: step_seconds(each) for role, each in counted.items()}
-        rows.append([str(batch), *_cells(steps, 1e3), "" if is_whole else "incomplete"])
-    return table(["M", *_HEADERS, "<"], rows)
+        shared = set.intersection(*({record.result.shape for record in each} for each in by_role.values()))
+        steps = {role: Step([r for r in each if r.result.shape in shared]) for role, each in by_role.items() if shared}
+        is_whole = shared and not any(step.lacking for step in steps.values())
+        seconds = {role: step.seconds for role, step in steps.items()}
+        rows.append([batch, *_cells(seconds, 1e3), "" if is_whole else "incomplete"])
+    return rows

@@ -1,70 +1,92 @@
-"""One table per model, with a row for each timed case."""
+"""One table for each model and operation, with a row for each timed case."""
 
 from collections import Counter
-from operator import itemgetter
+from collections.abc import Sequence
 
-from quantbench.report.results import Result, grouped
-from quantbench.report.text import counted, duration, figure, table, wrapped
+from quantbench.phrases import counted, duration, figure
+from quantbench.records.record import Record, grouped
+from quantbench.report.sheet import Sheet
 
-_HEADERS = ["<shape", "K", "N", "M", "<format", "<kernel", "time", "GB/s", "of\nbw", "vs\ndense"]
-_HEADERS += ["kernel\nerror", "format\nerror"]
-_same_product = itemgetter("device", "K", "N", "rows")
+_FIGURES = ["time", "GB/s", "of\nbw", "vs\ndense", "kernel\nerror", "format\nerror"]
 
 
-def case_tables(results: list[Result]) -> list[str]:
+def by_table(records: Sequence[Record]) -> list[list[Record]]:
+    """Kernel records that can stand side by side."""
+    return list(
+        grouped(records, lambda r: (r.conditions.timing, r.conditions.op, r.result.model, r.result.tp)).values()
+    )
+
+
+def case_sheets(records: Sequence[Record]) -> list[Sheet]:
     # A dense kernel of any model in the run will do: a float checkpoint can stand beside a quantized one.
-    dense = grouped((result for result in results if result["format"] == "dense"), _same_product)
-    fastest_dense = {product: min(result["seconds"] for result in group) for product, group in dense.items()}
-    is_compared = any("verdict" in result for result in results)
-    lines = []
-    for group in grouped(results, itemgetter("target", "model", "tp")).values():
-        rows = []
-        for site in grouped(group, itemgetter("shape")).values():
-            previous = None
-            for result in sorted(site, key=itemgetter("M", "seconds")):
-                rows.append(_row(result, result["M"] != previous, fastest_dense.get(_same_product(result))))
-                if is_compared:
-                    ratio = result.get("verdict", {}).get("ratio")
-                    rows[-1].append("-" if ratio is None else f"{ratio:.2f}x")
-                previous = result["M"]
-        lines += ["", *_heading(group), *table(_HEADERS + ["time/\nbase"] * is_compared, rows)]
-        if any(result["routing_estimated"] for result in group):
-            lines += wrapped("M~R: one expert, timed on the R rows that it is estimated to see at batch size M.")
-    return lines
+    dense = grouped((record for record in records if record.result.format == "dense"), _work)
+    return [_sheet(group, dense) for group in by_table(records)]
 
 
-def _heading(group: list[Result]) -> list[str]:
-    first = group[0]
-    threads = f", threads {first['threads']}" if "threads" in first else ""
-    layers = ", ".join(f"{site} {count}" for site, count in first["model_sites"].items())
-    return [
-        *wrapped(f"{first['model']} ({first['weights']} weights), rank 0 of TP={first['tp']}, on {first['device']}"),
-        f"{first['timer']} timer, {first['cache']} cache{threads}, "
-        f"measured bandwidth {figure(first['ceiling_gbps'])} GB/s",
-        *wrapped(f"layers: {layers}"),
-        *_clocks([result for result in group if "sm_mhz" in result]),
-    ]
+def describe_setting(records: Sequence[Record]) -> tuple[str, str]:
+    """What a table is of, and how it was timed."""
+    result, conditions = records[0].result, records[0].conditions
+    threads = f", threads {conditions.threads}" if conditions.threads else ""
+    bandwidth = f"measured bandwidth {figure(result.ceiling_gbps)} GB/s"
+    return (
+        f"{result.model} {conditions.op} ({result.weights} weights), rank 0 of TP={result.tp}, on {conditions.device}",
+        f"{conditions.timer} timer, {conditions.cache} cache{threads}, {bandwidth}",
+    )
 
 
-def _clocks(results: list[Result]) -> list[str]:
-    if not results:
+def _work(record: Record) -> str:
+    conditions = record.conditions
+    return f"{conditions.timing} {conditions.op} {conditions.dimensions} {conditions.rows}"
+
+
+def _sheet(records: list[Record], dense: dict[str, list[Record]]) -> Sheet:
+    title, how = describe_setting(records)
+    headers = ["<shape", *records[0].conditions.dimensions, "M", "<format", "<kernel", *_FIGURES]
+    rows = []
+    for site in grouped(records, lambda record: record.result.shape).values():
+        for own in grouped(sorted(site, key=lambda r: (r.result.M, r.seconds)), lambda r: r.result.M).values():
+            for record in own:
+                place = _place(record) if record is own[0] else [""] * len(_place(record))
+                rows.append(place + _figures(record, dense.get(_work(record), [])))
+    if not any(record.verdict for record in records):
+        rows = [row[:-1] for row in rows]
+    else:
+        headers.append("time/\nbase")
+    sheet = Sheet(title, headers, rows, lead=[how, *_layers(records[0]), *_clocks(records)])
+    if any(record.result.routing_estimated for record in records):
+        sheet.notes.append("M~R: one expert, timed on the R rows that it is estimated to see at batch size M.")
+    return sheet
+
+
+def _layers(record: Record) -> list[str]:
+    layers = ", ".join(f"{site} {count}" for site, count in record.result.model_sites.items())
+    return [f"layers: {layers}"] if layers else []
+
+
+def _clocks(records: list[Record]) -> list[str]:
+    if not (speeds := [record.state.sm_mhz for record in records if record.state.sm_mhz]):
         return []
-    speeds = [result["sm_mhz"] for result in results]
-    throttled = Counter(reason for result in results for reason in result["throttled_by"])
+    throttled = Counter(reason for record in records for reason in record.state.throttled_by or ())
     reasons = ", ".join(f"{counted(count, 'case')} throttled by {reason}" for reason, count in throttled.items())
-    return wrapped(f"SM clock {min(speeds)} to {max(speeds)} MHz, {reasons or 'no throttling seen'}")
+    return [f"SM clock {min(speeds)} to {max(speeds)} MHz, {reasons or 'no throttling seen'}"]
 
 
-def _row(result: Result, starts_group: bool, dense_seconds: float | None) -> list[str]:
-    batch = f"{result['M']}~{result['rows']}" if result["routing_estimated"] else str(result["M"])
+def _place(record: Record) -> list[str]:
+    result, conditions = record.result, record.conditions
+    batch = f"{result.M}~{conditions.rows}" if result.routing_estimated else str(result.M)
+    return [result.shape, *map(str, conditions.dimensions.values()), batch]
+
+
+def _figures(record: Record, dense: list[Record]) -> list[str]:
+    result, ratio = record.result, record.verdict and record.verdict.ratio
     return [
-        *([result["shape"], str(result["K"]), str(result["N"]), batch] if starts_group else [""] * 4),
-        result["scheme"],
-        result["kernel"],
-        duration(result["seconds"]),
-        f"{result['gbps']:.{0 if result['gbps'] >= 100 else 1}f}",
-        f"{result['bandwidth_share']:.0%}",
-        "-" if dense_seconds is None else f"{dense_seconds / result['seconds']:.2f}x",
-        f"{result['rel_error']:.0e}",
-        "-" if result["format_error"] is None else f"{result['format_error']:.1%}",
+        str(record.conditions.scheme),
+        result.kernel,
+        duration(record.seconds),
+        f"{result.gbps:.{0 if result.gbps >= 100 else 1}f}",
+        f"{result.bandwidth_share:.0%}",
+        f"{min(each.seconds for each in dense) / record.seconds:.2f}x" if dense else "-",
+        f"{result.rel_error:.0e}",
+        "-" if result.format_error is None else f"{result.format_error:.1%}",
+        f"{ratio:.2f}x" if ratio else "-",
     ]

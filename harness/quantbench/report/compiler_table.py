@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from quantbench.offline.figures import Figures
-from quantbench.report.text import counted, table, wrapped
+from quantbench.phrases import counted
+from quantbench.report.sheet import Sheet
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class Compiled:
     passed: bool
 
 
-def compiler_table(compiled: Sequence[Compiled]) -> list[str]:
+def compiler_sheet(title: str, compiled: Sequence[Compiled], notes: list[str]) -> Sheet:
     """A row for each function of each kernel, with the range of its figures over all shapes and M."""
     by_function: dict[str, dict[str, list[Figures]]] = defaultdict(lambda: defaultdict(list))
     for each in compiled:
@@ -29,7 +30,7 @@ def compiler_table(compiled: Sequence[Compiled]) -> list[str]:
             usage = zip(*((each.registers, each.spill_bytes, each.shared_bytes) for each in launches), strict=True)
             instructions = dict.fromkeys(_short(name) for each in launches for name in each.mma.split())
             rows.append(["" if index else kernel, function, *map(_range, usage), " ".join(instructions) or "-"])
-    return table(["<kernel", "<launch", "registers", "spills", "shared bytes", "<MMA"], rows)
+    return Sheet(title, ["<kernel", "<launch", "registers", "spills", "shared bytes", "<MMA"], rows, notes)
 
 
 def _range(values: Sequence[int]) -> str:
@@ -55,14 +56,14 @@ def changes(compiled: Sequence[Compiled], stored: Mapping[str, list[Figures]], f
     lines = [f"Against {file_name}: {counts}{advice}"]
     for (kernel, old, new), cases in changed.items():
         batches = ", ".join(map(str, dict.fromkeys(each.rows for each in cases)))
-        lines += wrapped(f"{kernel}, {counted(len(cases), 'case')} at M={batches}: {old} became {new}")
+        lines.append(f"{kernel}, {counted(len(cases), 'case')} at M={batches}: {old} became {new}")
     return lines
 
 
-def interpreter_table(errors: Sequence[tuple[str, str, float]]) -> list[str]:
+def interpreter_sheet(title: str, errors: Sequence[tuple[str, str, float]]) -> Sheet:
     """From the kernel, format and relative error of each shape that passed."""
     by_kernel: dict[tuple[str, str], list[float]] = defaultdict(list)
     for kernel, request, error in errors:
         by_kernel[kernel, request].append(error)
-    rows = ([*names, str(len(own)), f"{max(own):.0e}"] for names, own in by_kernel.items())
-    return table(["<kernel", "<format", "shapes passed", "kernel error"], rows)
+    rows = [[*names, str(len(own)), f"{max(own):.0e}"] for names, own in by_kernel.items()]
+    return Sheet(title, ["<kernel", "<format", "shapes passed", "kernel error"], rows)

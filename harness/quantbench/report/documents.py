@@ -1,37 +1,40 @@
 """What `quantbench report` writes, from files of any mix of kinds."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
-from quantbench.errors import InputError, first_line
-from quantbench.report import arm_output
-from quantbench.report.arm_comparison import Comparison
-from quantbench.report.arm_sheets import Sheet, arm_sheets
-from quantbench.report.case_table import case_tables
-from quantbench.report.markup import csv_table, printable
-from quantbench.report.rank_table import rank_tables
-from quantbench.report.results import grouped, kernel_results, manner
-from quantbench.report.saved_runs import SavedRuns
-from quantbench.report.step_table import step_tables
-from quantbench.report.verdict_sheets import verdict_sheets
+from quantbench.arms.comparison import ArmComparison
+from quantbench.errors import InputError
+from quantbench.gate.timeline import Timeline
+from quantbench.records import version1
+from quantbench.records.files import VERSION_FIELD
+from quantbench.records.record import kernel_records
+from quantbench.report.arm_table import FILL_IN, arm_figures, arm_sheets
+from quantbench.report.case_table import case_sheets
+from quantbench.report.comment import comment_sheets
+from quantbench.report.rank_table import rank_sheets
+from quantbench.report.rendering import as_csv, as_markdown, as_text
+from quantbench.report.sheet import Sheet
+from quantbench.report.step_table import step_sheets
 
-_CASE_COLUMNS = ["device", "timer", "cache", "threads", "model", "tp", "shape", "K", "N", "M", "scheme", "kernel"]
-_CASE_COLUMNS += ["gbps", "rel_error", "format_error"]
+FORMAT_VERSION = 1
+
+_BEFORE_DIMENSIONS = ("device", "timer", "cache", "threads", "model", "tp", "shape")
+_AFTER_DIMENSIONS = ("M", "scheme", "kernel", "gbps", "rel_error", "format_error", "outcome", "ratio")
+_NEWER = ("op", "dtype", "activations", "accumulate")  # last, so that the released columns keep their places
 
 
 @dataclass(frozen=True)
 class Report:
-    saved: SavedRuns
-    arms: Comparison | None
+    timeline: Timeline
+    arms: ArmComparison | None
 
     def render(self, output_format: str) -> str:
-        with _blaming_the_files():
-            return getattr(self, f"_{output_format}")()
+        return getattr(self, f"_{output_format}")()
 
-    def csv_notes(self) -> list[str]:
-        return arm_output.notes_as_text(self._arm_sheets)
+    def csv_notes(self) -> str:
+        return as_text(sheet.spaced()[-1] for sheet in self._arm_sheets)
 
     @property
     def _arm_sheets(self) -> list[Sheet]:
@@ -39,56 +42,48 @@ class Report:
 
     @property
     def _sheets(self) -> list[Sheet]:
-        return (verdict_sheets(self.saved) if self.saved.runs else []) + self._arm_sheets
+        return (comment_sheets(self.timeline) if self.timeline.runs else []) + self._arm_sheets
 
     def _table(self) -> str:
-        groups = grouped(kernel_results(self.saved.newest), manner).values()
-        lines = [line for each in groups for line in case_tables(each) + step_tables(each)]
-        lines += rank_tables(self.saved.newest)
-        return "\n".join([*map(printable, lines), "", arm_output.as_text(self._sheets)]).lstrip("\n")
+        records = kernel_records(self.timeline.newest)
+        spaced = [part for sheet in self._sheets for part in sheet.spaced()]
+        return as_text(case_sheets(records) + step_sheets(records) + rank_sheets(self.timeline.newest) + spaced)
 
     def _markdown(self) -> str:
-        return arm_output.as_markdown(self._sheets)
+        return as_markdown(self._sheets)
 
     def _html(self) -> str:
         from quantbench.report.page import render_page
 
-        return render_page(self.saved, self.arms)
+        return render_page(self.timeline, self.arms)
 
     def _csv(self) -> str:
-        if self.arms and self.saved.runs:
+        if self.arms and self.timeline.runs:
             raise InputError(
                 "kernel cases and arms have other columns, and one CSV cannot hold both: report them apart"
             )
+        rows = self._cases()
         if self.arms:
-            return arm_output.as_csv(self.arms)
-        cases = self._cases()
-        return csv_table(list(cases[0]), (list(case.values()) for case in cases)).rstrip("\n")
+            rows = [row | {"accuracy": FILL_IN} if row["accuracy_command"] else row for row in arm_figures(self.arms)]
+        return as_csv(Sheet("", list(rows[0] if rows else ()), [list(row.values()) for row in rows]))
 
     def _json(self) -> str:
-        cases = {"cases": self._cases()} if self.saved.runs else {}
-        return json.dumps(arm_output.as_object(self.arms, self._arm_sheets) | cases, indent=2)
+        notes = [note for sheet in self._arm_sheets for note in sheet.notes]
+        arms = {"rows": arm_figures(self.arms) if self.arms else [], "notes": notes}
+        cases = {"cases": self._cases()} if self.timeline.runs else {}
+        return json.dumps({VERSION_FIELD: FORMAT_VERSION, "kind": "report", **arms, **cases}, indent=2)
 
-    def _cases(self) -> list[dict[str, object]]:
-        timed = [(record["name"], record["stats"]["median"], record["extra_info"]) for record in self.saved.newest]
-        failed = [(name, None, {"verdict": {"outcome": how}}) for name, how in self.saved.failures.items()]
-        return [
-            {"name": name, "seconds": seconds}
-            | {column: info.get(column) for column in _CASE_COLUMNS}
-            | {column: info.get("verdict", {}).get(column) for column in ("outcome", "ratio")}
-            for name, seconds, info in timed + failed
+    def _cases(self) -> list[dict[str, Any]]:
+        newest = self.timeline.newest
+        cases = [
+            record.extra_info()
+            | (record.verdict.as_stored() if record.verdict else {})
+            | {"name": record.name, "seconds": record.seconds}
+            for record in newest
         ]
-
-
-@contextmanager
-def _blaming_the_files() -> Iterator[None]:
-    """Reading a run checks what the gate needs. A report reads far more of each case."""
-    try:
-        yield
-    except InputError:
-        raise
-    except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
-        cause = f"{type(error).__name__}: {first_line(error)}"
-        raise InputError(
-            f"a saved case lacks a field or has a wrong one ({cause}): restore the files, or run again"
-        ) from None
+        cases += [{"name": name, "outcome": how} for name, how in self.timeline.failures.items()]
+        dimensions = dict.fromkeys(
+            [*version1.DIMENSIONS, *(name for each in newest for name in each.conditions.dimensions)]
+        )
+        columns = ["name", "seconds", *_BEFORE_DIMENSIONS, *dimensions, *_AFTER_DIMENSIONS, *_NEWER]
+        return [{column: case.get(column) for column in columns} for case in cases]

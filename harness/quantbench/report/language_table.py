@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from quantbench.gate.runs import Record
 from quantbench.models.language.result import Quantized
-from quantbench.report.text import counted, duration, figure, table, wrapped
+from quantbench.phrases import counted, duration, figure
+from quantbench.records.record import Record
+from quantbench.report.sheet import Sheet
 
 _WORST_SHOWN = 5
 
@@ -14,36 +15,31 @@ _WORST_SHOWN = 5
 def language_json(result: Quantized) -> dict[str, Any]:
     return {
         "within_budget": result.within_budget,
-        "variants": [record["extra_info"] | {"seconds": record["stats"]["median"]} for record in result.records],
+        "variants": [record.details | {"seconds": record.seconds} for record in result.measured],
         "layers": [asdict(layer) for layer in result.layers],
     }
 
 
-def language_table(result: Quantized) -> list[str]:
-    base, info = (record["extra_info"] for record in result.records)
+def language_sheets(result: Quantized) -> list[Sheet]:
+    base, info = (record.details for record in result.measured)
     place = "the CPU" if info["device"].startswith("cpu") else "the GPU"
-    rows = [_row(record, result.records[0]) for record in result.records]
+    rows = [_row(record, result.measured[0]) for record in result.measured]
     sentences = [
         _shares(result),
         f"A request is {info['workload']}.",
         *_what_was_measured(base, info),
         _verdict(result, info),
     ]
-    return [
-        *_worst_layers(result, info),
-        *wrapped(f"{info['model']} on {place} ({info['device']})"),
-        *table(list(rows[0]), [list(row.values()) for row in rows]),
-        "",
-        *(line for sentence in sentences for line in wrapped(sentence)),
-    ]
+    table = Sheet(f"{info['model']} on {place} ({info['device']})", list(rows[0]), [list(row.values()) for row in rows])
+    return [_worst_layers(result, info), table, Sheet(notes=sentences)]
 
 
 def _row(record: Record, base: Record) -> dict[str, str]:
-    info, seconds = record["extra_info"], record["stats"]["median"]
+    info, seconds = record.details, record.seconds
     row = {"<model": info["label"], "MB": figure(info["size_bytes"] / 1e6)}
     if "step_seconds" in info:
         row |= {"prefill": duration(info["prefill_seconds"]), "decode step": duration(info["step_seconds"])}
-    row |= {"request": duration(seconds), "speed": f"{base['stats']['median'] / seconds:.2f}x"}
+    row |= {"request": duration(seconds), "speed": f"{base.seconds / seconds:.2f}x"}
     accuracy = info["accuracy"]
     if "perplexity" not in accuracy:
         return row | {"relative error": f"{accuracy['relative_error']:.2%}"}
@@ -55,7 +51,7 @@ def _row(record: Record, base: Record) -> dict[str, str]:
     }
 
 
-def _worst_layers(result: Quantized, info: Mapping[str, Any]) -> list[str]:
+def _worst_layers(result: Quantized, info: Mapping[str, Any]) -> Sheet:
     ranked = [layer for layer in result.layers if layer.damage is not None]
     unit = "KL" if "perplexity" in info["accuracy"] else "squared error"
     headers = [
@@ -64,7 +60,7 @@ def _worst_layers(result: Quantized, info: Mapping[str, Any]) -> list[str]:
         "<saved as",
     ]
     rows = [[layer.name, f"{layer.damage:.5f}", layer.format] for layer in ranked[:_WORST_SHOWN]]
-    return [*table(headers, rows), ""] if rows else []
+    return Sheet("", headers, rows)
 
 
 def _shares(result: Quantized) -> str:

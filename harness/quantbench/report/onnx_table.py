@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 
 from quantbench.models.onnx.checker.check import CheckResult
 from quantbench.models.onnx.results import Quantization, Variant
-from quantbench.report.text import counted, duration, figure, table, wrapped
+from quantbench.phrases import counted, duration, figure
+from quantbench.report.sheet import Sheet
 
 _MOST_NAMED = 8
 _FIGURES: dict[str, tuple[str, str, Callable[[float], str]]] = {  # key -> heading, name in full, format
@@ -16,12 +17,12 @@ _FIGURES: dict[str, tuple[str, str, Callable[[float], str]]] = {  # key -> headi
 }
 
 
-def quantization_table(result: Quantization) -> list[str]:
+def quantization_sheets(result: Quantization) -> list[Sheet]:
     written = [f"wrote {variant.path} ({variant.setting})" for variant in result.variants[1:] if variant.path]
-    return [*variant_table(result), *written, *(line for sentence in _conclusion(result) for line in wrapped(sentence))]
+    return [variant_sheet(result), Sheet(notes=written + _conclusion(result))]
 
 
-def variant_table(result: Quantization) -> list[str]:
+def variant_sheet(result: Quantization) -> Sheet:
     original, *quantized = result.variants
     shown = [key for key in _FIGURES if key in original.accuracy]
     if original.accuracy.get("max_probability_error") is not None and all(
@@ -31,7 +32,7 @@ def variant_table(result: Quantization) -> list[str]:
     headers = ["<variant", "nodes", "size", "smaller", "latency", "faster", *(_FIGURES[key][0] for key in shown), "<"]
     rows = [
         [
-            variant.label + " *" * variant.pareto,
+            f"{variant.label} *" if variant.pareto else variant.label,
             f"{variant.quantized_nodes}/{result.weighted_nodes}",
             _size(variant.size_bytes),
             f"{original.size_bytes / variant.size_bytes:.2f}x",
@@ -49,7 +50,7 @@ def variant_table(result: Quantization) -> list[str]:
         *result.notes,
     ]
     title = f"{result.model} against its float model, on {counted(result.cases, 'case')} {inputs}"
-    return [*wrapped(title), *table(headers, rows), *(line for sentence in sentences for line in wrapped(sentence))]
+    return Sheet(title, headers, rows, sentences)
 
 
 def _verdict(result: Quantization, variant: Variant) -> str:
@@ -73,12 +74,12 @@ def _conclusion(result: Quantization) -> list[str]:
     ]
 
 
-def check_table(result: CheckResult) -> list[str]:
+def check_sheet(result: CheckResult) -> Sheet:
     comparison, accuracy = result.comparison, result.comparison.accuracy
     expected = f"what {result.reference} computes" if result.reference else "what they expect"
     rows = [
         ("file", result.model),
-        ("bytes", f"{result.size_bytes}{' (with external data)' * bool(result.data_sha256)}"),
+        ("bytes", f"{result.size_bytes}{' (with external data)' if result.data_sha256 else ''}"),
         ("sha256", result.sha256),
         *(("sha256 of data", f"{digest} {name}") for name, digest in result.data_sha256.items()),
         ("ONNX Runtime", result.onnxruntime),
@@ -98,7 +99,7 @@ def check_table(result: CheckResult) -> list[str]:
     budget = _budget({name: limit for name, limit in result.limits.items() if name in accuracy})
     verdict = f"PASSED: {budget}" if result.passed else f"FAILED: {'; '.join(result.failures)}"
     sentences = [*(f"WARNING: {warning}" for warning in result.warnings), verdict]
-    return [*table(["<", "<"], rows)[1:], *(line for sentence in sentences for line in wrapped(sentence))]
+    return Sheet("", ["<", "<"], rows, sentences)
 
 
 def _figure(accuracy: Mapping[str, float], key: str) -> str:

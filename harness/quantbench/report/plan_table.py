@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from quantbench.report.text import counted, figure, table, wrapped
+from quantbench.phrases import counted, figure
+from quantbench.report.sheet import Sheet
 from quantbench.serving.plan import GIB, Plan
 
 _HEADERS = ("<weights", "<KV", "weights GiB", "KV budget GiB", "KV bytes/token", "tokens", "vs bf16", "concurrency")
 
 
-def plan_table(plan: Plan) -> list[str]:
+def plan_sheets(plan: Plan) -> list[Sheet]:
     usable = plan["vram_gib"] * plan["util"] - plan["overhead_gib"]
     heading = [
         "Capacity by arithmetic, not measured. Every figure is for one card.",
@@ -20,23 +21,21 @@ def plan_table(plan: Plan) -> list[str]:
     logged = plan["engine_log"]
     # llama.cpp allocates the tokens that it is told to, not those that fit.
     logged_tokens = logged["tokens"] if logged and logged["engine"] != "llamacpp" else None
-    headers = [*_HEADERS, *["vs log"] * bool(logged_tokens), "<"]
+    headers = [*_HEADERS, *(["vs log"] if logged_tokens else []), "<"]
     notes = [*(_log_notes(logged, plan) if logged else []), *plan["notes"]]
-    return [
-        *(line for sentence in heading for line in wrapped(sentence)),
-        "",
-        *table(headers, (_cells(row, logged_tokens) for row in plan["rows"])),
-        "",
-        *(line for note in notes for line in wrapped(f"- {note}")),
-        *wrapped(f"- not modelled: {'; '.join(plan['not_modelled'])}"),
-    ]
+    notes.append(f"not modelled: {'; '.join(plan['not_modelled'])}")
+    rows = [_cells(row, logged_tokens) for row in plan["rows"]]
+    return Sheet("", headers, rows, notes, lead=heading).spaced()
 
 
 def _layout(kv: Mapping[str, Any]) -> str:
-    kinds = [f"{kv['full_layers']} full-attention layers"] * bool(kv["full_layers"])
-    kinds += [f"{kv['sliding_layers']} layers with a window of {kv['window']:,}"] * bool(kv["sliding_layers"])
-    state = f"; {kv['state_layers']} GDN layers with {_size(kv['state_bytes'])} of state a request"
-    return f"{' and '.join(kinds) or 'no attention layers'}, {kv['heads']}{state * bool(kv['state_layers'])}"
+    kinds = [f"{kv['full_layers']} full-attention layers"] if kv["full_layers"] else []
+    if kv["sliding_layers"]:
+        kinds.append(f"{kv['sliding_layers']} layers with a window of {kv['window']:,}")
+    layout = f"{' and '.join(kinds) or 'no attention layers'}, {kv['heads']}"
+    if kv["state_layers"]:
+        layout += f"; {kv['state_layers']} GDN layers with {_size(kv['state_bytes'])} of state a request"
+    return layout
 
 
 def _cells(row: Mapping[str, Any], logged_tokens: int | None) -> list[str]:

@@ -1,45 +1,31 @@
 """An MLP on real ranks: the slowest rank's time, with the all-reduce apart."""
 
+from collections import defaultdict
 from collections.abc import Iterable
-from operator import itemgetter
 
-from quantbench.gate.runs import Record
-from quantbench.report.results import Result, grouped, results_of_kind
-from quantbench.report.text import duration, table, wrapped
+from quantbench.phrases import duration
+from quantbench.records.record import RanksResult, Record
+from quantbench.report.sheet import Sheet
 
-HEADERS = [
-    "M",
-    "<format",
-    "<kernel",
-    "slowest\nrank",
-    "compute",
-    "all-\nreduce",
-    "its\nshare",
-    "error against\nunsharded",
-]
+_HEADERS = ["M", "<format", "<kernel", "slowest\nrank", "compute", "all-\nreduce", "its\nshare"]
+_HEADERS += ["error against\nunsharded"]
 
 
-def rank_tables(records: Iterable[Record]) -> list[str]:
-    lines = []
-    for heading, rows in rank_groups(records).items():
-        lines += ["", *wrapped(heading), *table(HEADERS, rows)]
-    return lines
+def rank_sheets(records: Iterable[Record]) -> list[Sheet]:
+    rows = defaultdict(list)
+    for record in sorted(records, key=lambda record: (record.ranks.M if record.ranks else 0, record.seconds)):
+        if ranks := record.ranks:
+            times = map(duration, (record.seconds, ranks.compute_seconds, ranks.all_reduce_seconds))
+            figures = *times, f"{ranks.all_reduce_seconds / record.seconds:.0%}", f"{ranks.rel_error:.0e}"
+            rows[_title(record, ranks)].append([ranks.M, record.conditions.scheme, ranks.kernel, *figures])
+    return [Sheet(title, _HEADERS, own) for title, own in rows.items()]
 
 
-def rank_groups(records: Iterable[Record]) -> dict[str, list[list[str]]]:
-    groups = grouped(results_of_kind(records, "ranks"), _heading)
-    return {heading: list(map(_row, sorted(each, key=itemgetter("M", "seconds")))) for heading, each in groups.items()}
-
-
-def _heading(result: Result) -> str:
-    crowded = ". There are more ranks' threads than cores, so these times say little" * result["shares_cores"]
+def _title(record: Record, ranks: RanksResult) -> str:
+    conditions = record.conditions
+    sizes = ", ".join(f"{name}={size}" for name, size in conditions.dimensions.items())
+    crowded = ". There are more ranks' threads than cores, so these times say little" if ranks.shares_cores else ""
     return (
-        f"{result['model']}: one MLP ({result['K']} -> {result['N']} a rank -> {result['K']}) on {result['tp']} "
-        f"{result['backend']} ranks, {result['cache']} cache, on {result['device']}{crowded}"
+        f"{ranks.model}: one MLP ({sizes} a rank) on {ranks.tp} {ranks.backend} ranks, "
+        f"{conditions.cache} cache, on {conditions.device}{crowded}"
     )
-
-
-def _row(result: Result) -> list[str]:
-    times = (duration(result[name]) for name in ("seconds", "compute_seconds", "all_reduce_seconds"))
-    share = result["all_reduce_seconds"] / result["seconds"]
-    return [str(result["M"]), result["scheme"], result["kernel"], *times, f"{share:.0%}", f"{result['rel_error']:.0e}"]

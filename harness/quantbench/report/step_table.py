@@ -1,54 +1,86 @@
-"""The linear layers' share of one decode step, for each kernel and M, with all models side by side."""
+"""One operation's share of a decode step: for each kernel and M, and as a change from a base."""
 
-from collections.abc import Iterator
-from operator import itemgetter
+from collections.abc import Iterator, Sequence
 
-from quantbench.report.results import Result, grouped, missing_sites, step_seconds
-from quantbench.report.text import figure, table, wrapped
+from quantbench.phrases import figure
+from quantbench.records.record import Record, grouped
+from quantbench.records.steps import Step, StepChange
+from quantbench.report.sheet import Footnotes, Sheet
 
 _BATCHES_PER_TABLE = 5
 
 
-def step_tables(results: list[Result]) -> list[str]:
-    lines = []
-    for (target, world), group in grouped(results, itemgetter("target", "tp")).items():
-        lines += ["", f"One decode step on {target}, TP={world}: ms in linear layers only (time x calls per step)"]
-        batches = sorted({result["M"] for result in group})
-        gaps: dict[str, int] = {}  # what a sum lacks -> its footnote
-        for start in range(0, len(batches), _BATCHES_PER_TABLE):
-            lines += _table(group, batches[start : start + _BATCHES_PER_TABLE], gaps)
-        for lacking, number in gaps.items():
-            lines += wrapped(f"*{number} incomplete: lacks {lacking}")
-        if any(result["routing_estimated"] for result in group):
-            lines += wrapped(
+def step_sheets(records: Sequence[Record]) -> list[Sheet]:
+    """With all models side by side."""
+    sheets = []
+    of_models = (record for record in records if record.result.model_sites)
+    for group in grouped(of_models, lambda r: (r.conditions.timing, r.conditions.op, r.result.tp)).values():
+        batches, footnotes, first = sorted({record.result.M for record in group}), Footnotes(), group[0]
+        starts = range(0, len(batches), _BATCHES_PER_TABLE)
+        own = [_sheet(group, batches[start : start + _BATCHES_PER_TABLE], footnotes) for start in starts]
+        own[0].title = (
+            f"One decode step on {first.result.target}, TP={first.result.tp}: "
+            f"ms in {first.conditions.op} layers only (time x calls per step)"
+        )
+        own[-1].notes = footnotes.notes
+        if any(record.result.routing_estimated for record in group):
+            own[-1].notes.append(
                 "MoE is an estimate: active experts and their rows follow from M and top-k, if routing is even."
             )
-    return lines
+        sheets += own
+    return sheets
 
 
-def _table(group: list[Result], batches: list[int], gaps: dict[str, int]) -> list[str]:
-    def cell(results: list[Result]) -> str:
-        if not results:
-            return "-"
-        lacking = ", ".join(missing_sites(results))
-        return figure(step_seconds(results) * 1e3) + (f" *{gaps.setdefault(lacking, len(gaps) + 1)}" if lacking else "")
+def _sheet(group: list[Record], batches: list[int], footnotes: Footnotes) -> Sheet:
+    def cell(records: list[Record], batch: int) -> str:
+        step = Step([record for record in records if batch == record.result.M])
+        return f"{figure(step.seconds * 1e3)} {footnotes.mark(step.lacking)}".strip() if step.records else "-"
 
-    models = grouped(group, itemgetter("model"))
+    models = grouped(group, lambda record: record.result.model)
+    headers = ["<model", "<format", "<kernel", "<x as", *(f"M={batch}" for batch in batches)]
     rows = [
-        [*[model] * (len(models) > 1), *labels, *(cell([r for r in results if r["M"] == batch]) for batch in batches)]
-        for model, model_results in models.items()
-        for labels, results in _sums(model_results)
+        [model, *labels, *(cell(records, batch) for batch in batches)]
+        for model, own in models.items()
+        for labels, records in _sums(own)
     ]
-    headers = ["<model"] * (len(models) > 1) + ["<format", "<kernel", "<x as", *(f"M={batch}" for batch in batches)]
-    return table(headers, rows)
+    first = 0 if len(models) > 1 else 1
+    return Sheet("", headers[first:], [row[first:] for row in rows])
 
 
-def _sums(results: list[Result]) -> Iterator[tuple[list[str], list[Result]]]:
-    by_kernel = grouped(results, itemgetter("variant", "kernel"))
-    for (variant, kernel), own in by_kernel.items():
-        yield [variant, kernel, own[0]["activations"] or own[0]["dtype"]], own
+def _sums(records: list[Record]) -> Iterator[tuple[list[str], list[Record]]]:
+    for (variant, kernel), own in grouped(records, lambda r: (r.result.variant, r.result.kernel)).items():
+        yield [variant, kernel, str(own[0].conditions.activations or own[0].conditions.dtype)], own
     # In a mixed-precision checkpoint no one kernel runs every layer.
-    variants_by_site = [{result["variant"] for result in own} for own in grouped(results, itemgetter("site")).values()]
-    if not set.intersection(*variants_by_site):
-        rivals = grouped(results, itemgetter("site", "M")).values()
-        yield ["mixed", "fastest for each layer", ""], [min(each, key=itemgetter("seconds")) for each in rivals]
+    by_site = grouped(records, lambda record: record.result.site).values()
+    if not set.intersection(*({record.result.variant for record in own} for own in by_site)):
+        yield ["mixed", "fastest for each layer", ""], fastest(records)
+
+
+def fastest(records: Sequence[Record]) -> list[Record]:
+    """Of each site and M."""
+    rivals = grouped(records, lambda record: (record.result.site, record.result.M)).values()
+    return [min(each, key=lambda record: record.seconds) for each in rivals]
+
+
+def change_sheets(changes: Sequence[StepChange], most: int | None = None) -> list[Sheet]:
+    """With `most`, the worst first."""
+    shown = sorted(changes, key=lambda step: -step.change)[:most] if most else changes
+    footnotes = Footnotes()
+    rows = [
+        [
+            *(f"{step.model} tp{step.tp}", step.format, step.kernel, step.M),
+            *(figure(step.base_seconds * 1e3), figure(step.head_seconds * 1e3), f"{step.change:+.1%}"),
+            f"{step.margin_seconds / step.base_seconds:.1%}" if step.margin_seconds else "-",
+            footnotes.mark(step.lacking),
+        ]
+        for step in shown
+    ]
+    notes = ["A change here is an estimate: the verdicts say which are real.", *footnotes.notes]
+    if len(shown) < len(changes):
+        notes.append(f"{len(changes) - len(shown)} more, none worse than these")
+    headers = ["<model", "<format", "<kernel", "M", "base", "head", "change", "+-", "<"]
+    return (
+        [Sheet("One decode step: ms in these layers only (time x calls per step)", headers, rows, notes)]
+        if rows
+        else []
+    )

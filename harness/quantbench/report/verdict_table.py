@@ -2,68 +2,61 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
-from quantbench.gate.comparison import Comparison
-from quantbench.gate.verdict import Verdict
-from quantbench.report.text import counted, table, wrapped
+from quantbench.gate.comparison import RunComparison
+from quantbench.phrases import counted
+from quantbench.records.record import short_name
+from quantbench.records.verdict import Verdict
+from quantbench.report.sheet import Sheet, listing
 
-MOST_LISTED = 24
-WORST_FIRST = ("wrong", "lost", "failed", "slower", "incomparable", "inconclusive", "faster", "same", "new")
 _ENOUGH_HISTORY = 4
 
 
-def short_name(name: str) -> str:
-    return name.removeprefix("test_linear[")[:-1] if name.startswith("test_linear[") else name
-
-
-def comparison_lines(comparison: Comparison) -> list[str]:
+def comparison_sheets(comparison: RunComparison) -> list[Sheet]:
     verdicts = comparison.verdicts
-    lines = [*verdict_table(verdicts), ""]
-    lines += listing("failed:", (f"{short_name(name)}: {v.complaint}" for name, v in verdicts.items() if v.complaint))
-    lines += listing("failed in that run, before they had a time:", comparison.failures)
-    lines += verdict_summary(verdicts) + listing("only in the baseline:", comparison.missing) + comparison.notes
-    if all(verdict.ratio is None for verdict in verdicts.values()):
-        lines.append("ERROR: nothing was compared: give two runs of the same cases, taken under the same conditions")
-    return lines
-
-
-def verdict_table(verdicts: Mapping[str, Verdict], most: int | None = None) -> list[str]:
-    """Worst first."""
-    ordered = sorted(verdicts.items(), key=lambda each: (WORST_FIRST.index(each[1].outcome), -(each[1].ratio or 0)))
-    rows = [
-        [short_name(name), *(f"{x:.2f}x" if x else "-" for x in (v.ratio, v.limit, v.machine)), v.outcome]
-        for name, v in ordered[:most]
+    return [
+        *verdict_sheets(verdicts),
+        *listing("failed:", (f"{short_name(name)}: {v.complaint}" for name, v in verdicts.items() if v.complaint)),
+        *listing("failed in that run, before they had a time:", comparison.failures),
+        *listing("only in the baseline:", comparison.missing),
+        Sheet(notes=comparison.notes + [f"ERROR: {complaint}" for complaint in comparison.complaints]),
     ]
-    rest = [f"and {len(ordered) - len(rows)} more"] * (len(rows) < len(ordered))
-    return table(["<case", "time/\nbase", "fails\npast", "machine\ntaken out", "<verdict"], rows) + rest
 
 
-def verdict_summary(verdicts: Mapping[str, Verdict]) -> list[str]:
-    outcomes = Counter(verdict.outcome for verdict in verdicts.values())
-    compared = [verdict for verdict in verdicts.values() if verdict.ratio is not None]
+def verdict_sheets(verdicts: Mapping[str, Verdict], most: int | None = None) -> list[Sheet]:
+    """Worst first."""
+    ordered = sorted(verdicts.items(), key=lambda each: each[1].rank)
+    rows = [
+        [short_name(name), *(times(x) for x in (v.ratio, v.limit, v.machine)), v.outcome] for name, v in ordered[:most]
+    ]
+    rest = [f"and {len(ordered) - len(rows)} more"] if len(rows) < len(ordered) else []
+    stale = (f"{name}: {times(verdict.ratio)}" for name, verdict in verdicts.items() if verdict.outcome == "faster")
+    return [
+        Sheet("", ["<case", "time/\nbase", "fails\npast", "machine\ntaken out", "<verdict"], rows, rest),
+        Sheet(notes=_summary(list(verdicts.values()))),
+        *listing(
+            "faster, so the baseline is stale and would hide a slowdown; accept a run with --benchmark-save:", stale
+        ),
+        *listing("new, and so not gated:", (name for name, each in verdicts.items() if each.outcome == "new"), None),
+    ]
+
+
+def times(ratio: float | None) -> str:
+    return f"{ratio:.2f}x" if ratio else "-"
+
+
+def _summary(verdicts: list[Verdict]) -> list[str]:
+    outcomes: Counter[str] = Counter(verdict.outcome for verdict in verdicts)
+    compared = [verdict for verdict in verdicts if verdict.ratio is not None]
     counts = [f"{outcomes[name]} {name}" for name in ("slower", "same", "inconclusive", "faster", "new")]
-    lines = [", ".join([f"{len(compared)} compared", *counts])]
+    lines = [", ".join([f"{len(compared)} compared", *counts])]  # scripts read this line
     if limits := sorted(verdict.limit - 1 for verdict in compared if verdict.limit):
-        history = statistics.median_low(verdict.history for verdict in compared)
+        history = statistics.median_low(verdict.history or 0 for verdict in compared)
         learned = f"learned from {counted(history, 'other run')}" if history else "guessed, with no other run"
-        advice = ": add to the history with --benchmark-autosave" * (history < _ENOUGH_HISTORY)
-        lines += wrapped(
+        advice = ": add to the history with --benchmark-autosave" if history < _ENOUGH_HISTORY else ""
+        lines.append(
             f"smallest slowdown that could be seen: {statistics.median(limits):.1%} for the middle case, "
             f"{limits[-1]:.1%} at worst. The noise is {learned}{advice}"
         )
-
-    def named(outcome: str) -> Iterable[tuple[str, Verdict]]:
-        return ((name, verdict) for name, verdict in verdicts.items() if verdict.outcome == outcome)
-
-    stale = (f"{name}: {verdict.ratio:.2f}x" for name, verdict in named("faster"))
-    lines += listing(
-        "faster, so the baseline is stale and would hide a slowdown; accept a run with --benchmark-save:", stale
-    )
-    return lines + listing("new, and so not gated:", (name for name, _ in named("new")), None)
-
-
-def listing(title: str, names: Iterable[str], most: int | None = MOST_LISTED) -> list[str]:
-    listed = [f"  {name}" for name in names]
-    rest = [f"  and {len(listed) - most} more"] if most and len(listed) > most else []
-    return [title, *listed[:most], *rest] if listed else []
+    return lines

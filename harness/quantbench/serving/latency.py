@@ -14,8 +14,7 @@ import httpx
 from tqdm import tqdm
 
 from quantbench.errors import InputError
-from quantbench.gate.records import make_record
-from quantbench.gate.runs import Record
+from quantbench.records.record import Record
 from quantbench.serving.discovery import Server
 from quantbench.serving.metrics import end_to_end, summarize
 from quantbench.serving.stream import Failure, Reply, complete
@@ -58,7 +57,7 @@ def measure_latency(server: Server, workload: Workload, concurrency: int, label:
         "client_cpu_share": busy,
     }
     info["warnings"] = server.warnings + _warnings(info, workload, len(cold_failures))
-    return make_record(f"serving[{label}-c{concurrency}]", [end_to_end(reply) for reply in replies], info)
+    return Record.from_samples(f"serving[{label}-c{concurrency}]", [end_to_end(reply) for reply in replies], info)
 
 
 def _send_all(

@@ -6,7 +6,7 @@ from typing import Any
 
 from quantbench.architectures.kv import KvLayout
 from quantbench.formats.splits import MAX_WORLD
-from quantbench.gate.runs import VERSION_FIELD
+from quantbench.records.files import VERSION_FIELD
 from quantbench.serving.engine_log import Allocation
 from quantbench.serving.footprint import KV_FORMATS, STORED, Footprint, kv_bits
 from quantbench.serving.limits import require_within
@@ -44,7 +44,7 @@ def make_plan(
     model: Footprint, deployment: Deployment, weights: Sequence[str], kv: Sequence[str], logged: Allocation | None
 ) -> Plan:
     """Every figure is for one card. With no `weights` and no `kv`, the usual pairs."""
-    usual = [STORED] * bool(model.stored_bytes) + list(_WEIGHTS)
+    usual = [STORED, *_WEIGHTS] if model.stored_bytes else list(_WEIGHTS)
     pairs = [(_SPELLINGS.get(w, w), _SPELLINGS.get(k, k)) for w in weights or usual for k in kv or _KV]
     if not weights and not kv:
         pairs.remove(("bf16", "fp8"))
@@ -52,7 +52,7 @@ def make_plan(
     base = _row(model, deployment, "bf16", "bf16")
     for row in rows:
         row["ratio_to_bf16"] = row["tokens"] / base["tokens"] if base["fits"] and row["fits"] else None
-    notes = model.notes + ["bf16/bf16 does not fit, so there is no ratio to it"] * (not base["fits"])
+    notes = model.notes + ([] if base["fits"] else ["bf16/bf16 does not fit, so there is no ratio to it"])
     return {
         VERSION_FIELD: FORMAT_VERSION,
         "kind": "plan",

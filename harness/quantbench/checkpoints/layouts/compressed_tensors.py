@@ -43,7 +43,9 @@ def describe(module: Module) -> Stored:
         return containers.nvfp4(module, ".weight_packed", *scales, to_multiplier=torch.reciprocal)
     symmetric, packed = settings.get("symmetric", True), module.has(".weight_packed")
     if kind not in ("float8", "int8") or strategy not in GRANULARITIES or packed or not symmetric:
-        raise module.unsupported(f"{'packed ' * packed}{'asymmetric ' * (not symmetric)}{kind} per {strategy}")
+        raise module.unsupported(
+            f"{'packed ' if packed else ''}{'' if symmetric else 'asymmetric '}{kind} per {strategy}"
+        )
     block = GRANULARITIES[strategy]
     if strategy == "block":
         block = containers.block_of(module, "block_structure", settings.get("block_structure"))

@@ -4,7 +4,7 @@ import torch
 
 from quantbench.formats.linear import Linear
 from quantbench.kernels.native.packed_layer import PackedLayer
-from quantbench.kernels.registry import Call, kernel
+from quantbench.kernels.registry import Call, kernel, paro_role
 from quantbench.targets import CPU
 
 
@@ -33,23 +33,27 @@ def native_nvfp4(layer: Linear) -> Call:
     return _encode_and_multiply(layer)
 
 
+@paro_role("paro_int4")
 @kernel(formats=["paro_int4"], targets=[CPU], dtype=torch.float32, activations="int8/group")
 def native_paro_int4(layer: Linear) -> Call:
     return _encode_and_multiply(layer)
 
 
+@paro_role("two-pass")
 @kernel(formats=["paro_mxfp4"], targets=[CPU], dtype=torch.float32, activations="int8/32")
 def native_paro_mxfp4_two_pass(layer: Linear) -> Call:
     packed = PackedLayer(layer)
     return lambda x: packed.multiply_part_by_part(packed.encode_rotated(packed.rotate(x)))
 
 
+@paro_role("fused")
 @kernel(formats=["paro_mxfp4"], targets=[CPU], dtype=torch.float32, activations="int8/32")
 def native_paro_mxfp4_fused(layer: Linear) -> Call:
     packed = PackedLayer(layer)
     return lambda x: packed.multiply_part_by_part(packed.encode(x))
 
 
+@paro_role("single")
 @kernel(formats=["paro_mxfp4"], targets=[CPU], dtype=torch.float32, activations="int8/32")
 def native_paro_mxfp4_single(layer: Linear) -> Call:
     return _encode_and_multiply(layer)

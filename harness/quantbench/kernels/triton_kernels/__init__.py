@@ -10,7 +10,7 @@ from torch import Tensor
 from quantbench.errors import Unsupported
 from quantbench.formats.linear import Linear
 from quantbench.kernels.merging import nvfp4_input_scales
-from quantbench.kernels.registry import Call, kernel
+from quantbench.kernels.registry import Call, kernel, paro_role
 from quantbench.targets import GPU_TARGETS
 
 if TYPE_CHECKING:
@@ -105,6 +105,7 @@ def triton_nvfp4_w4a4(layer: Linear, target: str) -> Call:
     return lambda x: tiled.multiply(steps.quantize_per_block(x, "nvfp4", input_scales(x)))
 
 
+@paro_role("paro_int4")
 @_on_every_gpu(formats=["paro_int4"])
 def triton_paro_int4(layer: Linear, target: str) -> Call:
     steps, tiled = _prepare(layer, target)
@@ -112,6 +113,7 @@ def triton_paro_int4(layer: Linear, target: str) -> Call:
     return lambda x: tiled.multiply(steps.Tokens(steps.rotate(x, rotations)))
 
 
+@paro_role("two-pass")
 @_paro_mxfp4
 def triton_paro_mxfp4_two_pass(layer: Linear, target: str) -> Call:
     steps, tiled = _prepare(layer, target)
@@ -124,6 +126,7 @@ def triton_paro_mxfp4_two_pass(layer: Linear, target: str) -> Call:
     return call
 
 
+@paro_role("fused")
 @_paro_mxfp4
 def triton_paro_mxfp4_fused(layer: Linear, target: str) -> Call:
     steps, tiled = _prepare(layer, target)
@@ -131,6 +134,7 @@ def triton_paro_mxfp4_fused(layer: Linear, target: str) -> Call:
     return lambda x: tiled.multiply_part_by_part(steps.rotate_and_quantize(x, rotations))
 
 
+@paro_role("single")
 @_paro_mxfp4
 def triton_paro_mxfp4_single(layer: Linear, target: str) -> Call:
     steps, tiled = _prepare(layer, target)

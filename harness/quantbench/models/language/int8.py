@@ -15,7 +15,7 @@ from quantbench.models.language.int8_files import save_int8, stored_tensors
 from quantbench.models.language.int8_layer import Int8Linear, measure_input_sizes, with_plain_linears
 from quantbench.models.language.layers import checked_patterns, linear_layers, matches, with_layers
 from quantbench.models.language.output import require_replaceable
-from quantbench.models.language.result import Quantized, Variant
+from quantbench.models.language.result import Quantized, TimedModel
 from quantbench.models.language.sensitivity import estimate_damage, layers_to_spare, worst_first
 from quantbench.models.language.study import Sizes, open_study
 
@@ -70,7 +70,7 @@ def quantize_torch(
 
     size = sum(tensor.nbytes for tensor in stored_tensors(quantized).values())
     formats = {name: "int8" for name in names if name not in spared}
-    variant = Variant("int8", size, quantized, {"backend": backend})
+    variant = TimedModel("int8", size, quantized, {"backend": backend})
     result = Quantized(study, "torch", quantized, variant, formats, damage, budget)
     if out is not None:
         save_int8(quantized, study.tokenizer, out)

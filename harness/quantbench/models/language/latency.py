@@ -20,7 +20,7 @@ _LEAST_SECONDS = 0.02  # a small module is called again and again, to fill one s
 
 
 @dataclass(frozen=True)
-class Timing:
+class RequestTimes:
     seconds: list[float]  # one request each
     prefill_seconds: list[float]  # these two are empty unless it generates
     step_seconds: list[float]
@@ -34,18 +34,18 @@ def describe_request(study: Study) -> str:
 
 
 @torch.no_grad()
-def time_in_turns(study: Study, models: Sequence[nn.Module]) -> list[Timing]:
-    timings = [Timing([], [], []) for _ in models]
+def time_in_turns(study: Study, models: Sequence[nn.Module]) -> list[RequestTimes]:
+    timings = [RequestTimes([], [], []) for _ in models]
     request = _call if study.tokenizer is None else _generate
     for model in models:
-        request(study, model, Timing([], [], []))
+        request(study, model, RequestTimes([], [], []))
     for _ in tracked(range(_ROUNDS), "timing"):
         for model, timing in zip(models, timings, strict=True):
             request(study, model, timing)
     return timings
 
 
-def _call(study: Study, model: nn.Module, timing: Timing) -> None:
+def _call(study: Study, model: nn.Module, timing: RequestTimes) -> None:
     call = call_on_copy(model, study.evaluation[0])
     result = float_leaves(call())[0]  # says which device to wait for
     _when_ready(result)
@@ -57,7 +57,7 @@ def _call(study: Study, model: nn.Module, timing: Timing) -> None:
     timing.seconds.append(elapsed / calls)
 
 
-def _generate(study: Study, model: Any, timing: Timing) -> None:
+def _generate(study: Study, model: Any, timing: RequestTimes) -> None:
     """Every model is fed the same tokens, whichever it would have chosen."""
     prompt, steps = _prompt(study), _steps(study)
     following = study.evaluation[0][:1, prompt.shape[1] :][:, :steps]

@@ -17,7 +17,7 @@ from quantbench.models.language.exported import ReferenceLinear, on_kernels, pre
 from quantbench.models.language.layers import Group, checked_patterns, linear_layers, matches, with_layers
 from quantbench.models.language.modelopt_calls import Calibrated, left_alone
 from quantbench.models.language.output import replacing, require_replaceable, write_manifest
-from quantbench.models.language.result import Quantized, Variant
+from quantbench.models.language.result import Quantized, TimedModel
 from quantbench.models.language.sensitivity import estimate_damage, layers_to_spare, worst_first
 from quantbench.models.language.study import Sizes, Study, open_study
 from quantbench.models.language.unloaded import with_unloaded
@@ -105,7 +105,7 @@ def quantize_nvfp4(
             "tensors_left_out": _count_left_out(study, folder),
         }
         size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
-        variant = Variant("nvfp4", size, with_layers(study.model, timed).eval(), notes)
+        variant = TimedModel("nvfp4", size, with_layers(study.model, timed).eval(), notes)
         result = Quantized(study, "nvfp4", reference, variant, formats, damage, budget)
         write_manifest(folder, "nvfp4", {"model": study.name, **_engine_probe(study, reference)})
     return result

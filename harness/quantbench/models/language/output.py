@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from quantbench.errors import InputError
-from quantbench.gate.runs import VERSION_FIELD, require_known_version
 from quantbench.jsonfile import read_object
+from quantbench.records.files import VERSION_FIELD, require_known_version
 from quantbench.saving import require_writable, staging_beside
 
 MANIFEST = "quantbench.json"

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from quantbench.gate.records import make_record
-from quantbench.gate.runs import Record
 from quantbench.measure.devices import cpu_device, gpu_device
-from quantbench.models.language.latency import Timing, describe_request, time_in_turns
+from quantbench.models.language.latency import RequestTimes, describe_request, time_in_turns
 from quantbench.models.language.study import Study
+from quantbench.phrases import counted
+from quantbench.records.record import Record
 
 FLOAT = "float"
 _DTYPE_LABELS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.float64: "fp64"}
@@ -29,7 +29,7 @@ class Layer:
 
 
 @dataclass(frozen=True, eq=False)
-class Variant:
+class TimedModel:
     label: str
     size_bytes: int
     timed: nn.Module
@@ -44,7 +44,7 @@ class Quantized:
         study: Study,
         method: str,
         model: nn.Module,
-        variant: Variant,
+        variant: TimedModel,
         formats: Mapping[str, str],
         damage: Mapping[str, float],
         budget: float,
@@ -55,7 +55,8 @@ class Quantized:
         self.layers = sorted(layers, key=lambda layer: -(layer.damage or 0))
         self._accuracy = study.accuracy(model)
         self._variants = [_float_variant(study), variant]
-        self.records = self._records(self._variants)
+        self.measured = self._records(self._variants)
+        self.records = [record.as_stored() for record in self.measured]
 
     @property
     def loss(self) -> float:
@@ -77,11 +78,11 @@ class Quantized:
     def measure_again(self, is_float: bool) -> Record:
         return self._records([self._variants[0 if is_float else 1]])[0]
 
-    def _records(self, variants: Sequence[Variant]) -> list[Record]:
+    def _records(self, variants: Sequence[TimedModel]) -> list[Record]:
         timings = time_in_turns(self._study, [variant.timed for variant in variants])
         return [self._record(variant, timing) for variant, timing in zip(variants, timings, strict=True)]
 
-    def _record(self, variant: Variant, timing: Timing) -> Record:
+    def _record(self, variant: TimedModel, timing: RequestTimes) -> Record:
         study, accuracy, is_float = self._study, self._accuracy, variant is self._variants[0]
         gpu = gpu_device() if next(study.model.parameters()).is_cuda else None
         threads = torch.get_num_threads()
@@ -92,7 +93,7 @@ class Quantized:
             "label": variant.label,
             "is_float": is_float,
             "size_bytes": variant.size_bytes,
-            "workload": describe_request(study) + ("" if gpu else f", {threads} thread{'s' * (threads > 1)}"),
+            "workload": describe_request(study) + ("" if gpu else f", {counted(threads, 'thread')}"),
             "device": (gpu or cpu_device()).key,
             "accuracy": accuracy.of_float if is_float else accuracy.of_quantized,
             "accuracy_samples": accuracy.samples,
@@ -109,13 +110,13 @@ class Quantized:
                 "within_budget": self.within_budget,
                 "shares": self.shares,
             }
-        return make_record(f"{self._method}[{study.name}-{variant.label}]", timing.seconds, info)
+        return Record.from_samples(f"{self._method}[{study.name}-{variant.label}]", timing.seconds, info)
 
 
-def _float_variant(study: Study) -> Variant:
+def _float_variant(study: Study) -> TimedModel:
     parameters = dict(study.model.named_parameters())
     dtype = next(p.dtype for p in parameters.values() if p.is_floating_point())
     tensors = {tensor.data_ptr(): tensor for tensor in study.model.state_dict().values() if torch.is_tensor(tensor)}
     size = sum(tensor.nbytes for tensor in tensors.values())
     narrowing = sum(p.nbytes - p.numel() * study.stored_dtypes[name].itemsize for name, p in parameters.items())
-    return Variant(_DTYPE_LABELS[dtype], size, study.model, {"source_bytes": size - narrowing})
+    return TimedModel(_DTYPE_LABELS[dtype], size, study.model, {"source_bytes": size - narrowing})

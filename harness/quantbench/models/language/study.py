@@ -17,7 +17,7 @@ from quantbench.models.language.layers import Group, converted_copy, groups_that
 from quantbench.models.language.loading import load_pretrained
 from quantbench.models.language.metrics import Accuracy, Batch, Metric, Perplexity, RelativeError
 from quantbench.models.language.settings import require_sizes
-from quantbench.models.language.texts import Tokens, read_texts
+from quantbench.models.language.texts import TokenizedText, read_texts
 from quantbench.progress import tracked
 
 WINDOW = 256
@@ -122,10 +122,10 @@ def open_study(
 
 
 def _windows(seen: str, unseen: str, tokenizer: Any, model: Any, sizes: Sizes) -> list[list[Batch]]:
-    fitting, judging = Tokens(seen, tokenizer, "calibration"), Tokens(unseen, tokenizer, "accuracy")
+    fitting, judging = TokenizedText(seen, tokenizer, "calibration"), TokenizedText(unseen, tokenizer, "accuracy")
     context = getattr(model.config, "max_position_embeddings", None) or max(WINDOW, sizes.sample_tokens)
 
-    def take(tokens: Tokens, wanted: int) -> Tensor:
+    def take(tokens: TokenizedText, wanted: int) -> Tensor:
         length = max(min(WINDOW, context, wanted), _LEAST_WINDOW)
         return tokens.take(max(wanted // length, 1), length)
 

@@ -76,7 +76,7 @@ def _document(line: str, where: str) -> str:
     return entry.strip().encode(errors="replace").decode()
 
 
-class Tokens:
+class TokenizedText:
     """A text's tokens, from which windows are taken without replacement."""
 
     def __init__(self, text: str, tokenizer: Any, purpose: str) -> None:

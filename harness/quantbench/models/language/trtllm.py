@@ -15,9 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from quantbench.errors import InputError, KernelFault, first_line
-from quantbench.gate.records import make_record
-from quantbench.gate.runs import Record
 from quantbench.models.language.output import read_manifest, replacing, require_replaceable, write_manifest
+from quantbench.records.record import Record
 
 PROMPT_TOKENS = 128
 NEW_TOKENS = 64
@@ -79,7 +78,7 @@ class Generator:
             "accuracy": {},  # none is measured against the float model here
             "accuracy_samples": 0,
         }
-        return make_record(f"trtllm[{info['model']}-nvfp4]", samples[1:], info)
+        return Record.from_samples(f"trtllm[{info['model']}-nvfp4]", samples[1:], info)
 
     def _generate(self, prompts: list[list[int]], count: int) -> list[list[int]]:
         greedy = _import("tensorrt_llm").SamplingParams(max_tokens=count, top_k=1, ignore_eos=True)

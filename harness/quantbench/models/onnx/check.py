@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from quantbench.errors import InputError
-from quantbench.gate.records import make_record
-from quantbench.gate.runs import Record
 from quantbench.models.onnx.checker.check import CheckResult, check
-from quantbench.models.onnx.checker.comparing import Comparison
+from quantbench.models.onnx.checker.comparing import OutputComparison
 from quantbench.models.onnx.checker.limits import DEFAULT_MAX_ERROR, DEFAULT_THRESHOLD
+from quantbench.records.record import Record
 
 Place = str | os.PathLike[str]
 SCRIPT = Path(__file__).with_name("checker")
@@ -82,7 +81,7 @@ def _check_elsewhere(python: Path, model: Path, options: dict[str, Any]) -> Chec
     for line in reversed(lines):
         if line.startswith('{"model"') and process.returncode in (0, 1):
             fields = json.loads(line)
-            return CheckResult(**fields | {"comparison": Comparison(**fields["comparison"])})
+            return CheckResult(**fields | {"comparison": OutputComparison(**fields["comparison"])})
         if line.startswith("ERROR: "):
             raise InputError(line.removeprefix("ERROR: "))
     last_words = lines[-1] if lines else f"exit code {process.returncode}"
@@ -105,4 +104,4 @@ def record_of(result: CheckResult) -> Record:
         "sha256": result.sha256,
         "onnxruntime": result.onnxruntime,
     }
-    return make_record(f"check[{result.model}]", result.seconds, info)
+    return Record.from_samples(f"check[{result.model}]", result.seconds, info)

@@ -13,7 +13,7 @@ from quantbench.models.onnx.checker.check import expecting, notes_on_kinds, run_
 from quantbench.models.onnx.checker.limits import DEFAULT_MAX_ERROR, checked_limits, require_positive
 from quantbench.models.onnx.checker.outline import Outline
 from quantbench.models.onnx.checker.session import Arrays, Session
-from quantbench.models.onnx.checker.vectors import Case, read_vectors
+from quantbench.models.onnx.checker.vectors import VectorCase, read_vectors
 from quantbench.models.onnx.quantizing import quantize, require_known_nodes
 from quantbench.models.onnx.results import Quantization, Variant, best_within_budget, mark_pareto_front
 from quantbench.models.onnx.settings import Setting, choose_settings
@@ -94,7 +94,7 @@ def _listed(value: Place | Sequence[Place]) -> list[str]:
 
 @dataclass(frozen=True)
 class _Inputs:
-    cases: list[Case]
+    cases: list[VectorCase]
     file: Path | None  # None: generated
     temperature: float | None
 
@@ -130,7 +130,7 @@ class _Job:
         sessions = [Session(source.path, self.threads)]
         cases = expecting(sessions[0], inputs.cases)
 
-        def compared(results: list[Arrays]) -> comparing.Comparison:
+        def compared(results: list[Arrays]) -> comparing.OutputComparison:
             return comparing.compare(cases, results, inputs.temperature, logits=self.logits)
 
         itself = compared([case.outputs for case in cases])  # refuses a float model that gives NaN
@@ -186,7 +186,7 @@ class _Job:
         return quantized, weighted
 
 
-def _figures(comparison: comparing.Comparison) -> dict[str, float]:
+def _figures(comparison: comparing.OutputComparison) -> dict[str, float]:
     """A threshold belongs to `check`."""
     return {name: value for name, value in comparison.accuracy.items() if name != "threshold_crossings"}
 

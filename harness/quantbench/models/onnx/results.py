@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from quantbench.gate.records import make_record
-from quantbench.gate.runs import Record
+from quantbench.records.record import Record
 
 
 @dataclass
@@ -62,7 +61,7 @@ class Quantization:
         info = {"kind": "model", "method": "onnx", "accuracy_samples": self.cases}
         info |= {name: getattr(self, name) for name in ("model", "workload", "threads", "inputs")}
         info |= {name: getattr(variant, name) for name in own}
-        return make_record(f"onnx[{self.model}-{variant.label}]", samples or variant.samples, info)
+        return Record.from_samples(f"onnx[{self.model}-{variant.label}]", samples or variant.samples, info)
 
     def as_json(self) -> dict[str, Any]:
         variants = [asdict(v) | {"path": v.path and str(v.path), "seconds": v.seconds} for v in self.variants]

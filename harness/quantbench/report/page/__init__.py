@@ -1,26 +1,29 @@
 """One self-contained HTML page: no script, and nothing fetched."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import jinja2
 
-from quantbench.report.arm_comparison import Comparison
-from quantbench.report.arm_sheets import Sheet, arm_sheets
+from quantbench.arms.comparison import ArmComparison
+from quantbench.gate.timeline import Timeline
+from quantbench.phrases import counted
+from quantbench.records.record import kernel_records, short_name
+from quantbench.records.verdict import FAILING
+from quantbench.report.arm_table import arm_sheets
+from quantbench.report.case_table import by_table, case_sheets, describe_setting
+from quantbench.report.comment import comment_sheets
 from quantbench.report.page import charts
 from quantbench.report.page.drawing import Chart
-from quantbench.report.rank_table import HEADERS as RANK_HEADERS
-from quantbench.report.rank_table import rank_groups
-from quantbench.report.results import Result, grouped, kernel_results, manner
-from quantbench.report.saved_runs import SavedRuns
-from quantbench.report.text import counted, duration
-from quantbench.report.verdict_sheets import verdict_sheets
-from quantbench.report.verdict_table import short_name
+from quantbench.report.rank_table import rank_sheets
+from quantbench.report.sheet import Sheet
+
+_MOST_REGRESSIONS = 500
 
 
 @dataclass
-class Section:
+class PageSection:
     title: str
     subtitle: str = ""
     sheets: Sequence[Sheet] = ()
@@ -28,57 +31,38 @@ class Section:
     folded: Sequence[Sheet] = ()
 
 
-def render_page(saved: SavedRuns, arms: Comparison | None) -> str:
-    sections = []
-    if saved.runs:
-        newest = f"The newest run is {saved.runs[-1].name}, of {saved.runs[-1].saved[:16].replace('T', ' ')} UTC"
-        sections.append(Section("Verdicts", newest, verdict_sheets(saved)))
-    for results in grouped(kernel_results(saved.newest), lambda r: (manner(r), r["model"], r["tp"])).values():
-        title = f"{results[0]['model']}, TP={results[0]['tp']}"
+def render_page(timeline: Timeline, arms: ArmComparison | None) -> str:
+    sections, runs, timed = [], timeline.runs, kernel_records(timeline.newest)
+    if runs:
+        newest = f"The newest run is {runs[-1].source}, of {runs[-1].datetime[:16].replace('T', ' ')} UTC"
+        sections.append(PageSection("Verdicts", newest, comment_sheets(timeline)))
+    for records, every_case in zip(by_table(timed), case_sheets(timed), strict=True):
+        title = f"{records[0].result.model} {records[0].conditions.op}, TP={records[0].result.tp}"
+        folded = [replace(every_case, title=f"All {counted(len(records), 'case')}")]
         sections.append(
-            Section(title, _describe(results), charts=charts.of_kernels(results), folded=[_every_case(results)])
+            PageSection(title, ": ".join(describe_setting(records)), (), charts.of_kernels(records), folded)
         )
-    if histories := saved.histories():
-        chart = charts.history(histories, [run.saved for run in saved.runs])
-        sections.append(Section("History", counted(len(saved.runs), "run"), charts=[chart], folded=_regressions(saved)))
-    if groups := rank_groups(saved.newest):
-        sections.append(
-            Section("Real ranks", sheets=[Sheet(title, RANK_HEADERS, rows, []) for title, rows in groups.items()])
-        )
+    if timeline.histories:
+        chart = charts.history(timeline.histories, [run.datetime for run in runs])
+        sections.append(PageSection("History", counted(len(runs), "run"), (), [chart], _regressions(timeline)))
+    if sheets := rank_sheets(timeline.newest):
+        sections.append(PageSection("Real ranks", sheets=sheets))
     if arms:
-        sections.append(Section("Models and serving", sheets=arm_sheets(arms), charts=charts.of_arms(arms)))
+        sections.append(PageSection("Models and serving", sheets=arm_sheets(arms), charts=charts.of_arms(arms)))
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     template = environment.from_string(Path(__file__).with_name("page.html.j2").read_text(encoding="utf-8"))
-    return template.render(sections=sections)
+    return template.render(sections=sections, failing=FAILING)
 
 
-def _describe(results: list[Result]) -> str:
-    first = results[0]
-    threads = f", {counted(first['threads'], 'thread')}" if "threads" in first else ""
-    how = f"{first['timer']} timer, {first['cache']} cache{threads}"
-    return f"{first['weights']} weights, rank 0, on {first['device']}: {how}"
-
-
-def _every_case(results: list[Result]) -> Sheet:
-    headers = ["<shape", "K", "N", "M", "<format", "<kernel", "time", "GB/s", "kernel error", "format error"]
+def _regressions(timeline: Timeline) -> list[Sheet]:
+    found = [(point, record) for record, points in timeline.histories for point in points if point.regression]
     rows = [
-        [
-            *(str(each[name]) for name in ("site", "K", "N", "M", "scheme", "kernel")),
-            duration(each["seconds"]),
-            f"{each['gbps']:.1f}",
-            f"{each['rel_error']:.0e}",
-            "-" if each["format_error"] is None else f"{each['format_error']:.1%}",
-        ]
-        for each in sorted(results, key=lambda each: (each["site"], each["M"], each["seconds"]))
+        [point.run + 1, timeline.runs[point.run].source, short_name(record.name), f"{point.regression:.2f}x"]
+        for point, record in sorted(found, key=lambda each: -each[0].run)[:_MOST_REGRESSIONS]
     ]
-    return Sheet(f"All {counted(len(rows), 'case')}", headers, rows, [])
-
-
-def _regressions(saved: SavedRuns) -> list[Sheet]:
-    rows = [
-        [str(place + 1), run.name, short_name(entry.record["name"]), f"{verdict['ratio']:.2f}x"]
-        for place, run in reversed(list(enumerate(saved.runs)))
-        for entry in run.entries
-        if (verdict := entry.record["extra_info"].get("verdict", {})).get("outcome") == "slower"
-    ]
-    return [Sheet(counted(len(rows), "regression"), ["run", "<file", "<case", "time / base"], rows, [])] if rows else []
+    notes = [f"the newest {len(rows)} are shown"] if len(rows) < len(found) else []
+    return (
+        [Sheet(counted(len(found), "regression"), ["run", "<file", "<case", "time / base"], rows, notes)]
+        if rows
+        else []
+    )

@@ -3,16 +3,18 @@
 import math
 from collections.abc import Sequence
 from itertools import cycle
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from quantbench.gate.runs import Record
-from quantbench.report.arm_comparison import Comparison
-from quantbench.report.markup import printable
+from quantbench.arms.comparison import ArmComparison
+from quantbench.gate.timeline import Point
+from quantbench.phrases import figure as three_digits
+from quantbench.phrases import printable
+from quantbench.records.record import Record, grouped
+from quantbench.records.steps import Step
 from quantbench.report.page.drawing import (
     ALARM,
     PALETTE,
@@ -24,30 +26,40 @@ from quantbench.report.page.drawing import (
     plain_log_ticks,
     strokes,
 )
-from quantbench.report.results import Result, grouped, missing_sites, step_seconds
-from quantbench.report.saved_runs import Point
-from quantbench.report.text import figure as three_digits
 
 Drawn = tuple[str, str, Figure]
 
 
-def of_kernels(results: list[Result]) -> list[Chart]:
-    return [draw(results) for draw in (_time_against_batch, _bandwidth_shares, _decode_step, _error_against_speed)]
+def of_kernels(records: list[Record]) -> list[Chart]:
+    of_steps = (_decode_step, _error_against_speed) if records[0].result.model_sites else ()
+    return [draw(records) for draw in (_time_against_batch, _bandwidth_shares, *of_steps)]
 
 
-def of_arms(comparison: Comparison) -> list[Chart]:
+def of_arms(comparison: ArmComparison) -> list[Chart]:
     return [_speed_ups(comparison)] if any(row.speedup for row in comparison.rows) else []
 
 
+def _site(record: Record) -> str:
+    return record.result.site
+
+
+def _batch(record: Record) -> int:
+    return record.result.M
+
+
+def _sizes(record: Record) -> str:
+    return " x ".join(map(str, record.conditions.dimensions.values()))
+
+
 @chart
-def _time_against_batch(results: list[Result]) -> Drawn:
-    sites, styles = grouped(results, itemgetter("site")), strokes(results)
+def _time_against_batch(records: list[Record]) -> Drawn:
+    sites, styles = grouped(records, _site), strokes(records)
     figure, axes = panels(len(sites), 4 if len(sites) in (4, 7, 8) else 3, 2.9, math.ceil(len(styles) / 3), sharey=True)
-    handles, batches = {}, sorted({each["M"] for each in results})
+    handles, batches = {}, sorted({each.result.M for each in records})
     for axis, (site, own) in zip(axes, sites.items(), strict=True):
-        for label, line in grouped(sorted(own, key=itemgetter("M")), label_of).items():
-            (handles[label],) = axis.plot([r["M"] for r in line], [r["seconds"] * 1e3 for r in line], **styles[label])
-        axis.set(xscale="log", yscale="log", xlabel="M", title=printable(f"{site}, {own[0]['K']} x {own[0]['N']}"))
+        for label, line in grouped(sorted(own, key=_batch), label_of).items():
+            (handles[label],) = axis.plot([r.result.M for r in line], [r.seconds * 1e3 for r in line], **styles[label])
+        axis.set(xscale="log", yscale="log", xlabel="M", title=printable(f"{site}, {_sizes(own[0])}"))
         axis.set_xticks(batches, list(map(str, batches)))
         axis.set_xticks([], minor=True)
         axis.grid()
@@ -55,20 +67,24 @@ def _time_against_batch(results: list[Result]) -> Drawn:
     legend_below(figure, handles, 3)
     return (
         "Time against M",
-        "The median time of one call, for each shape class and its K x N. Both axes are logarithmic.",
+        "The median time of one call, for each shape class and its sizes. Both axes are logarithmic.",
         figure,
     )
 
 
 @chart
-def _bandwidth_shares(results: list[Result]) -> Drawn:
-    labels, sites = list(strokes(results)), grouped(results, itemgetter("site"))
-    batches = sorted({each["M"] for each in results})
+def _bandwidth_shares(records: list[Record]) -> Drawn:
+    labels, sites = list(strokes(records)), grouped(records, _site)
+    batches = sorted({each.result.M for each in records})
     figure, axes = panels(len(sites), 6 if len(batches) <= 4 else 2, 0.25 * len(labels) + 0.8, sharey=True)
     for axis, (site, own) in zip(axes, sites.items(), strict=True):
         shares = np.full((len(labels), len(batches)), np.nan)
-        for result in own:
-            row, column, share = labels.index(label_of(result)), batches.index(result["M"]), result["bandwidth_share"]
+        for record in own:
+            row, column, share = (
+                labels.index(label_of(record)),
+                batches.index(record.result.M),
+                record.result.bandwidth_share,
+            )
             shares[row, column] = share
             axis.text(column, row, f"{share * 100:.0f}", ha="center", va="center", color="w" if share > 0.6 else "k")
         axis.pcolormesh(
@@ -78,7 +94,7 @@ def _bandwidth_shares(results: list[Result]) -> Drawn:
         axis.set_xticks(range(len(batches)), list(map(str, batches)))
         axis.set_yticks(range(len(labels)), labels)
         axis.tick_params(length=0)
-    ceilings = dict.fromkeys(map(three_digits, sorted(each["ceiling_gbps"] for each in results)))
+    ceilings = dict.fromkeys(map(three_digits, sorted(each.result.ceiling_gbps for each in records)))
     caption = (
         f"Percent of the measured {' or '.join(ceilings)} GB/s. A low share at large M means that compute is the limit."
     )
@@ -86,46 +102,50 @@ def _bandwidth_shares(results: list[Result]) -> Drawn:
 
 
 @chart
-def _decode_step(results: list[Result]) -> Drawn:
-    batches, labels = grouped(sorted(results, key=itemgetter("M")), itemgetter("M")), list(strokes(results))
-    colours = dict(zip(grouped(results, itemgetter("site")), cycle(PALETTE), strict=False))
+def _decode_step(records: list[Record]) -> Drawn:
+    batches, labels = grouped(sorted(records, key=_batch), _batch), list(strokes(records))
+    colours = dict(zip(grouped(records, _site), cycle(PALETTE), strict=False))
     figure, axes = panels(len(batches), 2, 0.21 * len(labels) + 0.8, 1, sharey=True)
     handles = {}
     for axis, (batch, own) in zip(axes, batches.items(), strict=True):
         for label, step in grouped(own, label_of).items():
             row, left = labels.index(label), 0.0
-            for result in step:
-                width = step_seconds([result]) * 1e3
-                handles[printable(result["site"])] = axis.barh(row, width, left=left, color=colours[result["site"]])
+            for record in step:
+                width = Step([record]).seconds * 1e3
+                handles[printable(record.result.site)] = axis.barh(
+                    row, width, left=left, color=colours[record.result.site]
+                )
                 left += width
             axis.text(
-                left, row, f"\N{NO-BREAK SPACE}{three_digits(left)}{' *' * bool(missing_sites(step))}", va="center"
+                left, row, f"\N{NO-BREAK SPACE}{three_digits(left)}{' *' if Step(step).lacking else ''}", va="center"
             )
         axis.set(title=f"M={batch}", xlabel="ms", ylim=(len(labels) - 0.5, -0.5), xlim=(0, axis.dataLim.x1 * 1.15))
         axis.set_yticks(range(len(labels)), labels)
     legend_below(figure, handles, 6)
-    caption = "Time x calls per step, in linear layers only. A star marks a sum that lacks a shape class."
+    caption = "Time x calls per step, in these layers only. A star marks a sum that lacks a shape class."
     return "One decode step, by shape class", caption, figure
 
 
 @chart
-def _error_against_speed(results: list[Result]) -> Drawn:
-    known = [each for each in results if each["format_error"] is not None]
+def _error_against_speed(records: list[Record]) -> Drawn:
+    known = [each for each in records if each.result.format_error is not None]
     measure, scale, name = (
         ("format_error", 100, "format error, %") if known else ("bits_per_weight", 1, "bits per weight")
     )
-    shown, styles, handles = known or results, strokes(results), {}
-    ends = dict.fromkeys(extreme(each["M"] for each in shown) for extreme in (min, max))
+    shown, styles, handles = known or records, strokes(records), {}
+    ends = dict.fromkeys(extreme(each.result.M for each in shown) for extreme in (min, max))
     figure, axes = panels(len(ends), 2, 3.0, math.ceil(len(styles) / 3), sharey=True)
     for axis, batch in zip(axes, ends, strict=True):
-        steps = grouped((each for each in shown if each["M"] == batch), label_of)
+        steps = grouped((each for each in shown if batch == each.result.M), label_of)
         most_sites = max(map(len, steps.values()))  # sums over different layers cannot share an axis
-        lacking = missing_sites(max(steps.values(), key=len))
+        lacking = Step(max(steps.values(), key=len)).lacking
         for label, step in (each for each in steps.items() if len(each[1]) == most_sites):
-            weights = [each["K"] * each["N"] * each["calls_per_step"] for each in step]
-            cost = np.average([each[measure] * scale for each in step], weights=weights)
+            weights = [each.result.tflops * each.seconds * each.result.calls_per_step for each in step]  # FLOP
+            cost = np.average(
+                [getattr(each.result, measure) * scale for each in step], weights=weights if any(weights) else None
+            )
             style: dict[str, Any] = styles[label] | {"linestyle": "", "markersize": 8, "alpha": 0.85, "clip_on": False}
-            (handles[label],) = axis.plot(step_seconds(step) * 1e3, cost, **style)
+            (handles[label],) = axis.plot(Step(step).seconds * 1e3, cost, **style)
         axis.set(title=f"M={batch}", xscale="log", ylabel=name)
         axis.set_xlabel(
             f"ms in {most_sites} of a step's {most_sites + len(lacking)} shape classes"
@@ -152,11 +172,11 @@ def _error_against_speed(results: list[Result]) -> Drawn:
 def history(histories: Sequence[tuple[Record, list[Point]]], dates: Sequence[str]) -> Drawn:
     kernels: dict[str, list[list[Point]]] = {}
     for record, points in histories:
-        kernels.setdefault(printable(str(record["extra_info"].get("kernel", "other cases"))), []).append(points)
+        kernels.setdefault(printable(record.kernel.kernel if record.kernel else "other cases"), []).append(points)
     figure, axes = panels(len(kernels), 3, 2.3, sharey=True)
     for axis, (kernel, cases) in zip(axes, kernels.items(), strict=True):
         for points in cases:
-            marked = [point for point in points if point.is_regression]
+            marked = [point for point in points if point.regression]
             colour, alpha = (ALARM, 0.8) if marked else (PALETTE[0], 0.3)
             axis.plot([p.run + 1 for p in points], [p.ratio for p in points], color=colour, alpha=alpha, linewidth=1)
             axis.plot([p.run + 1 for p in marked], [p.ratio for p in marked], "X", color=ALARM, markersize=8)
@@ -173,7 +193,7 @@ def history(histories: Sequence[tuple[Record, list[Point]]], dates: Sequence[str
 
 
 @chart
-def _speed_ups(comparison: Comparison) -> Drawn:
+def _speed_ups(comparison: ArmComparison) -> Drawn:
     rows = [row for row in comparison.rows if row.speedup]
     figure, (axis,) = panels(1, 1, 0.25 * len(rows) + 0.6)
     bars = axis.barh(range(len(rows)), [row.speedup or 0 for row in rows], color=PALETTE[5])

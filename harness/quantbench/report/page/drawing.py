@@ -2,7 +2,8 @@
 
 import io
 import math
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import wraps
 from itertools import cycle
@@ -15,8 +16,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from quantbench.formats.schemes import FORMATS
-from quantbench.report.markup import printable
-from quantbench.report.results import Result
+from quantbench.phrases import printable
+from quantbench.records.record import Record
 
 WIDTH = 11.0  # inches
 # Paul Tol's muted scheme, which colour-blind readers can tell apart.
@@ -82,16 +83,17 @@ def plain_log_ticks(axis: Axis, unit: str = "") -> None:
     axis.set_minor_formatter(NullFormatter())
 
 
-def label_of(result: Result) -> str:
-    return printable(f"{result['variant']}: {result['kernel']}")
+def label_of(record: Record) -> str:
+    return printable(f"{record.result.variant}: {record.result.kernel}")
 
 
-def strokes(results: Iterable[Result]) -> dict[str, dict[str, Any]]:
+def strokes(records: Iterable[Record]) -> dict[str, dict[str, Any]]:
     """A colour for each format, and a line for each of its kernels."""
-    turns = {name: cycle(_STROKES) for name in FORMATS}
+    turns: dict[str, Iterator[tuple[str, str]]] = defaultdict(lambda: cycle(_STROKES))
     found: dict[str, dict[str, Any]] = {}
-    for result in results:
-        if label_of(result) not in found:
-            marker, line = next(turns[result["format"]])
-            found[label_of(result)] = {"color": _FORMAT_COLOURS[result["format"]], "marker": marker, "linestyle": line}
+    for record in records:
+        if label_of(record) not in found:
+            marker, line = next(turns[record.result.format])
+            colour = _FORMAT_COLOURS.get(record.result.format, PALETTE[-2])
+            found[label_of(record)] = {"color": colour, "marker": marker, "linestyle": line}
     return found

@@ -10,10 +10,10 @@ from pathlib import Path
 import onnxruntime
 
 from . import InputError, generating
-from .comparing import Comparison, breaches, compare
+from .comparing import OutputComparison, breaches, compare
 from .limits import DEFAULT_MAX_ERROR, DEFAULT_THRESHOLD, checked_limits, require_positive
 from .session import Arrays, Session
-from .vectors import Case, read_vectors, write_vectors
+from .vectors import VectorCase, read_vectors, write_vectors
 
 _SECONDS_BETWEEN_REPORTS = 5
 
@@ -31,7 +31,7 @@ class CheckResult:
     temperature: float
     threshold: float
     limits: dict[str, float]
-    comparison: Comparison
+    comparison: OutputComparison
     size_bytes: int  # with external data
     sha256: str
     data_sha256: dict[str, str]  # of each external data file
@@ -95,7 +95,7 @@ def check(
 
 def _cases(
     session: Session, vectors: Path | None, reference: Path | None, dimensions: Mapping[str, int], keep: Path | None
-) -> tuple[list[Case], float | None]:
+) -> tuple[list[VectorCase], float | None]:
     if not (vectors or reference):
         raise InputError("there is nothing to compare with: pass --vectors FILE, or --reference FLOAT_MODEL")
     if keep and not (
@@ -112,13 +112,13 @@ def _cases(
     return cases, temperature
 
 
-def expecting(reference: Session, cases: list[Case]) -> list[Case]:
+def expecting(reference: Session, cases: list[VectorCase]) -> list[VectorCase]:
     """The same inputs, expecting what this model makes of them."""
     results, _ = run_cases(reference, cases)
-    return [Case(case.name, case.inputs, result) for case, result in zip(cases, results, strict=True)]
+    return [VectorCase(case.name, case.inputs, result) for case, result in zip(cases, results, strict=True)]
 
 
-def run_cases(session: Session, cases: list[Case]) -> tuple[list[Arrays], list[float]]:
+def run_cases(session: Session, cases: list[VectorCase]) -> tuple[list[Arrays], list[float]]:
     results, seconds, reported = [], [], time.perf_counter()
     for number, case in enumerate(cases, 1):
         started = time.perf_counter()
@@ -133,14 +133,14 @@ def run_cases(session: Session, cases: list[Case]) -> tuple[list[Arrays], list[f
     return results, seconds
 
 
-def notes_on_kinds(comparison: Comparison, result: Arrays) -> list[str]:
+def notes_on_kinds(comparison: OutputComparison, result: Arrays) -> list[str]:
     name, kind = next(iter(comparison.kinds.items()))
     if comparison.fewest_classes or kind != "values" or result[name].ndim != 2 or result[name].shape[1] < 2:
         return []
     return [f"The output {name} is judged by relative error. If it holds logits, pass --logits {name}."]
 
 
-def inputs_digest(cases: list[Case]) -> str:
+def inputs_digest(cases: list[VectorCase]) -> str:
     digest = hashlib.sha256()
     for case in cases:
         for name, array in sorted(case.inputs.items()):

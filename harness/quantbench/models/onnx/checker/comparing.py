@@ -9,13 +9,13 @@ import numpy as np
 from . import InputError
 from .limits import DEFAULT_THRESHOLD
 from .session import Arrays
-from .vectors import Case
+from .vectors import VectorCase
 
 _ROUNDING = 0.02  # of a sum of probabilities that were typed with two digits
 
 
 @dataclass
-class Comparison:
+class OutputComparison:
     """`accuracy` has the figures that apply. Its "error" is the worst case's: the probability error of an output of
     logits or probabilities, the share that changed of an output of integers, and the relative error of any other."""
 
@@ -28,7 +28,7 @@ class Comparison:
     broken: list[str] = field(default_factory=list)  # NaN, infinity or another shape
 
 
-def breaches(comparison: Comparison, limits: Mapping[str, float]) -> list[str]:
+def breaches(comparison: OutputComparison, limits: Mapping[str, float]) -> list[str]:
     if comparison.broken:
         return [f"NaN, infinity or another shape in {len(comparison.broken)} of the cases"]
     return [
@@ -39,16 +39,16 @@ def breaches(comparison: Comparison, limits: Mapping[str, float]) -> list[str]:
 
 
 def compare(
-    cases: list[Case],
+    cases: list[VectorCase],
     results: list[Arrays],
     temperature: float | None = None,
     threshold: float = DEFAULT_THRESHOLD,
     logits: str | None = None,
-) -> Comparison:
+) -> OutputComparison:
     main = _main_output(results[0], logits)
     logits = main if any(case.logits is not None for case in cases) else logits
     expectations = [_expectations(case, main) for case in cases]
-    comparison = Comparison()
+    comparison = OutputComparison()
     for name in dict.fromkeys(name for expected in expectations for name in expected):
         if name not in results[0]:
             raise InputError(f"the model has no output {name!r}: compare models that have the same outputs")
@@ -75,8 +75,10 @@ def compare(
             comparison.broken.append(case.name)
             continue
         scores.append(merged := _merged(own))
-        comparison.changed += [case.name] * bool(merged.get("argmax_changes"))
-        comparison.crossed += [case.name] * bool(merged.get("threshold_crossings"))
+        if merged.get("argmax_changes"):
+            comparison.changed.append(case.name)
+        if merged.get("threshold_crossings"):
+            comparison.crossed.append(case.name)
     if not comparison.broken:  # figures from the other cases would flatter
         total = comparison.accuracy = _merged(scores) | {"mean_error": float(np.mean([s["error"] for s in scores]))}
         comparison.predictions = int(total.pop("predictions", 0))
@@ -97,7 +99,7 @@ def _main_output(result: Arrays, named: str | None) -> str:
     )
 
 
-def _expectations(case: Case, main: str) -> dict[str, tuple[np.ndarray, bool]]:
+def _expectations(case: VectorCase, main: str) -> dict[str, tuple[np.ndarray, bool]]:
     """output -> (what is expected, whether that is final probabilities rather than the raw output)"""
     expected = {name: (array, False) for name, array in case.outputs.items()}
     if case.logits is not None:

@@ -9,7 +9,7 @@ import numpy as np
 from . import InputError
 from .outline import Outline
 from .session import CannotRun, Input, Session
-from .vectors import Case
+from .vectors import VectorCase
 
 CASES = 16
 MAX_ELEMENTS = 2**26  # of one case
@@ -19,7 +19,7 @@ _KEEP_VALUES = re.compile("Cast|Clip|Concat|Expand|Flatten|Identity|Reshape|Slic
 _TABLE_OF_IDS = {"Gather": {1: 0}, "GatherBlockQuantized": {1: 0}, "EmbedLayerNormalization": {0: 2, 1: 4}}
 
 
-def generate_cases(session: Session, dimensions: Mapping[str, int]) -> list[Case]:
+def generate_cases(session: Session, dimensions: Mapping[str, int]) -> list[VectorCase]:
     limits = {each.name: _table_rows(session.outline, each.name) for each in session.inputs}
     failures = []
     for length in _LENGTHS:
@@ -29,7 +29,7 @@ def generate_cases(session: Session, dimensions: Mapping[str, int]) -> list[Case
             continue
         random = np.random.default_rng(0)
         cases = [
-            Case(
+            VectorCase(
                 str(number),
                 {i.name: _values(i, shapes[i.name], limits[i.name], length, random) for i in session.inputs},
             )

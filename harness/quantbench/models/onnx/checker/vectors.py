@@ -27,7 +27,7 @@ _LOGITS = re.compile(r"(?i)((expected|reference|ref)[_ ]?)?logits")
 
 
 @dataclass
-class Case:
+class VectorCase:
     name: str
     inputs: Arrays
     outputs: Arrays = field(default_factory=dict)  # expected, as the model returns them, by the output's name
@@ -36,7 +36,7 @@ class Case:
     unnamed: np.ndarray | None = None  # expected of the main output: probabilities if they look it
 
 
-def read_vectors(path: Path, session: Session) -> tuple[list[Case], float | None]:
+def read_vectors(path: Path, session: Session) -> tuple[list[VectorCase], float | None]:
     """The cases, and the temperature if the file states one."""
     content = _parse(path)
     header = content if isinstance(content, dict) else {}
@@ -54,7 +54,7 @@ def read_vectors(path: Path, session: Session) -> tuple[list[Case], float | None
         raise InputError(f"{path}: {error}") from None
 
 
-def write_vectors(path: Path, cases: list[Case], temperature: float | None = None) -> None:
+def write_vectors(path: Path, cases: list[VectorCase], temperature: float | None = None) -> None:
     arrays: dict[str, Any] = {VERSION_FIELD: FORMAT_VERSION} | ({"temperature": temperature} if temperature else {})
     for number, case in enumerate(cases, 1):
         arrays[f"{number}/name"] = case.name
@@ -182,7 +182,7 @@ def _rank(value: Any) -> int:
     return 1 + (_rank(value[0]) if value else 0) if isinstance(value, list) else getattr(value, "ndim", 0)
 
 
-def _case(entry: dict[tuple[str, str], Any], number: int, session: Session) -> Case:
+def _case(entry: dict[tuple[str, str], Any], number: int, session: Session) -> VectorCase:
     try:
         inputs = {each.name: _as_input(entry["input", each.name], each) for each in session.inputs}
         expected = {
@@ -194,7 +194,9 @@ def _case(entry: dict[tuple[str, str], Any], number: int, session: Session) -> C
         raise InputError(f"in case {number}, {error}") from None
     outputs = {name: value for (role, name), value in expected.items() if role == "output"}
     name = str(entry.get(("name", ""), number))
-    return Case(name, inputs, outputs, *(expected.get((role, "")) for role in ("probabilities", "logits", "unnamed")))
+    return VectorCase(
+        name, inputs, outputs, *(expected.get((role, "")) for role in ("probabilities", "logits", "unnamed"))
+    )
 
 
 def _numbers(value: Any, name: str) -> np.ndarray:

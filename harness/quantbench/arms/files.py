@@ -1,0 +1,174 @@
+"""Reading the files of a report, whose kind is told by their content."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from quantbench.arms.arm import MODEL, SERVING, Arm, arm_of_record, arm_of_row, column_name
+from quantbench.arms.scores import is_evaluation
+from quantbench.errors import InputError, first_line
+from quantbench.jsonfile import MAX_BYTES, refuse_lfs_pointer
+from quantbench.records.files import COMPILER, VERSION_FIELD, require_known_version, run_in
+from quantbench.records.run import Run
+from quantbench.serving.plan import FORMAT_VERSION as PLAN_VERSION
+from quantbench.serving.plan import Plan
+
+MAX_ROWS = 2000
+MOST_FILES = 400
+
+_KINDS = "a saved run, a plan's JSON, lm-eval's results, or rows with a label in JSON, JSON Lines or CSV"
+_PLAN_FIELDS = {"model": str, "vram_gib": int | float, "tp": int, "context_len": int, "rows": list}
+_PLAN_ROW_FIELDS = {"weights": str, "kv": str, "tokens": int, "concurrency": int | float, "fits": bool}
+
+
+@dataclass
+class ReportFiles:
+    arms: list[Arm] = field(default_factory=list)
+    plan: Plan | None = None
+    evaluations: dict[Path, dict[str, Any]] = field(default_factory=dict)
+    kernel_runs: list[Run] = field(default_factory=list)  # the saved runs that hold more than arms
+
+
+def expand_folders(paths: Sequence[Path]) -> list[Path]:
+    """A folder stands for the runs below it."""
+    files = []
+    for path in paths:
+        found = sorted(path.rglob("*.json")) if path.is_dir() else [path]
+        if path.is_dir():
+            found = [each for each in found if each.parent.name != COMPILER and not each.name.startswith(".")]
+        if not found:
+            raise InputError(f"there is no saved run under {path}: save one with --benchmark-save=NAME")
+        files += found
+    if len(files) > MOST_FILES:
+        raise InputError(f"{len(files)} files are over the limit of {MOST_FILES}: name the recent ones")
+    return files
+
+
+def read_inputs(paths: Sequence[Path]) -> ReportFiles:
+    inputs = ReportFiles()
+    for path in dict.fromkeys(paths):
+        text = _read_text(path)
+        content = _parse_json(path, text) if text.lstrip()[:1] in ("{", "[") else None
+        fields = content if isinstance(content, dict) else {}
+        if "benchmarks" in fields:
+            _add_run(inputs, run_in(path, fields))
+        elif fields.get("kind") == "plan":
+            if inputs.plan:
+                raise InputError(f"{path} is a second plan: give one, with a row for every format")
+            inputs.plan = _checked_plan(path, fields)
+        elif is_evaluation(fields):
+            inputs.evaluations[path] = fields
+        else:
+            inputs.arms += _plain_arms(path, _csv_rows(path, text) if content is None else _json_rows(path, content))
+    return inputs
+
+
+def _read_text(path: Path) -> str:
+    try:
+        if path.is_file():  # a pipe can be read only once
+            refuse_lfs_pointer(path)
+        with path.open("rb") as file:
+            content = b"" if path.stat().st_size > MAX_BYTES else file.read(MAX_BYTES + 1)
+        if max(len(content), path.stat().st_size) > MAX_BYTES:
+            raise InputError(f"{path} is over the {MAX_BYTES >> 20} MiB limit: check the path")
+        return content.decode("utf-8-sig")
+    except OSError as error:
+        raise InputError(f"cannot read {path} ({error.strerror}): check the path and its permissions") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+
+
+def _parse_json(path: Path, text: str) -> Any:
+    """One value, or a list of the values that follow each other, as in JSON Lines."""
+    values: list[Any] = []
+    decoder, position = json.JSONDecoder(), 0
+    try:
+        while (position := _skip_space(text, position)) < len(text) and len(values) <= MAX_ROWS:
+            value, position = decoder.raw_decode(text, position)
+            values.append(value)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON ({first_line(error)}): repair or restore it") from None
+    if len(values) == 1:
+        return values[0]
+    return [row for value in values for row in (value if isinstance(value, list) else [value])]
+
+
+def _skip_space(text: str, position: int) -> int:
+    return next((i for i in range(position, len(text)) if not text[i].isspace()), len(text))
+
+
+def _add_run(inputs: ReportFiles, run: Run) -> None:
+    arms = [arm_of_record(record, run.source) for record in run.records if record.kind in (SERVING, MODEL)]
+    inputs.arms += arms
+    if len(arms) < len(run.records) or run.failures or any(record.verdict for record in run.records):
+        inputs.kernel_runs.append(run)
+
+
+def _checked_plan(path: Path, plan: Plan) -> Plan:
+    def has(fields: dict[str, Any], content: Any) -> bool:
+        return isinstance(content, dict) and all(isinstance(content.get(name), kind) for name, kind in fields.items())
+
+    if VERSION_FIELD in plan:
+        require_known_version(path, plan, PLAN_VERSION)
+    if not (has(_PLAN_FIELDS, plan) and all(has(_PLAN_ROW_FIELDS, row) for row in plan["rows"])):
+        raise InputError(f"{path} is a damaged plan: make it again with `quantbench plan --save`")
+    return plan
+
+
+def _plain_arms(path: Path, rows: Iterator[tuple[str, dict[str, Any]]]) -> list[Arm]:
+    arms = [arm_of_row(row, path.name, f"{path}, {place}") for place, row in islice(rows, MAX_ROWS + 1)]
+    if len(arms) > MAX_ROWS:
+        raise InputError(f"{path} has over {MAX_ROWS} rows, which is the limit: give one row for each arm")
+    if not arms:
+        raise InputError(f"{path} has no rows: give {_KINDS}")
+    return arms
+
+
+def _json_rows(path: Path, content: Any) -> Iterator[tuple[str, dict[str, Any]]]:
+    if isinstance(content, dict) and "label" in map(column_name, content):
+        content = [content]
+    elif isinstance(content, dict):
+        content = next((content[name] for name in ("rows", "arms", "results", "data") if name in content), None)
+    if not isinstance(content, list) or not all(isinstance(row, dict) for row in content):
+        raise InputError(f"{path} holds nothing that a report takes: give {_KINDS}")
+    return ((f"row {number}", row) for number, row in enumerate(content, 1))
+
+
+def _csv_rows(path: Path, text: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The header is the first line that has a label column, so a title may stand above it."""
+    try:
+        for delimiter in ",;\t":
+            reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+            named = ([column_name(cell) for cell in cells] for cells in islice(reader, 100))
+            header = next((names for names in named if "label" in names and len(names) > 1), None)
+            if header is None:
+                continue
+            if repeated := next((name for name in header if name and header.count(name) > 1), None):
+                raise InputError(f"{path} has two columns named {repeated}: remove or rename one")
+            has_decimal_commas = delimiter == ";" and re.search(r";\s*[\d.]+,\d+\s*(;|$)", text, re.MULTILINE)
+            for cells in reader:
+                place = f"line {reader.line_num}"
+                if any(map(str.strip, cells[len(header) :])):
+                    raise InputError(f"{path}, {place} has more cells than the header: quote those with {delimiter!r}")
+                # Files that were joined end to end repeat their header.
+                if any(map(str.strip, cells)) and [column_name(cell) for cell in cells] != header:
+                    yield (
+                        place,
+                        dict(zip(header, map(_with_point, cells) if has_decimal_commas else cells, strict=False)),
+                    )
+            return
+    except csv.Error as error:
+        raise InputError(f"{path} is not valid CSV ({first_line(error)}): give {_KINDS}") from None
+    raise InputError(f"{path} has no header with a label column: give {_KINDS}")
+
+
+def _with_point(cell: str) -> str:
+    """1.234,5 as 1234.5"""
+    is_number = re.fullmatch(r"\s*(\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d+)?\s*", cell)
+    return cell.replace(".", "").replace(",", ".") if is_number else cell

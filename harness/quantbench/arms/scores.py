@@ -1,0 +1,147 @@
+"""Accuracies, wherever they were measured, and their sampling error."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from quantbench.errors import InputError
+from quantbench.phrases import printable
+
+TYPED = "as given"
+
+_MOST_SAMPLES = 10**9
+_AGREEMENT = "top1_agreement"
+_MODEL_METRICS = ("perplexity", "max_probability_error", "relative_error", _AGREEMENT)
+_SHARES = re.compile(r"(^|_)(acc|em|pass)([_@]|$)|exact_match")  # means of ones and zeros
+
+
+@dataclass(frozen=True)
+class Score:
+    metric: str
+    value: float
+    source: str
+    is_share: bool = True  # of questions answered rightly, from 0 to 1
+    samples: int | None = None
+
+    @cached_property
+    def interval(self) -> tuple[float, float] | None:
+        """Wilson's, at 95%."""
+        if not (self.is_share and self.samples):
+            return None
+        from scipy.stats import binomtest  # here, since it takes a second to import
+
+        low, high = binomtest(round(self.value * self.samples), self.samples).proportion_ci(method="wilson")
+        return float(low), float(high)
+
+    def is_comparable(self, other: "Score") -> bool:
+        """A value that the user typed is taken to be of the same task as the other."""
+        metrics = {self.metric, other.metric}
+        return len(metrics) == 1 or (TYPED in metrics and _AGREEMENT not in metrics and self.is_share == other.is_share)
+
+    def is_within_error_of(self, other: "Score") -> bool | None:
+        """Whether Newcombe's 95% interval of the difference holds 0. None if that cannot be told."""
+        low, high = sorted((self, other), key=lambda score: score.value)
+        if not (low.interval and high.interval) or self.metric == _AGREEMENT:  # the float model's 100% is no sample
+            return None
+        return high.value - low.value <= math.hypot(high.value - high.interval[0], low.interval[1] - low.value)
+
+
+def typed_score(text: str) -> Score | None:
+    """0.78, 78 or 78%, each with an optional @1319 for the sample count; or 1029/1319. None for any other form."""
+    if not (match := re.fullmatch(r"(-?[\d.]+) *(%)? *(?:([@/]) *(-?\d{1,12}))?", text.strip())):
+        return None
+    number, percent, separator, count = match.groups()
+    samples = int(count) if count else None
+    try:
+        value = float(number)
+    except ValueError:
+        return None
+    if samples is not None and not 0 < samples <= _MOST_SAMPLES:
+        raise InputError(f"the accuracy {text} has {samples} samples: give a count from 1 to {_MOST_SAMPLES:,}")
+    if samples and separator == "/" and not percent and value.is_integer():
+        value /= samples
+    elif separator == "/":
+        raise InputError(
+            f"the accuracy {text} is ambiguous: write RIGHT/ASKED as 1029/1319, or SHARE@ASKED as 0.78@1319"
+        )
+    elif percent or value > 1:
+        value /= 100
+    if not 0 <= value <= 1:
+        raise InputError(f"the accuracy {text} is not between 0 and 100%: write it as 0.78, 78% or 1029/1319")
+    return Score(TYPED, value, "--accuracy", samples=samples)
+
+
+def model_score(info: Mapping[str, Any], source: str) -> Score | None:
+    """The first of a whole-model record's measures that a reader would ask for."""
+    measures = info.get("accuracy") or {}
+    metric = next((name for name in _MODEL_METRICS if _is_number(measures.get(name))), None)
+    if metric is None:
+        return None
+    return _checked(Score(metric, measures[metric], source, metric == _AGREEMENT, _count(info.get("accuracy_samples"))))
+
+
+def is_evaluation(content: Any) -> bool:
+    if not isinstance(content, dict):
+        return False
+    return isinstance(content.get("results"), dict) or {"accuracy", "num_questions"} <= content.keys()
+
+
+def evaluated_model(content: Mapping[str, Any]) -> str:
+    return str(content.get("model_name") or "")
+
+
+def evaluation_score(content: Mapping[str, Any], source: str, wanted: str | None) -> Score:
+    """From lm-eval's results, or what vLLM's gsm8k_eval.py saves. `wanted` is TASK or TASK:METRIC."""
+    try:
+        if "results" not in content:
+            return _checked(
+                Score("gsm8k (vLLM's)", content["accuracy"], source, True, _count(content["num_questions"]))
+            )
+        task, _, metric = (wanted or "").partition(":")
+        task = task or _main_task(content)
+        if task not in content["results"]:
+            tasks = printable(", ".join(content["results"]))[:300] or "no tasks"
+            raise InputError(f"{source} has {tasks}: choose one with --task, or evaluate again")
+        found = content["results"][task]
+        metrics = [name for name in found if _is_number(found[name]) and not re.search("stderr|^sample", name)]
+        chosen = next((name for name in metrics if metric in ("", name, *name.split(","))), None)
+        if chosen is None:
+            raise InputError(
+                f"{source}: {task} has {', '.join(metrics) or 'no metric'}: choose with --task TASK:METRIC"
+            )
+        is_share = bool(_SHARES.search(chosen.partition(",")[0]))
+        name = printable(f"{task} {chosen.removesuffix(',none')}")
+        return _checked(Score(name, found[chosen], source, is_share, _samples(content, task)))
+    except (KeyError, TypeError, AttributeError, RecursionError):
+        raise InputError(f"{source} is not as lm-eval writes it: give its results_*.json") from None
+
+
+def _main_task(content: Mapping[str, Any]) -> str:
+    members = {task for tasks in content.get("group_subtasks", {}).values() for task in tasks}
+    tasks = [task for task in content["results"] if task not in members]
+    return tasks[0] if len(tasks) == 1 else "gsm8k"
+
+
+def _samples(content: Mapping[str, Any], task: str) -> int | None:
+    if members := content.get("group_subtasks", {}).get(task):
+        counts = [_samples(content, member) for member in members]
+        return sum(filter(None, counts)) if all(counts) else None
+    counted = content.get("n-samples", {}).get(task, {}).get("effective")
+    return _count(counted) or _count(content["results"].get(task, {}).get("sample_len"))
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < 1e300
+
+
+def _count(value: Any) -> int | None:
+    return int(value) if _is_number(value) and 1 <= value <= _MOST_SAMPLES else None
+
+
+def _checked(score: Score) -> Score:
+    if not _is_number(score.value) or (score.is_share and not 0 <= score.value <= 1):
+        raise InputError(f"{score.source}: {score.metric} is {score.value!r}, no share from 0 to 1: evaluate again")
+    return score

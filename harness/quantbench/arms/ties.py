@@ -1,0 +1,139 @@
+"""Tying accuracies and a plan's rows to the labels of arms. What cannot be tied is named in `notes`."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from quantbench.arms.arm import MODEL, SERVING, Arm
+from quantbench.arms.files import ReportFiles, read_inputs
+from quantbench.arms.scores import Score, evaluated_model, evaluation_score, typed_score
+from quantbench.errors import InputError
+from quantbench.serving.plan import Plan
+
+_FORMAT_WORD = re.compile(
+    r"(?<![a-z0-9])(?:kv)?(bf16|fp?16|fp8|int[48]|(?:mx|nv)fp4|q[48]_0|awq|gptq)(?:kv)?(?![a-z0-9])"
+)
+_SAME = {"f16": "fp16", "awq": "int4", "gptq": "int4"}
+_SIXTEEN_BITS = ("bf16", "fp16")
+
+
+def find_label(spelling: str, labels: Collection[str]) -> str | None:
+    """In another letter case too, if that is not ambiguous."""
+    alike = [label for label in dict.fromkeys(labels) if label.casefold() == spelling.strip().casefold()]
+    return spelling if spelling in labels else alike[0] if len(alike) == 1 else None
+
+
+def _pairs(option: str, given: Sequence[str], labels: Collection[str], notes: list[str]) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for text in given:
+        # Either side may hold an equals sign of its own.
+        cuts = [(text[: match.start()], text[match.end() :].strip()) for match in re.finditer("=", text)]
+        if not cuts or not cuts[-1][0].strip() or not cuts[-1][1]:
+            raise InputError(f"{option} cannot be {text!r}: write it as LABEL=VALUE")
+        label, value = next(((found, rest) for name, rest in cuts if (found := find_label(name, labels))), (None, ""))
+        if label is None:
+            notes.append(
+                f"{option} for {cuts[0][0]!r} is not used: that label is unknown; there are {', '.join(labels)}"
+            )
+        elif pairs.setdefault(label, value) != value:
+            raise InputError(f"{option} gives {label} both {pairs[label]} and {value}: keep one")
+    return pairs
+
+
+def tie_scores(inputs: ReportFiles, given: Sequence[str], task: str | None, notes: list[str]) -> dict[str, Score]:
+    """For the serving arms: --accuracy, else an evaluation of that name, else a whole model's of that label."""
+    served = [arm for arm in inputs.arms if arm.kind == SERVING]
+    labels = dict.fromkeys(arm.label for arm in served)
+    explicit = _pairs("--accuracy", given, labels or dict.fromkeys(arm.label for arm in inputs.arms), notes)
+    scores = {label: _score_of(label, value, task) for label, value in explicit.items()}
+
+    named = {Path(value).expanduser() for value in explicit.values()}
+    for path, content in inputs.evaluations.items():
+        model = evaluated_model(content)
+        owners = {arm.label for arm in served if model and arm.model in (model, Path(model).name)}
+        label = find_label(path.stem, labels) or find_label(model, labels) or (len(owners) == 1 and owners.pop())
+        if label and label not in scores:
+            scores[label] = evaluation_score(content, path.name, task)
+        elif path not in named:
+            reason = f"{label} has an accuracy already" if label else "it names no single arm"
+            notes.append(f"{path.name} is not used, since {reason}: tie it to one with --accuracy LABEL=FILE")
+
+    for label, arm in {arm.label: arm for arm in served if arm.label not in scores}.items():
+        namesakes = [each for each in inputs.arms if each.score and each.label.casefold() == label.casefold()]
+        found = [each.score for each in namesakes if each.score and _may_be_served_as(each, arm)]
+        if len(found) == 1:
+            scores[label] = found[0]
+        elif namesakes:
+            notes.append(
+                f"no whole-model result is surely that of {label}: name one with --accuracy LABEL=FILE#VARIANT"
+            )
+    return scores
+
+
+def _may_be_served_as(whole: Arm, served: Arm) -> bool:
+    """A label such as "int8" says nothing of which model it was."""
+    return whole.engine != "onnx" and (not served.model or whole.model.casefold() in served.model.casefold())
+
+
+def _score_of(label: str, value: str, task: str | None) -> Score:
+    if score := typed_score(value):
+        return score
+    name, _, variant = (value, "", "") if _is_file(value) else value.rpartition("#")
+    if not _is_file(name):
+        raise InputError(f"--accuracy {label}={value} is no number and no file: write 0.78, 78%, 0.78@1319 or a path")
+    path = Path(name).expanduser()
+    inputs = read_inputs([path])
+    if inputs.evaluations:
+        return evaluation_score(inputs.evaluations[path], path.name, task)
+    variants = {arm.label: arm.score for arm in inputs.arms if arm.kind == MODEL and arm.score}
+    if not variants:
+        raise InputError(f"{path} holds no accuracy: give lm-eval's results, or what `quantbench quantize` saved")
+    if not (found := find_label(variant or label, variants)):
+        raise InputError(f"{path} has {', '.join(variants)}: choose one with --accuracy '{label}={path}#VARIANT'")
+    return variants[found]
+
+
+def _is_file(name: str) -> bool:
+    try:
+        return Path(name).expanduser().is_file()
+    except (OSError, RuntimeError):
+        return False
+
+
+def tie_plan_rows(
+    plan: Plan | None, arms: Sequence[Arm], given: Sequence[str], notes: list[str]
+) -> dict[str, Mapping[str, Any]]:
+    if plan is None:
+        if given:
+            raise InputError("--plan-row needs a plan: add the file that `quantbench plan --save` wrote")
+        return {}
+    rows = {f"{row['weights']}/{row['kv']}": row for row in plan["rows"]}
+    labels = dict.fromkeys(arm.label for arm in arms if arm.kind == SERVING)
+    explicit = _pairs("--plan-row", given, labels, notes)
+    tied = {}
+    for label in labels:
+        wanted = explicit.get(label)
+        name = find_label(wanted or label, rows) or _row_for(wanted or label, rows)
+        if name:
+            tied[label] = rows[name]
+        elif wanted:
+            raise InputError(f"the plan has no row {wanted!r}: choose from {', '.join(rows)}")
+        else:
+            notes.append(f"{label} names no row of the plan: tie it to one with --plan-row LABEL=WEIGHTS/KV")
+    return tied
+
+
+def _row_for(label: str, rows: Collection[str]) -> str | None:
+    """A label such as "fp8", "awq-int4" or "int4+fp8kv" names the weights, and then the KV if that is not 16 bits."""
+    words = [_SAME.get(word, word) for word in _FORMAT_WORD.findall(label.lower())]
+    if re.search(r"w8|8-?bit", label.lower()) and "int4" in words:  # AWQ and GPTQ come in 8 bits too
+        return None
+    if words and re.match(rf"(?:(?!{words[0]}).)*(kv{words[0]}|{words[0]}kv)", label.lower()):
+        words.append(words.pop(0))  # the KV was named first
+    if words[:2] == ["int4", "int4"]:
+        del words[0]
+    if not words or len(words) > 2 or (len(words) == 1 and "kv" in label.lower()):
+        return None
+    weights, kv = ([word, *_SIXTEEN_BITS] if word in _SIXTEEN_BITS else [word] for word in [*words, "bf16"][:2])
+    return next((name for w in weights for k in kv if (name := f"{w}/{k}") in rows), None)

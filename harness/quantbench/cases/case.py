@@ -1,0 +1,73 @@
+"""One case, and the one way to name it to a worker."""
+
+from dataclasses import dataclass
+from functools import cache
+
+from quantbench.checkpoints.model import open_model
+from quantbench.kernels.registry import Declaration
+from quantbench.operations import operation_named
+from quantbench.operations.operation import Operation, Problem
+
+_open_model = cache(open_model)
+
+
+@dataclass(frozen=True)
+class Case:
+    target: str
+    problem: Problem
+    kernel: Declaration
+    batch: int
+
+    @property
+    def operation(self) -> Operation:
+        return self.problem.operation
+
+    @property
+    def stem(self) -> str:
+        """What its id shares with those of other kernels."""
+        problem = self.problem
+        return (
+            f"{self.target}-{problem.model.name}-tp{problem.world}-{problem.site.name}-M{self.batch}-{problem.request}"
+        )
+
+    @property
+    def id(self) -> str:
+        return f"{self.stem}-{self.kernel.name}"
+
+    @property
+    def name(self) -> str:
+        """In pytest, and in a saved run."""
+        return f"test_{self.operation.name}[{self.id}]"
+
+    @property
+    def rows(self) -> int:
+        return self.operation.rows(self.problem, self.batch)
+
+    @property
+    def calls_per_step(self) -> float:
+        return self.operation.calls_per_step(self.problem, self.batch)
+
+    @property
+    def address(self) -> "CaseAddress":
+        problem = self.problem
+        where = problem.model.source, problem.world, self.operation.sites(problem.model).index(problem.site)
+        return CaseAddress(self.target, self.kernel.name, *where, problem.request, self.batch)
+
+
+@dataclass(frozen=True)
+class CaseAddress:
+    """A case as plain data."""
+
+    target: str
+    kernel: str
+    model: str  # for `open_model`
+    world: int
+    site: int  # among the operation's
+    request: str
+    batch: int
+
+    def resolve(self, kernel: Declaration) -> Case:
+        """`kernel` is the one of that name."""
+        operation, model = operation_named(kernel.op), _open_model(self.model)
+        problem = Problem(operation, model, self.world, operation.sites(model)[self.site], self.request)
+        return Case(self.target, problem, kernel, self.batch)

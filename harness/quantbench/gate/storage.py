@@ -1,0 +1,48 @@
+"""Where a run of the suite is saved."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from quantbench.errors import InputError
+from quantbench.records.files import HISTORY, add_run, rescue, write_run
+from quantbench.records.record import grouped
+from quantbench.records.run import Run
+
+
+@dataclass(frozen=True)
+class Destinations:
+    storage: Path
+    accepted: str | None  # the name to accept it under
+    history: str | None  # the name to add it to the history under
+    file: Path | None
+
+    @property
+    def any(self) -> bool:
+        return bool(self.accepted or self.history or self.file)
+
+    def save(self, run: Run, own_device: str) -> tuple[list[Path], list[str]]:
+        """The files that were written, and complaints."""
+        accepted, history, complaints = self.accepted, self.history, []
+        if accepted and not run.complete:
+            accepted, history = None, history or f"{accepted}-incomplete"
+            complaints.append("the run was interrupted, so it is kept as history and not accepted: run it again")
+        saves: list[Callable[[], Path]] = []
+        # A run of failures alone is no baseline, but without it a report would show the last good one.
+        for device, records in (
+            grouped(run.records, lambda each: str(each.conditions.device)) or {own_device: []}
+        ).items():
+            if accepted and records:
+                saves.append(partial(add_run, self.storage / device, accepted, replace(run, records=records)))
+            if history:
+                saves.append(partial(add_run, self.storage / device / HISTORY, history, replace(run, records=records)))
+        if self.file:
+            saves.append(partial(write_run, self.file, run))
+        saved, problems = [], []
+        for save in saves:
+            try:
+                saved.append(save())
+            except InputError as error:
+                problems.append(str(error))
+        return saved, complaints + ([problems[0] + rescue(run)] if problems else [])

@@ -1,0 +1,90 @@
+"""Several saved runs as one story: the newest time of each case, its verdict, and how it got there."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from quantbench.gate.baseline import Baseline
+from quantbench.gate.history import MOST_RUNS, History
+from quantbench.gate.judge import Judge
+from quantbench.gate.limits import Tolerances
+from quantbench.gate.noise import Reading, Series
+from quantbench.records.record import Record
+from quantbench.records.run import Failure, Run
+
+_TYPICAL_NOISE = 0.05
+
+
+@dataclass(frozen=True)
+class Point:
+    run: int
+    ratio: float  # to the case's first run, with the machine's state taken out
+    regression: float | None  # its time over its base's, if that was called slower
+
+
+class Timeline:
+    def __init__(self, runs: Iterable[Run]) -> None:
+        # One run can be saved twice.
+        distinct = {(run.datetime, *run.failures, *(each.seconds for each in run.records)): run for run in runs}
+        self.runs = sorted(distinct.values(), key=lambda run: run.datetime)
+        self.notes = [note for run in self.runs for note in run.notes]
+        self.notes += [f"{run.source} was interrupted, and lacks some cases" for run in self.runs if not run.complete]
+        # By name and conditions, and then by the run's place.
+        self._by_case: dict[tuple[str, str], dict[int, Record]] = defaultdict(dict)
+        for place, run in enumerate(self.runs):
+            for record in run.records:
+                self._by_case[record.name, record.conditions.key][place] = record
+        self._judge_the_unjudged()
+
+    @cached_property
+    def newest(self) -> list[Record]:
+        """Without a case that has since failed its check."""
+        last_failure = {name: place for place, run in enumerate(self.runs) for name in run.failures}
+        return [own[max(own)] for (name, _), own in self._by_case.items() if last_failure.get(name, 0) <= max(own)]
+
+    @cached_property
+    def failures(self) -> dict[str, Failure]:
+        """Those that no later run has put right."""
+        found: dict[str, Failure] = {}
+        mended_by: dict[str, set[str]] = {}  # a check that has no time is put right by a later run of the same cases
+        for run in self.runs:
+            timed = {record.name for record in run.records}
+            found = {name: how for name, how in found.items() if not mended_by[name] & timed} | run.failures
+            mended_by |= {name: {name, *timed} if name in run.untimed_checks else {name} for name in run.failures}
+        return found
+
+    @cached_property
+    def histories(self) -> list[tuple[Record, list[Point]]]:
+        """The newest record of each case that several runs have, with a point for each run."""
+        found = []
+        for records in (each for each in self._by_case.values() if len(each) > 1):
+            newest = records[max(records)]
+            series = Series([Reading.of(record) for record in records.values()], 0, _TYPICAL_NOISE)
+            # An older run that nobody judged is held to the newest one's limit.
+            limit = (newest.verdict and newest.verdict.limit) or math.inf
+            points = []
+            for (place, record), ratio in zip(records.items(), series.ratios_to_first(), strict=True):
+                verdict = record.verdict
+                is_slower = verdict.outcome == "slower" if verdict else ratio > limit
+                points.append(Point(place, ratio, ((verdict and verdict.ratio) or ratio) if is_slower else None))
+            found.append((newest, points))
+        return found
+
+    def _judge_the_unjudged(self) -> None:
+        """A case whose newest run was saved without --benchmark-compare is judged against its oldest."""
+        waiting: dict[int, list[dict[int, Record]]] = defaultdict(list)  # by the place of that newest run
+        for records in self._by_case.values():
+            finished = {place: each for place, each in records.items() if self.runs[place].complete}
+            if finished and min(finished) < max(records) and records[max(records)].verdict is None:
+                waiting[max(records)].append(finished | {max(records): records[max(records)]})
+        for place, cases in waiting.items():
+            baseline = Baseline(replace(self.runs[min(own)], records=[own[min(own)]]) for own in cases)
+            earlier = ((each, own[each]) for own in cases for each in list(own)[-MOST_RUNS - 1 : -1])
+            history = History(replace(self.runs[each], records=[record]) for each, record in earlier)
+            judge = Judge(baseline, history, Tolerances())
+            for own in cases:
+                own[place].verdict = judge.judge(own[place])
+            bases = dict.fromkeys(self.runs[min(own)].source for own in cases)
+            self.notes += [f"{self.runs[place].source} is judged against an older run, {base}" for base in bases]

@@ -1,0 +1,47 @@
+"""The back ends: who built a kernel's code, and what follows from that. Nothing is inferred from a kernel's name."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
+
+from quantbench.errors import Unsupported
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    packages: tuple[str, ...]  # their versions are saved with each run
+    # Raises Unsupported if it cannot run here. Its time is not held against --case-timeout.
+    load: Callable[[], object] = lambda: None
+    compiler: str | None = None  # what compiles and runs its launches without a GPU
+
+
+def _importing(*modules: str) -> Callable[[], None]:
+    def load() -> None:
+        for module in modules:
+            if not find_spec(module):
+                raise Unsupported(f"{module} is not installed")
+            import_module(module)
+
+    return load
+
+
+def _native_core() -> object:
+    return import_module(f"{__package__}.native.library").default_core()
+
+
+OUTSIDE = Backend("outside", ("torch", "triton"), compiler="triton")  # whether it uses Triton shows when it runs
+_TORCH = Backend("torch", ("torch",))
+
+# Each module of this package that registers kernels -> their back end. Cases run in this order.
+BUILT_IN = {
+    "torch_cpu": _TORCH,
+    "onnx_runtime": Backend("onnxruntime", ("onnxruntime", "onnx"), _importing("onnxruntime", "onnx")),
+    "native": Backend("native", ("quantbench",), _native_core),
+    "decode_matmul": _TORCH,
+    "triton_kernels": Backend("triton", ("triton",), _importing("triton"), compiler="triton"),
+    "torch_gpu": _TORCH,
+    "tensorrt": Backend("tensorrt_llm", ("tensorrt_llm",)),
+}
+BACKENDS = {backend.name: backend for backend in (*BUILT_IN.values(), OUTSIDE)}

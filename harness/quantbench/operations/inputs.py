@@ -1,0 +1,55 @@
+"""The activations that kernels are checked on."""
+
+import zlib
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+OUTLIER_GAIN = 20.0
+_OUTLIER_SHARE = 1 / 1024
+
+
+@dataclass(frozen=True)
+class Draw:
+    """Names one seeded input, so that a failure repeats."""
+
+    rows: int
+    kind: Literal["plain", "outliers"]
+    number: int = 0  # tells apart draws that are otherwise alike
+
+    def generator(self) -> torch.Generator:
+        return torch.Generator().manual_seed(zlib.crc32(f"{self.rows} {self.kind} {self.number}".encode()))
+
+
+def draw_input(draw: Draw, width: int, dtype: torch.dtype) -> Tensor:
+    """[M, width]. Tokens differ in size, so that a scale taken from the wrong one shows."""
+    generator = draw.generator()
+    x = (
+        torch.randn(draw.rows, width, generator=generator)
+        * torch.rand(draw.rows, 1, generator=generator).sub(0.5).exp()
+    )
+    if draw.kind == "outliers":
+        is_outlier = torch.rand(width, generator=generator) < _OUTLIER_SHARE
+        # Loops go wrong at their ends, so the first and last channel always weigh in.
+        is_outlier[[0, -1]] = True
+        x[:, is_outlier] += x[:, is_outlier].sign() * OUTLIER_GAIN
+        x[0, 1 : 1 + _stamp_length(x)] = 0
+    return x.to(dtype)
+
+
+def stamp(x: Tensor, count: int) -> None:
+    """Make an outlier input differ from all its earlier states, by too little to change the right answer.
+
+    So remembering answers gains a kernel nothing, and every timed output can still be checked. The stamp is a Gray
+    code, written in the zeros that `draw_input` leaves for it.
+    """
+    bit = (count & -count).bit_length() - 1
+    if bit < _stamp_length(x):
+        speck = 2.0**-24 if x.dtype == torch.float16 else 2.0**-60
+        x[0, 1 + bit].fill_(speck * ((count ^ count >> 1) >> bit & 1))
+
+
+def _stamp_length(x: Tensor) -> int:
+    return min(16, x.shape[1] // 4)

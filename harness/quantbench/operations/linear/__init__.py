@@ -1,0 +1,110 @@
+"""y = x @ W.T: [M, K] -> [M, N]"""
+
+import math
+from collections.abc import Sequence
+
+from quantbench.checkpoints.model import Model, Site, bare_source
+from quantbench.errors import InputError
+from quantbench.formats.schemes import FORMATS, nearest_request, parse_request
+from quantbench.operations.linear.operands import LinearOperands
+from quantbench.operations.operation import Operation, Problem, SmallProblem
+
+_SMALL_LAYER_WEIGHTS = 2**22  # on a rank
+
+
+def small_problem(m: int, k: int, *part_rows: int) -> SmallProblem:
+    n = "+".join(map(str, part_rows))
+    return SmallProblem(f"M{m}-K{k}-N{n}", bare_source(f"{k}x{n}"), m)
+
+
+class LinearOperation(Operation):
+    name = "linear"
+    formats = FORMATS
+    probe_model = bare_source("512x512")
+    small_problems = (
+        small_problem(1, 256, 128),  # what every kernel should take
+        small_problem(5, 192, 72, 24, 9),  # merged parts, none a whole tile; groups of 64
+        small_problem(17, 1152, 40),  # long enough to split K, and not evenly
+        small_problem(33, 128, 136),
+    )
+
+    def sites(self, model: Model) -> list[Site]:
+        return [site for site in model.sites if not site.is_absent]
+
+    def dimensions(self, problem: Problem) -> dict[str, int]:
+        k, n = problem.site.shape.shard_shape(problem.site.projections, problem.world)
+        return {"K": k, "N": n}
+
+    def load(self, problem: Problem) -> LinearOperands:
+        return LinearOperands(*problem.model.load(problem.site, problem.request, 0, problem.world))
+
+    def requests(self, site: Site, asked: Sequence[str]) -> Sequence[str]:
+        requests = super().requests(site, asked)
+        if site.stored is None:
+            return requests
+        is_selected = any(_matches(request, site.stored.label) for request in requests)
+        return [site.tag or site.stored.format] if is_selected else []
+
+    def require_models(self, models: Sequence[Model], asked: Sequence[str]) -> None:
+        _require_paro_twins_to_agree(models)
+        sites = [site for model in models for site in self.sites(model)]
+        if all(site.stored for site in sites) and not any(self.requests(site, asked) for site in sites):
+            stored = dict.fromkeys(site.stored.format for site in sites if site.stored)
+            raise InputError(
+                f"no selected layer is stored as {', '.join(asked)}: a quantized checkpoint is measured "
+                f"as stored, so drop --format or choose from {', '.join(stored)}"
+            )
+
+    def refusal(self, problem: Problem) -> str | None:
+        try:
+            problem.model.require_split(problem.site, problem.site.scheme(problem.request), problem.world)
+        except InputError as error:
+            return str(error)
+        return None
+
+    def scheme(self, problem: Problem) -> str:
+        return problem.site.scheme(problem.request).label
+
+    def synthetic_request(self, problem: Problem) -> str:
+        return nearest_request(problem.site.stored) if problem.site.stored else problem.request
+
+    def rows(self, problem: Problem, batch: int) -> int:
+        """For an expert, its estimated share of M."""
+        routing = problem.site.shape.routing
+        return routing.rows_per_expert(batch) if routing else batch
+
+    def calls_per_step(self, problem: Problem, batch: int) -> float:
+        routing = problem.site.shape.routing
+        return len(problem.site.layers) * (routing.active_experts(batch) if routing else 1)
+
+    def is_estimate(self, problem: Problem) -> bool:
+        return problem.site.shape.routing is not None
+
+    def is_small(self, problem: Problem) -> bool:
+        return math.prod(self.dimensions(problem).values()) <= _SMALL_LAYER_WEIGHTS
+
+    def layers_by_site(self, model: Model) -> dict[str, int]:
+        """With those that the checkpoint lacks."""
+        return {} if model.is_bare else {site.key: len(site.layers) for site in model.sites}
+
+
+def _require_paro_twins_to_agree(models: Sequence[Model]) -> None:
+    """An int4 and an MXFP4 ParoQuant checkpoint, given together, are set against each other layer by layer."""
+    by_format = {site.stored.format: model for model in models for site in model.sites if site.stored}
+    if len(models) != 2 or not {"paro_int4", "paro_mxfp4"} <= by_format.keys():
+        return
+    first, second = (
+        {site.shape.name: site.shape.shard_shape(site.shape.spellings[0], 1) for site in model.sites}
+        for model in models
+    )
+    for name in first | second:
+        if first.get(name) != second.get(name):
+            raise InputError(
+                f"the two ParoQuant checkpoints disagree in (K, N) of {name}: {first.get(name)} in {models[0].name} "
+                f"and {second.get(name)} in {models[1].name}: give two checkpoints of one model, or run them apart"
+            )
+
+
+def _matches(request: str, label: str) -> bool:
+    name, _ = parse_request(request)
+    return name == label.partition(":")[0] and set(request.split(":")) <= set(label.split(":"))

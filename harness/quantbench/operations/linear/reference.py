@@ -1,0 +1,58 @@
+"""The right answer of a linear layer, the size that errors are measured against, and the limits."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from quantbench.formats.linear import Linear
+from quantbench.formats.weight import as_blocks
+from quantbench.operations.trial import Arithmetic, Limits, Trial, derive_limits
+
+_ENERGY_BLOCK = (1, 16)
+_ROUNDINGS = 4  # of the weight, its scale, a partial sum and the output
+
+
+def limits_for(layer: Linear, arithmetic: Arithmetic) -> Limits:
+    roundings = _ROUNDINGS
+    if rotation := layer.parts[0].rotation:
+        roundings += 2 * (rotation.rounds + 1)  # factor and result, for the channel scales and for each round
+    return derive_limits(arithmetic, roundings, layer.in_features)
+
+
+def make_trials(layer: Linear, inputs: Sequence[Tensor], arithmetic: Arithmetic) -> list[Trial]:
+    """Decodes the layer once for all inputs, a few rows at a time."""
+    products, energies = [], []
+    for part in layer.parts:
+        operand = torch.cat([part.operand(x, arithmetic.activations) for x in inputs])
+        operand_energy = _Energy(operand)
+        for chunk, weight, product in part.products(operand):
+            products.append(product)
+            energies.append(operand_energy.of_terms_with(_Energy(chunk.term_sizes(weight))))
+    expected, energy = torch.cat(products, dim=1), torch.cat(energies, dim=1)
+    # Rounding the output errs in proportion to the sum; rounding its terms, to their own size, even if they cancel.
+    # Below the dtype's smallest normal number, errors stop shrinking.
+    magnitude = energy.addcmul_(expected, expected).div_(2).sqrt_().clamp_(min=torch.finfo(arithmetic.dtype).tiny)
+    rows, limits = [len(x) for x in inputs], limits_for(layer, arithmetic)
+    pieces = zip(inputs, expected.split(rows), magnitude.split(rows), strict=True)
+    return [Trial((x,), arithmetic.dtype, answer, size, limits) for x, answer, size in pieces]
+
+
+class _Energy:
+    """The squares of an operand [R, K], in float32 and over those of each row's largest, so that none overflows."""
+
+    def __init__(self, values: Tensor) -> None:
+        least, most = values.amin(1, keepdim=True), values.amax(1, keepdim=True)
+        largest = torch.maximum(most, -least).clamp_(min=torch.finfo(values.dtype).tiny)
+        self.unit = largest.double().square()  # [R, 1]
+        self.squares = (values / largest).float().square_()
+        self.by_block = as_blocks(self.squares, _ENERGY_BLOCK)[:, 0].sum(-1)  # [R, K/16]
+
+    def of_terms_with(self, weight: "_Energy") -> Tensor:
+        """float64 [M, N]: the sum of (x * w)^2 along K.
+
+        A rotated x errs by the size of its neighbours even where it is small itself, so the sum is never taken
+        below what the mean squares of each block give.
+        """
+        by_block = self.by_block @ weight.by_block.T / _ENERGY_BLOCK[1]
+        return torch.maximum(self.squares @ weight.squares.T, by_block) * self.unit * weight.unit.T

@@ -1,0 +1,141 @@
+"""What an operation must provide. docs/architecture.md says how to add one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from quantbench.architectures.decoder import DEFAULT_MODEL
+from quantbench.checkpoints.model import Model
+from quantbench.operations.inputs import Draw, stamp
+from quantbench.operations.trial import Arithmetic, Inputs, Trial
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One rank's operands in one format: what all kernels and batch sizes of a case have in common."""
+
+    operation: "Operation"
+    model: Model
+    world: int
+    site: Any  # one of the operation's `sites`
+    request: str  # the format as asked for, such as "int4" or "fp8:block"
+
+    @property
+    def format(self) -> str:
+        return self.request.partition(":")[0]
+
+    def refusal(self) -> str | None:
+        return self.operation.refusal(self)
+
+
+@dataclass(frozen=True)
+class SmallProblem:
+    """A size that is small enough to interpret."""
+
+    label: str  # in the case's id
+    model: str  # for `open_model`. Its first site is taken
+    batch: int
+
+
+class Operands(ABC):
+    """What stays the same from call to call, such as a layer's weights, on the CPU."""
+
+    @property
+    @abstractmethod
+    def stored_bytes(self) -> int:
+        """What one call must read, besides its inputs."""
+
+    @property
+    @abstractmethod
+    def bits_per_weight(self) -> float: ...
+
+    @abstractmethod
+    def copy(self, device: torch.device) -> object:
+        """What a kernel's function is given, in memory of its own."""
+
+    @abstractmethod
+    def draw(self, draw: Draw, arithmetic: Arithmetic) -> Inputs: ...
+
+    @abstractmethod
+    def trials(self, inputs: Sequence[Inputs], arithmetic: Arithmetic) -> list[Trial]:
+        """The float64 reference and the limits. It takes many inputs at once, so that it can decode once for all."""
+
+    @abstractmethod
+    def bytes_and_flop(self, rows: int, dtype: torch.dtype) -> tuple[int, int]:
+        """Of one call, with its inputs and output."""
+
+    @property
+    def format_error(self) -> float | None:
+        """The relative distance from the float operands, where those are known."""
+        return None
+
+    def cast(self, dtype: torch.dtype) -> Self:
+        """As a kernel of this dtype gets them."""
+        return self
+
+    def stamp(self, inputs: Sequence[Tensor], count: int) -> None:
+        """Change the timed inputs by too little to change the right answer. This suits those from `draw_input`."""
+        stamp(inputs[0], count)
+
+
+class Operation(ABC):
+    """Lists problems without allocating anything, and loads one when it is asked to."""
+
+    name: str
+    formats: tuple[str, ...]
+    probe_model = DEFAULT_MODEL  # `doctor` tries kernels on its first site
+    small_problems: tuple[SmallProblem, ...] = ()
+
+    @abstractmethod
+    def sites(self, model: Model) -> Sequence[Any]:
+        """The places where the model does this. Each has a `name`, a unique `key`, a `shape_class` and its `layers`."""
+
+    @abstractmethod
+    def dimensions(self, problem: Problem) -> dict[str, int]:
+        """The sizes that name a problem in tables and baselines."""
+
+    @abstractmethod
+    def load(self, problem: Problem) -> Operands:
+        """Rank 0's."""
+
+    def requests(self, site: Any, asked: Sequence[str]) -> Sequence[str]:
+        """The formats that a site is measured in. `asked` is --format, which may be empty."""
+        return [each for each in asked or self.formats if each.partition(":")[0] in self.formats]
+
+    def require_models(self, models: Sequence[Model], asked: Sequence[str]) -> None:  # noqa: B027 - most need nothing
+        """Raise InputError if these cannot be measured together in the formats that were asked for."""
+
+    def refusal(self, problem: Problem) -> str | None:
+        """Why the format cannot take this site or this split."""
+        return None
+
+    def scheme(self, problem: Problem) -> str:
+        """The format with every setting."""
+        return problem.request
+
+    def synthetic_request(self, problem: Problem) -> str:
+        """The request that gives synthetic operands the same format."""
+        return problem.request
+
+    def rows(self, problem: Problem, batch: int) -> int:
+        """Of the inputs."""
+        return batch
+
+    def calls_per_step(self, problem: Problem, batch: int) -> float:
+        return len(problem.site.layers)
+
+    def is_estimate(self, problem: Problem) -> bool:
+        """Whether the rows and the calls follow from an assumed routing."""
+        return False
+
+    def is_small(self, problem: Problem) -> bool:
+        """Whether the slow kernels run without being asked for."""
+        return True
+
+    def layers_by_site(self, model: Model) -> dict[str, int]:
+        """All that a whole decode step sums over."""
+        return {site.key: len(site.layers) for site in self.sites(model)}

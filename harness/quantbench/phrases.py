@@ -1,0 +1,20 @@
+"""Small pieces of the sentences that are printed."""
+
+
+def printable(text: str) -> str:
+    """One line, with nothing in it that a terminal would act on."""
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def figure(value: float) -> str:
+    """Three significant digits, or all of the whole ones."""
+    return f"{value:.{0 if value >= 99.95 else 1 if value >= 9.995 else 2 if value >= 0.9995 else 3}f}"
+
+
+def duration(seconds: float) -> str:
+    unit, scale = ("s", 1.0) if seconds >= 0.9995 else ("ms", 1e3) if seconds >= 0.9995e-3 else ("us", 1e6)
+    return f"{figure(seconds * scale)} {unit}"

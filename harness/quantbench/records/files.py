@@ -1,0 +1,85 @@
+"""A saved run: pytest-benchmark's JSON with a format version of ours."""
+
+import fcntl
+import json
+import os
+import re
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from quantbench.errors import InputError
+from quantbench.jsonfile import read_object
+from quantbench.records.run import Run
+from quantbench.saving import explaining_failure, write_atomically
+from quantbench.schema import WrongField
+
+FORMAT_VERSION = 2
+VERSION_FIELD = "quantbench_format"
+HISTORY = "history"
+COMPILER = "compiler"  # beside the devices' folders
+
+_NUMBERED = re.compile(r"(\d+)_.*\.json")
+
+
+def read_run(path: Path) -> Run:
+    return run_in(path, read_object(path))
+
+
+def run_in(path: Path, stored: dict[str, Any]) -> Run:
+    """From a file that is already parsed."""
+    require_known_version(path, stored, FORMAT_VERSION)
+    try:
+        return Run.from_stored(stored, path.name)
+    except WrongField as error:
+        raise InputError(f"{path} has a damaged case ({error}): mend that field, or delete the file") from None
+
+
+def require_known_version(path: Path, stored: Mapping[str, Any], newest: int) -> None:
+    version = stored.get(VERSION_FIELD)
+    if type(version) is not int:
+        raise InputError(f"{path} was not saved by quantbench: check the path, or move the file away and save anew")
+    if version > newest:
+        raise InputError(f"{path} has format {version}, and this release reads up to {newest}: upgrade")
+
+
+def numbered_runs(folder: Path) -> list[Path]:
+    """Oldest first. A file that was put there by hand, without a number, is the oldest."""
+    runs = (path for path in folder.glob("*.json") if not path.name.startswith("."))
+    return sorted(runs, key=lambda path: (_number(path), path.name))
+
+
+def _number(path: Path) -> int:
+    return int(match[1]) if (match := _NUMBERED.fullmatch(path.name)) else 0
+
+
+def run_as_json(run: Run) -> str:
+    return json.dumps({VERSION_FIELD: FORMAT_VERSION, **run.as_stored()}, indent=1, default=str)
+
+
+def write_run(path: Path, run: Run) -> Path:
+    write_atomically(path, run_as_json(run))
+    return path
+
+
+def rescue(run: Run) -> str:
+    """After a failed save, keep the run in the temporary folder, which may be on another disk. Says where."""
+    with suppress(InputError, OSError):
+        return f". This run is kept in {write_run(Path(tempfile.mkdtemp(prefix='quantbench-'), 'run.json'), run)}"
+    return ""
+
+
+def add_run(folder: Path, name: str, run: Run) -> Path:
+    """Save under the next number. The folder is locked meanwhile, so two runs never take the same one."""
+    with explaining_failure(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            path = folder / f"{max(map(_number, numbered_runs(folder)), default=0) + 1:04}_{name}.json"
+            write_run(path, run)
+        finally:
+            os.close(descriptor)
+    return path

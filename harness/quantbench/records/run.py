@@ -1,0 +1,86 @@
+"""A run: its records, the cases that left none, and where and when it was taken."""
+
+import platform
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any, Literal
+
+from quantbench.records import version1
+from quantbench.records.record import Record
+from quantbench.schema import WrongField, read_as
+
+_PACKAGES = ("torch", "triton", "onnxruntime", "transformers", "nvidia-modelopt", "tensorrt_llm", "quantbench")
+
+Failure = Literal["wrong", "lost", "failed"]
+
+
+def installed_versions(packages: Iterable[str]) -> dict[str, str]:
+    versions = {}
+    for package in packages:
+        with suppress(PackageNotFoundError):
+            versions[package] = version(package)
+    return versions
+
+
+@dataclass
+class Commit:
+    id: str | None = "unversioned"
+    time: str | None = None
+    dirty: bool | None = False
+
+
+@dataclass
+class MachineInfo:
+    """No host name and no path, since runs are shared."""
+
+    system: str = ""
+    machine: str = ""
+    python_version: str = ""
+    packages: dict[str, str] = field(default_factory=dict)
+    backends: dict[str, dict[str, str]] = field(default_factory=dict)  # the packages of each that took part
+    devices: dict[str, dict] = field(default_factory=dict)
+
+
+@dataclass
+class Run:
+    datetime: str = ""  # in UTC
+    version: str = ""  # pytest-benchmark's
+    commit_info: Commit = field(default_factory=Commit)
+    machine_info: MachineInfo = field(default_factory=MachineInfo)
+    complete: bool = True  # False if it was interrupted
+    failures: dict[str, Failure] = field(default_factory=dict)  # the cases that failed before they had a time
+    untimed_checks: list[str] = field(default_factory=list)  # those of them that never have one
+    skipped: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    records: list[Record] = field(default_factory=list)
+    source: str = ""  # the file's name
+
+    @classmethod
+    def of(cls, records: Iterable[Record], **fields: Any) -> "Run":
+        """Taken here and now."""
+        machine = MachineInfo(
+            platform.system(), platform.machine(), platform.python_version(), installed_versions(_PACKAGES)
+        )
+        now = datetime.now(UTC).isoformat(timespec="milliseconds")
+        return cls(now, version("pytest-benchmark"), machine_info=machine, records=list(records), **fields)
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any], source: str) -> "Run":
+        """Of any format version. Raises WrongField."""
+        run = read_as(cls, stored | {"records": [], "source": source})
+        if "untimed_checks" not in stored:
+            run.untimed_checks = version1.untimed_checks(run.failures)
+        for number, entry in enumerate(read_as(list, stored.get("benchmarks"), "benchmarks"), 1):
+            try:
+                run.records.append(Record.from_stored(entry))
+            except WrongField as error:
+                raise WrongField(f"in case {number}, {error}") from None
+        return run
+
+    def as_stored(self) -> dict[str, Any]:
+        stored = vars(self) | {"commit_info": vars(self.commit_info), "machine_info": vars(self.machine_info)}
+        del stored["records"], stored["source"]
+        return stored | {"benchmarks": [record.as_stored() for record in self.records]}

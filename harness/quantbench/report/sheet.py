@@ -1,0 +1,45 @@
+"""The one table model."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+MOST_LISTED = 24
+
+
+@dataclass
+class Sheet:
+    """A title, a table and notes, each of which may be empty. All of it is plain text, which a renderer escapes."""
+
+    title: str = ""
+    headers: Sequence[str] = ()  # one that starts with "<" is of words, and is set left. The others are of figures
+    rows: Sequence[Sequence[object]] = ()
+    notes: list[str] = field(default_factory=list)
+    lead: list[str] = field(default_factory=list)  # between the title and the table
+    verbatim: list[str] = field(default_factory=list)  # last, and never wrapped: commands, or names to copy
+
+    def spaced(self) -> list["Sheet"]:
+        """For a terminal: the heading, the table and a list of the notes, each set apart."""
+        notes = Sheet(notes=[f"- {note}" for note in self.notes], verbatim=self.verbatim)
+        return [Sheet(self.title, lead=self.lead), Sheet("", self.headers, self.rows), notes]
+
+
+def listing(title: str, names: Iterable[str], most: int | None = MOST_LISTED) -> list[Sheet]:
+    """Nothing, if there are no names."""
+    listed = list(names)
+    if most and len(listed) > most:
+        listed[most:] = [f"and {len(listed) - most} more"]
+    return [Sheet(title, verbatim=listed)] if listed else []
+
+
+class Footnotes:
+    """Numbers the different gaps of a table's sums."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[str, int] = {}
+
+    def mark(self, lacking: Sequence[str]) -> str:
+        return f"*{self._numbers.setdefault(', '.join(lacking), len(self._numbers) + 1)}" if lacking else ""
+
+    @property
+    def notes(self) -> list[str]:
+        return [f"*{number} incomplete: lacks {lacking}" for lacking, number in self._numbers.items()]
