@@ -2,7 +2,7 @@
 
 from quantbench.kernels.registry import Kernel, load_kernels
 from quantbench.measure.devices import torch_threads
-from quantbench.measure.prepared import PreparedKernel, draw_trials, prepare_copies
+from quantbench.measure.prepared import RAGGED_SIZES, PreparedKernel, draw_trials, prepare_copies
 from quantbench.measure.timers import Timing
 from quantbench.operations.linear.operands import LinearOperands
 from samples import FAKE_SMALL_CACHE_CPU
@@ -22,11 +22,13 @@ def as_kernel(function, dtype, activations=None, **declared):
 def check_and_time(kernel, layer, rows, device=FAKE_SMALL_CACHE_CPU, timing=BRIEF):
     arithmetic = kernel.arithmetic_on(device.target)
     operands = LinearOperands(layer).cast(arithmetic.dtype)
-    trials = draw_trials(operands, arithmetic, [rows])[rows]
+    ragged = [size for size in RAGGED_SIZES if size != rows]
+    trials = draw_trials(operands, arithmetic, [rows], ragged)
     copies = prepare_copies(kernel.prepare, operands, device, timing.hot)
-    prepared = PreparedKernel(copies, operands, trials, device, timing)
+    prepared = PreparedKernel(copies, operands, trials[rows], device, timing)
     with torch_threads(timing.threads):
         prepared.check_before_timing()
         samples = prepared.time().samples
         prepared.check_after_timing()
+        prepared.check_ragged([trials[size][0] for size in ragged])
     return prepared.rel_error, samples

@@ -70,6 +70,7 @@ def suite(command, tmp_path):
 
     def run(*arguments, models=(tiny,), **variables):
         fixed = ["-p", "no:cacheprovider", "--benchmark-max-time=0.01", f"--benchmark-storage={tmp_path / 'baselines'}"]
+        fixed.append(f"--failures={tmp_path / 'failures'}")
         chosen = [f"--model={model}" for model in models]
         arguments = ["bench/test_kernels.py", *fixed, *chosen, *arguments]
         if {"PYTHONPATH", "typed"} & variables.keys():  # these take effect as Python starts

@@ -11,21 +11,25 @@ import quantbench
 
 
 @triton.jit
-def matmul(x, w, y, m, n, k, N: tl.constexpr, K: tl.constexpr, FAULT: tl.constexpr):
-    rows, columns = tl.program_id(1) * 16 + tl.arange(0, 16), tl.program_id(0) * N + tl.arange(0, N)
-    total = tl.zeros((16, N), tl.float32)
+def matmul(x, w, y, m, n, k, is_live, N: tl.constexpr, K: tl.constexpr, FAULT: tl.constexpr, M: tl.constexpr):
+    rows, columns = tl.program_id(1) * M + tl.arange(0, M), tl.program_id(0) * N + tl.arange(0, N)
+    total = tl.zeros((M, N), tl.float16 if FAULT == "fp16" else tl.float32)
     for first in range(0, k - (FAULT == "wrong") * K, K):
         inner = first + tl.arange(0, 3 if FAULT == "compile error" else K)
-        a = tl.load(x + rows[:, None] * k + inner[None, :], (rows < m)[:, None] & (inner < k)[None, :], other=0)
+        a = tl.load(
+            x + (rows % 64 if FAULT == "second tile" else rows)[:, None] * k + inner[None, :],
+            (rows < m)[:, None] & (inner < k)[None, :],
+            other=0,
+        )
         inside = (inner < k)[:, None] & ((columns < n) | (FAULT == "overrun"))[None, :]
         b = tl.load(w + columns[None, :] * k + inner[:, None], inside, other=0)
         if FAULT == "no tensor cores":
             total = tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision="ieee")
         else:
-            total = tl.dot(a, b, total)
+            total = tl.dot(a, b, total, out_dtype=total.dtype)
     if FAULT == "libdevice":
         total += 0 * libdevice.rint(total)
-    places, is_stored = y + rows[:, None] * n + columns[None, :], (rows < m)[:, None] & (columns < n)[None, :]
+    places, is_stored = y + rows[:, None] * n + columns[None, :], (rows < m)[:, None] & (columns < n)[None, :] & is_live
     if FAULT == "atomic":
         tl.atomic_add(places, total.to(tl.bfloat16), is_stored)
     elif FAULT == "atomic overrun":
@@ -37,18 +41,26 @@ def matmul(x, w, y, m, n, k, N: tl.constexpr, K: tl.constexpr, FAULT: tl.constex
 tuned = triton.autotune([triton.Config({"N": 32, "K": 64}), triton.Config({"N": 64, "K": 32})], key=["m"])(matmul)
 
 
+TOO_LARGE = [triton.Config({"N": 128, "K": 128}, num_stages=stages) for stages in (5, 6)]
+partly_fitting = triton.autotune([TOO_LARGE[0], triton.Config({"N": 64, "K": 64})], key=["m"])(matmul)
+never_fitting = triton.autotune(TOO_LARGE, key=["m"])(matmul)
+
+assert torch.cuda.get_device_capability() == (12, 0), "asked on import, as many libraries do"
+
+
 def launcher(layer, function=matmul, fault="", **settings):
-    weight = layer.dequantize().to("cuda", torch.bfloat16)
+    weight = layer.dequantize().to("cuda", torch.float16 if fault == "fp16" else torch.bfloat16)
     n, k = weight.shape
-    settings = settings if function is tuned else {"N": 64, "K": 64} | settings
+    settings = {"M": 16} | ({"N": 64, "K": 64} if function is matmul else {}) | settings
 
     def call(x):
         assert x.is_cuda
+        assert (x.device.type, x.device.index) == ("cuda", 0)
         y = torch.zeros(len(x), n, dtype=x.dtype, device="cuda")
-        grid = lambda meta: (triton.cdiv(n, meta["N"]), triton.cdiv(len(x), 16))  # noqa: E731
+        grid = lambda meta: (triton.cdiv(n, meta["N"]), triton.cdiv(len(x), settings["M"]))  # noqa: E731
         with torch.cuda.device(x.device):
             assert torch.cuda.get_device_properties(x.device).major == 12
-            function[grid](x, weight, y, len(x), n, k, FAULT=fault, **settings)
+            function[grid](x, weight, y, len(x), n, k, True, FAULT=fault, **settings)
         return y
 
     return call
@@ -74,7 +86,7 @@ def planted_compile_error(layer):
 
 @declared
 def planted_spills(layer):
-    return launcher(layer, N=128, maxnreg=48, num_warps=1, num_stages=1)
+    return launcher(layer, N=128, maxnreg=int(os.environ.get("REGISTERS", "48")), num_warps=1, num_stages=1)
 
 
 @declared
@@ -130,3 +142,42 @@ def planted_cuda_extension(layer):
 @declared
 def planted_typo(layer):
     return lambda x: layer.dequantise()
+
+
+@declared
+def planted_one_config_too_large(layer):
+    return launcher(layer, partly_fitting)
+
+
+@declared
+def planted_every_config_too_large(layer):
+    return launcher(layer, never_fitting)
+
+
+@declared
+def planted_unanswered_question(layer):
+    return lambda x: torch.cuda.get_device_properties(0).L2_cache_size
+
+
+@declared
+def tiled_second_tile_of_tokens(layer):
+    return launcher(layer, fault="second tile", M=64)
+
+
+@quantbench.kernel(formats=["int4"], targets=["sm120"], dtype=torch.float16)
+def tiled_fp16_accumulator(layer):
+    if layer.in_features < 1024:
+        raise quantbench.Unsupported("so that only the long K is left to show it")
+    return launcher(layer, fault="fp16")
+
+
+@quantbench.kernel(formats=["int4"], targets=["sm120"], dtype=torch.float16, accumulate="float16")
+def tiled_declared_accumulator(layer):
+    return launcher(layer, fault="fp16")
+
+
+@declared
+def tiled_whole_tiles_only(layer):
+    if layer.out_features % 64:
+        raise quantbench.Unsupported("needs whole tiles")
+    return launcher(layer, fault="overrun")

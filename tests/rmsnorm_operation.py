@@ -32,8 +32,11 @@ class Gains(Operands):
     def stored_bytes(self):
         return self.values.nbytes
 
-    def copy(self, device):
-        return self.values.to(device, copy=True)
+    def copy(self, device, number):
+        return self.shifted(self.values, number).to(device)
+
+    def shifted(self, output, steps):
+        return output * 2.0**steps
 
     def draw(self, draw, arithmetic):
         residual = replace(draw, kind="plain", number=draw.number + 100)

@@ -76,7 +76,7 @@ def test_speed_and_accuracy_have_the_same_base(plain):
     ]:
         assert list(column("speedup", *given, *options).values()) == pytest.approx(speedups)
         assert list(column("accuracy_difference", *given, *options).values()) == pytest.approx(differences)
-    assert printed("report", *given).splitlines()[3].split() == [
+    assert printed("report", *given).splitlines()[4].split() == [
         "fp8",
         "sglang",
         "7.50*",
@@ -231,7 +231,8 @@ def test_a_label_stays_text_in_markdown_and_csv(tmp_path, label):
     options = ("report", rows, f"--accuracy={label}=0.5", "--accuracy=b [2J=0.25")
     tokens = MarkdownIt().enable("table").parse(invoke(*options, "--markdown").stdout)
     pieces = [piece for token in tokens for piece in token.children or ()]
-    assert {piece.type for piece in pieces} == {"text"}
+    is_mention = label.startswith("@")  # which only a code span keeps from notifying somebody
+    assert {piece.type for piece in pieces} == ({"text", "code_inline"} if is_mention else {"text"})
     assert label in [piece.content for piece in pieces]
     first, second = csv.DictReader(io.StringIO(invoke(*options, "--format=CSV").stdout))
     assert first["label"] == "'" * (label[0] in "=@-") + label

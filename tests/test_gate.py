@@ -8,7 +8,9 @@ from xml.etree import ElementTree
 import pytest
 from typer.testing import CliRunner
 
+from quantbench import InputError
 from quantbench.cli import app
+from quantbench.saving import require_writable_file
 from samples import ROOT
 
 KERNELS = """
@@ -20,14 +22,15 @@ def mine(layer):
     weight, calls = layer.dequantize(), []
 
     def call(x):
-        calls.append(1)
-        is_wrong = os.environ.get("FAULT") == "late" and len(x) == 8 and len(calls) > 14
+        calls.append(len(x) == 8)
+        is_wrong = os.environ.get("FAULT") == "late" and len(x) == 8 and sum(calls) > 5
         return x @ weight.T * (2 if is_wrong or os.environ.get("FAULT") == "wrong" else 1)
 
     return call
 
 mine.__name__ = os.environ.get("NAME", "mine")
-quantbench.kernel(formats=["int4"], targets=["cpu"], dtype=torch.float32)(mine)
+accumulate = os.environ.get("ACCUMULATE", "float32")
+quantbench.kernel(formats=["int4"], targets=["cpu"], dtype=torch.float32, accumulate=accumulate)(mine)
 """
 CASE = "test_linear[cpu-tiny-tp2-mlp_down-M{}-int4-mine]"
 
@@ -125,13 +128,30 @@ def test_new_cases_are_listed_and_a_renamed_kernel_is_named(project, run):
     path = project.accept(run, "0001_old", {1: EASY})
     stored = json.loads(path.read_text())
     stored["benchmarks"].append(stored["benchmarks"][0] | {"name": CASE.format(1).replace("mine", "old_name")})
-    stored["benchmarks"].append(stored["benchmarks"][0] | {"name": CASE.format(1).replace("int4", "mxfp4")})
+    for old, new, field in (("int4", "mxfp4", "variant"), ("mlp_down", "gdn_out", "site")):
+        first = stored["benchmarks"][0]
+        stored["benchmarks"].append(
+            first | {"name": CASE.format(1).replace(old, new), "extra_info": first["extra_info"] | {field: new}}
+        )
+    stored["machine_info"]["packages"]["torch"] = "2.0.0"
+    for record in stored["benchmarks"]:
+        record["extra_info"]["waited"] = 0.39
     path.write_text(json.dumps(stored), encoding="utf-8-sig")
     outcome = project.run("--benchmark-compare")
     assert outcome.code == 0
     assert f"new, and so not gated:\n  {CASE.format(8)}" in outcome.output
     assert f"their kernel is gone:\n  {CASE.format(1).replace('mine', 'old_name')}" in outcome.output
     assert CASE.format(1).replace("int4", "mxfp4") in outcome.output
+    assert f"their shape class is gone:\n  {CASE.format(1).replace('mlp_down', 'gdn_out')}" in outcome.output
+    assert "since 0001_old.json: torch went from 2.0.0 to" in outcome.output
+    assert "the baseline 0001_old.json was taken on a busy machine" in outcome.output
+
+
+def test_a_saved_run_is_never_overwritten_by_the_json_option(project, run):
+    path = project.accept(run, "0001_old", {1: EASY})
+    assert "would be taken for a baseline" in project.run(f"--benchmark-json={path}").error_line()
+    with pytest.raises(InputError, match="is a stored run"):
+        require_writable_file(path)  # as every other command's --save does
 
 
 def test_a_case_that_now_skips_fails(project, run):
@@ -209,6 +229,7 @@ def test_a_first_night_saves_its_run_and_is_still_red(project):
 @pytest.mark.parametrize(
     ("arguments", "variables", "message"),
     [
+        ([], {"ACCUMULATE": "split"}, "accumulate float32 there and split here"),
         (["--hot"], {}, "cache cold there and hot here"),
         ([], {"NAME": "mine_renamed"}, "all new"),
         (["-n", "2"], {}, "xdist switches timing off"),

@@ -1,14 +1,17 @@
 """The checks that need no GPU, on a file of planted faults and on the variants of our own kernels."""
 
 import json
+import re
 from xml.etree import ElementTree
 
 import pytest
+from typer.testing import CliRunner
 
 from checking import built_in
 from quantbench import InputError
 from quantbench.cases.case import Case
 from quantbench.checkpoints.model import bare_source, open_model
+from quantbench.cli import app
 from quantbench.kernels.registry import load_kernels
 from quantbench.offline.client import OfflineWorkers
 from quantbench.offline.figures import FIGURES_FORMAT, Figures, figures_path, read_figures, update_figures
@@ -24,7 +27,15 @@ PLANTED = f"--kernel-file={ROOT / 'tests' / 'planted_triton.py'}"
 def check(command):
     def run(storage, *arguments, **variables):
         selection = ["-m", "sm120", "--shape=attn_out", "--batch=8", "--format=int4", PLANTED]
-        return command("-m", "pytest", *selection, f"--benchmark-storage={storage}", *arguments, **variables)
+        return command(
+            "-m",
+            "pytest",
+            *selection,
+            f"--benchmark-storage={storage}",
+            f"--failures={storage}",
+            *arguments,
+            **variables,
+        )
 
     return run
 
@@ -50,7 +61,10 @@ COMPILES, IS_RIGHT = "test_compiles", "test_is_right_when_interpreted"
     [
         *((test, kernel, "passed", "") for test in (COMPILES, IS_RIGHT) for kernel in ("sound", "autotuned", "atomic")),
         (COMPILES, "compile_error", "failure", "power of 2"),
-        (COMPILES, "spills", "failure", "matmul spills"),
+        (COMPILES, "spills", "passed", ""),
+        (COMPILES, "one_config_too_large", "passed", ""),
+        (COMPILES, "every_config_too_large", "failure", "no autotune config of matmul fits sm120"),
+        (COMPILES, "unanswered_question", "skipped", "only stands in for (it asks for L2_cache_size)"),
         (COMPILES, "shared_memory", "failure", "bytes of shared memory, and sm120 has 101376"),
         (
             COMPILES,
@@ -66,7 +80,8 @@ COMPILES, IS_RIGHT = "test_compiles", "test_is_right_when_interpreted"
         (IS_RIGHT, "libdevice", "skipped", "cannot run it (libdevice.rint)"),
         (IS_RIGHT, "atomic_overrun", "failure", "outside its tensors"),
         (IS_RIGHT, "wrong", "failure", "wrong result before timing"),
-        (IS_RIGHT, "overrun", "failure", "outside its tensors"),
+        (IS_RIGHT, "overrun", "failure", "planted_triton.py:25: matmul reads"),
+        (IS_RIGHT, "overrun", "failure", "past the end of w (bfloat16 [105, 192])"),
     ],
 )
 def test_an_outsiders_kernel_gets_both_checks(planted, test, kernel, outcome, message):
@@ -77,23 +92,61 @@ def test_an_outsiders_kernel_gets_both_checks(planted, test, kernel, outcome, me
 
 def test_sound_figures_are_stored_and_a_change_is_shown(planted, check):
     _, first, folder = planted
-    assert "sm120: 7 kernels compiled, 6 interpreted, 0 timed" in first.output
+    assert "sm120: 9 kernels compiled, 8 interpreted, 0 timed" in first.output
+    assert re.search(r"planted_wrong +int4 +0 of 1 +- +FAILED", first.output)
+    assert "never checked for accuracy: planted_without_triton, planted_libdevice," in first.error_line()
     (path,) = folder.glob("compiler/sm120-triton-*.json")
     stored = {case.rpartition("planted_")[2]: launches for case, launches in read_figures(path).items()}
-    assert sorted(stored) == ["atomic", "atomic_overrun", "autotuned", "libdevice", "overrun", "sound", "wrong"]
+    assert sorted(stored) == [
+        "atomic",
+        "atomic_overrun",
+        "autotuned",
+        "libdevice",
+        "one_config_too_large",
+        "overrun",
+        "sound",
+        "spills",
+        "wrong",
+    ]
     assert len(stored["autotuned"]) == 2
 
-    second = check(
-        folder, "-k", "test_compiles and (planted_sound or planted_wrong)", "--benchmark-autosave", TILE_K="32"
-    )
-    assert "2 passed" in second.output
+    keyword, saved = "test_compiles and (planted_sound or planted_wrong or planted_spills)", folder / "pr.json"
+    options = "-k", keyword, "--benchmark-autosave", f"--benchmark-json={saved}", "--allow-unchecked"
+    second = check(folder, *options, TILE_K="32", REGISTERS="32")
+    assert "1 failed, 2 passed" in second.output
+    assert f"and {stored['spills'][0].spill_bytes} are stored" in second.output
     assert "no time was saved" in second.error_line()
-    assert "1 unchanged, 1 changed, 0 new" in second.output
+    assert "1 unchanged, 2 changed, 0 new" in second.output
+    comment = CliRunner().invoke(app, ["report", "--markdown", str(saved)]).stdout
+    assert f"| planted_spills | matmul | 48 to 32 | {stored['spills'][0].spill_bytes} to " in comment
     assert f"planted_sound, 1 case at M=8: {stored['sound'][0]}" in " ".join(second.output.split())
 
 
+def test_shapes_from_the_launch_show_what_the_fixed_ones_cannot(check, tmp_path):
+    outcome = check(tmp_path, "-k", "tiled_ and M8-tiles", "-rfp", "--tb=line")
+    assert "2 failed, 2 passed" in outcome.output
+    assert re.search(r"PASSED .*tiled_declared_accumulator.*\nPASSED .*tiled_whole_tiles_only", outcome.output)
+    assert "on M131-K384-N137, wrong result across its tiles" in outcome.output
+    assert "on M8-K8192-N64, wrong result across its tiles" in outcome.output
+    assert "tiled_declared_accumulator (accumulate float16)" in outcome.output
+
+
+@pytest.mark.slow
+def test_gemlite_compiles_and_is_right_at_every_m(command, tmp_path):
+    selection = (
+        "-m",
+        "sm120",
+        "-k",
+        "gemlite",
+        "--shape=1024x512",
+        f"--kernel-file={ROOT / 'tests' / 'gemlite_kernels.py'}",
+    )
+    outcome = command("-m", "pytest", "bench/test_triton.py", *selection, f"--benchmark-storage={tmp_path}")
+    assert (outcome.code, "9 passed, 3 skipped" in outcome.output) == (0, True), outcome.output
+
+
 def test_comparing_without_the_gpu_shows_the_checks_and_is_red(check, tmp_path):
-    outcome = check(tmp_path, "-k", "triton_int4 and not M17- and not M33-", "--benchmark-compare")
+    outcome = check(tmp_path, "-k", "triton_int4 and not M17- and not M33- and not tiles", "--benchmark-compare")
     assert "sm120: 1 kernel compiled, 1 interpreted, 0 timed" in outcome.output
     assert "3 passed, 1 skipped" in outcome.output
     assert outcome.output.splitlines()[-1] == outcome.error_line()
@@ -132,7 +185,7 @@ def interpret():
         problem = Problem(OPERATIONS["linear"], model, 1, model.sites[0], request)
         return offline.interpret(Case(target, problem, built_in(kernel), m))
 
-    offline = OfflineWorkers([], 300)
+    offline = OfflineWorkers({"files": []}, 300)
     yield run
     offline.close()
 
@@ -162,11 +215,12 @@ import re, torch, triton
 from samples import make_layer
 from quantbench.kernels.triton_kernels import triton_int4
 from quantbench.kernels.triton_kernels.product import product
-from quantbench.offline.compiling import AbsentDevice, Recorder
+from quantbench.offline.compiling import Recorder
+from quantbench.offline.stand_ins import absent_driver
 
-Recorder()
+Recorder("sm120")
 for target, dtype in [("sm70", torch.float16), ("sm120", torch.bfloat16)]:
-    triton.runtime.driver.set_active(AbsentDevice(target))
+    triton.runtime.driver.set_active(absent_driver(target))
     triton_int4(make_layer("int4", 1024, 128), target)(torch.ones(1, 1024, dtype=dtype))
     (compiled,) = product.device_caches[target][0].values()
     print(re.findall(r"sizePerThread = \\[1, (\\d+)\\]", compiled.asm["ttgir"]).count("16") > 0, end=" ")

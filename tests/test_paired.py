@@ -1,6 +1,7 @@
 """`quantbench ab`. The planted changes are tenfold sleeps, so no verdict depends on the machine's speed."""
 
 import json
+import re
 import shutil
 import subprocess
 
@@ -133,6 +134,20 @@ def test_every_verdict_on_a_working_tree_that_is_left_as_it_was(ab, repository, 
         "same",
     ]
     assert str(tmp_path) not in json.dumps(saved)
+
+
+def test_other_arithmetic_is_never_called_plain_faster(ab, repository, command, tmp_path):
+    (repository / "slow.py").write_text(KERNELS.replace("0.002", "0.02"))
+    (repository / "bf16.py").write_text(
+        KERNELS.replace("float32", "bfloat16").replace("x @ weight.T", "(x.float() @ weight.T).bfloat16()")
+    )
+    outcome = ab(repository, "slow.py", "bf16.py", "--batch=1", f"--save={tmp_path / 'ab.json'}")
+    comment = command("-m", "quantbench", "report", "--markdown", tmp_path / "ab.json").output
+    for text in (outcome.output, comment):
+        assert "mine has other arithmetic: dtype float32 in the base and bfloat16 in the head" in text
+        assert text.count("faster with other arithmetic") == 2
+        assert not re.search(r"\d faster(?! with)", text)
+    assert "base: slow.py at no known commit" in comment
 
 
 def test_two_unchanged_files_pass_with_json_alone_on_stdout(ab, repository):

@@ -10,6 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 from quantbench.cli import app
+from quantbench.phrases import duration
 from samples import ROOT, write_json
 
 SAMPLES = ROOT / "fixtures" / "runs"
@@ -117,3 +118,29 @@ def test_bad_input_leaves_the_old_page(night, tmp_path):
         outcome = report("--html", given)
         assert (outcome.exit_code, outcome.stderr.count("\n"), message in outcome.stderr) == (2, 1, True)
     assert (tmp_path / "report.html").read_text() == "old"
+
+
+def test_a_damaged_file_in_the_history_is_named_and_passed_over(night, tmp_path):
+    night(1)
+    (tmp_path / "saved" / "history").mkdir()
+    (tmp_path / "saved" / "history" / "0001_cut.json").write_text('{"quantbench_format": 1, "bench')
+    outcome = report("--markdown", "saved")
+    assert (outcome.exit_code, "left out of the history" in outcome.stdout) == (0, True)
+
+
+def test_the_comment_says_where_and_against_what_and_pings_nobody(night):
+    live = ["@octocat", "#12", "https://example.invalid/a_b", "www.example.invalid", "GH-7"]
+    paths = night(1, device=" ".join(live)), night(2, 3, device=" ".join(live))
+    for path, commit in zip(paths, ("a" * 40, "b" * 40), strict=True):
+        write_json(path, json.loads(path.read_text()) | {"commit_info": {"id": commit, "dirty": False}})
+    comment = report("--markdown", *paths).stdout
+    assert all(said in comment for said in ("commit aaaaaaa", "commit bbbbbbb", *(f"`{word}`" for word in live)))
+    base = duration(RUN["benchmarks"][-1]["stats"]["median"])
+    assert comment.splitlines()[4].endswith(f"| {base} |")
+
+
+def test_a_speed_up_over_float32_alone_is_not_called_one_over_dense(night):
+    def table(dtype):
+        return report(night(1, format="dense", dtype=dtype)).stdout
+
+    assert ("no 16-bit dense kernel was timed" in table("float32"), "fp32:" in table("bfloat16")) == (True, False)

@@ -106,15 +106,16 @@ def picky(layer, target):
     return call
 """)
     outcome = suite(f"--kernel-file={tmp_path / 'mine.py'}", "-k", "picky", "--shape=attn_out", "--hot", "-s")
-    assert outcome.output.count("prepared for cpu on 1 thread") == 1
+    assert outcome.output.count("prepared for cpu on 1 thread") == 2  # the timed copy, and one that differs
     assert "1 case of picky: eight is unlucky" in outcome.output
     assert "3 passed, 1 skipped" in outcome.output
 
 
 def test_another_targets_cases_say_why_they_are_not_timed(suite):
     outcome = suite("-m", "sm120", "-k", "cublas")
-    assert outcome.code == 0
+    assert "every case skipped" in outcome.error_line()
     assert "timed only on a GPU of the sm120 family, and torch finds no GPU" in outcome.output
+    assert suite("-m", "sm120", "-k", "cublas", "--allow-unchecked").code == 0
 
 
 @pytest.mark.parametrize(
@@ -123,6 +124,10 @@ def test_another_targets_cases_say_why_they_are_not_timed(suite):
         ("--batch=1,x", "--batch cannot be 'x'"),
         ("--format=int3", "unknown format 'int3'"),
         ("--shape=gdn_in", "no shape class 'gdn_in' here"),
+        ("--shape=4096x0", "write KxN"),
+        ("--case-timeout=0", "--case-timeout cannot be 0"),
+        ("--op=conv", "unknown operation 'conv'"),
+        ("--benchmark-json=fixtures/models/llama-3.1-8b.json --model=llama-3.1-8b", "is an input"),
         ("--tp=3", "World sizes that work: 1, 2, 4"),
         ("--model=llama-9", "unknown model 'llama-9'"),
         ("-msm121", "there is no target 'sm121'"),
@@ -131,12 +136,24 @@ def test_another_targets_cases_say_why_they_are_not_timed(suite):
     ],
 )
 def test_a_bad_option_gets_one_line(suite, argument, message):
-    assert message in suite(argument).error_line()
+    assert message in suite(*argument.split()).error_line()
 
 
 @pytest.mark.parametrize(
     ("source", "message"),
     [
+        *(
+            (f"import quantbench\n@quantbench.kernel(targets='cpu', {declared})\ndef f(layer, n=1): ...", message)
+            for declared, message in [
+                ("formats='fp8:g32'", "fp8 has no variant 'g32'"),
+                ("formats='fp8', accumulate='bf16'", "choose from float32, split, float16"),
+                ("formats='fp8', params={'n': 64}", "a name and a list"),
+                ("formats='fp8', params={'n': [1, '1']}", "read alike"),
+                ("formats='fp8', params={'n': [print]}", "use numbers, text"),
+                ("formats='fp8', params={'n': range(10**12)}", "over 256 combinations"),
+                ("formats='fp8', params={'m': [1]}", "must take its layer and then m"),
+            ]
+        ),
         ("x = 1", "defines no kernel"),
         ("def f(:", "SyntaxError"),
         ("\nimport not_installed", r"mine.py:2: ModuleNotFoundError"),

@@ -27,11 +27,8 @@ def cuda(monkeypatch):
 
 
 def fake_timer(cuda, weight_bytes, **settings):
-    numbers = itertools.count()
-
-    def prepare():
-        name = f"copy{next(numbers)}"
-        return lambda x: cuda.launch(name, 0.05)
+    def prepare(number):
+        return lambda x: cuda.launch(f"copy{number}", 0.05)
 
     timing = Timing(**settings)
     timer = make_timer(FAKE_GPU, Copies(prepare, weight_bytes, FAKE_GPU, timing.hot), X, timing)

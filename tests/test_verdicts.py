@@ -1,5 +1,6 @@
 """The gate's judgement, on simulated runs whose truth is known."""
 
+import itertools
 import json
 
 import numpy as np
@@ -17,6 +18,7 @@ from quantbench.records.files import write_run
 from quantbench.records.record import Record
 from quantbench.records.run import Run
 from quantbench.records.verdict import Verdict
+from samples import ROOT
 
 CASES = [f"case{number}-" for number in range(24)]
 
@@ -194,3 +196,72 @@ def test_compare_is_red_when_it_compared_nothing_or_the_run_had_a_failure(compar
 def test_compare_refuses_bad_input_in_one_line(compare, options, message):
     outcome = compare(FakeMachine(0.01).run(), FakeMachine(0.01).run(), *options)
     assert (outcome.exit_code, outcome.stderr.count("\n"), message in outcome.stderr) == (2, 1, True)
+
+
+def test_a_run_and_its_own_copy_compare_nothing(compare, tmp_path):
+    compare(FakeMachine(0.01).run(), [])
+    (tmp_path / "2.json").write_bytes((tmp_path / "1.json").read_bytes())
+    outcome = CliRunner().invoke(app, ["compare", "1.json", "2.json"])
+    assert (outcome.exit_code, "is given twice" in outcome.stderr) == (2, True)
+
+
+def test_a_mostly_inconclusive_comparison_says_so_first_and_can_fail(compare):
+    machine = FakeMachine(0.01)
+    runs = machine.run(), machine.run(waited=0.4)
+    outcome = compare(*runs)
+    assert (outcome.exit_code, outcome.stdout[:28]) == (0, "WARNING: mostly inconclusive")
+    assert "this run was taken on a busy machine" in outcome.stdout
+    assert compare(*runs, "--fail-inconclusive").exit_code == 1
+
+
+def test_of_two_accepted_runs_with_one_number_the_later_one_counts():
+    machine = FakeMachine(0.01)
+    later = Run("2026-02-01", source="0002_a.json", records=machine.run())
+    earlier = Run("2026-01-01", source="0002_b.json", records=machine.run(10))
+    judge = Judge(Baseline([later, earlier]), History([]), Tolerances())
+    assert judge.judge(machine.record(CASES[0], 10)).outcome == "slower"
+
+
+@pytest.mark.parametrize("changed", [{"dtype": "bfloat16"}, {"activations": "int8/tensor"}, {"accumulate": "split"}])
+def test_other_arithmetic_is_not_comparable(changed):
+    machine, exact = FakeMachine(0.01), {"dtype": "float32", "accumulate": "float32"}
+    verdict = judge_of(machine.run(**exact)).judge(machine.record(CASES[0], 0.5, **exact | changed))
+    assert (verdict.outcome, next(iter(changed)) in verdict.complaint) == ("incomparable", True)
+
+
+H100 = json.loads((ROOT / "fixtures" / "runs" / "h100-samples.json").read_text())["cases"]
+WHOLE_SUITE = 5
+
+
+def on_h100(number, factor=1.0):
+    like = json.loads((ROOT / "fixtures" / "runs" / "format2.json").read_text())["benchmarks"][0]["extra_info"]
+    like = {name: value for name, value in like.items() if name not in ("yardsticks", "waited", "levelled_noise")}
+    return [
+        Record.from_samples(
+            name,
+            [each * factor for each in case["runs"][number]],
+            like | {"timer": "cuda-graph", "copies": case["copies"]},
+        )
+        for name, case in H100.items()
+    ]
+
+
+@pytest.mark.parametrize(("history", "least_caught"), [(0, 0.9), (3, 0.9)])
+def test_on_an_h100_three_percent_is_caught_with_no_false_alarm(history, least_caught):
+    unchanged, planted = [], []
+    for accepted, judged in itertools.permutations(range(WHOLE_SUITE), 2):
+        others = [number for number in range(WHOLE_SUITE) if number not in (accepted, judged)]
+        judge = judge_of(on_h100(accepted), map(on_h100, others[:history]))
+        unchanged += [judge.judge(record).outcome for record in on_h100(judged)]
+        planted += [judge.judge(record).outcome for record in on_h100(judged, 1.03)]
+    assert set(unchanged) == {"same"}
+    assert planted.count("slower") >= least_caught * len(planted)
+
+
+@pytest.mark.parametrize("accepted", range(WHOLE_SUITE))
+def test_on_an_h100_the_same_cases_among_others_raise_no_alarm(accepted):
+    history = History(
+        Run(f"{number + 1}", records=on_h100(number)) for number in range(WHOLE_SUITE) if number != accepted
+    )
+    judge = Judge(Baseline([Run("0", records=on_h100(accepted))]), history, Tolerances(), selected={*H100, "another"})
+    assert {judge.judge(record).outcome for record in on_h100(WHOLE_SUITE)} == {"same"}

@@ -53,7 +53,7 @@ def test_a_turn_leaves_out_the_time_that_another_process_had_the_core(monkeypatc
     nanoseconds, waits = iter([0, 10_000_000]), iter([1.0, 1.004])
     monkeypatch.setattr(timers, "time", SimpleNamespace(perf_counter_ns=lambda: next(nanoseconds)))
     monkeypatch.setattr(timers, "seconds_waited_for_a_core", lambda: next(waits))
-    copies = timers.Copies(lambda: torch.clone, 1, SimpleNamespace(cache_bytes=1, is_gpu=False), hot=True)
+    copies = timers.Copies(lambda _: torch.clone, 1, SimpleNamespace(cache_bytes=1, is_gpu=False), hot=True)
     assert timers.UninterruptedTimer(copies, (torch.ones(1, 64),), lambda *_: None).sample()[0] == pytest.approx(0.006)
 
 

@@ -1,5 +1,6 @@
 """Every broken kernel fails and no right one does, under the loosest limits there are: those of bfloat16."""
 
+import ctypes
 import functools
 import itertools
 import threading
@@ -8,9 +9,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from checking import as_kernel, built_in, check_and_time
+from checking import BRIEF, as_kernel, built_in, check_and_time
 from quantbench import open_checkpoint
 from quantbench.errors import KernelFault
+from quantbench.formats.elements import unpack_nibbles
 from quantbench.formats.encoding import encode_part
 from quantbench.formats.linear import Linear
 from quantbench.formats.schemes import choose_scheme
@@ -55,12 +57,12 @@ def rotating(layer, change=lambda rotation: rotation, before_product=lambda x: x
 
 def int8_tokens(x):
     scale = x.abs().amax(1, keepdim=True) / 127
-    return (x / scale).round() * scale
+    return (x / scale).nan_to_num().round() * scale
 
 
 def e4m3_tokens(x):
     scale = x.float().abs().amax(1, keepdim=True) / 448
-    return (x / scale).to(torch.float8_e4m3fn).float() * scale
+    return (x / scale).nan_to_num().to(torch.float8_e4m3fn).float() * scale
 
 
 @broken()
@@ -115,7 +117,7 @@ def undeclared_fp8_activations(layer):
 
 @broken(activations="int8/token")
 def truncates_its_activations(layer):
-    return on_input(layer, lambda x: (x / (s := x.abs().amax(1, keepdim=True) / 127)).trunc() * s)
+    return on_input(layer, lambda x: (x / (s := x.abs().amax(1, keepdim=True) / 127)).nan_to_num().trunc() * s)
 
 
 @broken("paro_mxfp4", "e4m3/token")
@@ -216,14 +218,79 @@ def is_wrong_once_in_the_middle_of_timing(layer):
     return then(layer, lambda y: y * 1.05 if next(calls) == 7 else y)
 
 
+@broken()
+def drops_the_rows_past_its_last_whole_tile(layer):
+    return then(layer, lambda y: y if len(y) == 1 else y.index_fill(0, torch.arange(len(y) // 8 * 8, len(y)), 0))
+
+
+@broken()
+def reads_the_first_tile_of_64_tokens_again(layer):
+    return on_input(layer, lambda x: x[torch.arange(len(x)) % 64])
+
+
+@broken()
+def divides_by_the_size_of_a_zero_row(layer):
+    return on_input(layer, lambda x: x / x.abs().amax(1, keepdim=True) * x.abs().amax(1, keepdim=True))
+
+
+@broken()
+def clamps_its_input(layer):
+    return on_input(layer, lambda x: x.clamp(-1024, 1024))
+
+
+def past_the_end(x, count):
+    return torch.frombuffer((ctypes.c_char * (count * x.itemsize)).from_address(x.data_ptr() + x.nbytes), dtype=x.dtype)
+
+
+@broken()
+def reads_past_its_input_against_zero_weights(layer):
+    call = right(layer)
+    return lambda x: call(x) + (past_the_end(x, 16) * 0).sum()
+
+
+@broken()
+def writes_past_its_input(layer):
+    call = right(layer)
+    return lambda x: (past_the_end(x, 16).zero_(), call(x))[1]
+
+
+_kept = {}
+
+
+@broken()
+def keeps_one_set_of_weights(layer):
+    return _kept.setdefault(layer.in_features, right(layer))
+
+
+@broken("fp8:block")
+def keeps_the_newest_copy_of_one_part(layer):
+    first, _kept["second"] = (part.weight.decode() for part in layer.parts)
+    return lambda x: (x.float() @ torch.cat([first, _kept["second"]]).T).to(x.dtype)
+
+
+LOOSEST = [{"accumulate": name, "zero_points": "premultiplied"} for name in ("split", "float16")]
+
+
+@pytest.mark.parametrize("declared", [{}, *LOOSEST], ids=["plain", "split", "float16"])
 @pytest.mark.parametrize("rows", [1, 8])
 @pytest.mark.parametrize("name", BROKEN)
-def test_a_broken_kernel_fails(name, rows):
+def test_a_broken_kernel_fails(name, rows, declared):
     function, request, activations = BROKEN[name]
     # Rounding to bfloat16 is no fault under a rotation whose rounds may themselves be in bfloat16.
     dtype = torch.float32 if function is undeclared_bf16_before_the_quantizer else torch.bfloat16
     with pytest.raises(KernelFault):
-        check_and_time(as_kernel(function, dtype, activations), layer_of(request), rows)
+        check_and_time(as_kernel(function, dtype, activations, **declared), layer_of(request), rows)
+
+
+@pytest.mark.parametrize("hot", [False, True])
+def test_shared_weights_are_named_as_the_cause(hot):
+    with pytest.raises(KernelFault, match="the right answer for another copy"):
+        check_and_time(
+            as_kernel(keeps_one_set_of_weights, torch.float32),
+            layer_of("int4", 256 + 128 * hot),
+            1,
+            timing=replace(BRIEF, hot=hot),
+        )
 
 
 def rounds_its_weights(layer):
@@ -245,7 +312,7 @@ def reuses_its_output(layer):
 
 def multiplies_by_a_reciprocal_and_rounds_ties_away(layer):
     def quantize(x):
-        inverse = 127 / x.abs().amax(1, keepdim=True)
+        inverse = 127 / x.abs().amax(1, keepdim=True).clamp(min=1e-30)
         return (x * inverse + 0.5 * x.sign()).trunc() / inverse
 
     return on_input(layer, quantize)
@@ -286,6 +353,75 @@ def rounds_after_every_rotation_round(layer):
 def test_a_right_kernel_passes(function, request_, activations, rows, dtype):
     error, _ = check_and_time(as_kernel(function, dtype, activations), layer_of(request_), rows)
     assert 0 < error < 0.01
+
+
+def adds_in_steps(width, dtype):
+    def prepare(layer):
+        weights = layer.dequantize().split(width, dim=1)
+
+        def call(x):
+            pieces = (a.float() @ w.T for a, w in zip(x.split(width, dim=1), weights, strict=True))
+            return sum(piece.to(dtype or x.dtype) for piece in pieces).to(x.dtype)
+
+        return call
+
+    return prepare
+
+
+def premultiplies_its_zero_points(layer):
+    def decode(weight, dtype):
+        scales = weight.scales.repeat_interleave(weight.group_size, 1)
+        offsets = (-weight.zeros.repeat_interleave(weight.group_size, 1).float() * scales).to(dtype)
+        return (unpack_nibbles(weight.codes) * scales).to(dtype) + offsets
+
+    return lambda x: (x.float() @ torch.cat([decode(p.weight, x.dtype) for p in layer.parts]).float().T).to(x.dtype)
+
+
+def blocks_of_32(choose, keep=lambda scale: scale):
+    def quantize(x):
+        blocks = x.unflatten(1, (-1, 32))
+        scale = choose(blocks.abs().amax(2, keepdim=True) / 127)
+        return ((blocks / scale).nan_to_num().round() * keep(scale)).flatten(1)
+
+    return lambda layer: on_input(layer, quantize)
+
+
+@pytest.mark.parametrize("rows", [1, 16])
+@pytest.mark.parametrize(
+    ("function", "dtype", "declared", "undeclared"),
+    [
+        (adds_in_steps(160, None), torch.float16, {"accumulate": "split"}, {}),
+        (adds_in_steps(160, None), torch.bfloat16, {"accumulate": "split"}, {}),
+        (adds_in_steps(16, torch.float16), torch.float16, {"accumulate": "float16"}, {"accumulate": "split"}),
+        (premultiplies_its_zero_points, torch.float16, {"zero_points": "premultiplied"}, {}),
+        *(
+            (function, torch.float32, {"activations": f"int8/32:{name}"}, {"activations": "int8/32"})
+            for name, function in {
+                "fp16": blocks_of_32(lambda scale: scale, lambda scale: scale.half().float()),
+                "fp16_first": blocks_of_32(lambda scale: scale.half().float()),
+                "ue8m0": blocks_of_32(lambda scale: scale.log2().ceil().exp2()),
+            }.items()
+        ),
+    ],
+)
+def test_what_is_declared_passes_and_fails_when_it_is_not(function, dtype, declared, undeclared, rows):
+    layer = make_layer("int4", 5120, 512)
+    assert check_and_time(as_kernel(function, dtype, **declared), layer, rows)[0] > 0
+    with pytest.raises(KernelFault):
+        check_and_time(as_kernel(function, dtype, **undeclared), layer, rows)
+
+
+@pytest.mark.parametrize("activations", ["e4m3/128:ue8m0", "int8/token:ue8m0", "bf16:e4m3/128:fp16"])
+def test_inputs_settle_under_rounded_scales_in_bfloat16(activations):
+    def as_declared(layer):
+        return lambda x: layer.reference(x, activations).to(x.dtype)
+
+    assert check_and_time(as_kernel(as_declared, torch.bfloat16, activations), layer_of("fp8", 1024), 16)[0] < 0.004
+
+
+def test_a_tiny_common_factor_is_shown_as_such():
+    with pytest.raises(KernelFault, match=r"the output is 1 \+ 0\.0002 times the reference"):
+        check_and_time(as_kernel(lambda layer: then(layer, lambda y: y * 1.0002), torch.float32), layer_of("int4"), 8)
 
 
 def test_a_failure_says_which_rows_and_columns():

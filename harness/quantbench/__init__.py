@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 from quantbench.errors import InputError, Unsupported
 
 if TYPE_CHECKING:
+    from quantbench.callables.accuracy import assert_accurate, assert_product_accurate
+    from quantbench.callables.timing import time_call
     from quantbench.checkpoints.checkpoint import open_checkpoint
     from quantbench.kernels.registry import kernel
     from quantbench.models.language.int8 import quantize_torch
@@ -17,6 +19,8 @@ if TYPE_CHECKING:
 __all__ = [
     "InputError",
     "Unsupported",
+    "assert_accurate",
+    "assert_product_accurate",
     "check_onnx",
     "kernel",
     "load_quantized_torch",
@@ -24,10 +28,14 @@ __all__ = [
     "quantize_nvfp4",
     "quantize_onnx",
     "quantize_torch",
+    "time_call",
 ]
 
 # Resolved on first use, so that sizes and shapes can be read without importing torch.
 _HOMES = {
+    "assert_accurate": "quantbench.callables.accuracy",
+    "assert_product_accurate": "quantbench.callables.accuracy",
+    "time_call": "quantbench.callables.timing",
     "open_checkpoint": "quantbench.checkpoints.checkpoint",
     "kernel": "quantbench.kernels.registry",
     "quantize_torch": "quantbench.models.language.int8",

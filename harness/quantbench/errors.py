@@ -13,6 +13,10 @@ class KernelFault(AssertionError):
     """A kernel gave a wrong answer, or a time that cannot be true."""
 
 
+class InterpreterError(KernelFault):
+    """Triton's interpreter stopped. That is the kernel's fault only if the kernel does not compile either."""
+
+
 class DeviceLost(KernelFault):
     """A kernel faulted on the GPU, which then runs nothing more in this process."""
 

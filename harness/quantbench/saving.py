@@ -1,6 +1,7 @@
 """Writing so that nothing is lost: under a temporary name, which is then renamed."""
 
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -9,6 +10,8 @@ from pathlib import Path
 
 from quantbench.errors import InputError, first_line
 
+_CHECKPOINT_FILES = ("*config*.json", "*.index.json", "*.safetensors")
+_STORED = re.compile(r"/(cpu|sm\d+|gfx\w+)-[^/]+/(history/)?\d+_[^/]*\.json$|/compiler/[^/]+-triton-[^/]+\.json$")
 _STAGING = ".quantbench-", ".tmp"
 
 
@@ -52,8 +55,15 @@ def require_writable(folder: Path) -> None:
 
 
 def require_writable_file(path: Path, inputs: Iterable[Path | None] = ()) -> None:
-    if any(each and each.expanduser().resolve() == path.resolve() for each in inputs):
-        raise InputError(f"{path} is an input, and saving would overwrite it: name another file")
+    """A folder among `inputs` stands for a checkpoint's own files."""
+    for given in (each.expanduser() for each in inputs if each):
+        files = [file for pattern in _CHECKPOINT_FILES for file in given.glob(pattern)] if given.is_dir() else [given]
+        if path.resolve() in (file.resolve() for file in files):
+            raise InputError(f"{path} is an input, and saving would overwrite it: name another file")
+    if _STORED.search(path.resolve().as_posix()) and path.exists():
+        raise InputError(
+            f"{path} is a stored run or figure of the gate's, and saving would overwrite it: name another file"
+        )
     _require_file_or_nothing(path)
     require_writable(path.parent)
 

@@ -65,12 +65,17 @@ def _checking(holds: Callable[[Any], bool], wanted: str) -> Reader:
 
 
 def _dataclass_reader(kind: Any) -> Reader:
-    readers = {name: _reader(hint) for name, hint in get_type_hints(kind).items()}
+    hints, as_dict = get_type_hints(kind), _reader(dict)
+    readers = {name: _reader(hint) for name, hint in hints.items()}
     required = {each.name for each in fields(kind) if each.default is MISSING and each.default_factory is MISSING}
 
     def read(content: Any, name: str) -> Any:
-        if absent := required - _reader(dict)(content, name).keys():
+        if absent := required - as_dict(content, name).keys():
             raise WrongField(f"{min(absent)} is missing")
-        return kind(**{name: reader(content[name], name) for name, reader in readers.items() if name in content})
+        values = {name: content[name] for name in readers if name in content}
+        for name, value in values.items():
+            if type(value) is not hints[name] or hints[name] is float:  # most are plain, and a report reads millions
+                values[name] = readers[name](value, name)
+        return kind(**values)
 
     return read

@@ -14,13 +14,13 @@ from quantbench.arms.arm import MODEL, SERVING, Arm, arm_of_record, arm_of_row, 
 from quantbench.arms.scores import is_evaluation
 from quantbench.errors import InputError, first_line
 from quantbench.jsonfile import MAX_BYTES, refuse_lfs_pointer
-from quantbench.records.files import COMPILER, VERSION_FIELD, require_known_version, run_in
+from quantbench.records.files import COMPILER, HISTORY, VERSION_FIELD, require_known_version, run_in
 from quantbench.records.run import Run
 from quantbench.serving.plan import FORMAT_VERSION as PLAN_VERSION
 from quantbench.serving.plan import Plan
 
 MAX_ROWS = 2000
-MOST_FILES = 400
+MOST_FILES = 1000
 
 _KINDS = "a saved run, a plan's JSON, lm-eval's results, or rows with a label in JSON, JSON Lines or CSV"
 _PLAN_FIELDS = {"model": str, "vram_gib": int | float, "tp": int, "context_len": int, "rows": list}
@@ -33,9 +33,10 @@ class ReportFiles:
     plan: Plan | None = None
     evaluations: dict[Path, dict[str, Any]] = field(default_factory=dict)
     kernel_runs: list[Run] = field(default_factory=list)  # the saved runs that hold more than arms
+    problems: list[str] = field(default_factory=list)
 
 
-def expand_folders(paths: Sequence[Path]) -> list[Path]:
+def _expand_folders(paths: Sequence[Path]) -> list[Path]:
     """A folder stands for the runs below it."""
     files = []
     for path in paths:
@@ -52,21 +53,30 @@ def expand_folders(paths: Sequence[Path]) -> list[Path]:
 
 def read_inputs(paths: Sequence[Path]) -> ReportFiles:
     inputs = ReportFiles()
-    for path in dict.fromkeys(paths):
-        text = _read_text(path)
-        content = _parse_json(path, text) if text.lstrip()[:1] in ("{", "[") else None
-        fields = content if isinstance(content, dict) else {}
-        if "benchmarks" in fields:
-            _add_run(inputs, run_in(path, fields))
-        elif fields.get("kind") == "plan":
-            if inputs.plan:
-                raise InputError(f"{path} is a second plan: give one, with a row for every format")
-            inputs.plan = _checked_plan(path, fields)
-        elif is_evaluation(fields):
-            inputs.evaluations[path] = fields
-        else:
-            inputs.arms += _plain_arms(path, _csv_rows(path, text) if content is None else _json_rows(path, content))
+    for path in dict.fromkeys(_expand_folders(paths)):
+        try:
+            _add_file(inputs, path)
+        except InputError as error:
+            if path in paths or path.parent.name != HISTORY:
+                raise
+            inputs.problems.append(f"left out of the history: {error}")
     return inputs
+
+
+def _add_file(inputs: ReportFiles, path: Path) -> None:
+    text = _read_text(path)
+    content = _parse_json(path, text) if text.lstrip()[:1] in ("{", "[") else None
+    fields = content if isinstance(content, dict) else {}
+    if "benchmarks" in fields:
+        _add_run(inputs, run_in(path, fields))
+    elif fields.get("kind") == "plan":
+        if inputs.plan:
+            raise InputError(f"{path} is a second plan: give one, with a row for every format")
+        inputs.plan = _checked_plan(path, fields)
+    elif is_evaluation(fields):
+        inputs.evaluations[path] = fields
+    else:
+        inputs.arms += _plain_arms(path, _csv_rows(path, text) if content is None else _json_rows(path, content))
 
 
 def _read_text(path: Path) -> str:
@@ -106,7 +116,12 @@ def _skip_space(text: str, position: int) -> int:
 def _add_run(inputs: ReportFiles, run: Run) -> None:
     arms = [arm_of_record(record, run.source) for record in run.records if record.kind in (SERVING, MODEL)]
     inputs.arms += arms
-    if len(arms) < len(run.records) or run.failures or any(record.verdict for record in run.records):
+    if (
+        len(arms) < len(run.records)
+        or run.failures
+        or (run.datetime and not run.records)
+        or any(record.verdict for record in run.records)
+    ):
         inputs.kernel_runs.append(run)
 
 

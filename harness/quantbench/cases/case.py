@@ -32,7 +32,7 @@ class Case:
 
     @property
     def id(self) -> str:
-        return f"{self.stem}-{self.kernel.name}"
+        return f"{self.stem}-{self.kernel.key}"
 
     @property
     def name(self) -> str:
@@ -51,7 +51,7 @@ class Case:
     def address(self) -> "CaseAddress":
         problem = self.problem
         where = problem.model.source, problem.world, self.operation.sites(problem.model).index(problem.site)
-        return CaseAddress(self.target, self.kernel.name, *where, problem.request, self.batch)
+        return CaseAddress(self.target, self.kernel.key, *where, problem.request, self.batch)
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class CaseAddress:
     """A case as plain data."""
 
     target: str
-    kernel: str
+    kernel: str  # its key
     model: str  # for `open_model`
     world: int
     site: int  # among the operation's
@@ -67,7 +67,7 @@ class CaseAddress:
     batch: int
 
     def resolve(self, kernel: Declaration) -> Case:
-        """`kernel` is the one of that name."""
+        """`kernel` is the one of that key."""
         operation, model = operation_named(kernel.op), _open_model(self.model)
         problem = Problem(operation, model, self.world, operation.sites(model)[self.site], self.request)
         return Case(self.target, problem, kernel, self.batch)

@@ -1,12 +1,13 @@
 """Listing the cases: operation x target x model x TP x site x format x kernel x M."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 from quantbench.cases.case import Case
 from quantbench.checkpoints.model import Model
 from quantbench.errors import InputError
+from quantbench.formats.schemes import is_variant_of
 from quantbench.kernels.registry import Declaration
 from quantbench.operations import DEFAULT_OPERATION, operation_named
 from quantbench.operations.operation import Operation, Problem
@@ -30,18 +31,29 @@ class Selection:
 
 
 def list_cases(selection: Selection) -> list[Case]:
-    problems = _list_problems(selection)
-    return [
-        Case(target, problem, kernel, batch)
-        for target, problem in product(selection.targets, problems)
-        for kernel in _kernels_for(target, problem, selection)
-        for batch in selection.batches
-    ]
+    cases = []
+    for target, problem in product(selection.targets, _list_problems(selection)):
+        takers = [(problem, kernel) for kernel in _kernels_for(target, problem, selection)]
+        takers += _declared_variants(target, problem, selection)
+        cases += [Case(target, *taker, batch) for taker in takers for batch in selection.batches]
+    return list(dict.fromkeys(cases))
 
 
 def able_kernels(target: str, problem: Problem, kernels: Sequence[Declaration]) -> list[Declaration]:
     return [
-        kernel for kernel in kernels if kernel.op == problem.operation.name and kernel.takes(target, problem.format)
+        kernel for kernel in kernels if kernel.op == problem.operation.name and kernel.takes(target, problem.settings)
+    ]
+
+
+def _declared_variants(target: str, plain: Problem, selection: Selection) -> list[tuple[Problem, Declaration]]:
+    """Where a format is run without a variant, a kernel also gets those that it names."""
+    return [
+        (replace(plain, request=request), kernel)
+        for kernel in selection.kernels
+        if kernel.op == plain.operation.name and target in kernel.targets
+        for request in kernel.formats
+        if request.partition(":")[0] == plain.request and not is_variant_of(plain.settings, request)
+        if request in plain.operation.requests(plain.site, [request])  # a checkpoint is measured as stored
     ]
 
 
@@ -58,7 +70,8 @@ def _list_problems(selection: Selection) -> list[Problem]:
 
 
 def _problems_of(operation: Operation, model: Model, selection: Selection) -> Iterator[Problem]:
-    for world, site in product(selection.worlds or [model.default_world], operation.sites(model)):
+    worlds = selection.worlds if selection.worlds and not model.is_bare else [model.default_world]
+    for world, site in product(worlds, operation.sites(model)):
         if selection.shapes and site.shape_class not in selection.shapes:
             continue
         for request in operation.requests(site, selection.formats):

@@ -13,6 +13,7 @@ from quantbench.cli import (
     doctor,
     latency,
     plan,
+    profile,
     quantize_nvfp4,
     quantize_onnx,
     quantize_torch,
@@ -49,6 +50,7 @@ def main() -> None:
 app.command(add_help_option=False, context_settings={"ignore_unknown_options": True, "allow_extra_args": True})(run.run)
 app.command()(doctor.doctor)
 app.command()(ab.ab)
+app.command()(profile.profile)
 app.command()(compare.compare)
 app.command(cls=report.ReportCommand)(report.report)
 app.command()(plan.plan)

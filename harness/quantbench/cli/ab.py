@@ -1,13 +1,15 @@
 """`quantbench ab`: the check for a pull request."""
 
 import json
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated
 
 import typer
 
+from quantbench.cli.compare import FailInconclusive
 from quantbench.errors import InputError
 from quantbench.workers.process import CASE_TIMEOUT, require_timeout
 
@@ -33,6 +35,7 @@ def ab(
     least_effect: Annotated[str, typer.Option(help="A smaller change counts as the same.")] = "5%",
     seconds: Annotated[float, typer.Option(help="The cap on a case's turns in the first round.")] = 1.0,
     case_timeout: Annotated[float, typer.Option(help="Seconds after which a kernel has hung.")] = CASE_TIMEOUT,
+    fail_inconclusive: FailInconclusive = False,
     save: Annotated[Path | None, typer.Option(help="Save HEAD's times and the verdicts, for `report`.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON only.")] = False,
 ) -> None:
@@ -40,6 +43,7 @@ def ab(
     from quantbench.gate.limits import parse_share
     from quantbench.paired.side_workers import SideWorkers
     from quantbench.paired.sides import resolve_sides
+    from quantbench.records.verdict import doubt_about
     from quantbench.saving import require_writable_file
 
     effect = parse_share(least_effect, "--least-effect")
@@ -47,7 +51,7 @@ def ab(
         raise InputError(f"--seconds cannot be {seconds:g}: give a number above 0, up to {_MOST_SECONDS}")
     require_timeout("--case-timeout", case_timeout)
     if save:
-        require_writable_file(save, [Path(base), Path(head or base), *(kernel_file or [])])
+        require_writable_file(save, [Path(base), Path(head or base), *(kernel_file or []), *map(Path, model or [])])
     repeated = {
         "model": model,
         "tp": tp,
@@ -69,6 +73,7 @@ def ab(
     with TemporaryDirectory(prefix="quantbench-") as scratch:
         sides = resolve_sides(base, head, kernel_file or [], Path(scratch))
         with closing(SideWorkers(*sides, case_timeout)) as workers:  # they start up while torch is imported here
+            from quantbench.paired.compiling import compare_compiled
             from quantbench.paired.pairing import Pairing
             from quantbench.paired.rounds import Rounds
             from quantbench.plugin.listing import list_selected
@@ -78,9 +83,13 @@ def ab(
 
             pairing = Pairing(*map(read_declarations, workers.declarations()))
             listing = list_selected(arguments, pairing.head)
-            result = Rounds(workers, pairing, listing.devices, listing.timing, effect).run(
-                seconds, listing.absent_devices
-            )
+            rounds = Rounds(workers, pairing, listing.devices, listing.timing, effect)
+            result = rounds.run(seconds, listing.absent_devices)
+        if result.is_complete:
+            with suppress(KeyboardInterrupt):  # the times are whole, and are still to be saved
+                result = replace(result, compiler_changes=compare_compiled(sides, pairing, listing.cases, case_timeout))
+    if fail_inconclusive and (doubt := doubt_about(each.verdict for each in result.cases)):
+        result = replace(result, complaints=[*result.complaints, doubt])
     typer.echo(json.dumps(result.as_json(), indent=2) if as_json else as_text(paired_sheets(result)))
     if save:
         result.save(save)

@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+FailInconclusive = Annotated[bool, typer.Option("--fail-inconclusive", help="Exit 1 if most cases are inconclusive.")]
+
 
 def compare(
     base: Annotated[Path, typer.Argument(help="The baseline.")],
@@ -15,6 +17,7 @@ def compare(
         typer.Option(help="A run, or a folder of them, to learn the noise from; repeatable. Default: the device's."),
     ] = None,
     limits: Annotated[Path | None, typer.Option(help="Per-case limits. Default: baselines/limits.toml.")] = None,
+    fail_inconclusive: FailInconclusive = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON only.")] = False,
 ) -> None:
     """Judge a saved run against another, as the gate does. Exits 1 on a slower case, or if nothing was compared."""
@@ -22,7 +25,7 @@ def compare(
     from quantbench.report.rendering import as_text
     from quantbench.report.verdict_table import comparison_sheets
 
-    comparison = compare_runs(base, head, history or [], limits)
+    comparison = compare_runs(base, head, history or [], limits, fail_inconclusive)
     if as_json:
         cases = [{"name": name, **verdict.as_stored()} for name, verdict in comparison.verdicts.items()]
         rest = {"failures": comparison.failures, "missing": comparison.missing, "notes": comparison.notes}

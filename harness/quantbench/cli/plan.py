@@ -39,6 +39,6 @@ def plan(
     logged = read_engine_log(engine_log) if engine_log else None
     result = make_plan(model, deployment, listed("--weights", weights or []), listed("--kv", kv or []), logged)
     if save:
-        require_writable_file(save, [engine_log, Path(config or ""), Path(config or "", "config.json")])
+        require_writable_file(save, [engine_log, Path(config) if config else None])
         write_atomically(save, json.dumps(result, indent=2) + "\n")
     typer.echo(json.dumps(result, indent=2) if as_json else as_text(plan_sheets(result)))

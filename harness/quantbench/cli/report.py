@@ -1,5 +1,6 @@
 """`quantbench report`: saved results, side by side."""
 
+import gc
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -41,7 +42,7 @@ def report(
 ) -> None:
     """Compare arms in latency, accuracy and capacity; and show kernel runs with their verdicts and history."""
     from quantbench.arms.comparison import compare_arms
-    from quantbench.arms.files import expand_folders, read_inputs
+    from quantbench.arms.files import read_inputs
     from quantbench.gate.timeline import Timeline
     from quantbench.report.documents import Report
     from quantbench.saving import require_writable_file, write_atomically
@@ -50,10 +51,15 @@ def report(
     page = next((path for path in files if chosen == "html" and path.suffix.lower() in (".html", ".htm")), _PAGE)
     if chosen == "html":
         require_writable_file(page)
-    inputs = read_inputs(expand_folders([path for path in files if path is not page]))
+    gc.disable()  # hundreds of runs are millions of objects, and none is garbage
+    try:
+        inputs = read_inputs([path for path in files if path is not page])
+    finally:
+        gc.freeze()
+        gc.enable()
     wants_arms = inputs.arms or inputs.plan or inputs.evaluations or accuracy or base or not inputs.kernel_runs
     arms = compare_arms(inputs, base, accuracy or [], plan_row or [], task) if wants_arms else None
-    made = Report(Timeline(inputs.kernel_runs), arms)
+    made = Report(Timeline(inputs.kernel_runs, inputs.problems), arms)
     if chosen == "html":
         write_atomically(page, made.render(chosen))
     typer.echo(f"wrote {page}" if chosen == "html" else made.render(chosen))

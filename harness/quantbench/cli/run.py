@@ -14,7 +14,7 @@ def run(context: typer.Context) -> None:
     class DefaultToSuite:
         @pytest.hookimpl(tryfirst=True)
         def pytest_configure(self, config: pytest.Config) -> None:
-            if not config.option.file_or_dir:
+            if not config.getoption("file_or_dir", None):  # under --help, pytest stops parsing early
                 config.args = [str(BENCH)]
 
     here = Path.cwd()

@@ -36,6 +36,7 @@ class Quantizer:
     block: Tile | None  # None follows the weight: see activation_group
     held_in: torch.dtype = torch.float64  # what x is rounded to between its rotation and the quantizer
     grid_doubt: float = 0.0  # in steps; a zero point added before rounding costs this much precision
+    stored_in: torch.dtype = torch.float64  # what the scale is rounded to once the codes are chosen
 
     @property
     def rows_are_independent(self) -> bool:
@@ -45,7 +46,9 @@ class Quantizer:
         """float64 [M, K] -> the values that the kernel multiplies"""
         block, held = self._block(weight), self._hold(x)
         scales = self._scales(block_amax(held, block), held, weight)
-        return blockwise(torch.mul, self.to_grid(blockwise(torch.div, held, scales, block)), scales, block)
+        return blockwise(
+            torch.mul, self.to_grid(blockwise(torch.div, held, scales, block)), self._stored(scales), block
+        )
 
     def doubtful(self, x: Tensor, doubt: Tensor | float, weight: Weight) -> Tensor:
         """bool [M, K]: where two right kernels, each knowing x to within `doubt`, could choose different codes."""
@@ -56,13 +59,16 @@ class Quantizer:
             moved = blockwise(torch.div, self._hold(x + sign * doubt), scales, block)
             codes.append(self.to_grid(moved + sign * (FLOAT32_DOUBT * moved.abs() + self.grid_doubt)))
             amax = self._hold(block_amax((x.abs() + sign * doubt).clamp(min=0), block))
-            scale_bounds.append(self._scales(amax * (1 + sign * FLOAT32_DOUBT), held, weight))
+            scale_bounds.append(self._stored(self._scales(amax * (1 + sign * FLOAT32_DOUBT), held, weight)))
         # A scale that follows amax smoothly moves by about the doubt. One that is rounded jumps.
         scale_jumps = scale_bounds[1] > scale_bounds[0] * (1 + 2.0**-12)
         return blockwise(torch.logical_or, codes[0] != codes[1], scale_jumps, block)
 
     def _block(self, weight: Weight) -> Tile:
         return self.block or (1, activation_group(weight))
+
+    def _stored(self, scales: Tensor) -> Tensor:
+        return scales.to(self.stored_in).double()
 
     def _hold(self, x: Tensor) -> Tensor:
         return x.to(self.held_in).double()
@@ -74,6 +80,10 @@ class Quantizer:
 
 def _amax_over(largest_code: float) -> ScaleRule:
     return lambda amax, x, weight: amax / largest_code
+
+
+def _with_scales(quantizer: Quantizer, change: Callable[[Tensor], Tensor]) -> Quantizer:
+    return replace(quantizer, choose_scales=lambda *arguments: change(quantizer.choose_scales(*arguments)))
 
 
 def _static_scale(amax: Tensor, x: Tensor, weight: Weight) -> Tensor:
@@ -118,7 +128,24 @@ ACTIVATIONS |= {
 }
 
 
+# After a name with a scale for each token or block: how that scale is stored.
+_SCALE_TYPES: dict[str, Callable[[Quantizer], Quantizer]] = {
+    "fp16": lambda quantizer: replace(quantizer, stored_in=torch.float16),
+    "fp16_first": lambda quantizer: _with_scales(quantizer, lambda scales: scales.half().double()),
+    "ue8m0": lambda quantizer: _with_scales(quantizer, lambda scales: scales.log2().ceil().exp2()),
+}
+_WITH_SCALE_TYPES = {
+    f"{name}:{suffix}": store(quantizer)
+    for name, quantizer in ACTIVATIONS.items()
+    if "/" in name and not name.endswith(("/static", "/tensor"))
+    for suffix, store in _SCALE_TYPES.items()
+}
+
+
 def quantizer_named(name: str) -> Quantizer:
-    if name not in ACTIVATIONS:
-        raise InputError(f"unknown activations {name!r}: choose from {', '.join(ACTIVATIONS)}")
-    return ACTIVATIONS[name]
+    if not (quantizer := ACTIVATIONS.get(name) or _WITH_SCALE_TYPES.get(name)):
+        raise InputError(
+            f"unknown activations {name!r}: choose from {', '.join(ACTIVATIONS)}. "
+            f"With a scale for each token or block, you can add :{' or :'.join(_SCALE_TYPES)}"
+        )
+    return quantizer

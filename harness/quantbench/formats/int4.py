@@ -50,6 +50,10 @@ class Int4Weight(Weight):
         offsets = replace(self, codes=torch.full_like(self.codes, 0x11 * SYMMETRIC_ZERO)).decode()
         return torch.hypot(decoded - offsets, offsets)
 
+    def offsets(self) -> Tensor:
+        """float32 [N, K]: -zero * scale"""
+        return replace(self, codes=torch.zeros_like(self.codes)).decode()
+
     def tiles(self) -> dict[str, Tile]:
         # Under act-order any column can be in any group, so a split along K keeps every group.
         group = (1, WHOLE) if self.scheme.act_order else self.scheme.block

@@ -113,6 +113,11 @@ def parse_request(request: str) -> tuple[str, dict[str, Any]]:
     return name, settings
 
 
+def is_variant_of(label: str, request: str) -> bool:
+    """Whether a format with these settings, such as "int4:g32:sym", is one that "int4:sym" asks for."""
+    return label.partition(":")[0] == request.partition(":")[0] and set(request.split(":")) <= set(label.split(":"))
+
+
 def nearest_request(scheme: Scheme) -> str:
     """The request that gives this scheme, less any setting that only a checkpoint can have."""
     name, *words = scheme.label.split(":")

@@ -60,6 +60,23 @@ class Weight(TensorRecord, ABC):
     def take_columns(self, columns: range) -> Self:
         return self._take(1, [columns])
 
+    def row_order(self, steps: int) -> Tensor:
+        """int64 [N]: each row moved so many places, among the rows that share its scales if several do."""
+        rows = torch.arange(self.shape[0], device="cpu")
+        size = self.scheme.row_alignment if self.scheme.row_alignment > 1 else len(rows)
+        starts = rows // size * size
+        return starts + (rows - starts + steps) % (len(rows) - starts).clamp(max=size)
+
+    def rolled(self, steps: int) -> Self:
+        """The same rows in `row_order`."""
+        order = self.row_order(steps)
+        moved: dict[str, Any] = {}
+        for name, (rows, _) in self.tiles().items():
+            if rows == 1:
+                tensor = getattr(self, name)
+                moved[name] = tensor.contiguous().view(torch.uint8).index_select(0, order).view(tensor.dtype)
+        return replace(self, **moved)
+
     def row_chunks(self) -> Iterator[tuple[slice, Self]]:
         """Views of a few rows each, so that a large layer never has to exist in float all at once."""
         for rows in chunk_rows(*self.shape, self.scheme.row_alignment):

@@ -25,9 +25,9 @@ class Entry:
 
 class Baseline:
     def __init__(self, runs: Iterable[Run]) -> None:
-        """`runs` go from oldest to newest."""
+        """Their dates decide which is the newest, since two branches can each accept a run of one number."""
         self.entries: dict[str, list[Entry]] = defaultdict(list)
-        for run in runs:
+        for run in sorted(runs, key=lambda run: run.datetime):
             if not run.complete:
                 raise InputError(f"{run.source} was interrupted, so it is no baseline: use a run that finished")
             for record in run.records:

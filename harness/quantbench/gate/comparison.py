@@ -9,14 +9,17 @@ from quantbench.gate.baseline import Baseline
 from quantbench.gate.history import History, recent_runs
 from quantbench.gate.judge import Judge
 from quantbench.gate.limits import read_tolerances
+from quantbench.gate.warnings import warnings_about
 from quantbench.records.files import HISTORY, read_run
+from quantbench.records.record import Record
 from quantbench.records.run import Failure
-from quantbench.records.verdict import Verdict
+from quantbench.records.verdict import Verdict, doubt_about
 
 
 @dataclass(frozen=True)
 class RunComparison:
     verdicts: dict[str, Verdict]
+    records: list[Record]
     failures: dict[str, Failure]  # the later run's cases that failed before they had a time
     missing: list[str]  # only the baseline has these
     notes: list[str]
@@ -28,11 +31,18 @@ class RunComparison:
 
 
 def compare_runs(
-    base: Path, head: Path, history_paths: Sequence[Path] = (), limits: Path | None = None
+    base: Path,
+    head: Path,
+    history_paths: Sequence[Path] = (),
+    limits: Path | None = None,
+    fail_inconclusive: bool = False,
 ) -> RunComparison:
-    baseline, run = Baseline([read_run(base)]), read_run(head)
-    if base.samefile(head):
-        raise InputError(f"{head} is given twice, which compares nothing: give the baseline, and then a later run")
+    accepted, run = read_run(base), read_run(head)
+    if base.samefile(head) or (run.records and accepted.identity == run.identity):
+        raise InputError(
+            f"the run in {head} is given twice, which compares nothing: give the baseline, and then a later run"
+        )
+    baseline = Baseline([accepted])
     devices = {str(record.conditions.device) for record in run.records}
     folder = base.absolute().parent
     folder = folder.parent if folder.name == HISTORY else folder
@@ -42,7 +52,7 @@ def compare_runs(
         raise InputError(f"there is no {absent[0]}: give --history a saved run, or a folder of them")
     given = [each for path in history_paths for each in (recent_runs([path]) if path.is_dir() else [path])]
     history = History.read(given if history_paths else recent_runs(storage / each for each in sorted(devices)), run)
-    judge = Judge(baseline, history, read_tolerances(limits, storage))
+    judge = Judge(baseline, history, read_tolerances(limits, storage), selected={record.name for record in run.records})
     verdicts = {record.name: judge.judge(record) for record in run.records}
     lost: dict[str, Failure] = {name: "lost" for name in run.skipped if name in baseline}
     failures = run.failures | lost
@@ -50,4 +60,8 @@ def compare_runs(
     complaints = [] if run.complete else [f"{head} was interrupted, so it lacks some cases: run it again"]
     if all(verdict.ratio is None for verdict in verdicts.values()):
         complaints.append("nothing was compared: give two runs of the same cases, taken under the same conditions")
-    return RunComparison(verdicts, failures, missing, judge.notes, complaints)
+    if fail_inconclusive and (doubt := doubt_about(verdicts.values())):
+        complaints.append(doubt)
+    return RunComparison(
+        verdicts, run.records, failures, missing, judge.notes + warnings_about(run, judge.bases), complaints
+    )

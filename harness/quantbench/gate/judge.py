@@ -1,21 +1,22 @@
 """Judging a case against its accepted baseline, in the light of its history."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from functools import cache
 from typing import Any, Protocol
 
 from quantbench.gate.baseline import Baseline, Entry
 from quantbench.gate.history import History
 from quantbench.gate.limits import Tolerances, matches
-from quantbench.gate.noise import Reading, Series, deviations_to_fail, guess_noise, typical_variance
+from quantbench.gate.noise import Reading, Series, deviations_to_fail, guess_noise, placement_noise, typical_variance
+from quantbench.gate.warnings import HARMLESS_WAIT
 from quantbench.records.record import Record
+from quantbench.records.run import Run
 from quantbench.records.verdict import Outcome, Verdict
 
 LEAST_EFFECT = 0.015
 CONCLUSIVE = 0.3  # a case that could have been this much slower unseen is not called the same
 _WIDEST_LIMIT = 2.0
-_HARMLESS_WAIT = 0.05
 
 
 class Check(Protocol):
@@ -26,8 +27,16 @@ class Check(Protocol):
 
 class Judge:
     def __init__(
-        self, baseline: Baseline, history: History, tolerances: Tolerances, checks: Sequence[Check] = ()
+        self,
+        baseline: Baseline,
+        history: History,
+        tolerances: Tolerances,
+        checks: Sequence[Check] = (),
+        selected: Set[str] | None = None,
     ) -> None:
+        """`selected` names all timed cases of the run that is judged."""
+        self._selected = selected
+        self._bases: dict[int, Run] = {}
         self.baseline, self._history, self._tolerances, self._checks = baseline, history, tolerances, checks
         self._learned = cache(self._learn)
 
@@ -37,10 +46,16 @@ class Judge:
         unused = [each for each in self._tolerances.by_pattern if not any(matches(each, name) for name in names)]
         return self._history.problems + [f"the limit for {each!r} matches no case in the baseline" for each in unused]
 
+    @property
+    def bases(self) -> list[Run]:
+        """The accepted runs that were used so far."""
+        return list(self._bases.values())
+
     def judge(self, record: Record) -> Verdict:
         entry = self.baseline.find(record.name, record.conditions)
         if entry is None:
             return Verdict("new")
+        self._bases[id(entry.run)] = entry.run
         before, source = entry.record, entry.run.source
         if differences := before.conditions.differences(record.conditions):
             complaint = f"not comparable with {source} ({differences}): match it, or accept a run like this one"
@@ -60,8 +75,11 @@ class Judge:
         all_series, variance = self._learned(_noise_pool(entry.record))
         series = all_series[entry.record.name, entry.identity]
         change = series.change(now, variance)
-        noise = min(math.exp(deviations_to_fail(len(all_series), series.steps) * change.deviation), _WIDEST_LIMIT)
-        if now.waited > _HARMLESS_WAIT:
+        deviation = change.deviation
+        if self._selected is not None and self._selected != {record.name for record in entry.run.records}:
+            deviation = math.hypot(deviation, placement_noise(entry.record))
+        noise = min(math.exp(deviations_to_fail(len(all_series), series.steps) * deviation), _WIDEST_LIMIT)
+        if now.waited > HARMLESS_WAIT:
             noise /= max(1 - now.waited, 0.5)
         tolerated = self._tolerances.of(entry.record.name)
         ratio, machine = math.exp(change.size), math.exp(change.machine)

@@ -20,6 +20,10 @@ _LASTING_DOUBT = 0.8  # the share of it that no history removes, since no respon
 _RIDGE = 0.03
 _MOST_CORRECTION = math.log(2)
 
+# Both from an H100: docs/baselines.md has the figures.
+_GPU_NOISE = 0.006
+_PLACEMENT_NOISE = 0.04  # with one copy
+
 _STEPS_TO_LEARN = 4  # from here on, the guess at the noise plays no part
 _STEPS_FROM_OTHER_CASES = 12
 _OUTLIER = 3.0
@@ -125,7 +129,8 @@ class Series:
         anchors = self._anchors(math.sqrt(variance))
         state = np.mean([now.change_of_state(anchor) for anchor in anchors], axis=0)
         machine = self._machine(state)
-        between_runs = max(variance / 2, now.error**2) + variance / 2 / len(anchors)
+        of_anchors = statistics.fmean(max(variance / 2, anchor.error**2) for anchor in anchors) / len(anchors)
+        between_runs = max(variance / 2, now.error**2) + of_anchors
         # Neighbours differ, and the yardsticks follow none exactly: the busier the machine, the larger the doubt.
         load = now.change_of_state(min(anchors, key=lambda anchor: sum(anchor.state.values())))
         misfit = _LASTING_DOUBT * max(state @ state, load @ load)
@@ -155,11 +160,19 @@ def guess_noise(readings: Sequence[Reading], timer: str | None) -> float:
     """Between two runs, for a case with no history, from the accepted run's cases that were timed like it."""
     if timer == "cpu" and any(reading.state for reading in readings):
         least = 0.005  # the samples visit many copies of the weights, so they show what placement does
-    elif timer in ("cuda-graph", "cuda-eager"):
-        least = 0.02  # each sample is of all copies at once
+    elif timer == "cuda-graph":
+        least = _GPU_NOISE
+    elif timer == "cuda-eager":
+        least = 0.02  # the host's speed counts too
     else:
         return 0.15  # no yardstick ran between the samples
     return min(max(1.5 * statistics.median(reading.spread for reading in readings), least), 0.055)
+
+
+def placement_noise(record: Record) -> float:
+    """What is added on a GPU when other cases ran before it, so that its copies lie elsewhere in memory."""
+    is_on_gpu = str(record.conditions.timer).startswith("cuda-")
+    return _PLACEMENT_NOISE / (record.kernel.copies or 1) if is_on_gpu and record.kernel else 0.0
 
 
 def deviations_to_fail(cases: int, steps: int) -> float:

@@ -1,6 +1,6 @@
 """Where a run of the suite is saved."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -9,6 +9,7 @@ from quantbench.errors import InputError
 from quantbench.records.files import HISTORY, add_run, rescue, write_run
 from quantbench.records.record import grouped
 from quantbench.records.run import Run
+from quantbench.saving import require_writable, require_writable_file
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,18 @@ class Destinations:
     @property
     def any(self) -> bool:
         return bool(self.accepted or self.history or self.file)
+
+    def require_writable(self, inputs: Iterable[Path | None]) -> None:
+        """Find out before the run, not after it."""
+        if self.accepted or self.history:
+            require_writable(self.storage)
+        if self.file:
+            folder = self.file.resolve().parent
+            if self.storage.resolve() in (folder.parent, folder.parent.parent if folder.name == HISTORY else None):
+                raise InputError(
+                    f"{self.file} would be taken for a baseline: use --benchmark-save=NAME, or another folder"
+                )
+            require_writable_file(self.file, inputs)
 
     def save(self, run: Run, own_device: str) -> tuple[list[Path], list[str]]:
         """The files that were written, and complaints."""
@@ -35,7 +48,7 @@ class Destinations:
         ).items():
             if accepted and records:
                 saves.append(partial(add_run, self.storage / device, accepted, replace(run, records=records)))
-            if history:
+            if history and (records or run.failures):
                 saves.append(partial(add_run, self.storage / device / HISTORY, history, replace(run, records=records)))
         if self.file:
             saves.append(partial(write_run, self.file, run))

@@ -11,6 +11,7 @@ from quantbench.gate.history import MOST_RUNS, History
 from quantbench.gate.judge import Judge
 from quantbench.gate.limits import Tolerances
 from quantbench.gate.noise import Reading, Series
+from quantbench.gate.warnings import warnings_about
 from quantbench.records.record import Record
 from quantbench.records.run import Failure, Run
 
@@ -25,18 +26,22 @@ class Point:
 
 
 class Timeline:
-    def __init__(self, runs: Iterable[Run]) -> None:
-        # One run can be saved twice.
-        distinct = {(run.datetime, *run.failures, *(each.seconds for each in run.records)): run for run in runs}
-        self.runs = sorted(distinct.values(), key=lambda run: run.datetime)
-        self.notes = [note for run in self.runs for note in run.notes]
-        self.notes += [f"{run.source} was interrupted, and lacks some cases" for run in self.runs if not run.complete]
+    def __init__(self, runs: Iterable[Run], problems: Iterable[str] = ()) -> None:
+        self.runs = sorted({run.identity: run for run in runs}.values(), key=lambda run: run.datetime)
         # By name and conditions, and then by the run's place.
         self._by_case: dict[tuple[str, str], dict[int, Record]] = defaultdict(dict)
         for place, run in enumerate(self.runs):
             for record in run.records:
                 self._by_case[record.name, record.conditions.key][place] = record
+        self.notes = list(problems)
+        # Of the runs that still have the last word on something.
+        for place in sorted({max(own) for own in self._by_case.values()} | set(range(len(self.runs))[-1:])):
+            run = self.runs[place]
+            self.notes += (
+                run.notes if run.complete else [*run.notes, f"{run.source} was interrupted, and lacks some cases"]
+            )
         self._judge_the_unjudged()
+        self.notes = list(dict.fromkeys(self.notes))
 
     @cached_property
     def newest(self) -> list[Record]:
@@ -80,11 +85,16 @@ class Timeline:
             if finished and min(finished) < max(records) and records[max(records)].verdict is None:
                 waiting[max(records)].append(finished | {max(records): records[max(records)]})
         for place, cases in waiting.items():
-            baseline = Baseline(replace(self.runs[min(own)], records=[own[min(own)]]) for own in cases)
+            firsts: dict[int, list[Record]] = defaultdict(list)
+            for own in cases:
+                firsts[min(own)].append(own[min(own)])
+            baseline = Baseline(replace(self.runs[first], records=records) for first, records in firsts.items())
             earlier = ((each, own[each]) for own in cases for each in list(own)[-MOST_RUNS - 1 : -1])
             history = History(replace(self.runs[each], records=[record]) for each, record in earlier)
-            judge = Judge(baseline, history, Tolerances())
+            selected = {record.name for record in self.runs[place].records}
+            judge = Judge(baseline, history, Tolerances(), selected=selected)
             for own in cases:
                 own[place].verdict = judge.judge(own[place])
-            bases = dict.fromkeys(self.runs[min(own)].source for own in cases)
-            self.notes += [f"{self.runs[place].source} is judged against an older run, {base}" for base in bases]
+            run, bases = self.runs[place], [self.runs[first] for first in firsts]
+            self.notes += [f"{run.source} is judged against an older run, {base.label}" for base in bases]
+            self.notes += warnings_about(run, bases)

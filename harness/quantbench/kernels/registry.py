@@ -14,9 +14,14 @@ from torch import Tensor
 
 from quantbench.errors import InputError, first_line
 from quantbench.formats.activations import quantizer_named
+from quantbench.formats.schemes import is_variant_of
 from quantbench.kernels.backends import BACKENDS, BUILT_IN, OUTSIDE, Backend
+from quantbench.kernels.sweeps import as_stored, combinations, require_parameters
 from quantbench.operations import DEFAULT_OPERATION, operation_named
-from quantbench.operations.trial import Arithmetic
+from quantbench.operations.operation import Operation
+from quantbench.operations.trial import ACCUMULATIONS, ZERO_POINTS, Arithmetic
+from quantbench.records.conditions import allowances
+from quantbench.records.record import setting_words
 from quantbench.targets import TARGETS
 
 Call = Callable[..., Tensor]  # takes the operation's inputs: for linear, [M, K] -> [M, N]
@@ -40,6 +45,19 @@ class Declaration:
     is_slow: bool = False
     paro_role: str | None = None  # its column in the attribution table
     file: str | None = None  # the --kernel-file that registered it
+    accumulate: str = ACCUMULATIONS[0]
+    zero_points: str = ZERO_POINTS[0]
+    params: dict = field(default_factory=dict)  # one combination, as JSON holds it
+
+    @property
+    def key(self) -> str:
+        """It ends a case's id."""
+        return "-".join([*setting_words(self.params), self.name])
+
+    @property
+    def label(self) -> str:
+        """For a table."""
+        return self.key + allowances(self.activations, self.accumulate, self.zero_points)
 
     @property
     def backend(self) -> Backend:
@@ -49,8 +67,9 @@ class Declaration:
     def is_built_in(self) -> bool:
         return self.backend is not OUTSIDE
 
-    def takes(self, target: str, format_name: str) -> bool:
-        return target in self.targets and format_name in self.formats
+    def takes(self, target: str, settings: str) -> bool:
+        """`settings` is a format with all of its settings."""
+        return target in self.targets and any(is_variant_of(settings, request) for request in self.formats)
 
     def dtype_name_on(self, target: str) -> str:
         return self.dtype or ("float16" if target == "sm70" else "bfloat16")
@@ -59,19 +78,27 @@ class Declaration:
         return getattr(torch, self.dtype_name_on(target))
 
     def arithmetic_on(self, target: str) -> Arithmetic:
-        return Arithmetic(self.dtype_on(target), self.activations)
+        return Arithmetic(self.dtype_on(target), self.activations, self.accumulate, self.zero_points)
+
+    def arithmetic_names(self, target: str) -> dict[str, Any]:
+        """As a record's conditions hold them."""
+        return vars(self.arithmetic_on(target)) | {"dtype": self.dtype_name_on(target)}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Kernel(Declaration):
     function: Callable[..., Call]
+    arguments: Mapping[str, Any] = field(default_factory=dict)  # `params`, as they were given
 
     def prepare(self, operands: object, target: str) -> Call:
         # A second parameter with a default is the author's own setting, unless it is called `target`.
-        second = list(inspect.signature(self.function).parameters.values())[1:2]
+        parameters = inspect.signature(self.function).parameters.values()
+        second = [each for each in parameters if each.name not in self.arguments][1:2]
+        if self.arguments and second and second[0].kind is inspect.Parameter.VAR_KEYWORD:
+            second = []
         if second and (second[0].name == "target" or second[0].default is inspect.Parameter.empty):
-            return self.function(operands, **{second[0].name: target})
-        return self.function(operands)
+            return self.function(operands, **{second[0].name: target}, **self.arguments)
+        return self.function(operands, **self.arguments)
 
 
 _registered: list[Kernel] = []
@@ -85,20 +112,29 @@ def kernel(
     dtype: torch.dtype | None = None,
     activations: str | None = None,
     mma: str | Mapping[str, str] | None = None,
+    accumulate: str = ACCUMULATIONS[0],
+    zero_points: str = ZERO_POINTS[0],
+    params: Mapping[str, Iterable[Any]] | None = None,
 ) -> Callable[[Prepare], Prepare]:
     """Register `function(layer)` or `function(layer, target)`, which prepares a layer and returns the timed call.
 
+    `formats` may name variants, such as "fp8:block".
     `op` is the operation that it computes.
     `dtype` is that of x and of the result: bfloat16 by default, float16 on sm70.
     `activations` names how the kernel quantizes x, so that the reference does the same.
     `mma` is a piece of the tensor-core instruction that a Triton kernel must compile to: one, or one by target.
+    `accumulate` is "float32", "split" (pieces in float32, added in x's type) or "float16". The limits follow from it.
+    `zero_points` is "premultiplied" if an int4 kernel keeps zero x scale in x's type.
+    `params` gives one case for each combination of its values, which the function gets as keyword arguments.
     """
-    known_formats = _known("format", formats, operation_named(op).formats)
+    known_formats = _known_formats(formats, operation_named(op))
     known_targets = _known("target", targets, tuple(TARGETS))
     if dtype is not None and dtype not in _DTYPES:
         raise InputError(f"a kernel's dtype cannot be {dtype!r}: choose from {', '.join(map(str, _DTYPES))}")
     if activations is not None:
         quantizer_named(activations)
+    Arithmetic(torch.float32, activations, accumulate, zero_points)  # which checks them
+    sweep = combinations(params or {})
     by_target = dict.fromkeys(known_targets, mma) if isinstance(mma, str) else dict(mma or {})
     if not by_target.keys() <= set(known_targets):
         raise InputError(f"mma names the targets {list(by_target)}: keep to the kernel's own, {list(known_targets)}")
@@ -109,7 +145,11 @@ def kernel(
         home = function.__module__.removeprefix(f"{__package__}.").partition(".")[0]
         backend = BUILT_IN[home] if function.__module__.startswith(f"{__package__}.") else OUTSIDE
         declared = function.__name__, known_formats, known_targets, op, _DTYPES[dtype] if dtype else None, activations
-        _registered.append(Kernel(*declared, by_target, backend.name, function=function))
+        entry = Kernel(
+            *declared, by_target, backend.name, accumulate=accumulate, zero_points=zero_points, function=function
+        )
+        require_parameters(function, params or {})
+        _registered.extend(replace(entry, params=as_stored(each), arguments=each) for each in sweep)
         return function
 
     return register
@@ -143,10 +183,21 @@ def load_kernels(files: Sequence[Path] = ()) -> list[Kernel]:
 def with_file(known: Sequence[Kernel], path: Path) -> list[Kernel]:
     kernels = list(known)
     for entry in _run_kernel_file(path):
-        if any(other.name == entry.name for other in kernels):
+        if any(
+            other.name == entry.name and (other.function is not entry.function or other.key == entry.key)
+            for other in kernels
+        ):
             raise InputError(f"{path}: there is already a kernel called {entry.name}: rename the function")
         kernels.append(entry)
     return kernels
+
+
+def _known_formats(formats: Iterable[Any], operation: Operation) -> tuple[str, ...]:
+    requests = tuple(str(name).lower() for name in ([formats] if isinstance(formats, str) else formats))
+    _known("format", (request.partition(":")[0] for request in requests), operation.formats)
+    for request in requests:
+        operation.require_request(request)
+    return requests
 
 
 def _known(kind: str, names: Iterable[Any], choices: Sequence[str]) -> tuple[str, ...]:

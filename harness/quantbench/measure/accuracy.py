@@ -33,14 +33,14 @@ def check_output(trial: Trial, output: object, when: str = "on one input") -> fl
         return relative
 
     row, column = divmod(int(error.argmax()), error.shape[1])
-    is_gain = (actual - gain * expected).norm() < difference.norm() / 3
+    is_gain = (rms <= rms_limit and worst <= limits.worst) or (actual - gain * expected).norm() < difference.norm() / 3
     is_wrong = error >= min(worst, limits.worst if worst > limits.worst else rms_limit)
     raise KernelFault(
         f"wrong result {when}: error {rms:.2g} (limit {rms_limit:.2g}), worst element {worst:.2g} "
         f"(limit {limits.worst:.2g}), relative L2 {relative:.2g}\n"
         f"it sits in {_locate(is_wrong)}\n"
         f"worst at [{row}, {column}]: got {actual[row, column]:.6g}, expected {expected[row, column]:.6g}"
-        + (f"\nthe output is {gain:.4g} times the reference" if is_gain or abs(gain - 1) > gain_limit else "")
+        + (f"\nthe output is {_factor(gain)} times the reference" if is_gain else "")
     )
 
 
@@ -50,8 +50,13 @@ def _gain(signal: Tensor, error: Tensor, trial: Trial) -> tuple[float, float]:
     if not power:
         return 1.0, 0.0
     # Roundings average out over columns. They need not over rows, which share their weights.
-    doubt = trial.limits.rms + trial.limits.worst * math.sqrt(len(signal) / power)
+    doubt = trial.limits.bias + trial.limits.worst * math.sqrt(len(signal) / power)
     return 1 + float((signal * error).sum()) / power, doubt
+
+
+def _factor(gain: float) -> str:
+    """With enough digits to show how it differs from 1."""
+    return f"{gain:.4g}" if abs(gain - 1) > 0.005 else f"1 {'+' if gain > 1 else '-'} {abs(gain - 1):.2g}"
 
 
 def _locate(is_wrong: Tensor) -> str:

@@ -73,6 +73,6 @@ class Ceiling:
             probe(matrix)
             return x
 
-        copies = Copies(lambda: read, matrix.nbytes, self._device, hot=False)
+        copies = Copies(lambda _: read, matrix.nbytes, self._device, hot=False)
         timer = make_timer(self._device, copies, (matrix[0, :64],), Timing())
         return min(timer.sample()[0] for _ in range(_REPEATS))

@@ -1,19 +1,23 @@
 """One prepared kernel at one M: checked, timed, and checked again."""
 
+import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from quantbench.errors import KernelFault
+from quantbench.errors import KernelFault, Unsupported
 from quantbench.kernels.registry import Call
 from quantbench.measure.accuracy import check_output
 from quantbench.measure.clocks import read_clocks, summarize
 from quantbench.measure.devices import Device
+from quantbench.measure.evidence import WrongResult
+from quantbench.measure.margins import GuardedInputs
 from quantbench.measure.timers import (
     Copies,
     Timer,
@@ -27,29 +31,40 @@ from quantbench.measure.timers import (
 from quantbench.measure.yardsticks import Yardsticks
 from quantbench.operations.inputs import Draw
 from quantbench.operations.operation import Operands
-from quantbench.operations.trial import Arithmetic, Inputs, Trial
+from quantbench.operations.trial import Arithmetic, Trial
 from quantbench.records.record import MachineState
 
+RAGGED_SIZES = (2, 3, 17, 65)
+
+_RAGGED_PERIOD = 7  # longer ones repeat their rows, at a distance that divides no tile
 _SPIN_SECONDS = 0.3
 _CLOCK_TICK_SECONDS = 0.01
 
 
-def draw_trials(operands: Operands, arithmetic: Arithmetic, sizes: Sequence[int]) -> dict[int, list[Trial]]:
-    """For each number of rows, two inputs for before timing and two for after."""
-
-    def draws(rows: int) -> list[Draw]:
+def draw_trials(
+    operands: Operands, arithmetic: Arithmetic, sizes: Sequence[int], ragged: Sequence[int] = ()
+) -> dict[int, list[Trial]]:
+    """For each of `sizes`, two trials for before timing and the rest for after. For each of `ragged`, one."""
+    draws = {rows: [Draw(min(rows, _RAGGED_PERIOD), "plain", rows)] for rows in ragged}
+    for rows in sizes:
         # Outliers expose the channels they are in, and hide the others.
-        return [Draw(rows, "plain"), Draw(rows, "outliers"), Draw(rows, "outliers", 1), Draw(rows, "plain", 1)]
-
-    inputs = [operands.draw(draw, arithmetic) for rows in sizes for draw in draws(rows)]
-    trials = iter(operands.trials(inputs, arithmetic))
-    return {rows: [next(trials) for _ in draws(rows)] for rows in sizes}
+        draws[rows] = [Draw(rows, "plain"), Draw(rows, "outliers"), Draw(rows, "massive"), Draw(rows, "padded")]
+        if rows == 1:  # its one row is then the padding
+            draws[rows].insert(-1, Draw(rows, "plain", 1))
+    drawn = iter(
+        operands.trials([operands.draw(draw, arithmetic) for each in draws.values() for draw in each], arithmetic)
+    )
+    trials = {rows: [next(drawn) for _ in each] for rows, each in draws.items()}
+    for rows in sizes:
+        if trials[rows][2].magnitude.max() > torch.finfo(arithmetic.dtype).max / 4:  # no kernel could hold the answer
+            trials[rows][2] = trials[rows][0]
+    return trials | {rows: [trials[rows][0].repeated(rows)] for rows in ragged}
 
 
 def prepare_copies(prepare: Callable[[object, str], Call], operands: Operands, device: Device, hot: bool) -> Copies:
-    def prepare_one() -> Call:
+    def prepare_one(number: int) -> Call:
         # A copy each, so that no two share memory and none can alter the reference's.
-        call = prepare(operands.copy(device.torch_device), str(device.target))
+        call = prepare(operands.copy(device.torch_device, number), str(device.target))
         if not callable(call):
             raise KernelFault(f"the kernel returned {type(call).__name__}: return the function of x to be timed")
         return call
@@ -76,6 +91,10 @@ def _clocks() -> tuple[float, float, float]:
 class Measurement:
     samples: list[float]  # seconds
     state: MachineState = field(default_factory=MachineState)
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.samples)
 
 
 def take_samples(sample: Callable[[], float], device: Device, timing: Timing) -> Measurement:
@@ -113,18 +132,20 @@ class PreparedKernel:
         self._device = device
         self._timing = timing
         self.rel_error = 0.0  # the largest so far
-        self._passed: tuple[Trial | None, Any] = None, None
+        self._passed: tuple[Trial | None, int, Any] = None, 0, None  # the last output that was checked in full
 
     def check_before_timing(self) -> None:
         """Also the warm-up: every copy is called before any is timed."""
         first, second = self._trials[:2]
         self._check_timed_path(first, "before timing")
+        if self.copies.spare:
+            self._check_call(self.copies.spare, 1, first, "before timing, on a second copy")
         self._check_timed_path(second, "before timing, on new values in the same buffer")
         if self._device.is_gpu:
             return  # there, one pass runs every copy
         deadline = time.monotonic() + self._timing.max_seconds / 4
-        for _ in self.copies.calls[1:]:
-            if self.copies.all_used and time.monotonic() > deadline:
+        for turn in range(1, len(self.copies.calls)):
+            if turn > 1 and self.copies.all_used and time.monotonic() > deadline:
                 break
             self.copies.advance()
             self._check_timed_path(second, "while warming up")
@@ -136,39 +157,90 @@ class PreparedKernel:
     def sample(self) -> float:
         """Seconds for one call, whose output is checked off the clock."""
         seconds, output = self._timer.sample()
-        self._check_output(self._trials[1], output, "while being timed")
+        self._check_output(self._trials[1], self._timer.sampled_copy, output, "while being timed")
         return seconds
 
+    @property
+    def timed_call(self) -> Callable[[], object]:
+        return partial(self.copies.current, *self._buffers.tensors)
+
     def check_after_timing(self) -> None:
-        third, fourth = self._trials[2:]
-        self._check_timed_path(third, "after timing, on new values in the same buffer")
-        inputs = self._on_device(fourth.inputs)
-        self._check(fourth, inputs, [snapshot(self.copies.current(*inputs))], "after timing, on a new buffer")
+        massive, *plain, padded = self._trials[2:]
+        self._check_timed_path(massive, "after timing, on values in the thousands")
+        for trial in plain:
+            self.check_once(trial, "after timing, on a new buffer")
+        self.check_once(padded, "after timing, on a new buffer with a row of zeros")
+
+    def check_ragged(self, trials: Sequence[Trial]) -> None:
+        """They are no part of this case's error, and a kernel may refuse any of them."""
+        rel_error = self.rel_error
+        for trial in trials:
+            with suppress(Unsupported):
+                self.check_once(trial, f"at M={len(trial.expected)}, which is checked beside the timed sizes")
+        self.rel_error = rel_error
+
+    def check_once(self, trial: Trial, when: str) -> None:
+        self._check_call(self.copies.current, self.copies.number, trial, when)
+
+    @cached_property
+    def _buffers(self) -> GuardedInputs:
+        # They start with values that no trial has, so that a graph which replays nothing is wrong at once.
+        unseen = tuple(each.flip(-1) if each.is_floating_point() else each for each in self._trials[0].inputs)
+        return GuardedInputs(unseen, self._device.torch_device)
 
     @cached_property
     def _timer(self) -> Timer:
-        # The buffers start with values that no trial has, so that a graph which replays nothing is wrong at once.
-        unseen = tuple(each.flip(-1) if each.is_floating_point() else each for each in self._trials[0].inputs)
-        return make_timer(self._device, self.copies, self._on_device(unseen), self._timing, self._operands.stamp)
-
-    def _on_device(self, inputs: Inputs) -> Inputs:
-        return tuple(each.to(self._device.torch_device, copy=True) for each in inputs)
+        return make_timer(self._device, self.copies, self._buffers.tensors, self._timing, self._operands.stamp)
 
     def _check_timed_path(self, trial: Trial, when: str) -> None:
-        self._check(trial, self._timer.inputs, self._timer.outputs(trial.inputs), when)
+        outputs = self._timer.outputs(trial.inputs)
+        _require_untouched(self._buffers, trial, when)
+        for index, output in enumerate(outputs):
+            self._check_output(trial, self._timer.copy_of_output(index), output, when)
 
-    def _check(self, trial: Trial, inputs: Inputs, outputs: Sequence[object], when: str) -> None:
-        if not all(torch.equal(given.cpu(), drawn) for given, drawn in zip(inputs, trial.inputs, strict=True)):
-            raise KernelFault(f"the kernel changed its input {when}: work on a copy of x")
-        for output in outputs:
-            self._check_output(trial, output, when)
+    def _check_call(self, call: Call, number: int, trial: Trial, when: str) -> None:
+        inputs = GuardedInputs(trial.inputs, self._device.torch_device)
+        output = snapshot(call(*inputs.tensors))
+        _require_untouched(inputs, trial, when)
+        self._check_output(trial, number, output, when)
 
-    def _check_output(self, trial: Trial, output: object, when: str) -> None:
-        if isinstance(output, Tensor) and output.device != (place := self._timer.inputs[0].device):
+    def _check_output(self, trial: Trial, number: int, output: object, when: str) -> None:
+        """`number` is that of the copy which gave it."""
+        if isinstance(output, Tensor) and output.device != (place := self._buffers.tensors[0].device):
             raise KernelFault(f"wrong result {when}: it is on {output.device}, and x is on {place}")
         # Equal to an output that passed is the usual case, and far quicker to establish.
-        passed_on, passed = self._passed
-        if passed_on is trial and isinstance(output, Tensor) and torch.equal(output, passed):
+        passed_on, passed_by, passed = self._passed
+        is_like_passed = passed_on is trial and isinstance(output, Tensor) and output.dtype == passed.dtype
+        if is_like_passed and torch.equal(cast(Tensor, output), self._shifted(passed, number - passed_by)):
             return
-        self.rel_error = max(self.rel_error, check_output(trial, output, when))
-        self._passed = trial, snapshot(output)
+        own = self._of_copy(trial, number)
+        try:
+            self.rel_error = max(self.rel_error, check_output(own, output, when))
+        except KernelFault as fault:
+            message = str(fault) + self._sharing_hint(trial, number, output)
+            raise WrongResult(message, own, output, self._operands, number) from None
+        self._passed = trial, number, snapshot(output)
+
+    def _shifted(self, output: Tensor, steps: int) -> Tensor:
+        return self._operands.shifted(output, steps) if steps else output
+
+    def _of_copy(self, trial: Trial, number: int) -> Trial:
+        return replace(
+            trial, expected=self._shifted(trial.expected, number), magnitude=self._shifted(trial.magnitude, number)
+        )
+
+    def _sharing_hint(self, trial: Trial, number: int, output: object) -> str:
+        for other in {0, max(1, len(self.copies.calls) - 1)} - {number}:
+            with suppress(KernelFault):
+                check_output(self._of_copy(trial, other), output)
+                return (
+                    "\nthat is the right answer for another copy: each call of your function must keep its own weights"
+                )
+        return ""
+
+
+def _require_untouched(inputs: GuardedInputs, trial: Trial, when: str) -> None:
+    if not inputs.hold(trial.inputs):
+        raise KernelFault(f"the kernel changed its input {when}: work on a copy of x")
+    if not inputs.margins_are_intact:
+        raise KernelFault(f"the kernel wrote just outside its input {when}: mask the edge")

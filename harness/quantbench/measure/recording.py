@@ -1,6 +1,5 @@
 """From a case and its measurement to its record."""
 
-import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -36,9 +35,7 @@ def conditions_of(case: Case, device: Device, timing: Timing) -> Conditions:
         dimensions=operation.dimensions(problem),
         rows=case.rows,
         scheme=operation.scheme(problem),
-        dtype=kernel.dtype_name_on(case.target),
-        activations=kernel.activations,
-        accumulate="float32",
+        **kernel.arithmetic_names(case.target),
     )
 
 
@@ -53,7 +50,7 @@ def bare_record(name: str, conditions: Conditions, measurement: Measurement) -> 
 
 
 def kernel_result(case: Case, measurement: Measurement, findings: Findings) -> KernelResult:
-    problem, seconds = case.problem, statistics.median(measurement.samples)
+    problem, seconds = case.problem, measurement.seconds
     gbps = findings.moved_bytes / seconds / 1e9
     return KernelResult(
         target=case.target,
@@ -77,6 +74,7 @@ def kernel_result(case: Case, measurement: Measurement, findings: Findings) -> K
         tflops=findings.flop / seconds / 1e12,
         ceiling_gbps=findings.ceiling_gbps,
         bandwidth_share=gbps / findings.ceiling_gbps,
+        params=case.kernel.params,
         paro_role=case.kernel.paro_role,
         noise=noise(measurement.samples),
         copies=findings.copies,

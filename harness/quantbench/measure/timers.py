@@ -52,17 +52,22 @@ class Timing:
 class Copies:
     """Prepared copies of one layer, taken in turn so that each has left the cache before it is used again."""
 
-    def __init__(self, prepare: Callable[[], Call], weight_bytes: int, device: Device, hot: bool) -> None:
+    def __init__(self, prepare: Callable[[int], Call], weight_bytes: int, device: Device, hot: bool) -> None:
         needed = math.ceil(CACHE_PASSES * device.cache_bytes / weight_bytes)
         is_small = needed > (MOST_GPU_COPIES if device.is_gpu else MOST_COPIES)
-        self.calls = [prepare() for _ in range(1 if hot or is_small else needed)]
+        self.calls = [prepare(number) for number in range(1 if hot or is_small else needed)]
+        self.spare = prepare(1) if len(self.calls) == 1 else None  # checked and never timed, so that sharing shows
         self.evict = _evictor(device) if is_small and not hot else None
         self.hot = hot
         self._turn = 0
 
     @property
+    def number(self) -> int:
+        return self._turn % len(self.calls)
+
+    @property
     def current(self) -> Call:
-        return self.calls[self._turn % len(self.calls)]
+        return self.calls[self.number]
 
     @property
     def all_used(self) -> bool:
@@ -93,6 +98,14 @@ class Timer(ABC):
 
     @abstractmethod
     def _time(self) -> tuple[float, object]: ...
+
+    def copy_of_output(self, index: int) -> int:
+        """The number of the copy that gave that one of `outputs`."""
+        return self.copies.number
+
+    @property
+    def sampled_copy(self) -> int:
+        return self.copy_of_output(self._samples_taken)
 
     def sample(self) -> tuple[float, object]:
         """Seconds for one call, and the result of one of the calls that were timed."""
@@ -157,6 +170,9 @@ class CudaTimer(Timer):
         self._end.record()
         self._end.synchronize()
         return self._start.elapsed_time(self._end) * 1e-3 / len(results), results[self._samples_taken % len(results)]
+
+    def copy_of_output(self, index: int) -> int:
+        return index % len(self.copies.calls)
 
     def _launch(self) -> Sequence[object]:
         if self._graph is None:

@@ -1,6 +1,6 @@
 """Takes cases in order, holding one problem and one prepared kernel at a time."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Generic, TypeVar
 
@@ -11,7 +11,7 @@ from quantbench.errors import DeviceLost, InputError, KernelFault, Unsupported, 
 from quantbench.kernels.registry import Call
 from quantbench.measure.bandwidth import Ceiling
 from quantbench.measure.devices import Device, kernel_threads, torch_threads
-from quantbench.measure.prepared import PreparedKernel, draw_trials, prepare_copies
+from quantbench.measure.prepared import RAGGED_SIZES, PreparedKernel, draw_trials, prepare_copies
 from quantbench.measure.timers import Copies, Timing
 from quantbench.operations.operation import Operands
 from quantbench.operations.trial import Trial
@@ -50,8 +50,12 @@ class Latest(Generic[Value]):
 
 
 class Workbench:
-    def __init__(self, timing: Timing, batches: Iterable[int], setup_cores: int) -> None:
+    def __init__(
+        self, timing: Timing, batches: Iterable[int], setup_cores: int, ragged: Sequence[int] = RAGGED_SIZES
+    ) -> None:
         self.timing = timing
+        self._ragged = ragged
+        self._passed_ragged: Hashable = None
         self._setup_threads = min(setup_cores, _MOST_SETUP_THREADS)  # for our own work, never for a kernel
         self._ceilings: dict[Device, Ceiling] = {}
         self._batches = sorted(set(batches))
@@ -76,6 +80,20 @@ class Workbench:
             return self._cast.get((problem, dtype), cast)
 
     def trials(self, case: Case) -> list[Trial]:
+        return self._trials_by_rows(case)[case.rows]
+
+    def check_ragged(self, case: Case, prepared: PreparedKernel) -> None:
+        """Once for all M of a kernel, if it passes."""
+        if self._passed_ragged != _preparation(case):
+            prepared.check_ragged([self._trials_by_rows(case)[rows][0] for rows in self._ragged_sizes(case)])
+            self._passed_ragged = _preparation(case)
+
+    def _ragged_sizes(self, case: Case) -> list[int]:
+        """One that is timed has a case of its own."""
+        timed = {case.operation.rows(case.problem, batch) for batch in (*self._batches, case.batch)}
+        return [rows for rows in self._ragged if rows not in timed]
+
+    def _trials_by_rows(self, case: Case) -> dict[int, list[Trial]]:
         # Decoding the operands costs as much as a hundred rows of the reference, so small batches share one pass.
         together = [batch for batch in self._batches if batch <= _ROWS_CHECKED_TOGETHER // 2]
         if case.batch not in together or sum(together) > _ROWS_CHECKED_TOGETHER:
@@ -84,7 +102,7 @@ class Workbench:
         operands, arithmetic = self.operands(case), case.kernel.arithmetic_on(case.target)
         with torch_threads(self._setup_threads):
             key = case.problem, arithmetic, sizes
-            return self._trials.get(key, lambda: draw_trials(operands, arithmetic, sizes))[case.rows]
+            return self._trials.get(key, lambda: draw_trials(operands, arithmetic, sizes, self._ragged_sizes(case)))
 
     @contextmanager
     def prepared(self, case: Case, prepare: Callable[[object, str], Call], device: Device) -> Iterator[PreparedKernel]:

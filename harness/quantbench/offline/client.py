@@ -1,17 +1,21 @@
 """Asking the worker processes to compile and to interpret."""
 
-from collections.abc import Sequence
 from dataclasses import asdict
 from functools import cache
 from importlib import import_module
-from pathlib import Path
+from typing import Any
 
 from quantbench.cases.case import Case
-from quantbench.errors import InputError
-from quantbench.offline.figures import Figures
+from quantbench.errors import InputError, InterpreterError, KernelFault, Unsupported, first_line
+from quantbench.kernels.registry import Declaration
+from quantbench.offline.figures import Compiled
 from quantbench.schema import read_as
-from quantbench.workers.library import library_settings
+from quantbench.workers.library import read_declarations
 from quantbench.workers.process import Child, Message, seconds_for
+
+
+class InterpreterGap(Unsupported):
+    """Another size would meet it too."""
 
 
 @cache
@@ -24,33 +28,54 @@ def triton_version() -> str:
 
 
 class OfflineWorkers:
-    def __init__(self, kernel_files: Sequence[Path], case_timeout: float) -> None:
-        self._timeout = case_timeout
-        self._compiler, self._interpreter = (
-            Child(
-                f"the process that {doing}",
-                f"{__package__}.worker",
-                library_settings(kernel_files),
-                {"TRITON_INTERPRET": interpret, "CUDA_VISIBLE_DEVICES": ""},
-            )
-            for doing, interpret in (("compiled it", "0"), ("interpreted it", "1"))
-        )
+    """A process that compiles and one that interprets, each started anew for another target."""
 
-    def compile(self, case: Case) -> list[Figures]:
-        """Each distinct launch of one call, compiled for the case's target."""
-        return read_as(list[Figures], self._run(self._compiler, case)["launches"])
+    def __init__(self, settings: Message, case_timeout: float, module: str = f"{__package__}.worker") -> None:
+        self._settings, self._timeout, self._module = settings, case_timeout, module
+        self._children: dict[bool, tuple[str, Child]] = {}  # by whether it interprets, with its target
 
-    def interpret(self, case: Case) -> float:
-        """The relative L2 error, after the same checks as a timed case."""
-        return self._run(self._interpreter, case)["rel_error"]
+    def declarations(self, target: str) -> list[Declaration]:
+        """For kernel files that ask about the device as they are imported."""
+        try:
+            return read_declarations(self._ask(self._child(target, interprets=False), "declarations"))
+        except (KernelFault, Unsupported) as error:
+            raise InputError(f"a --kernel-file could not be loaded ({first_line(error)}): fix the file") from None
+
+    def compile(self, case: Case) -> Compiled:
+        """Each launch of one call, compiled for the case's target."""
+        return read_as(Compiled, self._run(case, interprets=False))
+
+    def interpret(self, case: Case, **options: Any) -> float:
+        """The relative L2 error, after the checks."""
+        try:
+            return self._run(case, interprets=True, **options)["rel_error"]
+        except InterpreterError as error:
+            self.compile(case)  # which says what is wrong, if the kernel is at fault
+            raise InterpreterGap(f"it compiles, but Triton's interpreter cannot run it ({first_line(error)})") from None
 
     def close(self) -> None:
-        self._compiler.close()
-        self._interpreter.close()
+        while self._children:
+            self._children.popitem()[1][1].close()
 
-    def _run(self, child: Child, case: Case) -> Message:
-        triton_version()
+    def _run(self, case: Case, interprets: bool, **options: Any) -> Message:
+        child = self._child(case.target, interprets)
         child.forget_output()
-        for step in ("load", "set_up", "run"):
-            reply = child.ask(seconds_for(step, self._timeout), do=step, case=asdict(case.address))
-        return reply
+        self._ask(child, "load", kernel=case.kernel.key)
+        self._ask(child, "set_up", case=asdict(case.address))
+        return self._ask(child, "run", **options)
+
+    def _ask(self, child: Child, step: str, **arguments: Any) -> Message:
+        return child.ask(seconds_for(step, self._timeout), do=step, **arguments)
+
+    def _child(self, target: str, interprets: bool) -> Child:
+        triton_version()
+        if interprets in self._children and self._children[interprets][0] != target:
+            self._children.pop(interprets)[1].close()
+        if interprets not in self._children:
+            name = f"the process that {'interpreted' if interprets else 'compiled'} it"
+            variables = {"TRITON_INTERPRET": str(int(interprets)), "CUDA_VISIBLE_DEVICES": ""}
+            self._children[interprets] = (
+                target,
+                Child(name, self._module, self._settings | {"target": target}, variables),
+            )
+        return self._children[interprets][1]

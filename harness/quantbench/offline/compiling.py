@@ -4,69 +4,104 @@ The launch goes through Triton's own path up to the compiler, so constants, warp
 that a device would get.
 """
 
+import math
 import re
 import subprocess
 import tempfile
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
+from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner
+from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.jit import JITFunction
 
-from quantbench.offline.figures import Figures
+from quantbench.errors import KernelFault, first_line
+from quantbench.offline.figures import SHARED_LIMITS, Figures, Launch
+from quantbench.operations.operation import Tiling
 
 _PTX_MMA = re.compile(r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma)[\w.:]*")
 _AMD_MMA = re.compile(r"\bv_(?:wmma|mfma)\w*")
-
-
-class AbsentDevice:
-    """Stands in for Triton's driver. It names a target, and can launch nothing."""
-
-    def __init__(self, target: str) -> None:
-        self._target = target
-
-    def get_current_target(self) -> GPUTarget:
-        is_amd = self._target.startswith("gfx")
-        return GPUTarget("hip", self._target, 32) if is_amd else GPUTarget("cuda", int(self._target[2:]), 32)
-
-    def get_current_device(self) -> str:
-        return self._target  # Triton keeps compiled kernels apart by this
-
-    def get_current_stream(self, device: object = None) -> int:
-        return 0
-
-    def get_active_torch_device(self) -> torch.device:
-        return torch.device("cpu")
+_DOT = re.compile(r"tt\.dot(_scaled)? .*? : tensor<([\dx]+)x\D.* -> tensor<([\dx]+)x\D")
+_TENSOR = re.compile(r"tensor<((?:\d+x)+)")
+_DEEPEST = 1024
+_DROPPED_BY_THE_TUNER = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
 
 
 class Recorder:
     """From its creation on, every launch in this process is compiled and noted, and none is run."""
 
-    def __init__(self) -> None:
-        self.launches: list[Figures] = []
-        self._known: dict[str, Figures] = {}
-        run = JITFunction.run
+    def __init__(self, target: str) -> None:
+        self.launches: list[Launch] = []
+        self.dropped: list[str] = []  # why, for each autotune config that a device would pass over
+        self._target = target
+        self._known: dict[str, tuple[Figures, Tiling]] = {}
+        self._config: dict[str, str] = {}  # of the launch in hand
+        run, tune = JITFunction.run, Autotuner.run
 
         def compile_only(function: JITFunction, *arguments: Any, grid: Any, warmup: bool, **options: Any) -> Any:
             compiled = run(function, *arguments, grid=grid, warmup=True, **options)
             if compiled.hash not in self._known:
-                self._known[compiled.hash] = read_figures(compiled)
-            self.launches.append(self._known[compiled.hash])
+                self._known[compiled.hash] = read_figures(compiled), read_tiling(compiled.asm["ttir"])
+            largest = _largest_tensor((*arguments, *options.values()))
+            self.launches.append(Launch(*self._known[compiled.hash], largest, self._config))
             return compiled
 
         def try_config(tuner: Autotuner, *arguments: Any, config: Any, **options: Any) -> list[float]:
-            # Which one a device would pick is not known, so every one must be sound.
-            tuner.fn.run(*arguments, **options, **config.all_kwargs())
+            # Which one a device would pick is not known, so every one that it could pick is kept.
+            self._config = settings_of(config)
+            try:
+                tuner.fn.run(*arguments, **options, **config.all_kwargs())
+                self._require_fit(self.launches[-1])
+            except _DROPPED_BY_THE_TUNER as error:
+                self.dropped.append(first_line(error))
+                return [math.inf] * 3
+            finally:
+                self._config = {}
             return [0.0] * 3
 
-        def forget_choices(tuner: Autotuner, *arguments: Any, **options: Any) -> Any:
+        def tune_anew(tuner: Autotuner, *arguments: Any, **options: Any) -> Any:
             tuner.cache, tuner.cache_results = {}, False
-            return tune(tuner, *arguments, **options)
+            before = len(self.launches)
+            compiled = tune(tuner, *arguments, **options)
+            if len(self.launches) > before + 1:
+                self.launches.pop()  # the chosen config, which is there already
+            elif len(tuner.configs) > 1:
+                raise KernelFault(f"no autotune config of {tuner.base_fn.__name__} fits {target}: {self.dropped[-1]}")
+            return compiled
 
-        tune = Autotuner.run
-        JITFunction.run, Autotuner._bench, Autotuner.run = compile_only, try_config, forget_choices
+        JITFunction.run, Autotuner._bench, Autotuner.run = compile_only, try_config, tune_anew
+
+    def _require_fit(self, launch: Launch) -> None:
+        if launch.figures.shared_bytes > SHARED_LIMITS[self._target]:
+            self.launches.pop()
+            raise OutOfResources(launch.figures.shared_bytes, SHARED_LIMITS[self._target], "shared memory")
+
+
+def settings_of(config: Any) -> dict[str, str]:
+    return {name: str(value) for name, value in config.all_kwargs().items()}
+
+
+def _largest_tensor(arguments: Iterable[object]) -> int:
+    tensors = (getattr(each, "base", each) for each in arguments)  # descriptors wrap theirs
+    return max((each.nbytes for each in tensors if isinstance(each, torch.Tensor)), default=0)
+
+
+def read_tiling(ttir: str) -> Tiling:
+    """From the shapes in Triton's IR, whatever the kernel calls its constants. Where in doubt, it errs large."""
+    if dots := _DOT.findall(ttir):
+        first, second = max((_extents(result)[-2:] for _, _, result in dots), key=math.prod)
+        # Several products a step, or packed operands, cover more terms than one operand has columns.
+        depth = sum(_extents(left)[-1] * (2 if is_scaled else 1) for is_scaled, left, _ in dots)
+        return Tiling(first, max(first, second), min(depth, _DEEPEST))
+    largest = max(map(_extents, _TENSOR.findall(ttir)), key=math.prod, default=[1])
+    return Tiling(min(largest) if len(largest) > 2 else 1, min(max(largest), _DEEPEST), min(max(largest), _DEEPEST))
+
+
+def _extents(shape: str) -> list[int]:
+    return list(map(int, shape.strip("x").split("x")))
 
 
 def read_figures(compiled: Any) -> Figures:

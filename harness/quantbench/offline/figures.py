@@ -1,13 +1,17 @@
 """What the compiler made of one launch, the faults that shows, and the stored figures it is set against."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 
+from quantbench.cases.case import Case
 from quantbench.errors import InputError
 from quantbench.jsonfile import read_object
+from quantbench.operations.operation import Tiling
 from quantbench.records.files import COMPILER, VERSION_FIELD, require_known_version
+from quantbench.records.run import CompilerChange
 from quantbench.saving import write_atomically
 from quantbench.schema import WrongField, read_as
 
@@ -38,13 +42,64 @@ class Figures:
         return f"{self.function} ({usage}, {self.mma or 'no MMA'})"
 
 
+@dataclass(frozen=True)
+class Launch:
+    figures: Figures
+    tiling: Tiling
+    largest_tensor: int  # in bytes. It tells the product from its prologue
+    config: dict[str, str]  # its autotune settings, if it has any
+
+
+@dataclass(frozen=True)
+class Compiled:
+    launches: list[Launch]
+    dropped_configs: int
+
+    @property
+    def figures(self) -> list[Figures]:
+        return list(dict.fromkeys(launch.figures for launch in self.launches))
+
+
+def worst_by_function(launches: Sequence[Figures]) -> dict[str, tuple[int, ...]]:
+    """The most registers, spilled bytes and shared bytes."""
+    usage: dict[str, tuple[int, ...]] = {}
+    for each in launches:
+        own = each.registers, each.spill_bytes, each.shared_bytes
+        usage[each.function] = tuple(map(max, own, usage.get(each.function, own)))
+    return usage
+
+
+def compiler_changes(cases: Iterable[tuple[Case, Sequence[Figures], Sequence[Figures]]]) -> list[CompilerChange]:
+    """From each case's figures before and after."""
+    counts: Counter[tuple[str, str, str, tuple[int, ...], tuple[int, ...]]] = Counter()
+    for case, before, after in cases:
+        old = worst_by_function(before)
+        for function, usage in worst_by_function(after).items():
+            if usage != (earlier := old.get(function, (0, 0, 0))):
+                counts[case.target, case.kernel.key, function, earlier, usage] += 1
+    changes = []
+    for (target, kernel, function, earlier, usage), count in counts.items():
+        registers, spills, shared = map(list, zip(earlier, usage, strict=True))
+        changes.append(CompilerChange(target, kernel, function, registers, spills, shared, count))
+    return changes
+
+
+def spill_faults(launches: Sequence[Figures], accepted: Sequence[Figures]) -> list[str]:
+    """A function may spill as much as it does in `accepted`."""
+    allowed = worst_by_function(accepted)
+    found = []
+    for function, (_, spilled, _) in worst_by_function(launches).items():
+        if spilled > (most := allowed.get(function, (0, 0, 0))[1]):
+            advice = ": use smaller tiles or more warps"
+            if accepted:
+                advice = f", and {most} are stored: use smaller tiles, or accept it with --benchmark-save=NAME"
+            found.append(f"{function} spills {spilled} bytes a thread{advice}")
+    return found
+
+
 def faults(launches: Sequence[Figures], target: str, declared_mma: str | None) -> list[str]:
     found = []
     for launch in launches:
-        if launch.spill_bytes:
-            found.append(
-                f"{launch.function} spills {launch.spill_bytes} bytes a thread: use smaller tiles or more warps"
-            )
         if launch.shared_bytes > SHARED_LIMITS[target]:
             found.append(
                 f"{launch.function} needs {launch.shared_bytes} bytes of shared memory, and {target} has "

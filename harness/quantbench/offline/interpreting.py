@@ -3,9 +3,10 @@
 tests/test_interpreter.py has a test for each mend of arithmetic, which fails once Triton no longer needs it.
 """
 
+import ast
 import inspect
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from importlib import import_module
 from typing import Any
@@ -18,6 +19,8 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from quantbench.formats.elements import E4M3_MAX, decode_e2m1, decode_e8m0
+from quantbench.offline.bounds import ORIGIN, Bounds
+from quantbench.offline.compiling import settings_of
 
 # The interpreter keeps these as their bits, in unsigned integers.
 _AS_BITS = {tl.bfloat16: torch.bfloat16, tl.float8e4nv: torch.float8_e4m3fn, tl.float8e5: torch.float8_e5m2}
@@ -94,6 +97,34 @@ def mend_dot() -> None:
     _wrap(InterpreterBuilder, "create_dot", dot)
 
 
+def mend_fp16_accumulator() -> None:
+    """A tensor core rounds its float16 sum after every 16 terms. Left alone, the interpreter rounds once a tile."""
+
+    def dot(
+        original: Any, builder: Any, left: TensorHandle, right: TensorHandle, total: TensorHandle, *rest: Any
+    ) -> Any:
+        if total.data.dtype != np.float16:
+            return original(builder, left, right, total, *rest)
+        a, b, summed = _widened(left).data.astype(np.float32), _widened(right).data.astype(np.float32), total.data
+        for start in range(0, a.shape[-1], 16):
+            summed = (summed + a[..., start : start + 16] @ b[..., start : start + 16, :]).astype(np.float16)
+        return TensorHandle(summed, tl.float16)
+
+    _wrap(InterpreterBuilder, "create_dot", dot)
+
+
+def mend_scalar_arguments() -> None:
+    """A device gets a bool as int1 and a float as float32. The interpreter stops at one, and leaves the other bare."""
+
+    def convert(original: Any, value: Any) -> Any:
+        if type(value) not in (bool, float):
+            return original(value)
+        data, dtype = (np.bool_, tl.int1) if isinstance(value, bool) else (np.float32, tl.float32)
+        return tl.tensor(TensorHandle(np.array([value], dtype=data), dtype), dtype)
+
+    _wrap(interpreter, "_implicit_cvt", convert)
+
+
 def mend_dot_scaled() -> None:
     def operand(k_axis: int, codes: TensorHandle, scales: TensorHandle | None, kind: Any) -> np.ndarray:
         """float32 [..., rows, K]"""
@@ -144,6 +175,20 @@ def mend_loop_bounds() -> None:
     _wrap(interpreter, "_patch_lang_tensor", patch)
 
 
+def mend_loop_indices() -> None:
+    """On a device the index of a range is a tensor, with methods such as `to`. The interpreter leaves it an int."""
+
+    def visit_for(transformer: Any, loop: ast.For) -> ast.AST:
+        is_range = isinstance(loop.iter, ast.Call) and ast.unparse(loop.iter.func).rpartition(".")[2] == "range"
+        if is_range and isinstance(loop.target, ast.Name):
+            # Triton makes a tensor of whatever is assigned.
+            again = ast.Assign([ast.Name(loop.target.id, ast.Store())], ast.Name(loop.target.id, ast.Load()))
+            loop.body.insert(0, ast.copy_location(again, loop))
+        return transformer.generic_visit(loop)
+
+    interpreter.ASTTransformer.visit_For = visit_for
+
+
 def refuse_libdevice() -> None:
     """Its functions exist only on a device. Left alone, they return None here."""
 
@@ -160,9 +205,12 @@ MENDS = (
     mend_conversions,
     mend_bf16_arithmetic,
     mend_dot,
+    mend_fp16_accumulator,
+    mend_scalar_arguments,
     mend_dot_scaled,
     mend_bf16_atomics,
     mend_loop_bounds,
+    mend_loop_indices,
     refuse_libdevice,
 )
 
@@ -176,13 +224,18 @@ _ACCESSES = (
 )
 
 
+# Those that make a pointer from another.
+_POINTER_STEPS = ("addptr", "splat", "broadcast", "expand_dims", "reshape", "trans", "bitcast")
+
+
 class Interpreter:
     """Mends this process's interpreter, counts its launches, and stops a kernel that leaves its tensors."""
 
     def __init__(self) -> None:
         self.launches = 0
-        self.random = random.Random(0)
-        self._bounds: list[tuple[int, int]] = []
+        self._seed = 0
+        self._preferred: Mapping[str, str] = {}
+        self._bounds = Bounds({})
         self._patched: set[str] = set()
         for mend in MENDS:
             mend()
@@ -191,20 +244,28 @@ class Interpreter:
         builder = interpreter.interpreter_builder
         builder.options = replace(builder.options, sanitize_overflow=False)
         _wrap(interpreter, "_patch_lang", self._patch_once)
+        _wrap(interpreter, "_implicit_cvt", _noting_the_origin)
+        for name in _POINTER_STEPS:
+            _wrap(InterpreterBuilder, f"create_{name}", _keeping_the_origin)
         for name, verb, pointers_at, mask_at in _ACCESSES:
             _wrap(InterpreterBuilder, name, self._guard(verb, pointers_at, mask_at))
-        # There is nothing to time, so an autotuned kernel gets one of its configs at random.
-        Autotuner._bench = lambda *_, **__: [self.random.random()] * 3
+        Autotuner._bench = lambda *_, config, **__: [self._rank(settings_of(config))] * 3
+        _wrap(Autotuner, "run", _tuning_anew)
+
+    def begin(self, seed: int, preferred: Mapping[str, str]) -> None:
+        """There is nothing to time, so an autotuned kernel gets the config nearest to `preferred`, or a random one."""
+        self.launches, self._seed, self._preferred = 0, seed, preferred
+
+    def _rank(self, settings: Mapping[str, str]) -> float:
+        unlike = sum(settings.get(name) != value for name, value in self._preferred.items())
+        return unlike + random.Random(f"{self._seed} {settings}").random()
 
     def _launch(self, original: Any, executor: Any, *arguments: Any, **options: Any) -> None:
         self.launches += 1
         self._patched.clear()
-        tensors = list(_tensors_in((*arguments, *options.values())))
-        # A 64-bit tensor may hold addresses, and then there is no telling what the kernel may touch.
-        is_known = not any(tensor.dtype in (torch.int64, torch.uint64) for tensor in tensors)
-        storages = [tensor.untyped_storage() for tensor in tensors] if is_known else []
-        self._bounds = [(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages]
-        original(executor, *arguments, **options)
+        with torch._C.DisableTorchFunction():  # our own tensors need not pass for a GPU's
+            self._bounds = Bounds(dict(zip(executor.arg_names, arguments, strict=False)) | options)
+            original(executor, *arguments, **options)
 
     def _patch_once(self, original: Any, function: Any) -> Any:
         """Triton patches its whole language anew for each call of a helper, which is most of an interpreted run."""
@@ -215,19 +276,28 @@ class Interpreter:
 
     def _guard(self, verb: str, pointers_at: int, mask_at: int | None) -> Callable[..., Any]:
         def access(original: Any, builder: Any, *arguments: Any) -> Any:
-            outside = _active(arguments[pointers_at], None if mask_at is None else arguments[mask_at])
-            for start, end in self._bounds:
-                outside = outside[(outside < start) | (outside >= end)]
-            if self._bounds and outside.size:
-                raise IndexError(f"the kernel {verb} {outside.size} elements outside its tensors: mask the ragged edge")
+            pointers, mask = arguments[pointers_at], None if mask_at is None else arguments[mask_at]
+            self._bounds.check(verb, _active(pointers, mask), pointers.attr.get(ORIGIN))
             return original(builder, *arguments)
 
         return access
 
 
-def _tensors_in(values: tuple) -> Iterator[torch.Tensor]:
-    for value in values:
-        if isinstance(value, tuple):
-            yield from _tensors_in(value)
-        elif isinstance(tensor := getattr(value, "base", value), torch.Tensor):  # descriptors wrap theirs
-            yield tensor
+def _tuning_anew(original: Any, tuner: Any, *arguments: Any, **options: Any) -> Any:
+    tuner.cache = {}
+    return original(tuner, *arguments, **options)
+
+
+def _noting_the_origin(original: Any, value: Any) -> Any:
+    converted = original(value)
+    if hasattr(value, "data_ptr"):
+        converted.handle.attr[ORIGIN] = value.data_ptr()
+    return converted
+
+
+def _keeping_the_origin(original: Any, builder: Any, *arguments: Any) -> Any:
+    result = original(builder, *arguments)
+    source = next(each for each in arguments if isinstance(each, TensorHandle))
+    if ORIGIN in source.attr:
+        result.attr[ORIGIN] = source.attr[ORIGIN]
+    return result

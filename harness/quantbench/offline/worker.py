@@ -6,20 +6,24 @@ Triton does one or the other in a process, never both. A crash in either then co
 import re
 import traceback
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
 import torch
 import triton
+from triton.runtime.errors import InterpreterError as TritonStopped
 
 from quantbench.cases.case import Case, CaseAddress
-from quantbench.errors import InputError, KernelFault, Unsupported, first_line
+from quantbench.errors import InputError, InterpreterError, KernelFault, Unsupported, first_line
 from quantbench.kernels.registry import Call, Kernel
 from quantbench.measure.devices import Device
+from quantbench.measure.evidence import saving_evidence
 from quantbench.measure.timers import Timing
 from quantbench.measure.workbench import Latest, Workbench
-from quantbench.offline.compiling import AbsentDevice, Recorder
-from quantbench.offline.cpu_as_gpu import CpuAsGpu, answer_device_queries
+from quantbench.offline.compiling import Recorder
+from quantbench.offline.figures import Compiled
+from quantbench.offline.stand_ins import HONEST, PRETENDED, CpuAsGpu, Unanswered, stand_in_for
 from quantbench.operations.inputs import Draw
 from quantbench.operations.trial import Arithmetic
 from quantbench.targets import CPU
@@ -29,109 +33,158 @@ from quantbench.workers.process import Message, describe_error, serve
 _HOST = Device(CPU, "the host", "", cache_bytes=1, place="cpu")
 
 
+class _NeedsAGpu(Unsupported):
+    """It may get further if its tensors say that they are on one."""
+
+
 class OfflineRunner(ABC):
-    def __init__(self, library: KernelLibrary) -> None:
+    """For one target, since a kernel's module may ask about the device once, as it is imported."""
+
+    def __init__(self, library: KernelLibrary, target: str) -> None:
         self._library = library
-        self._workbench = Workbench(Timing(hot=True), batches=[], setup_cores=1)
+        self._workbench = Workbench(Timing(hot=True), batches=[], setup_cores=1, ragged=())
+        self._pretending: set[Kernel] = set()
+        stand_in_for(target)
 
     def handle(self, request: Message) -> Message:
-        address = CaseAddress(**request["case"])
-        triton.runtime.driver.set_active(AbsentDevice(address.target))
-        answer_device_queries(address.target)
-        with CpuAsGpu():  # a file may ask about the device as it is imported
-            kernel = self._library.named(address.kernel)
-        if request["do"] == "set_up":
-            self._case = address.resolve(kernel)
-            try:
-                self._workbench.operands(self._case)
-            except InputError as error:  # a small problem that the format does not fit
-                raise Unsupported(str(error)) from None
-        if request["do"] != "run":
-            return {}
+        return getattr(self, request.pop("do"))(**request) or {}
+
+    def declarations(self) -> Message:
+        with CpuAsGpu():
+            return self._library.declarations()
+
+    def load(self, kernel: str) -> None:
+        with CpuAsGpu():
+            self._kernel = self._library.named(kernel)
+
+    def set_up(self, case: Message) -> None:
+        self._case = CaseAddress(**case).resolve(self._kernel)
         try:
-            with self._library.running(kernel), torch.no_grad():
-                return self._run(self._case, kernel)
+            self._workbench.operands(self._case)
+        except InputError as error:  # a small problem that the format does not fit
+            raise Unsupported(str(error)) from None
+
+    def run(self, evidence: str | None = None, **options: object) -> Message:
+        with saving_evidence(evidence):
+            if self._kernel not in self._pretending:
+                try:
+                    return self._run_claiming(HONEST, options)
+                except _NeedsAGpu:
+                    self._pretending.add(self._kernel)
+            return self._run_claiming(PRETENDED, options)
+
+    def _run_claiming(self, device: torch.device, options: Message) -> Message:
+        self._workbench.release()
+        try:
+            with self._library.running(self._kernel), torch.no_grad():
+                return self._run(self._case, device, options)
         except (Unsupported, KernelFault, InputError):
             raise
         except Exception as error:
-            raise self._explained(error) from None
+            raise _explained(error) from None
 
     @abstractmethod
-    def _run(self, case: Case, kernel: Kernel) -> Message: ...
-
-    def _explained(self, error: Exception) -> Exception:
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        if isinstance(self, Checker) and isinstance(cause, NotImplementedError):
-            return Unsupported(f"Triton's interpreter cannot run it ({first_line(cause)})")
-        if _wants_a_gpu(error):
-            return Unsupported(f"its host code needs a real GPU ({first_line(error)})")
-        return KernelFault(f"{type(cause).__name__}: {first_line(cause)}\n\n{describe_error(error)}")
+    def _run(self, case: Case, device: torch.device, options: Message) -> Message: ...
 
 
 class Compiler(OfflineRunner):
-    def __init__(self, library: KernelLibrary) -> None:
-        super().__init__(library)
-        self._recorder = Recorder()
+    def __init__(self, library: KernelLibrary, target: str) -> None:
+        super().__init__(library, target)
+        self._recorder = Recorder(target)
         self._prepared: Latest[Call] = Latest()
 
-    def _run(self, case: Case, kernel: Kernel) -> Message:
-        operands = self._workbench.operands(case)
-        inputs = operands.draw(Draw(case.rows, "plain"), Arithmetic(kernel.dtype_on(case.target)))
-        with CpuAsGpu():
-            call = self._prepared.get(
-                (case.problem, kernel, case.target),
-                lambda: kernel.prepare(operands.copy(_HOST.torch_device), case.target),
-            )
-            self._recorder.launches.clear()  # those that prepare the weights are not the kernel's cost
-            call(*inputs)
-        _require_a_launch(bool(self._recorder.launches))
-        return {"launches": list(map(asdict, dict.fromkeys(self._recorder.launches)))}
+    def _run(self, case: Case, device: torch.device, options: Message) -> Message:
+        operands, recorder = self._workbench.operands(case), self._recorder
+        inputs = operands.draw(Draw(case.rows, "plain"), Arithmetic(case.kernel.dtype_on(case.target)))
+        prepare = _as_if_on_a_gpu(self._kernel, case.target, device)
+        call = self._prepared.get(
+            (case.problem, case.kernel, device), lambda: prepare(operands.copy(_HOST.torch_device, 0), CPU)
+        )
+        recorder.launches, recorder.dropped = [], []  # those that prepare the weights are not the kernel's cost
+        call(*inputs)
+        _require_a_launch(bool(recorder.launches))
+        return asdict(Compiled(recorder.launches, len(recorder.dropped)))
 
 
 class Checker(OfflineRunner):
-    def __init__(self, library: KernelLibrary) -> None:
+    def __init__(self, library: KernelLibrary, target: str) -> None:
         from quantbench.offline.interpreting import Interpreter
 
-        super().__init__(library)
+        super().__init__(library, target)
         self._interpreter = Interpreter()
 
-    def _run(self, case: Case, kernel: Kernel) -> Message:
-        def prepare(operands: object, _: str) -> Call:
-            with CpuAsGpu():
-                prepared = kernel.prepare(operands, case.target)
-
-            def call(*inputs: torch.Tensor) -> torch.Tensor:
-                with CpuAsGpu():
-                    return prepared(*inputs)
-
-            return call
-
-        self._interpreter.launches = 0
-        self._interpreter.random.seed(case.rows)
-        with self._workbench.prepared(case, prepare, _HOST) as prepared:
-            prepared.check_before_timing()
-            prepared.check_after_timing()
+    def _run(self, case: Case, device: torch.device, options: Message) -> Message:
+        """With `config`, one call on that autotune config. Without, all the checks of a timed case."""
+        config = options.get("config")
+        self._interpreter.begin(case.rows, config or {})
+        with self._workbench.prepared(case, _as_if_on_a_gpu(self._kernel, case.target, device), _HOST) as prepared:
+            if config is None:
+                prepared.check_before_timing()
+                prepared.check_after_timing()
+            else:
+                prepared.check_once(self._workbench.trials(case)[0], "across its tiles")
         _require_a_launch(self._interpreter.launches > 0)
         return {"rel_error": prepared.rel_error}
 
 
+def _as_if_on_a_gpu(kernel: Kernel, target: str, device: torch.device) -> Callable[[object, str], Call]:
+    def prepare(operands: object, _: str) -> Call:
+        with CpuAsGpu(device):
+            prepared = kernel.prepare(operands, target)
+
+        def call(*inputs: torch.Tensor) -> torch.Tensor:
+            with CpuAsGpu(device):
+                return prepared(*inputs)
+
+        return call
+
+    return prepare
+
+
 def _require_a_launch(has_launched: bool) -> None:
     if not has_launched:
-        raise Unsupported("it launches no Triton kernel")
+        raise _NeedsAGpu("it launches no Triton kernel")
+
+
+def _explained(error: Exception) -> Exception:
+    cause: BaseException = error
+    while cause.__cause__:
+        cause = cause.__cause__
+    if isinstance(cause, KernelFault):
+        return cause
+    described = f"{type(cause).__name__}: {first_line(cause)}"
+    if isinstance(error, TritonStopped) and isinstance(cause, NotImplementedError):
+        return Unsupported(f"Triton's interpreter cannot run it ({first_line(cause)})")
+    if isinstance(error, TritonStopped) and not _is_kernels_assertion(cause):
+        return InterpreterError(f"{described}\n\n{describe_error(cause)}")
+    if isinstance(cause, Unanswered) or _wants_a_gpu(error):
+        return _NeedsAGpu(f"its host code needs a real GPU, which quantbench only stands in for ({first_line(cause)})")
+    return KernelFault(f"{described}\n\n{describe_error(error)}")
+
+
+def _is_kernels_assertion(error: BaseException) -> bool:
+    """`assert` or tl.device_assert, and not one of Triton's own."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return isinstance(error, AssertionError) and (not _is_in_triton(frame) or "assert" in frame.name)
+
+
+def _is_in_triton(frame: traceback.FrameSummary) -> bool:
+    return Path(frame.filename).is_relative_to(Path(triton.__file__).parent)
 
 
 def _wants_a_gpu(error: Exception) -> bool:
     """Raised outside Triton, by a line or with a message that speaks of the device."""
     frames = traceback.extract_tb(error.__traceback__)
-    if any(Path(frame.filename).is_relative_to(Path(triton.__file__).parent) for frame in frames):
-        return False
+    if "/torch/cuda/" in frames[-1].filename:
+        return True
     is_refusal = isinstance(error, AssertionError | RuntimeError | ImportError | OSError | ValueError)
-    return is_refusal and bool(re.search(r"(?i)cuda|gpu|nvidia|cpu", f"{frames[-1].line} {error}"))
+    speaks_of_it = re.search(r"(?i)cuda|gpu|nvidia|cpu", f"{frames[-1].line} {error}")
+    return is_refusal and bool(speaks_of_it) and not any(map(_is_in_triton, frames))
+
+
+def make_handler(target: str, **settings: list[str]) -> Callable[[Message], Message]:
+    return (Checker if triton.knobs.runtime.interpret else Compiler)(KernelLibrary(**settings), target).handle
 
 
 if __name__ == "__main__":
-    serve(
-        lambda **settings: (Checker if triton.knobs.runtime.interpret else Compiler)(KernelLibrary(**settings)).handle
-    )
+    serve(make_handler)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 OUTLIER_GAIN = 20.0
+_MASSIVE = (2200.0, -3100.0)  # a few channels of a few tokens reach thousands in real models
 _OUTLIER_SHARE = 1 / 1024
 
 
@@ -16,7 +17,8 @@ class Draw:
     """Names one seeded input, so that a failure repeats."""
 
     rows: int
-    kind: Literal["plain", "outliers"]
+    # "massive" has outliers too. "padded" is plain, with one row of zeros.
+    kind: Literal["plain", "outliers", "massive", "padded"]
     number: int = 0  # tells apart draws that are otherwise alike
 
     def generator(self) -> torch.Generator:
@@ -30,12 +32,16 @@ def draw_input(draw: Draw, width: int, dtype: torch.dtype) -> Tensor:
         torch.randn(draw.rows, width, generator=generator)
         * torch.rand(draw.rows, 1, generator=generator).sub(0.5).exp()
     )
-    if draw.kind == "outliers":
+    if draw.kind == "padded":
+        x[draw.rows // 2] = 0
+    if draw.kind in ("outliers", "massive"):
         is_outlier = torch.rand(width, generator=generator) < _OUTLIER_SHARE
         # Loops go wrong at their ends, so the first and last channel always weigh in.
         is_outlier[[0, -1]] = True
         x[:, is_outlier] += x[:, is_outlier].sign() * OUTLIER_GAIN
         x[0, 1 : 1 + _stamp_length(x)] = 0
+    if draw.kind == "massive":
+        x[-1, torch.randint(width, (len(_MASSIVE),), generator=generator)] = torch.tensor(_MASSIVE, dtype=x.dtype)
     return x.to(dtype)
 
 

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from quantbench.architectures.decoder import DEFAULT_MODEL
 from quantbench.checkpoints.model import Model
+from quantbench.errors import InputError
 from quantbench.operations.inputs import Draw, stamp
 from quantbench.operations.trial import Arithmetic, Inputs, Trial
 
@@ -28,6 +30,14 @@ class Problem:
     def format(self) -> str:
         return self.request.partition(":")[0]
 
+    @cached_property
+    def settings(self) -> str:
+        """The request, with every setting that it comes to."""
+        try:
+            return ":".join(dict.fromkeys(f"{self.request}:{self.operation.scheme(self)}".split(":")))
+        except InputError:  # the format does not fit
+            return self.request
+
     def refusal(self) -> str | None:
         return self.operation.refusal(self)
 
@@ -39,6 +49,16 @@ class SmallProblem:
     label: str  # in the case's id
     model: str  # for `open_model`. Its first site is taken
     batch: int
+    request: str | None = None  # None: the case's own
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """The most that one program of a launch covers at a time."""
+
+    rows: int  # of the inputs
+    columns: int  # of the output
+    depth: int  # terms of a sum
 
 
 class Operands(ABC):
@@ -54,8 +74,12 @@ class Operands(ABC):
     def bits_per_weight(self) -> float: ...
 
     @abstractmethod
-    def copy(self, device: torch.device) -> object:
-        """What a kernel's function is given, in memory of its own."""
+    def copy(self, device: torch.device, number: int) -> object:
+        """What a kernel's function is given, in memory of its own. Copies differ, so none can serve for another."""
+
+    @abstractmethod
+    def shifted(self, output: Tensor, steps: int) -> Tensor:
+        """From one copy's output, that of the copy whose number is `steps` higher. `steps` may be negative."""
 
     @abstractmethod
     def draw(self, draw: Draw, arithmetic: Arithmetic) -> Inputs: ...
@@ -102,6 +126,11 @@ class Operation(ABC):
     def load(self, problem: Problem) -> Operands:
         """Rank 0's."""
 
+    def require_request(self, request: str) -> None:
+        """Raise InputError unless it names one of the formats, or a variant of one."""
+        if request not in self.formats:
+            raise InputError(f"unknown format {request!r}: choose from {', '.join(self.formats)}")
+
     def requests(self, site: Any, asked: Sequence[str]) -> Sequence[str]:
         """The formats that a site is measured in. `asked` is --format, which may be empty."""
         return [each for each in asked or self.formats if each.partition(":")[0] in self.formats]
@@ -135,6 +164,10 @@ class Operation(ABC):
     def is_small(self, problem: Problem) -> bool:
         """Whether the slow kernels run without being asked for."""
         return True
+
+    def tiled_problems(self, problems: Sequence[Problem], rows: int, tiling: Tiling) -> list[list[SmallProblem]]:
+        """Small problems that cross a launch's tiles. Of each inner list, the first that the kernel takes is run."""
+        return []
 
     def layers_by_site(self, model: Model) -> dict[str, int]:
         """All that a whole decode step sums over."""

@@ -14,7 +14,7 @@ class Pairing:
     def gone(self, targets: Iterable[str]) -> list[str]:
         """The base's kernels that nothing is set against, whatever the selection."""
         return [
-            f"{kernel.name} ({request})"
+            f"{kernel.key} ({request})"
             for target in targets
             for kernel in self.base
             for request in (kernel.formats if target in kernel.targets else ())
@@ -23,9 +23,9 @@ class Pairing:
 
     def rival(self, kernel: Declaration, target: str, request: str) -> Declaration | None:
         """The one of the same name; or the only one that is left over on each side, as after a rename."""
-        base, head = ({k.name: k for k in _takers(side, kernel, target, request)} for side in (self.base, self.head))
-        if kernel.name in base:
-            return base[kernel.name]
+        base, head = ({k.key: k for k in _takers(side, kernel, target, request)} for side in (self.base, self.head))
+        if kernel.key in base:
+            return base[kernel.key]
         only_base, only_head = base.keys() - head.keys(), head.keys() - base.keys()
         return base[only_base.pop()] if len(only_base) == len(only_head) == 1 else None
 

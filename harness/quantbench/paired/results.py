@@ -13,10 +13,11 @@ from quantbench.kernels.registry import Declaration
 from quantbench.measure.prepared import Measurement
 from quantbench.measure.recording import Findings, backend_versions, bare_record, kernel_result
 from quantbench.paired.intervals import Rule
+from quantbench.paired.sides import Side
 from quantbench.records.conditions import Conditions
 from quantbench.records.files import rescue, write_run
 from quantbench.records.record import Record
-from quantbench.records.run import Failure, Run
+from quantbench.records.run import Commit, CompilerChange, Failure, Run
 from quantbench.records.steps import step_changes
 from quantbench.records.verdict import Verdict
 
@@ -35,7 +36,10 @@ class PairedCase:
 
     def judge(self, rule: Rule) -> None:
         base_seconds, pairs = statistics.median(self.seconds[0]), len(self.seconds[0])
-        self.verdict = replace(rule.verdict(self.rounds), base_seconds=base_seconds, pairs=pairs)
+        assert self.base_kernel
+        base = replace(self.conditions, **self.base_kernel.arithmetic_names(self.case.target))
+        changes = base.differences(self.conditions, ("in the base", "in the head")) or None
+        self.verdict = replace(rule.verdict(self.rounds), base_seconds=base_seconds, pairs=pairs, changes=changes)
 
     def record(self) -> Record:
         """HEAD's turns."""
@@ -48,13 +52,14 @@ class PairedCase:
 
 @dataclass(frozen=True)
 class PairedResult:
-    base: str
-    head: str
+    base: Side
+    head: Side
     rule: Rule
     cases: Sequence[PairedCase]
     gone: Sequence[str]
     complaints: Sequence[str]
     is_complete: bool
+    compiler_changes: Sequence[CompilerChange] = ()
 
     @cached_property
     def records(self) -> list[Record]:
@@ -70,6 +75,8 @@ class PairedResult:
         failures = {each.case.name: kind for each in self.cases for kind in kinds if each.verdict.outcome == kind}
         notes = [*self.complaints, *(f"only the base has {kernel}" for kernel in self.gone)]
         run = Run.of(self.records, failures=failures, notes=notes, complete=self.is_complete)
+        run.commit_info, run.compiler_changes = _commit(self.head), list(self.compiler_changes)
+        run.bases = [f"{Path(self.base.label).name} at {_commit(self.base)}"]
         run.machine_info.backends = backend_versions(each.case.kernel for each in self.cases)
         try:
             write_run(path, run)
@@ -78,11 +85,16 @@ class PairedResult:
 
     def as_json(self) -> dict[str, Any]:
         return {
-            "base": self.base,
-            "head": self.head,
+            "base": self.base.label,
+            "head": self.head.label,
             "least_effect": self.rule.least_effect,
             "cases": [{"name": each.case.id, **each.verdict.as_stored()} for each in self.cases],
             "steps": list(map(asdict, step_changes(self.records))),
+            "compiler_changes": list(map(asdict, self.compiler_changes)),
             "gone": self.gone,
             "complaints": self.complaints,
         }
+
+
+def _commit(side: Side) -> Commit:
+    return Commit(side.commit, dirty=side.is_dirty) if side.commit else Commit()

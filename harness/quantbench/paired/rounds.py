@@ -39,7 +39,9 @@ class Rounds:
         self._workers, self._pairing, self._devices = workers, pairing, devices
         self._cases = [
             PairedCase(
-                case, conditions_of(case, device, timing), pairing.rival(case.kernel, case.target, case.problem.format)
+                case,
+                conditions_of(case, device, timing),
+                pairing.rival(case.kernel, case.target, case.problem.settings),
             )
             for case, device in devices.items()
         ]
@@ -59,7 +61,7 @@ class Rounds:
             )
             complaints = [*complaints, f"it was interrupted, with {len(cases)} of {len(self._cases)} cases begun"]
         gone = self._pairing.gone(dict.fromkeys(case.target for case in self._devices))
-        return PairedResult(*self._workers.labels, self._rule, cases, gone, complaints, is_complete)
+        return PairedResult(*self._workers.sides, self._rule, cases, gone, complaints, is_complete)
 
     def _run_rounds(self, seconds_per_case: float) -> None:
         for number, length in enumerate(_ROUNDS, 1):
@@ -96,7 +98,7 @@ class Rounds:
         for step in ("load", "set_up", "prepare", "check_before_timing"):
             for side, case in cases.items():
                 arguments = {
-                    "load": {"kernel": case.kernel.name},
+                    "load": {"kernel": case.kernel.key},
                     "set_up": setup_arguments(case, self._devices[paired.case], self._timing, batches, cores),
                 }
                 self._workers.send(side, step, **arguments.get(step, {}))

@@ -68,17 +68,13 @@ class SideLibrary(KernelLibrary):
 
     @contextmanager
     def _active(self) -> Iterator[None]:
-        """`import quantbench` means the side's, and its exceptions become ours."""
+        """`import quantbench` means the side's."""
         if self._is_active or not self._side.package:
             yield
             return
         self._swap()
         try:
             yield
-        except Exception as error:
-            if type(error).__module__ == errors.__name__ and hasattr(errors, type(error).__name__):
-                raise getattr(errors, type(error).__name__)(str(error)) from None
-            raise
         finally:
             self._swap()
 
@@ -107,6 +103,10 @@ class SideLibrary(KernelLibrary):
         assert spec.loader
         sys.modules[_NAME] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[_NAME])
+        # Before any of its kernels is imported, so that what they raise is what we catch.
+        for module in (sys.modules[_NAME], importlib.import_module(errors.__name__)):
+            for name in ("InputError", "Unsupported", "KernelFault"):
+                setattr(module, name, getattr(errors, name))
 
 
 def _adopt(theirs: Any) -> Kernel:

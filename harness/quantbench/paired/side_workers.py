@@ -13,7 +13,7 @@ BASE, HEAD = 0, 1
 
 class SideWorkers:
     def __init__(self, base: Side, head: Side, case_timeout: float) -> None:
-        self.labels, self._timeout = (base.label, head.label), case_timeout
+        self.sides, self._timeout = (base, head), case_timeout
         self._children = [Child("its process", f"{__package__}.worker", asdict(side)) for side in (base, head)]
         self._steps = ["", ""]
         for side in (BASE, HEAD):
@@ -40,7 +40,7 @@ class SideWorkers:
         except (KernelFault, InputError) as error:
             if isinstance(error, InputError) and step in ("declarations", "close"):
                 raise  # the side itself is at fault. Any other costs one case, as in the suite
-            raise KernelFault(f"{self.labels[side]}: {error}") from None
+            raise KernelFault(f"{self.sides[side].label}: {error}") from None
 
     def ask_alone(self, side: int, step: str, **arguments: Any) -> Message:
         self._children[1 - side].signal(signal.SIGSTOP)  # idle threads spin, and this side would be charged for it

@@ -20,6 +20,8 @@ class Side:
     package: str | None = None  # a quantbench of its own, whose built-in kernels take part
     root: str | None = None  # the repository's files, which kernel files may import from
     foreign_root: str | None = None  # the working tree, from which a revision must import nothing
+    commit: str | None = None
+    is_dirty: bool = False
 
     def own_copy(self, path: Path) -> Path:
         """Where this side has, or would have, a path of the working tree."""
@@ -50,7 +52,7 @@ def resolve_side(given: str | None, kernel_files: Sequence[Path], scratch: Path)
     if top is None:
         raise InputError(f"there is no git repository here to take {given or 'HEAD'} from: give two kernel files (.py)")
     working = root = Path(top)
-    label = WORKING_TREE
+    label, commit = WORKING_TREE, _git("rev-parse", "--verify", "--quiet", "HEAD")
     if given is not None:
         commit = _git("rev-parse", "--verify", "--quiet", "--end-of-options", f"{given}^{{commit}}")
         if not commit:
@@ -60,7 +62,11 @@ def resolve_side(given: str | None, kernel_files: Sequence[Path], scratch: Path)
             given if commit.startswith(given) else f"{given} ({commit[:7]})",
         )
     package = str(root / _PACKAGE) if (root / _PACKAGE / "kernels" / "registry.py").is_file() else None
-    side = Side(label, (), str(scratch), package, str(root), None if root == working else str(working))
+    side = Side(label, (), str(scratch), package, str(root), None if root == working else str(working), commit)
+    if given is None:
+        side = replace(
+            side, is_dirty=bool(_git("--no-optional-locks", "status", "--porcelain", "--untracked-files=no"))
+        )
     # A file that only the other side has holds kernels that are new, or gone.
     if not (own := [str(path) for path in map(side.own_copy, files) if path.exists()]) and not package:
         fix = "commit the file that --kernel-file names" if kernel_files else "name their file with --kernel-file=PATH"

@@ -1,6 +1,5 @@
 """The fixtures that cases in bench/ are written with."""
 
-import statistics
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -16,6 +15,7 @@ from quantbench.gate.retries import middle_attempt
 from quantbench.measure.prepared import Measurement
 from quantbench.measure.recording import Findings, bare_record, conditions_of, kernel_result
 from quantbench.measure.yardsticks import Yardsticks
+from quantbench.plugin.failures import evidence_path
 from quantbench.plugin.gating import gate_of
 from quantbench.plugin.samples import store_record
 from quantbench.plugin.suite import case_of, suite_of, target_of
@@ -62,14 +62,17 @@ def timed(
         device = suite.machine.device_for(case.target)
         assert device, "a case without its device is skipped at collection"
         record_of = partial(bare_record, request.node.name, conditions_of(case, device, suite.timing))
-        with suite.worker.opened(case, device, selected_batches) as ask:
+        with suite.worker.opened(case, device, selected_batches, evidence_path(request.node)) as ask:
             kernel = Timed(ask, lambda measurement: gate.judge.judge(record_of(measurement)), benchmark.enabled)
             yield kernel
+            profile = suite.worker.timed_call() if benchmark.cprofile else None
         if measurement := kernel.measurement:
-            findings = Findings(**ask("findings", seconds=statistics.median(measurement.samples)))
+            findings = Findings(**ask("findings", seconds=measurement.seconds))
             gate.note_findings(case, device, findings)
             benchmark.group = f"{case.problem.model.name} tp{case.problem.world} {case.problem.site.name} M{case.batch}"
-            store_record(benchmark, replace(record_of(measurement), kernel=kernel_result(case, measurement, findings)))
+            store_record(
+                benchmark, replace(record_of(measurement), kernel=kernel_result(case, measurement, findings)), profile
+            )
 
     return measure
 
@@ -82,12 +85,12 @@ def gated(request: pytest.FixtureRequest, benchmark: Any) -> Callable[[Callable[
         pytest.skip(suite.machine.why_not(target))
 
     def measure_here(measure: Callable[[], Record]) -> Record:
-        # A server may be on another machine, of which this one's state says nothing.
-        if device.is_gpu or request.node.get_closest_marker("serving"):
+        # A server may be on another machine, of which this one's state says nothing. A callable has its own.
+        if device.is_gpu or request.node.get_closest_marker("serving") or "checked_benchmark" in request.fixturenames:
             record = measure()
         else:
             record, yardsticks = Yardsticks(device.cache_bytes, hot=False).read_around(measure)
-            record.state = record.state if record.state.yardsticks else MachineState(yardsticks)
+            record.state = MachineState(yardsticks)
         return replace(record, name=request.node.name, conditions=replace(record.conditions, device=device.key))
 
     def send(measure: Callable[[], Record]) -> Record:

@@ -8,13 +8,15 @@ from pathlib import Path
 
 import pytest
 
+from quantbench.architectures.decoder import built_in_models
 from quantbench.cases.case import Case
 from quantbench.errors import InputError
 from quantbench.gate.baseline import Baseline, accepted_runs, explain_no_baseline, named_runs
 from quantbench.gate.history import History, recent_runs
 from quantbench.gate.judge import Judge
-from quantbench.gate.limits import Tolerances, read_tolerances
+from quantbench.gate.limits import FILE_NAME, Tolerances, read_tolerances
 from quantbench.gate.storage import Destinations
+from quantbench.gate.warnings import warnings_about
 from quantbench.interrupts import terminating_gently, uninterrupted
 from quantbench.measure.devices import Device
 from quantbench.measure.recording import Findings, backend_versions, conditions_of
@@ -23,10 +25,10 @@ from quantbench.plugin.suite import case_of, suite_of, target_of
 from quantbench.records.conditions import Conditions
 from quantbench.records.files import read_run
 from quantbench.records.record import Record, kernel_records
-from quantbench.records.run import Commit, Failure, Run
-from quantbench.records.verdict import Verdict
+from quantbench.records.run import Commit, CompilerChange, Failure, Run
+from quantbench.records.verdict import Verdict, doubt_about
 from quantbench.resources import BENCH
-from quantbench.saving import require_writable, require_writable_file, unfinished_saves
+from quantbench.saving import unfinished_saves
 from quantbench.schema import WrongField
 from quantbench.workers.health import package_versions
 
@@ -72,6 +74,8 @@ class Gate:
         self._untimed_checks: list[str] = []
         self._skipped: list[str] = []
         self._has_finished = False
+        self._warnings: list[str] = []
+        self.compiler_changes: list[CompilerChange] | None = None  # None if nothing was compiled
         self.saved: list[Path] = []
         self._refuse_what_cannot_work(option.benchmark_compare)
 
@@ -90,7 +94,7 @@ class Gate:
     @property
     def notes(self) -> list[str]:
         uses_storage = self.is_comparing or self._to.accepted or self._to.history
-        return self.judge.notes + (unfinished_saves(self.storage) if uses_storage else [])
+        return self._warnings + self.judge.notes + (unfinished_saves(self.storage) if uses_storage else [])
 
     @property
     def baseline(self) -> Baseline:
@@ -177,8 +181,10 @@ class Gate:
         compared = any(verdict.ratio is not None for verdict in self.verdicts.values())
         if self.is_comparing and not compared and not self.complaints:
             self.complaints.append("nothing was compared: select cases that are timed here and are in the baseline")
-        # Without a GPU, --benchmark-save alone is how compiler figures are stored. The other two want timings.
-        wants_times = self._to.history or self._to.file or (self._to.accepted and not self.saved)
+        if self._config.option.fail_inconclusive and (doubt := doubt_about(self.verdicts.values())):
+            self.complaints.append(doubt)
+        # Without a GPU, --benchmark-save stores compiler figures, and --benchmark-json keeps how they changed.
+        wants_times = self._to.history or (self._to.any and (self.compiler_changes is None or not self.saved))
         if wants_times and not self.records:
             self.complaints.append("no time was saved, since no case was both right and timed")
         if self.complaints and session.exitstatus == pytest.ExitCode.OK:
@@ -195,10 +201,14 @@ class Gate:
             result = record.result
             result.ceiling_gbps = ceilings.get(str(record.conditions.device), result.ceiling_gbps)
             result.bandwidth_share = result.gbps / result.ceiling_gbps
-        if self._to.any and (self.records or self._failures):
-            machine = suite_of(self._config).machine
-            with uninterrupted():
-                saved, complaints = self._to.save(self._run(is_complete), (machine.gpu or machine.cpu).key)
+        if not (self.is_comparing or self._to.any):
+            return
+        with uninterrupted():
+            run, machine = self._run(is_complete), suite_of(self._config).machine
+            self._warnings = run.notes = warnings_about(run, self.judge.bases)
+            if not (self.records or self._failures or self.compiler_changes is not None):
+                return
+            saved, complaints = self._to.save(run, (machine.gpu or machine.cpu).key)
             self.saved += saved
             self.complaints.extend(complaints)
 
@@ -206,7 +216,8 @@ class Gate:
         run = Run.of(self.records, complete=is_complete, failures=self._failures, skipped=self._skipped)
         commit = self._config.hook.pytest_benchmark_generate_commit_info(config=self._config)
         run.commit_info = Commit(commit.get("id"), commit.get("time"), commit.get("dirty"))
-        run.untimed_checks = self._untimed_checks
+        run.untimed_checks, run.compiler_changes = self._untimed_checks, self.compiler_changes or []
+        run.bases = [base.label for base in self.judge.bases]
         run.machine_info.packages |= package_versions()
         run.machine_info.backends = self._backends
         for device, findings in self._ceilings.items():
@@ -227,12 +238,13 @@ class Gate:
             raise InputError("with timing off there is nothing to compare or save: drop --benchmark-disable or -skip")
         if getattr(option, "dist", "no") != "no" and (needs_times or (not is_disabled and _runs_suite(self._config))):
             raise InputError("xdist switches timing off: drop -n, or add --benchmark-disable to check accuracy alone")
-        if self._to.accepted or self._to.history:
-            require_writable(self.storage)
+        if option.fail_inconclusive and not self.is_comparing:
+            raise InputError("--fail-inconclusive compares nothing on its own: add --benchmark-compare")
+        models = [built_in_models().get(name.lower(), name) for name in option.model]
+        inputs = [*models, *option.kernel_file, option.limits or self.storage / FILE_NAME, option.benchmark_compare]
+        self._to.require_writable(Path(each) for each in inputs if isinstance(each, str | Path))
         if option.benchmark_histogram and not (find_spec("pygal") and find_spec("pygaljs")):
             raise InputError("--benchmark-histogram needs pygal: pip install 'pytest-benchmark[histogram]'")
-        if self._to.file:
-            require_writable_file(self._to.file)
 
     def _load_baseline(self, conditions: Mapping[str, Conditions]) -> None:
         devices = list(dict.fromkeys(str(each.device) for each in conditions.values()))
@@ -243,7 +255,7 @@ class Gate:
             lacking = [device for device in devices if not accepted_runs(self.storage, [device])]
         history = History.read(recent_runs(self.storage / device for device in devices))
         tolerances = read_tolerances(self._config.option.limits, self.storage)
-        self.judge = Judge(Baseline(map(read_run, paths)), history, tolerances, self._checks)
+        self.judge = Judge(Baseline(map(read_run, paths)), history, tolerances, self._checks, set(conditions))
 
         differences = []
         for name, here in conditions.items():

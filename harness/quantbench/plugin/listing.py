@@ -19,8 +19,9 @@ from quantbench.resources import BENCH, SUITE_ARGUMENTS
 @dataclass(frozen=True)
 class Listing:
     devices: dict[Case, Device]  # of the cases that can be timed here, in order
+    cases: list[Case]  # with those that cannot
     timing: Timing
-    absent_devices: list[str]  # why the others cannot
+    absent_devices: list[str]  # why they cannot
 
 
 def list_selected(arguments: Sequence[str], kernels: Sequence[Declaration]) -> Listing:
@@ -37,7 +38,7 @@ def list_selected(arguments: Sequence[str], kernels: Sequence[Declaration]) -> L
             absent = [target for target in absent if not cases or any(case.target == target for case in cases)]
             reasons = [f"nothing of {target} was compared: {suite.machine.why_not(target)}" for target in absent]
             devices = {case: device for case in cases if (device := suite.machine.device_for(case.target))}
-            found.append(Listing(devices, suite.timing, reasons))
+            found.append(Listing(devices, cases, suite.timing, reasons))
 
     fixed = [*SUITE_ARGUMENTS, "-p", "no:cacheprovider", "--assert=plain", "--collect-only", "-qq"]
     with redirect_stdout(io.StringIO()) as printed, redirect_stderr(printed):

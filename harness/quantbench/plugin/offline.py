@@ -1,42 +1,34 @@
 """The cases of bench/test_triton.py, which compile and interpret a target's kernels and need no GPU."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 import pytest
 
 from quantbench.cases.case import Case
-from quantbench.checkpoints.model import open_model
-from quantbench.errors import InputError, KernelFault
-from quantbench.offline.client import OfflineWorkers, triton_version
-from quantbench.offline.figures import Figures, faults, figures_path, read_figures, update_figures
-from quantbench.operations.operation import Problem, SmallProblem
+from quantbench.errors import InputError, KernelFault, Unsupported
+from quantbench.offline.client import triton_version
+from quantbench.offline.figures import (
+    Figures,
+    compiler_changes,
+    faults,
+    figures_path,
+    read_figures,
+    spill_faults,
+    update_figures,
+)
+from quantbench.offline.small_cases import SmallCase, SmallChecks, list_small_cases
 from quantbench.phrases import counted
+from quantbench.plugin.failures import evidence_path
 from quantbench.plugin.gating import gate_of
 from quantbench.plugin.suite import Suite, parameters_of, suite_of
 from quantbench.records.record import Record
-from quantbench.report.compiler_table import Compiled, changes, compiler_sheet, interpreter_sheet
+from quantbench.report.compiler_table import CompiledCase, compiler_sheet, interpreter_sheet
 from quantbench.report.sheet import Sheet
 from quantbench.targets import CPU
 
 _CHECKS = pytest.StashKey["OfflineChecks"]()
-
-
-@dataclass(frozen=True)
-class SmallCase(Case):
-    label: str
-
-    @classmethod
-    def like(cls, case: Case, small: SmallProblem) -> "SmallCase":
-        operation, model = case.operation, open_model(small.model)
-        problem = Problem(operation, model, 1, operation.sites(model)[0], operation.synthetic_request(case.problem))
-        return cls(case.target, problem, case.kernel, small.batch, small.label)
-
-    @property
-    def stem(self) -> str:
-        return f"{self.target}-{self.label}-{self.problem.request}"
 
 
 def _compile_cases(suite: Suite) -> list[Case]:
@@ -48,15 +40,10 @@ def _compile_cases(suite: Suite) -> list[Case]:
     ]
 
 
-def _small_cases(suite: Suite) -> list[SmallCase]:
-    kinds = {(c.target, c.kernel, c.operation.synthetic_request(c.problem)): c for c in _compile_cases(suite)}
-    return [SmallCase.like(case, small) for case in kinds.values() for small in case.operation.small_problems]
-
-
 # A test's parameter -> its cases
 OFFLINE_CASES: dict[str, Callable[[Suite], Sequence[Case]]] = {
     "compile_case": _compile_cases,
-    "small_case": _small_cases,
+    "small_case": lambda suite: list_small_cases(_compile_cases(suite)),
 }
 
 
@@ -76,44 +63,56 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.fixture
 def offline(request: pytest.FixtureRequest) -> "OfflineChecks":
-    return checks_of(request.config)
+    checks = checks_of(request.config)
+    checks.evidence = evidence_path(request.node)
+    return checks
 
 
 class OfflineChecks:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self._compiled: dict[str, list[Compiled]] = {}  # by target
-        self._errors: dict[SmallCase, float] = {}
+        self.evidence: str | None = None  # for the case in hand
+        self._compiled: dict[str, list[CompiledCase]] = {}  # by target
+        self._interpreted: dict[SmallCase, float | str] = {}
         self._stored: dict[str, dict[str, list[Figures]]] = {}  # by target, as they were before this run
 
     def compile(self, case: Case) -> None:
         if case.target not in self._stored:
             self._stored[case.target] = read_figures(self._path(case.target))
-        launches = self._workers.compile(case)
-        found = faults(launches, case.target, case.kernel.mma.get(case.target))
-        compiled = Compiled(case.id, case.kernel.name, case.rows, launches, passed=not found)
-        self._compiled.setdefault(case.target, []).append(compiled)
-        if found:
-            raise KernelFault("\n".join(found))
+        compiled = suite_of(self._config).offline_workers.compile(case)
+        launches, stored = compiled.figures, self._stored[case.target].get(case.id)
+        found, spills = faults(launches, case.target, case.kernel.mma.get(case.target)), []
+        if case.kernel.is_built_in:
+            found += spill_faults(launches, [])
+        elif stored:
+            spills = spill_faults(launches, stored)
+        outcome = CompiledCase(
+            case, launches, compiled.dropped_configs, passed=not (found or spills), is_sound=not found
+        )
+        self._compiled.setdefault(case.target, []).append(outcome)
+        if found or spills:
+            raise KernelFault("\n".join(found + spills))
 
     def interpret(self, case: SmallCase) -> None:
-        self._errors[case] = self._workers.interpret(case)
+        self._interpreted[case] = "failed"
+        try:
+            self._interpreted[case] = self._small_checks.check(case, self.evidence)
+        except Unsupported:
+            self._interpreted[case] = "skipped"
+            raise
 
     def sheets(self, timed: Sequence[Record]) -> list[Sheet]:
         sheets = []
-        for target in dict.fromkeys([*self._compiled, *(case.target for case in self._errors)]):
-            compiled = self._compiled.get(target, [])
-            errors = [
-                (c.kernel.name, c.problem.request, error) for c, error in self._errors.items() if c.target == target
-            ]
-            if compiled:
-                notes = changes(compiled, self._stored[target], self._path(target).name)
-                sheets.append(compiler_sheet(f"Compiled for {target} by Triton {triton_version()}", compiled, notes))
-            if errors:
-                sheets.append(interpreter_sheet(f"Interpreted for {target}, on small and ragged shapes", errors))
+        for target in dict.fromkeys([*self._compiled, *(case.target for case in self._interpreted)]):
+            if compiled := self._compiled.get(target, []):
+                title = f"Compiled for {target} by Triton {triton_version()}"
+                sheets.append(compiler_sheet(title, compiled, self._stored[target], self._path(target).name))
+            if outcomes := {case: outcome for case, outcome in self._interpreted.items() if case.target == target}:
+                sheets.append(interpreter_sheet(f"Interpreted for {target}, on small and ragged shapes", outcomes))
+            wrong = {case.kernel.name for case, outcome in outcomes.items() if outcome == "failed"}
             counts = (
-                len({each.kernel for each in compiled if each.passed}),
-                len({kernel for kernel, _, _ in errors}),
+                len({each.case.kernel.name for each in compiled if each.passed}),
+                len({case.kernel.name for case, outcome in outcomes.items() if outcome != "skipped"} - wrong),
                 len({record.result.kernel for record in timed if record.result.target == target}),
             )
             sheets.append(
@@ -122,22 +121,22 @@ class OfflineChecks:
         return sheets
 
     def pytest_sessionfinish(self, exitstatus: int) -> None:
-        if exitstatus == pytest.ExitCode.INTERRUPTED:
-            return
         gate = gate_of(self._config)
-        for target, compiled in self._compiled.items() if gate.is_accepting else ():
-            try:
-                if sound := {each.id: each.launches for each in compiled if each.passed}:
+        for target, compiled in self._compiled.items():
+            stored = self._stored[target]
+            known = ((each.case, stored[each.case.id], each.launches) for each in compiled if each.case.id in stored)
+            gate.compiler_changes = (gate.compiler_changes or []) + compiler_changes(known)
+            sound = {each.case.id: each.launches for each in compiled if each.is_sound}
+            if sound and gate.is_accepting and exitstatus != pytest.ExitCode.INTERRUPTED:
+                try:
                     update_figures(self._path(target), sound)
                     gate.saved.append(self._path(target))
-            except InputError as error:
-                gate.complaints.append(str(error))
+                except InputError as error:
+                    gate.complaints.append(str(error))
 
     @cached_property
-    def _workers(self) -> OfflineWorkers:
-        workers = OfflineWorkers(suite_of(self._config).kernel_files, self._config.option.case_timeout)
-        self._config.add_cleanup(workers.close)
-        return workers
+    def _small_checks(self) -> SmallChecks:
+        return SmallChecks(suite_of(self._config).offline_workers)
 
     def _path(self, target: str) -> Path:
         return figures_path(gate_of(self._config).storage, target, triton_version())

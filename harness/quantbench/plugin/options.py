@@ -29,7 +29,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     repeatable("--tp", "N,...", "tensor-parallel world sizes (default: 2 if the model can be split, else 1)")
     repeatable("--batch", "M,...", f"tokens per decode step, up to {MAX_BATCH} (default: 1,8,16,64)")
     repeatable("--format", "NAME,...", f"{', '.join(FORMATS)}, or a variant such as fp8:block or int4:g32:sym")
-    repeatable("--shape", "CLASS,...", "shape classes, such as mlp_down or attn_qkv (default: all of the model's)")
+    repeatable(
+        "--shape", "CLASS,...", "shape classes such as mlp_down, or layers of your own as KxN (default: all classes)"
+    )
     repeatable("--op", "NAME,...", "operations (default: linear, and those of a --kernel-file)")
     repeatable("--kernel-file", "PATH", "a Python file with @quantbench.kernel functions; repeatable")
     group.addoption("--threads", default="1", metavar="N", help="CPU threads for kernels (default: 1)")
@@ -38,6 +40,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--eager", action="store_true", help="on a GPU, launch from Python (default: replay a graph)")
     hung = f"fail a case whose kernel takes longer over one step (default: {CASE_TIMEOUT:g})"
     group.addoption("--case-timeout", type=float, default=CASE_TIMEOUT, metavar="SECONDS", help=hung)
+    group.addoption("--allow-unchecked", action="store_true", help="pass although a kernel was never checked")
+    group.addoption("--fail-inconclusive", action="store_true", help="fail a comparison that is mostly inconclusive")
+    kept = "for the tensors of failed checks (default: %(default)s)"
+    group.addoption("--failures", type=Path, default=Path("quantbench-failures"), metavar="DIR", help=kept)
     group.addoption("--in-process", action="store_true", help="run kernels in pytest's process, as --pdb does")
 
 
@@ -82,6 +88,13 @@ def worlds(config: pytest.Config) -> list[int]:
     return numbers(config, "--tp", MAX_WORLD)
 
 
+def shapes(config: pytest.Config) -> tuple[list[str], list[str]]:
+    """The shape classes, and the sizes given as KxN."""
+    listed = [word.replace("\N{MULTIPLICATION SIGN}", "x") for word in words(config, "--shape")]
+    sizes = [word for word in listed if word[0].isdigit() or word[0] == "-"]
+    return [word for word in listed if word not in sizes], sizes
+
+
 def formats(config: pytest.Config) -> list[str]:
     requests = words(config, "--format")
     for request in requests:
@@ -90,7 +103,7 @@ def formats(config: pytest.Config) -> list[str]:
 
 
 def is_in_process(config: pytest.Config) -> bool:
-    return any(config.getoption(name, False) for name in ("in_process", "usepdb", "trace"))
+    return any(config.getoption(name, False) for name in ("in_process", "usepdb", "trace", "benchmark_cprofile"))
 
 
 def timing(config: pytest.Config) -> Timing:

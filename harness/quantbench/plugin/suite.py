@@ -12,14 +12,16 @@ import pytest
 from quantbench.architectures.decoder import DEFAULT_MODEL
 from quantbench.cases.case import Case
 from quantbench.cases.matrix import DEFAULT_BATCHES, Selection, list_cases
-from quantbench.checkpoints.model import Model, open_model
+from quantbench.checkpoints.model import Model, bare_source, open_model
 from quantbench.errors import InputError
 from quantbench.kernels.registry import Declaration, load_kernels
 from quantbench.measure.devices import Machine, cpu_device, gpu_device
+from quantbench.offline.client import OfflineWorkers
 from quantbench.operations import DEFAULT_OPERATION, operation_named
 from quantbench.plugin import options
 from quantbench.targets import CPU, TARGETS
 from quantbench.workers.client import KernelWorker
+from quantbench.workers.library import library_settings
 
 _SUITE = pytest.StashKey["Suite"]()
 
@@ -40,7 +42,10 @@ def case_of(item: pytest.Item) -> Case | None:
 
 
 def target_of(item: pytest.Item) -> str:
-    return next((mark.name for mark in item.iter_markers() if mark.name in TARGETS), CPU)
+    """Its marker's. A user's callable without one runs on the device at hand."""
+    is_callable = "checked_benchmark" in getattr(item, "fixturenames", ())
+    unmarked = suite_of(item.config).machine.own_target if is_callable else CPU
+    return next((mark.name for mark in item.iter_markers() if mark.name in TARGETS), unmarked)
 
 
 class Suite:
@@ -67,7 +72,16 @@ class Suite:
 
     @cached_property
     def kernels(self) -> Sequence[Declaration]:
-        return self.worker.declarations() if self.kernel_files else load_kernels()
+        if not self.kernel_files:
+            return load_kernels()
+        absent = [target for target in self.named_targets if not self.machine.device_for(target)]
+        return self.offline_workers.declarations(absent[0]) if absent else self.worker.declarations()
+
+    @cached_property
+    def offline_workers(self) -> OfflineWorkers:
+        workers = OfflineWorkers(library_settings(self.kernel_files), self._config.option.case_timeout)
+        self._config.add_cleanup(workers.close)
+        return workers
 
     @cached_property
     def operations(self) -> list[str]:
@@ -88,6 +102,8 @@ class Suite:
         given = self._config.getoption("--model") or [DEFAULT_MODEL]
         if not all(given):
             raise InputError("--model is empty: give it a value, or leave it out")
+        if sizes := options.shapes(self._config)[1]:
+            given = [*(given if options.shapes(self._config)[0] else []), bare_source(*sizes)]
         seen: Counter[str] = Counter()
         models = []
         for model in map(open_model, dict.fromkeys(given)):
@@ -103,7 +119,7 @@ class Suite:
             batches=options.batches(config) or DEFAULT_BATCHES,
             worlds=options.worlds(config),
             formats=options.formats(config),
-            shapes=options.words(config, "--shape"),
+            shapes=[shape for each in options.shapes(config) for shape in each],
             # Another target's cases exist only when it is named, so they never fill a default run with skips.
             targets=[target for target in TARGETS if target in (self.machine.own_target, *self.named_targets)],
             kernels=kernels,

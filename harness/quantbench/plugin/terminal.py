@@ -7,16 +7,20 @@ from contextlib import nullcontext
 import pytest
 
 from quantbench.cases.matrix import able_kernels
+from quantbench.offline.small_cases import SmallCase
 from quantbench.phrases import counted
 from quantbench.plugin.gating import Gate, gate_of
-from quantbench.plugin.offline import SmallCase, checks_of, offline_case_of
+from quantbench.plugin.offline import checks_of, offline_case_of
 from quantbench.plugin.sections import show
 from quantbench.plugin.suite import case_of, suite_of
+from quantbench.plugin.vanished import vanished_cases
 from quantbench.records.record import kernel_records
 from quantbench.report.attribution_table import attribution_sheets
+from quantbench.report.callable_table import callable_sheets
 from quantbench.report.case_table import case_sheets
 from quantbench.report.sheet import MOST_LISTED, Sheet, listing
 from quantbench.report.step_table import step_sheets
+from quantbench.report.sweep_table import sweep_sheets
 from quantbench.report.verdict_table import verdict_sheets
 
 
@@ -54,7 +58,8 @@ class Terminal:
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         gate = gate_of(self._config)
         timed = kernel_records(gate.records)
-        show(terminalreporter, "quantbench", case_sheets(timed) + step_sheets(timed) + attribution_sheets(timed))
+        tables = case_sheets(timed) + sweep_sheets(timed) + step_sheets(timed) + attribution_sheets(timed)
+        show(terminalreporter, "quantbench", tables + callable_sheets(gate.records))
         show(terminalreporter, "compiled and interpreted", checks_of(self._config).sheets(timed))
         show(terminalreporter, "skipped", [Sheet(notes=self._skip_lines() + (self._left_out_lines() if timed else []))])
         saved = [f"saved {path}" for path in gate.saved]
@@ -89,19 +94,15 @@ class Terminal:
     def _verdict_sheets(self, gate: Gate) -> list[Sheet]:
         if not gate.verdicts:
             return []
-        gone = listing("in the baseline, but their kernel is gone:", self._vanished(gate))
-        return verdict_sheets(gate.verdicts, MOST_LISTED) + gone
-
-    def _vanished(self, gate: Gate) -> list[str]:
-        """Stored cases of a selected layer whose kernel no longer takes it: a rename looks like this."""
-        if not kernel_records(gate.records):
-            return []
-        suite = suite_of(self._config)
-        takers = {
-            case.stem: [k.name for k in able_kernels(case.target, case.problem, suite.kernels)] for case in suite.cases
-        }
-        stored = {name: name.partition("[")[2][:-1].rpartition("-") for name in gate.baseline.entries}
-        return [name for name, (stem, _, kernel) in stored.items() if stem in takers and kernel not in takers[stem]]
+        sheets = verdict_sheets(gate.verdicts, gate.records, MOST_LISTED)
+        if kernel_records(gate.records):
+            vanished = vanished_cases(gate.baseline, suite_of(self._config).selection, suite_of(self._config).cases)
+            sheets += [
+                each
+                for what, names in vanished.items()
+                for each in listing(f"in the baseline, but {what} is gone:", names)
+            ]
+        return sheets
 
 
 def _heading(item: pytest.Item) -> str | None:

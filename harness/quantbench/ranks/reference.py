@@ -13,7 +13,7 @@ from quantbench.operations.inputs import Draw
 from quantbench.operations.linear.operands import LinearOperands
 from quantbench.operations.linear.reference import limits_for, make_trials
 from quantbench.operations.linear.settling import settle
-from quantbench.operations.trial import Arithmetic, Trial
+from quantbench.operations.trial import Arithmetic, Limits, Trial
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,8 @@ def draw_mlp_trials(
     products = make_trials(Linear((Part(part.weight),)), joined, replace(arithmetic, activations=None))
 
     limits = limits_for(down, arithmetic)
-    limits = replace(limits, rms=limits.rms * math.sqrt(1 + (world - 1) / 4))  # the all-reduce rounds for each rank
+    growth = math.sqrt(1 + (world - 1) / 4)  # the all-reduce rounds once more for each rank
+    limits = Limits(limits.rms * growth, limits.bias * growth)
     trials = []
     for i, column in enumerate(columns):
         row = replace(products[i], inputs=(given[i][rank],), limits=limits)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -17,7 +18,7 @@ from quantbench.formats.linear import Linear
 from quantbench.kernels.registry import Kernel
 from quantbench.measure.accuracy import check_output
 from quantbench.measure.devices import Device, cpu_device, gpu_device, kernel_threads
-from quantbench.measure.prepared import prepare_copies
+from quantbench.measure.prepared import PreparedKernel, draw_trials, prepare_copies
 from quantbench.measure.timers import Copies, Timing, collect
 from quantbench.measure.workbench import Latest
 from quantbench.operations.linear.operands import LinearOperands
@@ -91,7 +92,12 @@ class Rank:
 
         def copies(layer: Linear, axis: str) -> Copies:
             shard = LinearOperands(layer.shard(axis, self._rank, self._world))
-            return prepare_copies(kernel.prepare, shard, device, timing.hot)
+            # The timed copies must be alike, since one layer feeds the next. So two that differ are checked first.
+            trials = draw_trials(shard, kernel.arithmetic_on(first.target), [first.rows])[first.rows]
+            differing = prepare_copies(kernel.prepare, shard, device, hot=True)
+            PreparedKernel(differing, shard, trials, device, Timing(hot=True, eager=True)).check_before_timing()
+            alike = partial(shard.copy, device.torch_device, 0)
+            return Copies(lambda _: kernel.prepare(alike(), first.target), shard.stored_bytes, device, timing.hot)
 
         gate_up, down = whole(first), whole(second)
         rows = {batch: replace(first, batch=batch).rows for batch in batches}
@@ -134,10 +140,10 @@ def _check(share: Share, trial: MlpTrial, device: Device, when: str) -> float:
     """Each layer within a kernel's own limits, and then the whole."""
     x, hidden = (each.inputs[0].to(device.torch_device, copy=True) for each in (trial.column, trial.row))
     check_output(trial.column, share.gate_up.current(x), f"of gate and up {when}")
-    partial = share.down.current(hidden)
-    if isinstance(partial, Tensor) and partial.shape == trial.expected.shape:
-        _together(dist.all_reduce, partial := partial.contiguous())
-    check_output(trial.row, partial, f"of down, summed over the ranks {when}")
+    summed = share.down.current(hidden)
+    if isinstance(summed, Tensor) and summed.shape == trial.expected.shape:
+        _together(dist.all_reduce, summed := summed.contiguous())
+    check_output(trial.row, summed, f"of down, summed over the ranks {when}")
     return trial.check_whole(_forward(share, x, lambda: None), when)
 
 

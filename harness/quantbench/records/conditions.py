@@ -7,7 +7,7 @@ from typing import Any
 
 _TIMING = ("device", "timer", "cache", "threads")
 _WORK = ("op", "rows", "scheme", "workload")
-_ARITHMETIC = ("dtype", "activations", "accumulate")
+_ARITHMETIC = ("dtype", "activations", "accumulate", "zero_points")
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Conditions:
     dtype: str | None = None
     activations: str | None = None
     accumulate: str | None = None
+    zero_points: str | None = None
 
     @classmethod
     def from_stored(cls, info: Mapping[str, Any]) -> "Conditions":
@@ -47,18 +48,34 @@ class Conditions:
         """Times that differ in this are never added up, and share no table."""
         return repr([getattr(self, name) for name in _TIMING])
 
-    def differences(self, here: "Conditions") -> str:
+    @property
+    def allowances(self) -> str:
+        return allowances(self.activations, self.accumulate, self.zero_points)
+
+    def differences(self, here: "Conditions", places: tuple[str, str] = ("there", "here")) -> str:
         """Empty for the same conditions."""
         if self.key == here.key:
             return ""
         old, new = self._values, here._values
+        # Format 1 did not keep the arithmetic of real ranks.
+        unknown = _ARITHMETIC if self.dtype is None or here.dtype is None else ()
         return ", ".join(
-            f"{name} {old.get(name)} there and {new.get(name)} here"
+            f"{name} {old.get(name)} {places[0]} and {new.get(name)} {places[1]}"
             for name in old | new
-            if old.get(name) != new.get(name) and name not in _ARITHMETIC
+            if old.get(name) != new.get(name) and name not in unknown
         )
 
     @property
     def _values(self) -> dict[str, Any]:
         values = {name: getattr(self, name) for name in _TIMING + _WORK + _ARITHMETIC}
         return values | dict(sorted(self.dimensions.items()))
+
+
+def allowances(activations: str | None, accumulate: str | None, zero_points: str | None) -> str:
+    """To follow a kernel's name in every table: what it declares beyond its dtype and the usual quantizers."""
+    words = [f"accumulate {accumulate}"] if accumulate in ("split", "float16") else []
+    if zero_points == "premultiplied":
+        words.append("premultiplied zeros")
+    if ":" in str(activations).partition("/")[2]:
+        words.append(str(activations))
+    return f" ({', '.join(words)})" if words else ""

@@ -63,6 +63,7 @@ class KernelResult:
     tflops: float
     ceiling_gbps: float
     bandwidth_share: float
+    params: dict = field(default_factory=dict)
     paro_role: str | None = None
     noise: float | None = None
     copies: int | None = None
@@ -90,7 +91,7 @@ class Record:
     stats: Statistics
     conditions: Conditions
     entry: Mapping[str, Any]  # as pytest-benchmark writes it, with the samples
-    kind: str | None = None  # "paired", "ranks", "model" or "serving"
+    kind: str | None = None  # "paired", "ranks", "callable", "model" or "serving"
     state: MachineState = MachineState()
     kernel: KernelResult | None = None
     ranks: RanksResult | None = None
@@ -147,6 +148,10 @@ class Record:
         assert self.kernel
         return self.kernel
 
+    @property
+    def kernel_label(self) -> str:
+        return "-".join([*setting_words(self.result.params), self.result.kernel]) + self.conditions.allowances
+
     def extra_info(self) -> dict[str, Any]:
         info = self.details | self.conditions.as_stored() | ({"kind": self.kind} if self.kind else {})
         info |= {name: value for name, value in asdict(self.state).items() if value is not None}
@@ -182,6 +187,10 @@ def grouped(records: Iterable[Record], key: Callable[[Record], Key]) -> dict[Key
     for record in records:
         groups[key(record)].append(record)
     return dict(groups)
+
+
+def setting_words(params: Mapping[str, Any]) -> list[str]:
+    return [f"{name}:{value}" for name, value in params.items()]
 
 
 def short_name(name: str) -> str:

@@ -1,6 +1,7 @@
 """A run: its records, the cases that left none, and where and when it was taken."""
 
 import platform
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -31,6 +32,11 @@ class Commit:
     time: str | None = None
     dirty: bool | None = False
 
+    def __str__(self) -> str:
+        if not re.fullmatch(r"[0-9a-f]{7,}", self.id or ""):
+            return "no known commit"
+        return f"commit {str(self.id)[:7]}{' with uncommitted changes' if self.dirty else ''}"
+
 
 @dataclass
 class MachineInfo:
@@ -44,6 +50,19 @@ class MachineInfo:
     devices: dict[str, dict] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class CompilerChange:
+    """Of one function, at its worst launch. Each pair is before and after."""
+
+    target: str
+    kernel: str
+    function: str
+    registers: list[int]
+    spill_bytes: list[int]
+    shared_bytes: list[int]
+    cases: int
+
+
 @dataclass
 class Run:
     datetime: str = ""  # in UTC
@@ -55,6 +74,8 @@ class Run:
     untimed_checks: list[str] = field(default_factory=list)  # those of them that never have one
     skipped: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    bases: list[str] = field(default_factory=list)  # what it was compared with, in words
+    compiler_changes: list[CompilerChange] = field(default_factory=list)
     records: list[Record] = field(default_factory=list)
     source: str = ""  # the file's name
 
@@ -80,7 +101,17 @@ class Run:
                 raise WrongField(f"in case {number}, {error}") from None
         return run
 
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """One run can be saved twice."""
+        return self.datetime, *self.failures, *(record.seconds for record in self.records)
+
+    @property
+    def label(self) -> str:
+        return f"{self.source} at {self.commit_info}"
+
     def as_stored(self) -> dict[str, Any]:
         stored = vars(self) | {"commit_info": vars(self.commit_info), "machine_info": vars(self.machine_info)}
+        stored["compiler_changes"] = list(map(vars, self.compiler_changes))
         del stored["records"], stored["source"]
         return stored | {"benchmarks": [record.as_stored() for record in self.records]}

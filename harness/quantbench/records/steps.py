@@ -49,7 +49,7 @@ class StepChange:
 def step_changes(records: Iterable[Record]) -> list[StepChange]:
     def step_of(record: Record) -> tuple[object, ...]:
         result, conditions = record.result, record.conditions
-        return conditions.timing, conditions.op, result.model, result.tp, result.variant, result.kernel, result.M
+        return conditions.timing, conditions.op, result.model, result.tp, result.variant, record.kernel_label, result.M
 
     compared = (each for each in records if each.kernel and each.verdict and each.verdict.ratio)
     return [_change(own) for own in grouped(compared, step_of).values()]
@@ -66,5 +66,7 @@ def _change(records: Sequence[Record]) -> StepChange:
         heads.append(bases[-1] * verdict.ratio)
         margins.append(bases[-1] * ((verdict.high or 0) - (verdict.low or 0)) / 2 * record.result.calls_per_step)
     step, first = Step(records), records[0].result
-    names = first.model, first.tp, first.variant, first.kernel, first.M
+    is_other = any(record.verdict and record.verdict.changes for record in records)
+    kernel = records[0].kernel_label + (", with other arithmetic" if is_other else "")
+    names = first.model, first.tp, first.variant, kernel, first.M
     return StepChange(*names, step.sum_of(bases), step.sum_of(heads), math.hypot(*margins), step.lacking)

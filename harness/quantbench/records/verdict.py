@@ -1,5 +1,6 @@
 """What the gate, `ab` and the reports say of one case."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, get_args
 
@@ -24,6 +25,11 @@ class Verdict:
     low: float | None = None
     high: float | None = None
     pairs: int | None = None
+    changes: str | None = None  # from `ab`: how the arithmetic of the two sides differs
+
+    @property
+    def wording(self) -> str:
+        return f"{self.outcome} with other arithmetic" if self.changes else self.outcome
 
     @property
     def has_failed(self) -> bool:
@@ -36,3 +42,11 @@ class Verdict:
 
     def as_stored(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value is not None}
+
+
+def doubt_about(verdicts: Iterable[Verdict]) -> str | None:
+    """A sentence, if the comparison is mostly inconclusive."""
+    compared = [verdict.outcome for verdict in verdicts if verdict.ratio is not None]
+    if (unclear := compared.count("inconclusive")) * 2 <= len(compared):
+        return None
+    return f"mostly inconclusive: in {unclear} of {len(compared)} cases the noise could hide a slowdown"

@@ -42,6 +42,7 @@ def upgraded(info: Mapping[str, Any]) -> Mapping[str, Any]:
         added |= {
             "op": "linear",
             "accumulate": "float32",
+            "zero_points": "exact",
             "backend": _BACKENDS.get(prefix, prefix),
             "paro_role": _PARO_ROLES.get(rest),
             "tflops": 2 * case.rows * case.K * case.N * case.gbps / (moved_bytes or 1) / 1e3,

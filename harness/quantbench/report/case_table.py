@@ -7,7 +7,12 @@ from quantbench.phrases import counted, duration, figure
 from quantbench.records.record import Record, grouped
 from quantbench.report.sheet import Sheet
 
-_FIGURES = ["time", "GB/s", "of\nbw", "vs\ndense", "kernel\nerror", "format\nerror"]
+_FIGURES = [
+    "time",
+    "GB/s",
+    "of\nbw",
+]
+_ERRORS = ["kernel\nerror", "format\nerror"]
 
 
 def by_table(records: Sequence[Record]) -> list[list[Record]]:
@@ -41,13 +46,20 @@ def _work(record: Record) -> str:
 
 def _sheet(records: list[Record], dense: dict[str, list[Record]]) -> Sheet:
     title, how = describe_setting(records)
-    headers = ["<shape", *records[0].conditions.dimensions, "M", "<format", "<kernel", *_FIGURES]
+    peers = [peer for record in records for peer in dense.get(_work(record), [])]
+    # A 16-bit product is what a format replaces, and may be twice as fast.
+    is_float32_only = bool(peers) and all(peer.conditions.dtype == "float32" for peer in peers)
+    versus = "vs\nfp32" if is_float32_only else "vs\ndense"
+    headers = ["<shape", *records[0].conditions.dimensions, "M", "<format", "<kernel", *_FIGURES, versus, *_ERRORS]
     rows = []
     for site in grouped(records, lambda record: record.result.shape).values():
         for own in grouped(sorted(site, key=lambda r: (r.result.M, r.seconds)), lambda r: r.result.M).values():
             for record in own:
+                rivals = dense.get(_work(record), [])
+                if not is_float32_only and all(peer.conditions.dtype == "float32" for peer in rivals):
+                    rivals = []
                 place = _place(record) if record is own[0] else [""] * len(_place(record))
-                rows.append(place + _figures(record, dense.get(_work(record), [])))
+                rows.append(place + _figures(record, rivals))
     if not any(record.verdict for record in records):
         rows = [row[:-1] for row in rows]
     else:
@@ -55,6 +67,8 @@ def _sheet(records: list[Record], dense: dict[str, list[Record]]) -> Sheet:
     sheet = Sheet(title, headers, rows, lead=[how, *_layers(records[0]), *_clocks(records)])
     if any(record.result.routing_estimated for record in records):
         sheet.notes.append("M~R: one expert, timed on the R rows that it is estimated to see at batch size M.")
+    if is_float32_only:
+        sheet.notes.append("vs fp32: no 16-bit dense kernel was timed, and one may be faster. Name it with -k to see.")
     return sheet
 
 
@@ -81,7 +95,7 @@ def _figures(record: Record, dense: list[Record]) -> list[str]:
     result, ratio = record.result, record.verdict and record.verdict.ratio
     return [
         str(record.conditions.scheme),
-        result.kernel,
+        record.kernel_label,
         duration(record.seconds),
         f"{result.gbps:.{0 if result.gbps >= 100 else 1}f}",
         f"{result.bandwidth_share:.0%}",

@@ -2,52 +2,95 @@
 
 import statistics
 from collections import Counter
+from collections.abc import Iterable, Sequence
 
 from quantbench.gate.timeline import Timeline
 from quantbench.phrases import counted, duration
-from quantbench.records.record import short_name
+from quantbench.records.record import Record, short_name
+from quantbench.records.run import CompilerChange
 from quantbench.records.steps import step_changes
-from quantbench.records.verdict import Verdict
+from quantbench.records.verdict import Verdict, doubt_about
 from quantbench.report.sheet import Sheet
 from quantbench.report.step_table import change_sheets
 from quantbench.report.verdict_table import times
 
-_MOST_CASES, _MOST_UNCHANGED, _MOST_STEPS = 12, 3, 6
+_MOST_CASES, _MOST_UNCHANGED, _MOST_STEPS, _MOST_FUNCTIONS = 12, 3, 6, 12
 
 
 def comment_sheets(timeline: Timeline) -> list[Sheet]:
-    return [_cases(timeline), *change_sheets(step_changes(timeline.newest), _MOST_STEPS)]
+    steps = change_sheets(step_changes(timeline.newest), _MOST_STEPS)
+    return [_cases(timeline), *steps, *compiler_change_sheets(timeline.runs[-1].compiler_changes)]
 
 
 def _cases(timeline: Timeline) -> Sheet:
-    cases: list[tuple[Verdict, str, float | None]] = [
+    cases: list[tuple[Verdict, str, Record | None]] = [
         (Verdict(how), name, None) for name, how in timeline.failures.items()
     ]
-    cases += [(record.verdict or Verdict("new"), record.name, record.seconds) for record in timeline.newest]
-    cases.sort(key=lambda case: case[0].rank)
+    cases += [(record.verdict or Verdict("new"), record.name, record) for record in timeline.newest]
+    cases.sort(key=lambda case: (case[0].rank[0], not case[0].changes, case[0].rank[1]))
     verdicts = [verdict for verdict, _, _ in cases]
     compared = sum(verdict.ratio is not None for verdict in verdicts)
-    counts = [f"{count} {outcome}" for outcome, count in Counter(verdict.outcome for verdict in verdicts).items()]
-    title = ", ".join(counts if compared else ["nothing was compared", *counts])
+    title = [f"{count} {wording}" for wording, count in Counter(verdict.wording for verdict in verdicts).items()]
+    if doubt := doubt_about(verdicts):
+        title.insert(len(title) if verdicts[0].has_failed else 0, "mostly inconclusive")
+    if not compared:
+        title.insert(0, "nothing was compared")
 
-    notable = sum(verdict.outcome not in ("same", "new") for verdict in verdicts)
+    notable = sum(verdict.wording not in ("same", "new") for verdict in verdicts)
     shown = cases[: min(max(notable, min(compared, _MOST_UNCHANGED)), _MOST_CASES)]
-    notes = (
-        [f"{counted(len(cases) - len(shown), 'more case')}, none worse than these"]
-        if 0 < len(shown) < len(cases)
-        else []
-    )
+    notes = [doubt] if doubt else []
+    notes += arithmetic_notes(timeline.newest)
+    if 0 < len(shown) < len(cases):
+        notes.append(f"{counted(len(cases) - len(shown), 'more case')}, none worse than these")
     if limits := [verdict.limit - 1 for verdict in verdicts if verdict.limit]:
         notes.append(f"smallest slowdown that could be seen: {statistics.median(limits):.1%} for the middle case")
-    notes += timeline.notes
+    notes += [*_provenance(timeline), *timeline.notes]
     if not compared:
         notes.append("give an earlier run too, or save one with `ab --save` or under --benchmark-compare")
-    last = "interval" if any(verdict.low for verdict in verdicts) else "fails past"
-    return Sheet(
-        f"Kernels: {title}", ["<verdict", "<case", "time", "time / base", last], [_row(*each) for each in shown], notes
-    )
+    reach = "interval" if any(verdict.low for verdict in verdicts) else "fails past"
+    headers = ["<verdict", "<case", "time", "time / base", reach, "base time"]
+    return Sheet(f"Kernels: {', '.join(title)}", headers, [_row(*each) for each in shown], notes)
 
 
-def _row(verdict: Verdict, name: str, seconds: float | None) -> list[str]:
-    doubt = f"{verdict.low:.2f}-{verdict.high:.2f}" if verdict.low and verdict.high else times(verdict.limit)
-    return [verdict.outcome, short_name(name), duration(seconds) if seconds else "-", times(verdict.ratio), doubt]
+def _row(verdict: Verdict, name: str, record: Record | None) -> list[str]:
+    if record is None:
+        return [verdict.wording, short_name(name), "-", "-", "-", "-"]
+    reach = f"{verdict.low:.2f}-{verdict.high:.2f}" if verdict.low and verdict.high else times(verdict.limit)
+    base = verdict.base_seconds or (verdict.ratio and record.seconds / verdict.ratio / (verdict.machine or 1))
+    figures = duration(record.seconds), times(verdict.ratio), reach, duration(base) if base else "-"
+    return [verdict.wording, short_name(name) + record.conditions.allowances, *figures]
+
+
+def arithmetic_notes(records: Iterable[Record]) -> list[str]:
+    changed = (each for each in records if each.kernel and each.verdict and each.verdict.changes)
+    return list({f"{r.result.kernel} has other arithmetic: {r.verdict and r.verdict.changes}": None for r in changed})
+
+
+def _provenance(timeline: Timeline) -> list[str]:
+    run = timeline.runs[-1]
+    devices = dict.fromkeys(str(record.conditions.device) for record in timeline.newest)
+    lines = [f"on {', '.join(devices)}"] if devices else []
+    return [*lines, f"newest run: {run.label}", *(f"base: {base}" for base in run.bases)]
+
+
+def compiler_change_sheets(changes: Sequence[CompilerChange]) -> list[Sheet]:
+    """More spills first, and then more registers."""
+
+    def growth(pair: list[int]) -> int:
+        return sum(pair[1:]) - sum(pair[:1])
+
+    ordered = sorted(changes, key=lambda each: (-growth(each.spill_bytes), -growth(each.registers)))
+    rows = [
+        [
+            *(each.target, each.kernel, each.function),
+            *(
+                " to ".join(map(str, dict.fromkeys(pair)))
+                for pair in (each.registers, each.spill_bytes, each.shared_bytes)
+            ),
+            each.cases,
+        ]
+        for each in ordered[:_MOST_FUNCTIONS]
+    ]
+    notes = [f"{len(ordered) - len(rows)} more, none worse than these"] if len(rows) < len(ordered) else []
+    headers = ["<target", "<kernel", "<launch", "registers", "spilled bytes", "shared bytes", "cases"]
+    return [Sheet("Registers and spills that changed", headers, rows, notes)] if rows else []

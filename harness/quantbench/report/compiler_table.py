@@ -4,33 +4,38 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from quantbench.cases.case import Case
 from quantbench.offline.figures import Figures
+from quantbench.offline.small_cases import SmallCase
 from quantbench.phrases import counted
 from quantbench.report.sheet import Sheet
 
 
 @dataclass(frozen=True)
-class Compiled:
-    id: str
-    kernel: str
-    rows: int
+class CompiledCase:
+    case: Case
     launches: list[Figures]
+    dropped_configs: int
     passed: bool
+    is_sound: bool  # it passed, or it only spills more than is stored
 
 
-def compiler_sheet(title: str, compiled: Sequence[Compiled], notes: list[str]) -> Sheet:
+def compiler_sheet(
+    title: str, compiled: Sequence[CompiledCase], stored: Mapping[str, list[Figures]], file: str
+) -> Sheet:
     """A row for each function of each kernel, with the range of its figures over all shapes and M."""
     by_function: dict[str, dict[str, list[Figures]]] = defaultdict(lambda: defaultdict(list))
     for each in compiled:
         for launch in each.launches:
-            by_function[each.kernel][launch.function].append(launch)
+            by_function[each.case.kernel.label][launch.function].append(launch)
     rows = []
     for kernel, functions in by_function.items():
         for index, (function, launches) in enumerate(functions.items()):
             usage = zip(*((each.registers, each.spill_bytes, each.shared_bytes) for each in launches), strict=True)
             instructions = dict.fromkeys(_short(name) for each in launches for name in each.mma.split())
             rows.append(["" if index else kernel, function, *map(_range, usage), " ".join(instructions) or "-"])
-    return Sheet(title, ["<kernel", "<launch", "registers", "spills", "shared bytes", "<MMA"], rows, notes)
+    headers = ["<kernel", "<launch", "registers", "spills", "shared bytes", "<MMA"]
+    return Sheet(title, headers, rows, _remarks(compiled) + _changes(compiled, stored, file))
 
 
 def _range(values: Sequence[int]) -> str:
@@ -42,28 +47,45 @@ def _short(instruction: str) -> str:
     return ".".join(word for word in instruction.split(".") if word not in noise and "scale_vec" not in word)
 
 
-def changes(compiled: Sequence[Compiled], stored: Mapping[str, list[Figures]], file_name: str) -> list[str]:
-    changed: dict[tuple[str, str, str], list[Compiled]] = defaultdict(list)
+def _remarks(compiled: Sequence[CompiledCase]) -> list[str]:
+    spilling = {e.case.kernel.key: None for e in compiled if e.passed and any(each.spill_bytes for each in e.launches)}
+    lines = [
+        f"{kernel} spills. That fails only once it is more than --benchmark-save has stored" for kernel in spilling
+    ]
+    by_most = sorted(compiled, key=lambda each: each.dropped_configs)
+    for kernel, count in {
+        each.case.kernel.key: each.dropped_configs for each in by_most if each.dropped_configs
+    }.items():
+        lines.append(f"{kernel}: up to {counted(count, 'autotune config')} left out, as Triton would, for not fitting")
+    return lines
+
+
+def _changes(compiled: Sequence[CompiledCase], stored: Mapping[str, list[Figures]], file: str) -> list[str]:
+    changed: dict[tuple[str, str, str], list[Case]] = defaultdict(list)
     for each in compiled:
-        if (before := stored.get(each.id, each.launches)) != each.launches:
+        if (before := stored.get(each.case.id, each.launches)) != each.launches:
             old = ", ".join(str(launch) for launch in before if launch not in each.launches)
             new = ", ".join(str(launch) for launch in each.launches if launch not in before)
-            changed[each.kernel, old or "nothing", new or "nothing"].append(each)
-    new_count = sum(each.id not in stored for each in compiled)
+            changed[each.case.kernel.key, old or "nothing", new or "nothing"].append(each.case)
+    new_count = sum(each.case.id not in stored for each in compiled)
     changed_count = sum(map(len, changed.values()))
     advice = ". --benchmark-save=NAME stores them" if new_count or changed_count else ""
     counts = f"{len(compiled) - new_count - changed_count} unchanged, {changed_count} changed, {new_count} new"
-    lines = [f"Against {file_name}: {counts}{advice}"]
+    lines = [f"Against {file}: {counts}{advice}"]
     for (kernel, old, new), cases in changed.items():
-        batches = ", ".join(map(str, dict.fromkeys(each.rows for each in cases)))
+        batches = ", ".join(map(str, dict.fromkeys(case.rows for case in cases)))
         lines.append(f"{kernel}, {counted(len(cases), 'case')} at M={batches}: {old} became {new}")
     return lines
 
 
-def interpreter_sheet(title: str, errors: Sequence[tuple[str, str, float]]) -> Sheet:
-    """From the kernel, format and relative error of each shape that passed."""
-    by_kernel: dict[tuple[str, str], list[float]] = defaultdict(list)
-    for kernel, request, error in errors:
-        by_kernel[kernel, request].append(error)
-    rows = [[*names, str(len(own)), f"{max(own):.0e}"] for names, own in by_kernel.items()]
-    return Sheet(title, ["<kernel", "<format", "shapes passed", "kernel error"], rows)
+def interpreter_sheet(title: str, outcomes: Mapping[SmallCase, float | str]) -> Sheet:
+    """From each case's relative error, or "failed" or "skipped"."""
+    by_kernel: dict[tuple[str, str], list[float | str]] = defaultdict(list)
+    for case, outcome in outcomes.items():
+        by_kernel[case.kernel.label, case.request].append(outcome)
+    rows = []
+    for names, own in by_kernel.items():
+        errors = [each for each in own if not isinstance(each, str)]
+        error = "FAILED" if "failed" in own else f"{max(errors):.0e}" if errors else "-"
+        rows.append([*names, f"{len(errors)} of {len(own)}", own.count("skipped") or "-", error])
+    return Sheet(title, ["<kernel", "<format", "cases passed", "skipped", "kernel error"], rows)

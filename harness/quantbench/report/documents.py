@@ -11,18 +11,27 @@ from quantbench.records import version1
 from quantbench.records.files import VERSION_FIELD
 from quantbench.records.record import kernel_records
 from quantbench.report.arm_table import FILL_IN, arm_figures, arm_sheets
+from quantbench.report.callable_table import callable_sheets
 from quantbench.report.case_table import case_sheets
 from quantbench.report.comment import comment_sheets
 from quantbench.report.rank_table import rank_sheets
 from quantbench.report.rendering import as_csv, as_markdown, as_text
 from quantbench.report.sheet import Sheet
 from quantbench.report.step_table import step_sheets
+from quantbench.report.sweep_table import sweep_sheets
 
 FORMAT_VERSION = 1
 
 _BEFORE_DIMENSIONS = ("device", "timer", "cache", "threads", "model", "tp", "shape")
 _AFTER_DIMENSIONS = ("M", "scheme", "kernel", "gbps", "rel_error", "format_error", "outcome", "ratio")
-_NEWER = ("op", "dtype", "activations", "accumulate")  # last, so that the released columns keep their places
+_NEWER = (
+    "op",
+    "dtype",
+    "activations",
+    "accumulate",
+    "zero_points",
+    "changes",
+)  # last, so that the released columns keep their places
 
 
 @dataclass(frozen=True)
@@ -47,7 +56,14 @@ class Report:
     def _table(self) -> str:
         records = kernel_records(self.timeline.newest)
         spaced = [part for sheet in self._sheets for part in sheet.spaced()]
-        return as_text(case_sheets(records) + step_sheets(records) + rank_sheets(self.timeline.newest) + spaced)
+        return as_text(
+            case_sheets(records)
+            + sweep_sheets(records)
+            + step_sheets(records)
+            + callable_sheets(self.timeline.newest)
+            + rank_sheets(self.timeline.newest)
+            + spaced
+        )
 
     def _markdown(self) -> str:
         return as_markdown(self._sheets)

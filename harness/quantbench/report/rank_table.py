@@ -17,7 +17,9 @@ def rank_sheets(records: Iterable[Record]) -> list[Sheet]:
         if ranks := record.ranks:
             times = map(duration, (record.seconds, ranks.compute_seconds, ranks.all_reduce_seconds))
             figures = *times, f"{ranks.all_reduce_seconds / record.seconds:.0%}", f"{ranks.rel_error:.0e}"
-            rows[_title(record, ranks)].append([ranks.M, record.conditions.scheme, ranks.kernel, *figures])
+            rows[_title(record, ranks)].append(
+                [ranks.M, record.conditions.scheme, ranks.kernel + record.conditions.allowances, *figures]
+            )
     return [Sheet(title, _HEADERS, own) for title, own in rows.items()]
 
 

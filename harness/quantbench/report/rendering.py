@@ -16,6 +16,10 @@ from quantbench.report.sheet import Sheet
 WIDTH = 120
 
 _MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]<>|~&$]|(?<![^\W_])_|_(?![^\W_])")  # an underscore inside a word is inert
+# Mentions, references and links. A backslash does not stop them, and a code span does.
+_LIVE_ON_GITHUB = re.compile(
+    r"(?i)((?:(?:\b[a-z]+://|\bwww\.)[^\s`|\\]*|(?<![a-z0-9])@[\w-][\w./-]*|@[\w-]+\.[\w.-]+|#\d+|\bGH-\d+)+)"
+)
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _FIGURE = re.compile(r"[+-]?\d+(\.\d+)?%?|-")
 
@@ -65,7 +69,8 @@ def as_markdown(sheets: Iterable[Sheet]) -> str:
 
 def _markdown_text(text: str) -> str:
     """For a table's cell or the middle of a line."""
-    return _MARKDOWN_SYNTAX.sub(r"\\\g<0>", printable(text))
+    pieces = _LIVE_ON_GITHUB.split(printable(text))  # plain and live in turn
+    return "".join(f"`{piece}`" if i % 2 else _MARKDOWN_SYNTAX.sub(r"\\\g<0>", piece) for i, piece in enumerate(pieces))
 
 
 def _markdown_item(text: str) -> str:

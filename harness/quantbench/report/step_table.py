@@ -49,7 +49,9 @@ def _sheet(group: list[Record], batches: list[int], footnotes: Footnotes) -> She
 
 def _sums(records: list[Record]) -> Iterator[tuple[list[str], list[Record]]]:
     for (variant, kernel), own in grouped(records, lambda r: (r.result.variant, r.result.kernel)).items():
-        yield [variant, kernel, str(own[0].conditions.activations or own[0].conditions.dtype)], own
+        conditions = own[0].conditions
+        label = f"{kernel}, best settings" if own[0].result.params else kernel
+        yield [variant, label + conditions.allowances, str(conditions.activations or conditions.dtype)], fastest(own)
     # In a mixed-precision checkpoint no one kernel runs every layer.
     by_site = grouped(records, lambda record: record.result.site).values()
     if not set.intersection(*({record.result.variant for record in own} for own in by_site)):

@@ -2,12 +2,12 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from quantbench.gate.comparison import RunComparison
 from quantbench.phrases import counted
-from quantbench.records.record import short_name
-from quantbench.records.verdict import Verdict
+from quantbench.records.record import Record, short_name
+from quantbench.records.verdict import Verdict, doubt_about
 from quantbench.report.sheet import Sheet, listing
 
 _ENOUGH_HISTORY = 4
@@ -16,7 +16,7 @@ _ENOUGH_HISTORY = 4
 def comparison_sheets(comparison: RunComparison) -> list[Sheet]:
     verdicts = comparison.verdicts
     return [
-        *verdict_sheets(verdicts),
+        *verdict_sheets(verdicts, comparison.records),
         *listing("failed:", (f"{short_name(name)}: {v.complaint}" for name, v in verdicts.items() if v.complaint)),
         *listing("failed in that run, before they had a time:", comparison.failures),
         *listing("only in the baseline:", comparison.missing),
@@ -24,15 +24,19 @@ def comparison_sheets(comparison: RunComparison) -> list[Sheet]:
     ]
 
 
-def verdict_sheets(verdicts: Mapping[str, Verdict], most: int | None = None) -> list[Sheet]:
+def verdict_sheets(verdicts: Mapping[str, Verdict], records: Iterable[Record], most: int | None = None) -> list[Sheet]:
     """Worst first."""
     ordered = sorted(verdicts.items(), key=lambda each: each[1].rank)
+    allowances = {record.name: record.conditions.allowances for record in records}
     rows = [
-        [short_name(name), *(times(x) for x in (v.ratio, v.limit, v.machine)), v.outcome] for name, v in ordered[:most]
+        [short_name(name) + allowances[name], *(times(x) for x in (v.ratio, v.limit, v.machine)), v.outcome]
+        for name, v in ordered[:most]
     ]
     rest = [f"and {len(ordered) - len(rows)} more"] if len(rows) < len(ordered) else []
     stale = (f"{name}: {times(verdict.ratio)}" for name, verdict in verdicts.items() if verdict.outcome == "faster")
+    doubt = doubt_about(verdicts.values())
     return [
+        Sheet(f"WARNING: {doubt}. Accept a baseline on a quiet machine, or add history" if doubt else ""),
         Sheet("", ["<case", "time/\nbase", "fails\npast", "machine\ntaken out", "<verdict"], rows, rest),
         Sheet(notes=_summary(list(verdicts.values()))),
         *listing(

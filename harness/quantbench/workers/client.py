@@ -46,7 +46,7 @@ class KernelWorker:
             raise InputError(f"a --kernel-file could not be loaded ({first_line(error)}): fix the file") from None
 
     @contextmanager
-    def opened(self, case: Case, device: Device, batches: Sequence[int]) -> Iterator[Ask]:
+    def opened(self, case: Case, device: Device, batches: Sequence[int], evidence: str | None = None) -> Iterator[Ask]:
         """The case's kernel, prepared. Ask for the runner's steps, and afterwards for its `findings`."""
         self._clear_up_before(case)
         steps: list[tuple[str, Message]] = []
@@ -64,9 +64,9 @@ class KernelWorker:
                 if self._child.is_running and not case.kernel.is_built_in:
                     self._outsiders[case.kernel.name] = None
 
-        ask("load", kernel=case.kernel.name)
+        ask("load", kernel=case.kernel.key)
         ask("set_up", **setup_arguments(case, device, self._timing, batches, usable_cores()))
-        ask("prepare")
+        ask("prepare", evidence=evidence)
         try:
             yield ask
         except BaseException:
@@ -75,6 +75,11 @@ class KernelWorker:
                     self._ask("close")
             raise
         ask("close")
+
+    def timed_call(self) -> Callable[[], object]:
+        """Of the open case, for a profiler. Only in this process."""
+        assert self._runner
+        return self._runner.timed_call()
 
     def close(self) -> None:
         self._child.close()

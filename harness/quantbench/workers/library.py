@@ -29,7 +29,7 @@ class KernelLibrary:
         return {"kernels": [{name: getattr(kernel, name) for name in names} for kernel in self._kernels]}
 
     def named(self, name: str) -> Kernel:
-        while not (found := [kernel for kernel in self._kernels if kernel.name == name]):
+        while not (found := [kernel for kernel in self._kernels if kernel.key == name]):
             if not self._unloaded:
                 raise InputError(f"the kernel {name} is gone from its file: run again")
             self._load_next()

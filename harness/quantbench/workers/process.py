@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from quantbench.errors import DeviceLost, InputError, KernelFault, Unsupported
+from quantbench.errors import DeviceLost, InputError, InterpreterError, KernelFault, Unsupported
 
 Message = dict[str, Any]
 
@@ -32,6 +32,7 @@ _LAST_LINES, _LAST_FRAMES, _MOST_ECHOED = 12, 4, 2**20
 _POLL_SECONDS = 0.25
 _ERRORS: dict[str, type[Exception]] = {
     "device lost": DeviceLost,
+    "interpreter": InterpreterError,
     "skip": Unsupported,
     "fail": KernelFault,
     "refuse": InputError,

@@ -9,6 +9,7 @@ from dataclasses import asdict
 
 from quantbench.cases.case import CaseAddress
 from quantbench.measure.devices import Device
+from quantbench.measure.evidence import saving_evidence
 from quantbench.measure.recording import Findings
 from quantbench.measure.timers import Timing
 from quantbench.measure.workbench import Workbench
@@ -25,10 +26,11 @@ class Runner:
         self._library = library
         self._workbench: Workbench | None = None
         self._opened = ExitStack()
+        self._evidence: str | None = None
 
     def handle(self, request: Message) -> Message:
         step: Callable[..., Message | None] = getattr(self, request.pop("do"))
-        with ExitStack() as on_failure:
+        with saving_evidence(self._evidence), ExitStack() as on_failure:
             on_failure.push(lambda *error: self._opened.__exit__(*error))
             reply = step(**request)
             on_failure.pop_all()
@@ -50,8 +52,10 @@ class Runner:
         self._library.load_backend(self._kernel)
         self._workbench.trials(self._case)
 
-    def prepare(self) -> None:
+    def prepare(self, evidence: str | None = None) -> None:
+        """`evidence` is the file for the tensors of a check that fails."""
         assert self._workbench
+        self._evidence = evidence
         self._opened.enter_context(self._library.running(self._kernel))
         prepared = self._workbench.prepared(self._case, self._kernel.prepare, self._device)
         self._prepared = self._opened.enter_context(prepared)
@@ -63,7 +67,13 @@ class Runner:
         return asdict(self._prepared.time())
 
     def check_after_timing(self) -> None:
+        assert self._workbench
         self._prepared.check_after_timing()
+        self._workbench.check_ragged(self._case, self._prepared)
+
+    def timed_call(self) -> Callable[[], object]:
+        """No step, since it cannot be sent."""
+        return self._prepared.timed_call
 
     def close(self) -> None:
         self._opened.close()

@@ -5,16 +5,12 @@ from collections.abc import Sequence
 
 from quantbench.checkpoints.model import Model, Site, bare_source
 from quantbench.errors import InputError
-from quantbench.formats.schemes import FORMATS, nearest_request, parse_request
+from quantbench.formats.schemes import FORMATS, is_variant_of, nearest_request, parse_request
 from quantbench.operations.linear.operands import LinearOperands
-from quantbench.operations.operation import Operation, Problem, SmallProblem
+from quantbench.operations.linear.small import small_problem, tiled_problems
+from quantbench.operations.operation import Operation, Problem, SmallProblem, Tiling
 
 _SMALL_LAYER_WEIGHTS = 2**22  # on a rank
-
-
-def small_problem(m: int, k: int, *part_rows: int) -> SmallProblem:
-    n = "+".join(map(str, part_rows))
-    return SmallProblem(f"M{m}-K{k}-N{n}", bare_source(f"{k}x{n}"), m)
 
 
 class LinearOperation(Operation):
@@ -38,11 +34,14 @@ class LinearOperation(Operation):
     def load(self, problem: Problem) -> LinearOperands:
         return LinearOperands(*problem.model.load(problem.site, problem.request, 0, problem.world))
 
+    def require_request(self, request: str) -> None:
+        parse_request(request)
+
     def requests(self, site: Site, asked: Sequence[str]) -> Sequence[str]:
         requests = super().requests(site, asked)
         if site.stored is None:
             return requests
-        is_selected = any(_matches(request, site.stored.label) for request in requests)
+        is_selected = any(is_variant_of(site.stored.label, request) for request in requests)
         return [site.tag or site.stored.format] if is_selected else []
 
     def require_models(self, models: Sequence[Model], asked: Sequence[str]) -> None:
@@ -83,6 +82,10 @@ class LinearOperation(Operation):
     def is_small(self, problem: Problem) -> bool:
         return math.prod(self.dimensions(problem).values()) <= _SMALL_LAYER_WEIGHTS
 
+    def tiled_problems(self, problems: Sequence[Problem], rows: int, tiling: Tiling) -> list[list[SmallProblem]]:
+        longest = max(self.dimensions(problem)["K"] for problem in problems)
+        return tiled_problems(problems[0].site.scheme(problems[0].request), rows, tiling, longest)
+
     def layers_by_site(self, model: Model) -> dict[str, int]:
         """With those that the checkpoint lacks."""
         return {} if model.is_bare else {site.key: len(site.layers) for site in model.sites}
@@ -103,8 +106,3 @@ def _require_paro_twins_to_agree(models: Sequence[Model]) -> None:
                 f"the two ParoQuant checkpoints disagree in (K, N) of {name}: {first.get(name)} in {models[0].name} "
                 f"and {second.get(name)} in {models[1].name}: give two checkpoints of one model, or run them apart"
             )
-
-
-def _matches(request: str, label: str) -> bool:
-    name, _ = parse_request(request)
-    return name == label.partition(":")[0] and set(request.split(":")) <= set(label.split(":"))

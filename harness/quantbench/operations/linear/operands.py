@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Self
 
 import torch
+from torch import Tensor
 
 from quantbench.formats.dense import DenseWeight
 from quantbench.formats.encoding import format_error
@@ -44,8 +45,17 @@ class LinearOperands(Operands):
             parts.append(replace(part, weight=DenseWeight.encode(part.weight.values.to(dtype), part.weight.scheme)))
         return replace(self, layer=Linear(tuple(parts)))
 
-    def copy(self, device: torch.device) -> Linear:
-        return self.layer.copy(device)
+    def copy(self, device: torch.device, number: int) -> Linear:
+        """The same rows in another order. It takes the same time, and its reference needs no new product."""
+        if not number:
+            return self.layer.copy(device)
+        return Linear(tuple(replace(part, weight=part.weight.rolled(number)) for part in self.layer.parts)).copy(device)
+
+    def shifted(self, output: Tensor, steps: int) -> Tensor:
+        orders: list[Tensor] = []
+        for part in self.layer.parts:
+            orders.append(part.weight.row_order(steps) + sum(map(len, orders)))
+        return output.index_select(1, torch.cat(orders).to(output.device))
 
     def draw(self, draw: Draw, arithmetic: Arithmetic) -> Inputs:
         x = draw_input(draw, self.layer.in_features, arithmetic.dtype)

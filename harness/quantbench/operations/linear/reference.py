@@ -1,16 +1,19 @@
 """The right answer of a linear layer, the size that errors are measured against, and the limits."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from quantbench.formats.int4 import Int4Weight
 from quantbench.formats.linear import Linear
 from quantbench.formats.weight import as_blocks
-from quantbench.operations.trial import Arithmetic, Limits, Trial, derive_limits
+from quantbench.operations.trial import Arithmetic, Limits, Trial, derive_limits, rounding_error
 
 _ENERGY_BLOCK = (1, 16)
 _ROUNDINGS = 4  # of the weight, its scale, a partial sum and the output
+_OFFSET_ROUNDINGS = 2  # of zero * scale, and of the code * scale that it cancels
 
 
 def limits_for(layer: Linear, arithmetic: Arithmetic) -> Limits:
@@ -22,18 +25,23 @@ def limits_for(layer: Linear, arithmetic: Arithmetic) -> Limits:
 
 def make_trials(layer: Linear, inputs: Sequence[Tensor], arithmetic: Arithmetic) -> list[Trial]:
     """Decodes the layer once for all inputs, a few rows at a time."""
-    products, energies = [], []
+    products, energies, limits = [], [], limits_for(layer, arithmetic)
+    # Offsets are rounded twice and no more, so they count for that share of the limit. `magnitude` halves their energy.
+    offset_share = math.sqrt(2) * rounding_error(arithmetic.dtype, _OFFSET_ROUNDINGS) / limits.rms
     for part in layer.parts:
         operand = torch.cat([part.operand(x, arithmetic.activations) for x in inputs])
         operand_energy = _Energy(operand)
         for chunk, weight, product in part.products(operand):
             products.append(product)
-            energies.append(operand_energy.of_terms_with(_Energy(chunk.term_sizes(weight))))
+            sizes = chunk.term_sizes(weight)
+            if arithmetic.zero_points == "premultiplied" and isinstance(chunk, Int4Weight):
+                sizes = torch.hypot(sizes, chunk.offsets() * offset_share)
+            energies.append(operand_energy.of_terms_with(_Energy(sizes)))
     expected, energy = torch.cat(products, dim=1), torch.cat(energies, dim=1)
     # Rounding the output errs in proportion to the sum; rounding its terms, to their own size, even if they cancel.
     # Below the dtype's smallest normal number, errors stop shrinking.
     magnitude = energy.addcmul_(expected, expected).div_(2).sqrt_().clamp_(min=torch.finfo(arithmetic.dtype).tiny)
-    rows, limits = [len(x) for x in inputs], limits_for(layer, arithmetic)
+    rows = [len(x) for x in inputs]
     pieces = zip(inputs, expected.split(rows), magnitude.split(rows), strict=True)
     return [Trial((x,), arithmetic.dtype, answer, size, limits) for x, answer, size in pieces]
 

@@ -18,6 +18,7 @@ from quantbench.report.page import charts
 from quantbench.report.page.drawing import Chart
 from quantbench.report.rank_table import rank_sheets
 from quantbench.report.sheet import Sheet
+from quantbench.report.sweep_table import sweep_sheets
 
 _MOST_REGRESSIONS = 500
 
@@ -40,7 +41,9 @@ def render_page(timeline: Timeline, arms: ArmComparison | None) -> str:
         title = f"{records[0].result.model} {records[0].conditions.op}, TP={records[0].result.tp}"
         folded = [replace(every_case, title=f"All {counted(len(records), 'case')}")]
         sections.append(
-            PageSection(title, ": ".join(describe_setting(records)), (), charts.of_kernels(records), folded)
+            PageSection(
+                title, ": ".join(describe_setting(records)), sweep_sheets(records), charts.of_kernels(records), folded
+            )
         )
     if timeline.histories:
         chart = charts.history(timeline.histories, [run.datetime for run in runs])

@@ -84,7 +84,7 @@ def plain_log_ticks(axis: Axis, unit: str = "") -> None:
 
 
 def label_of(record: Record) -> str:
-    return printable(f"{record.result.variant}: {record.result.kernel}")
+    return printable(f"{record.result.variant}: {record.kernel_label}")
 
 
 def strokes(records: Iterable[Record]) -> dict[str, dict[str, Any]]:

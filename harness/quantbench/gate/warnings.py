@@ -1,0 +1,32 @@
+"""What could make a comparison mislead, though it stops nothing."""
+
+import statistics
+from collections.abc import Sequence
+
+from quantbench.records.run import Run
+
+HARMLESS_WAIT = 0.05
+_BUSY_SHARE = 0.25  # of a run's cases
+_NOT_THE_KERNELS = ("quantbench", "python", "transformers", "nvidia-modelopt")
+
+
+def warnings_about(run: Run, bases: Sequence[Run]) -> list[str]:
+    lines = [_busy("this run", run), *(_busy(f"the baseline {base.source}", base) for base in bases)]
+    for base in bases:
+        old, new = base.machine_info.packages, run.machine_info.packages
+        names = [name for name in old if name in new and name not in _NOT_THE_KERNELS and old[name] != new[name]]
+        if names:
+            lines.append(
+                f"since {base.source}: {', '.join(f'{name} went from {old[name]} to {new[name]}' for name in names)}"
+            )
+    return [f"WARNING: {line}" for line in lines if line]
+
+
+def _busy(what: str, run: Run) -> str | None:
+    waits = [wait for record in run.records if (wait := record.state.waited or 0) > HARMLESS_WAIT]
+    if not waits or len(waits) < _BUSY_SHARE * len(run.records):
+        return None
+    return (
+        f"{what} was taken on a busy machine: in {len(waits)} of {len(run.records)} cases another process had the "
+        f"core, for {statistics.median(waits):.0%} of the time. As a baseline it hides slowdowns: accept a quiet run"
+    )

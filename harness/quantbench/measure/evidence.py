@@ -1,0 +1,62 @@
+"""What a failed check leaves behind: its inputs, weights, and expected and actual output, as safetensors."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from quantbench.errors import InputError, KernelFault, first_line
+from quantbench.operations.operation import Operands
+from quantbench.operations.trial import Trial
+from quantbench.saving import staging_beside
+
+_FORMAT_VERSION = "1"
+
+
+class WrongResult(KernelFault):
+    def __init__(self, message: str, trial: Trial, output: object, operands: Operands, copy: int) -> None:
+        super().__init__(message)
+        self._trial, self._output, self._operands, self._copy = trial, output, operands, copy
+
+    def save(self, path: Path) -> None:
+        trial, weights = self._trial, self._operands.copy(torch.device("cpu"), self._copy)
+        named = {"inputs": trial.inputs, "weights": weights, "expected": trial.expected, "actual": self._output}
+        tensors = {
+            name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+            for key, value in named.items()
+            for name, tensor in _tensors_in(key, value)
+        }
+        with staging_beside(path) as staging:
+            save_file(tensors, staging / "new", {"quantbench_format": _FORMAT_VERSION, "failure": str(self)})
+            (staging / "new").replace(path)
+
+
+@contextmanager
+def saving_evidence(path: str | None) -> Iterator[None]:
+    try:
+        yield
+    except WrongResult as fault:
+        if path:
+            try:
+                fault.save(Path(path))
+                fault.args = (f"{fault}\ninputs, weights, expected and actual output: {path}",)
+            except (InputError, SafetensorError) as error:
+                fault.args = (f"{fault}\nits tensors were not saved: {first_line(error)}",)
+        raise
+
+
+def _tensors_in(name: str, value: object) -> Iterator[tuple[str, Tensor]]:
+    """Each under the path that a kernel would take to it, such as weights.parts.0.weight.codes."""
+    if isinstance(value, Tensor):
+        yield name, value
+    elif isinstance(value, tuple | list):
+        for index, each in enumerate(value):
+            yield from _tensors_in(f"{name}.{index}", each)
+    elif is_dataclass(value):
+        for field in fields(value):
+            yield from _tensors_in(f"{name}.{field.name}", getattr(value, field.name))

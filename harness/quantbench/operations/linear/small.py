@@ -1,0 +1,53 @@
+"""The layers that kernels are interpreted on: small, since the interpreter is slow, and awkward on purpose."""
+
+from dataclasses import replace
+from itertools import product
+
+from quantbench.checkpoints.model import bare_source
+from quantbench.formats.schemes import Scheme, blocks_along, nearest_request
+from quantbench.operations.operation import SmallProblem, Tiling
+
+_EDGE_ROWS = 3
+_USUAL_MULTIPLE = 256  # of K and N: what nearly every kernel takes
+_LEAST_LONG_K = 8192  # by here, a float16 accumulator errs by several times the limit
+
+
+def small_problem(m: int, k: int, *part_rows: int) -> SmallProblem:
+    n = "+".join(map(str, part_rows))
+    return SmallProblem(f"M{m}-K{k}-N{n}", bare_source(f"{k}x{n}"), m)
+
+
+def tiled_problems(scheme: Scheme, rows: int, tiling: Tiling, longest_k: int) -> list[list[SmallProblem]]:
+    """Two tiles and an edge along each of M, N and K, and then one tile of a long K."""
+    # A block of scales is a tile too.
+    n_tile, k_tile = (
+        max(tiling.columns, scheme.row_alignment),
+        max(tiling.depth, scheme.block[1], scheme.rotation_group),
+    )
+    k_step = scheme.column_alignment if scheme.code_bits < 8 else 1  # the 8-bit formats allow a ragged last block
+    ns = _lengths(n_tile, edges=(9, 16, 32))
+    ks = _lengths(k_tile, edges=tuple(_rounded_up(edge, k_step) for edge in (8, 32)))
+    sizes = sorted(product(ks, ns), key=lambda size: ks.index(size[0]) + ns.index(size[1]))
+    whole_rows = max(2 * tiling.rows, rows)
+    long_k = _rounded_up(max(longest_k, _LEAST_LONG_K), _USUAL_MULTIPLE)
+    choices = [
+        [(rows, *size) for size in sizes],
+        [(m, *size) for m in (whole_rows + _EDGE_ROWS, whole_rows) for size in sizes],
+        [
+            (m, long_k, n)
+            for m in (min(rows, tiling.rows), rows)
+            for n in (n_tile, _rounded_up(n_tile, _USUAL_MULTIPLE))
+        ],
+    ]
+    request = nearest_request(scheme)  # or another K would get another group size
+    return [[replace(small_problem(*size), request=request) for size in dict.fromkeys(each)] for each in choices]
+
+
+def _lengths(tile: int, edges: tuple[int, ...]) -> list[int]:
+    """The most awkward first."""
+    lengths = [*(2 * tile + edge for edge in edges), 2 * tile, _rounded_up(2 * tile, _USUAL_MULTIPLE)]
+    return list(dict.fromkeys(lengths))
+
+
+def _rounded_up(length: int, multiple: int) -> int:
+    return blocks_along(length, multiple) * multiple

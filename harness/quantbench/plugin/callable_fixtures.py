@@ -1,0 +1,90 @@
+"""Fixtures for any callable, in tests that people already have."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import pytest
+import torch
+from torch import Tensor
+
+from quantbench.callables import accuracy, timing
+from quantbench.measure.devices import kernel_threads
+from quantbench.measure.prepared import Measurement, take_samples
+from quantbench.measure.recording import bare_record
+from quantbench.plugin.suite import suite_of, target_of
+from quantbench.records.record import Record
+
+
+@pytest.fixture
+def assert_accurate() -> Callable[..., float]:
+    return accuracy.assert_accurate
+
+
+@pytest.fixture
+def assert_product_accurate() -> Callable[..., float]:
+    return accuracy.assert_product_accurate
+
+
+@pytest.fixture
+def time_call(request: pytest.FixtureRequest) -> Callable[..., Measurement]:
+    """`quantbench.time_call`, under --hot, --eager and --benchmark-max-time."""
+    options = suite_of(request.config).timing
+    return partial(timing.time_call, hot=options.hot, eager=options.eager, max_seconds=options.max_seconds)
+
+
+@pytest.fixture
+def checked_benchmark(
+    request: pytest.FixtureRequest, gated: Callable[..., Record], benchmark: Any
+) -> Callable[..., Measurement | None]:
+    """`checked_benchmark(function, inputs, reference)` checks every call, times it cold, and gates the time."""
+    suite = suite_of(request.config)
+    device = suite.machine.device_for(target_of(request.node))
+    assert device, "`gated` skips a test whose device is absent"
+
+    def run(
+        function: Callable[..., Any],
+        inputs: Tensor | Sequence[Any],
+        reference: Callable[..., Any],
+        *,
+        dtype: torch.dtype | None = None,
+        terms: int = accuracy.USUAL_TERMS,
+        accumulate: str = "float32",
+    ) -> Measurement | None:
+        given = [inputs] if isinstance(inputs, Tensor) else list(inputs)
+        tensors = [each for each in given if isinstance(each, Tensor)]
+        floats = [each.dtype for each in tensors if accuracy.is_working_type(each.dtype)]
+        dtype = dtype or (accuracy.coarsest(*floats) if floats else None)
+        errors: list[float] = []
+
+        def sample() -> float:
+            seconds, output = timer.sample()
+            errors.append(accuracy.assert_accurate(output, expected, dtype=dtype, terms=terms, accumulate=accumulate))
+            return seconds
+
+        def measure() -> Record:
+            conditions = replace(
+                suite.timing.conditions(device),
+                workload=", ".join(f"{_name(each.dtype)} {list(each.shape)}" for each in tensors),
+                dtype=_name(dtype) if dtype else None,
+                accumulate=accumulate,
+            )
+            record = bare_record(request.node.name, conditions, take_samples(sample, device, suite.timing))
+            return replace(record, kind="callable", details={"rel_error": max(errors)})
+
+        with torch.no_grad(), kernel_threads(suite.timing.threads):
+            copies = (each.to(device.torch_device, copy=True) if isinstance(each, Tensor) else each for each in given)
+            expected = reference(*copies)
+            timer = timing.CallTimer(function, given, device, suite.timing)
+            sample()
+            if not benchmark.enabled:
+                return None
+            record = gated(measure)
+        return Measurement(record.samples, record.state)
+
+    return run
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,67 @@
+"""A run that checked nothing, or never checked a kernel that the user brought, is not green."""
+
+from collections.abc import Generator
+from pathlib import Path
+
+import pytest
+
+from quantbench.plugin.offline import offline_case_of
+from quantbench.plugin.suite import case_of, parameters_of, suite_of
+
+_ADVICE = "Add --allow-unchecked if that is meant"
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.pluginmanager.register(Coverage(config), "quantbench-coverage")
+
+
+class Coverage:
+    """It learns from reports, since under xdist the items are in other processes."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._is_checked: dict[str, bool] = {}  # by kernel, of those from files
+        self._skipped: list[bool] = []
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        case = case_of(item) or offline_case_of(item) or getattr(parameters_of(item).get("mlp_case"), "gate_up", None)
+        if case or "gated" in getattr(item, "fixturenames", ()):
+            kernel = case.kernel.name if case and not case.kernel.is_built_in else None
+            vars(report)["quantbench_case"] = kernel, "compile_case" not in parameters_of(item)
+        return report
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if not hasattr(report, "quantbench_case") or (report.passed and report.when != "call"):
+            return
+        kernel, checks_accuracy = report.quantbench_case
+        self._skipped.append(report.skipped)
+        if kernel:
+            was_checked = report.failed or (report.passed and checks_accuracy)
+            self._is_checked[kernel] = self._is_checked.get(kernel, False) or was_checked
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        option, suite = self._config.option, suite_of(self._config)
+        if option.allow_unchecked or not self._skipped or hasattr(self._config, "workerinput") or suite.complaints:
+            return
+        if session.exitstatus != pytest.ExitCode.OK and session.exitstatus != pytest.ExitCode.TESTS_FAILED:
+            return
+        if unchecked := [kernel for kernel, is_checked in self._is_checked.items() if not is_checked]:
+            suite.complaints.append(
+                f"never checked for accuracy: {', '.join(unchecked)}. Compiling alone is no check. {_ADVICE}"
+            )
+        elif all(self._skipped):
+            suite.complaints.append(f"every case skipped, so nothing was checked. {_ADVICE}")
+        elif not (option.keyword or option.markexpr or option.format or option.op) and "cases" in vars(suite):
+            suite.complaints += self._files_without_a_case()
+
+    def _files_without_a_case(self) -> list[str]:
+        suite = suite_of(self._config)
+        listed = {case.kernel.file for case in suite.cases}
+        idle = {kernel.file: kernel for kernel in suite.kernels if kernel.file and kernel.file not in listed}
+        return [
+            f"no kernel of {Path(file).name} has a case here: {kernel.name} takes {', '.join(kernel.formats)} on "
+            f"{', '.join(kernel.targets)}, so try -m {kernel.targets[0]}. {_ADVICE}"
+            for file, kernel in idle.items()
+        ]

@@ -1,0 +1,22 @@
+"""The callables that `checked_benchmark` timed."""
+
+from collections.abc import Iterable
+
+from quantbench.phrases import duration
+from quantbench.records.record import Record, grouped
+from quantbench.report.sheet import Sheet
+
+
+def callable_sheets(records: Iterable[Record]) -> list[Sheet]:
+    sheets = []
+    for own in grouped((each for each in records if each.kind == "callable"), lambda r: r.conditions.timing).values():
+        conditions = own[0].conditions
+        title = f"Callables on {conditions.device}: {conditions.timer} timer, {conditions.cache} cache"
+        sheets.append(Sheet(title, ["<test", "<inputs", "time", "error"], list(map(_row, own))))
+    return sheets
+
+
+def _row(record: Record) -> list[object]:
+    error = record.details.get("rel_error")
+    shown = f"{error:.0e}" if isinstance(error, float) else "-"
+    return [record.name + record.conditions.allowances, record.conditions.workload, duration(record.seconds), shown]

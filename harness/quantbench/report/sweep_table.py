@@ -1,0 +1,31 @@
+"""The best of a kernel's `params` for each shape and M."""
+
+from collections.abc import Sequence
+
+from quantbench.phrases import duration
+from quantbench.records.record import Record, grouped, setting_words
+from quantbench.report.case_table import by_table
+from quantbench.report.sheet import Sheet
+
+
+def sweep_sheets(records: Sequence[Record]) -> list[Sheet]:
+    sheets = []
+    for table in by_table([record for record in records if record.result.params]):
+        for (kernel, variant), own in grouped(table, lambda r: (r.result.kernel, r.result.variant)).items():
+            rivals = grouped(own, lambda record: (record.result.site, record.result.M))
+            rows = [[*place, *_cells(sorted(each, key=lambda r: r.seconds))] for place, each in rivals.items()]
+            first = own[0]
+            where = f"{variant}, {first.result.model}, TP={first.result.tp}"
+            title = f"Best settings of {kernel}{first.conditions.allowances}: {where}"
+            headers = ["<shape", "M", "<best", "time", "<runner-up", "slower by", "worst"]
+            sheets.append(Sheet(title, headers, rows, ["A gap of a few percent may be noise."]))
+    return sheets
+
+
+def _cells(fastest_first: list[Record]) -> list[str]:
+    best, *others = fastest_first
+    cells = [" ".join(setting_words(best.result.params)), duration(best.seconds)]
+    if not others:
+        return [*cells, "-", "-", "-"]
+    gaps = (f"{other.seconds / best.seconds - 1:+.1%}" for other in (others[0], others[-1]))
+    return [*cells, " ".join(setting_words(others[0].result.params)), *gaps]
