@@ -19,8 +19,11 @@ test-slow: $(READY)
 test-targets: $(READY)  # compiles and interprets the GPU kernels; needs no GPU
 	OMP_NUM_THREADS=1 $(MAKE) --jobs=3 --output-sync $(TARGET_CHECKS)
 
-check-sm70 check-sm120:
-	$(BIN)/pytest bench/test_triton.py -m $(@:check-%=%) $(ARGS)
+check-sm70:  # of the slow cases that follow a kernel's tiles, one M for each target
+	$(BIN)/pytest bench/test_triton.py -m sm70 -k "M8-tiles or not tiles" $(ARGS)
+
+check-sm120:
+	$(BIN)/pytest bench/test_triton.py -m sm120 -k "M64-tiles or not tiles" $(ARGS)
 
 check-other-targets:
 	$(BIN)/pytest bench/test_triton.py -m "sm80 or sm89 or sm90 or sm100 or gfx1201" --shape=mlp_down --batch=16 \

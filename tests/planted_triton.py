@@ -180,4 +180,5 @@ def tiled_declared_accumulator(layer):
 def tiled_whole_tiles_only(layer):
     if layer.out_features % 64:
         raise quantbench.Unsupported("needs whole tiles")
+    assert layer.in_features % 256 == 0
     return launcher(layer, fault="overrun")

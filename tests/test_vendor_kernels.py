@@ -41,7 +41,7 @@ class FakeQuantizers:
     """torch and torchao, in place of our Triton quantizers."""
 
     def quantize_per_token(self, x, name):
-        scales = x.float().abs().amax(-1) / (448 if name == "fp8" else 127)
+        scales = x.float().abs().amax(-1).clamp(min=1e-30) / (448 if name == "fp8" else 127)
         scaled = x / scales[..., None]
         return Tokens((scaled.to(E4M3) if name == "fp8" else scaled.round().char()).view(torch.uint8), scales)
 

@@ -25,21 +25,26 @@ jobs:
     env:
       TARGET: ${{ matrix.target }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
 
       # A cache entry never changes, so each night saves a new one and restores the latest.
-      - uses: actions/cache/restore@v4
+      - uses: actions/cache/restore@v5
         with:
           path: baselines/*/history
           key: history-${{ matrix.target }}-${{ github.run_id }}-${{ github.run_attempt }}
           restore-keys: history-${{ matrix.target }}-
 
+      # Volta needs torch 2.14 or older, which constraints.txt holds. An old pip misreads torch's index.
       - name: Install the CUDA 12.6 build of torch, the last with sm70 code
         if: matrix.target == 'sm70'
         env:
           INDEX: ${{ vars.TORCH_CU126_INDEX }}
         run: |
           python3 -m venv .venv
+          .venv/bin/pip install --upgrade pip
           .venv/bin/pip install --constraint constraints.txt torch \
             --index-url "${INDEX:?set the variable TORCH_CU126_INDEX to the index of torch for CUDA 12.6}"
 
@@ -51,14 +56,22 @@ jobs:
       - if: failure()
         run: .venv/bin/quantbench doctor
 
+      - name: Keep the newest 60 runs of history, twice what the gate reads
+        if: always()
+        run: |
+          for history in baselines/*/history; do
+            [ -d "$history" ] || continue
+            find "$history" -name '*.json' | sort --version-sort | head --lines=-60 | xargs --no-run-if-empty rm --
+          done
+
       - if: always()
-        uses: actions/cache/save@v4
+        uses: actions/cache/save@v5
         with:
           path: baselines/*/history
           key: history-${{ matrix.target }}-${{ github.run_id }}-${{ github.run_attempt }}
 
       - if: always()
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v6
         with:
           name: nightly-${{ matrix.target }}
           path: |

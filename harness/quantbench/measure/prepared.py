@@ -175,8 +175,14 @@ class PreparedKernel:
         """They are no part of this case's error, and a kernel may refuse any of them."""
         rel_error = self.rel_error
         for trial in trials:
-            with suppress(Unsupported):
-                self.check_once(trial, f"at M={len(trial.expected)}, which is checked beside the timed sizes")
+            when = f"at M={len(trial.expected)}, which is checked beside the timed sizes"
+            try:
+                self.check_once(trial, when)
+            except Unsupported:
+                continue
+            except Exception as error:
+                error.add_note(f"That was {when}. To refuse an M, raise quantbench.Unsupported")
+                raise
         self.rel_error = rel_error
 
     def check_once(self, trial: Trial, when: str) -> None:

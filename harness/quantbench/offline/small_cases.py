@@ -66,7 +66,7 @@ class SmallChecks:
         for choices in case.operation.tiled_problems(problems, real.rows, tiling):
             for small in choices:
                 try:
-                    errors.append(self._across_tiles(SmallCase.of(real, small), launch, evidence))
+                    errors.append(self._across_tiles(real, small, launch, evidence))
                     break
                 except InterpreterGap:
                     raise
@@ -89,8 +89,10 @@ class SmallChecks:
                 break
         return real, max(launches, key=lambda each: (each.largest_tensor, math.prod(vars(each.tiling).values())))
 
-    def _across_tiles(self, case: SmallCase, launch: Launch, evidence: str | None) -> float:
-        key = case.id, str(launch.config)
+    def _across_tiles(self, real: Case, small: SmallProblem, launch: Launch, evidence: str | None) -> float:
+        case = SmallCase.of(real, small)
+        batch = launch.figures if small.is_for_any_batch else small.batch
+        key = case.target, case.kernel, case.request, small.model, batch, str(launch.config)
         if key not in self._errors:
             try:
                 self._errors[key] = self._interpret(case, config=launch.config, evidence=evidence)

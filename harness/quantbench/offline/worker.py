@@ -81,7 +81,12 @@ class OfflineRunner(ABC):
         except (Unsupported, KernelFault, InputError):
             raise
         except Exception as error:
-            raise _explained(error) from None
+            explained = _explained(error)
+            # Production kernels assert the sizes that they take, and these sizes are of our own making.
+            is_refusal = isinstance(error, AssertionError | ValueError) and type(explained) is KernelFault
+            if is_refusal and "config" in options:
+                raise Unsupported(f"its host code refuses the size ({first_line(error)})") from None
+            raise explained from None
 
     @abstractmethod
     def _run(self, case: Case, device: torch.device, options: Message) -> Message: ...

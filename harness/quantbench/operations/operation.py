@@ -50,6 +50,7 @@ class SmallProblem:
     model: str  # for `open_model`. Its first site is taken
     batch: int
     request: str | None = None  # None: the case's own
+    is_for_any_batch: bool = False  # then several M that compile to the same launch share one check
 
 
 @dataclass(frozen=True)

@@ -94,11 +94,10 @@ class OfflineChecks:
             raise KernelFault("\n".join(found + spills))
 
     def interpret(self, case: SmallCase) -> None:
-        self._interpreted[case] = "failed"
         try:
             self._interpreted[case] = self._small_checks.check(case, self.evidence)
-        except Unsupported:
-            self._interpreted[case] = "skipped"
+        except Exception as error:
+            self._interpreted[case] = "skipped" if isinstance(error, Unsupported) else "failed"
             raise
 
     def sheets(self, timed: Sequence[Record]) -> list[Sheet]:

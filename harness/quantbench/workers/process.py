@@ -229,7 +229,7 @@ def describe_error(error: BaseException) -> str:
     """With the last of the kernel's own frames."""
     frames = [frame for frame in traceback.format_tb(error.__traceback__) if _is_kernels(frame)]
     shown = frames[-_LAST_FRAMES:] or traceback.format_tb(error.__traceback__)[-_LAST_FRAMES:]
-    return f"{type(error).__name__}: {error}\n{''.join(shown)}".rstrip()
+    return f"{type(error).__name__}: {error}\n{''.join([*shown, *getattr(error, '__notes__', ())])}".rstrip()
 
 
 def serve(make_handler: Callable[..., Callable[[Message], Message]]) -> None:

@@ -1,5 +1,6 @@
 """The layers that kernels are interpreted on: small, since the interpreter is slow, and awkward on purpose."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import product
 
@@ -30,17 +31,17 @@ def tiled_problems(scheme: Scheme, rows: int, tiling: Tiling, longest_k: int) ->
     sizes = sorted(product(ks, ns), key=lambda size: ks.index(size[0]) + ns.index(size[1]))
     whole_rows = max(2 * tiling.rows, rows)
     long_k = _rounded_up(max(longest_k, _LEAST_LONG_K), _USUAL_MULTIPLE)
-    choices = [
-        [(rows, *size) for size in sizes],
-        [(m, *size) for m in (whole_rows + _EDGE_ROWS, whole_rows) for size in sizes],
-        [
-            (m, long_k, n)
-            for m in (min(rows, tiling.rows), rows)
-            for n in (n_tile, _rounded_up(n_tile, _USUAL_MULTIPLE))
-        ],
-    ]
     request = nearest_request(scheme)  # or another K would get another group size
-    return [[replace(small_problem(*size), request=request) for size in dict.fromkeys(each)] for each in choices]
+
+    def problems(sizes: Iterable[tuple[int, int, int]], is_for_any_batch: bool = False) -> list[SmallProblem]:
+        return [replace(small_problem(*size), request=request, is_for_any_batch=is_for_any_batch) for size in sizes]
+
+    narrow = dict.fromkeys((n_tile, _rounded_up(n_tile, _USUAL_MULTIPLE)))
+    return [
+        problems((rows, *size) for size in sizes),
+        problems((m, *size) for m in (whole_rows + _EDGE_ROWS, whole_rows) for size in sizes),
+        problems(((m, long_k, n) for m in (min(rows, tiling.rows), rows) for n in narrow), is_for_any_batch=True),
+    ]
 
 
 def _lengths(tile: int, edges: tuple[int, ...]) -> list[int]:

@@ -1,0 +1,121 @@
+"""What the worker process, and the checks beyond the timed inputs, add to a run of the suite.
+
+    python experiments/overheads.py [pytest's options]
+
+Both are timed inside one real run, since two runs on a shared machine differ by more than either adds.
+"""
+
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from quantbench.measure import margins, prepared
+from quantbench.operations.linear.operands import LinearOperands
+from quantbench.workers import global_settings, process
+from quantbench.workers.library import KernelLibrary
+from quantbench.workers.runner import Runner
+
+seconds = Counter()
+_charging = []
+
+
+def charge(owner, name, account, share=lambda *arguments: 1):
+    """Add that share of each call's time to the account. A call inside another that is charged counts once."""
+    original = getattr(owner, name)
+
+    def timed(*arguments, **options):
+        part = 0 if _charging else share(*arguments)
+        if not part:
+            return original(*arguments, **options)
+        _charging.append(account)
+        start = time.perf_counter()
+        try:
+            return original(*arguments, **options)
+        finally:
+            seconds[_charging.pop()] += (time.perf_counter() - start) * part
+
+    setattr(owner, name, timed)
+
+
+def share_of_extra_rows(operands, inputs, arithmetic):
+    """Each timed size has four inputs. A ragged size has one, and M=1 a fifth."""
+    by_rows = Counter(len(each[0]) for each in inputs)
+    return sum(rows * (count % 4) for rows, count in by_rows.items()) / sum(len(each[0]) for each in inputs)
+
+
+def make_handler(**settings):
+    checks = "extra checks"
+    charge(LinearOperands, "trials", checks, share_of_extra_rows)
+    charge(LinearOperands, "shifted", checks)
+    charge(prepared.PreparedKernel, "check_ragged", checks)
+    charge(prepared.PreparedKernel, "_check_call", checks, lambda _, call, number, trial, when: is_extra(trial, when))
+    charge(prepared, "_require_untouched", checks)
+    charge(margins.GuardedInputs, "__init__", checks)
+    charge_copies(checks)
+    for name in ("_read_all", "_write_all"):
+        charge(global_settings, name, "isolation")
+    handle = Runner(KernelLibrary(**settings)).handle
+
+    def timed(request):
+        seconds.clear()
+        start = time.perf_counter()
+        reply = handle(request)
+        return reply | {"accounts": seconds | Counter(handling=time.perf_counter() - start)}
+
+    return timed
+
+
+def is_extra(trial, when):
+    return "second copy" in when or ("zeros" in when and len(trial.expected) == 1)
+
+
+def charge_copies(account):
+    """Reordering the rows of each copy, and preparing a spare one."""
+    from quantbench.formats.weight import Weight
+
+    charge(Weight, "rolled", account)
+    original = prepared.Copies.__init__
+
+    def initialize(copies, prepare, *rest):
+        start = time.perf_counter()
+        original(copies, prepare, *rest)
+        seconds[account] += (time.perf_counter() - start) / 2 if copies.spare else 0
+
+    prepared.Copies.__init__ = initialize
+
+
+def main():
+    start_child, ask = process.Child._start, process.Child.ask
+
+    def start_ours(child):
+        child._command[-3:-1] = [__file__, "--worker"]
+        start_child(child)
+
+    def timed_ask(child, timeout, **request):
+        start = time.perf_counter()
+        reply = ask(child, timeout, **request)
+        seconds.update(reply.pop("accounts"))
+        seconds["asking"] += time.perf_counter() - start
+        return reply
+
+    process.Child._start, process.Child.ask = start_ours, timed_ask
+    start = time.perf_counter()
+    status = pytest.main([str(Path(__file__).parents[1] / "bench"), *sys.argv[1:]])
+    whole = time.perf_counter() - start
+    seconds["isolation"] += seconds["asking"] - seconds["handling"]  # the worker's start, and every message
+    for account in ("isolation", "extra checks"):
+        print(
+            f"{account}: {seconds[account]:.1f} s of {whole:.0f}, which adds {seconds[account] / (whole - seconds[account]):.1%}"
+        )
+    sys.exit(status)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--worker"]:
+        del sys.argv[1]
+        process.serve(make_handler)
+    else:
+        main()
