@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from quantbench.formats.weight import Weight
 from quantbench.measure import margins, prepared
 from quantbench.operations.linear.operands import LinearOperands
 from quantbench.workers import global_settings, process
@@ -47,14 +48,14 @@ def share_of_extra_rows(operands, inputs, arithmetic):
 
 
 def make_handler(**settings):
-    checks = "extra checks"
-    charge(LinearOperands, "trials", checks, share_of_extra_rows)
-    charge(LinearOperands, "shifted", checks)
-    charge(prepared.PreparedKernel, "check_ragged", checks)
-    charge(prepared.PreparedKernel, "_check_call", checks, lambda _, call, number, trial, when: is_extra(trial, when))
-    charge(prepared, "_require_untouched", checks)
-    charge(margins.GuardedInputs, "__init__", checks)
-    charge_copies(checks)
+    charge(LinearOperands, "trials", "references", share_of_extra_rows)
+    charge(LinearOperands, "shifted", "copies")
+    charge(Weight, "rolled", "copies")
+    charge(prepared.PreparedKernel, "check_ragged", "calls")
+    charge(prepared.PreparedKernel, "_check_call", "calls", lambda _, call, number, trial, when: is_extra(trial, when))
+    charge(prepared, "_require_untouched", "margins")
+    charge(margins.GuardedInputs, "__init__", "margins")
+    charge_the_spare_copy("copies")
     for name in ("_read_all", "_write_all"):
         charge(global_settings, name, "isolation")
     handle = Runner(KernelLibrary(**settings)).handle
@@ -72,16 +73,12 @@ def is_extra(trial, when):
     return "second copy" in when or ("zeros" in when and len(trial.expected) == 1)
 
 
-def charge_copies(account):
-    """Reordering the rows of each copy, and preparing a spare one."""
-    from quantbench.formats.weight import Weight
-
-    charge(Weight, "rolled", account)
+def charge_the_spare_copy(account):
     original = prepared.Copies.__init__
 
-    def initialize(copies, prepare, *rest):
+    def initialize(copies, *arguments, **options):
         start = time.perf_counter()
-        original(copies, prepare, *rest)
+        original(copies, *arguments, **options)
         seconds[account] += (time.perf_counter() - start) / 2 if copies.spare else 0
 
     prepared.Copies.__init__ = initialize
@@ -106,10 +103,9 @@ def main():
     status = pytest.main([str(Path(__file__).parents[1] / "bench"), *sys.argv[1:]])
     whole = time.perf_counter() - start
     seconds["isolation"] += seconds["asking"] - seconds["handling"]  # the worker's start, and every message
-    for account in ("isolation", "extra checks"):
-        print(
-            f"{account}: {seconds[account]:.1f} s of {whole:.0f}, which adds {seconds[account] / (whole - seconds[account]):.1%}"
-        )
+    checks = {name: round(seconds[name], 1) for name in ("references", "calls", "copies", "margins")}
+    for what, part in (("isolation", seconds["isolation"]), (f"extra checks {checks}", sum(checks.values()))):
+        print(f"{what}: {part:.1f} s of {whole:.0f}, which adds {part / (whole - part):.1%}")
     sys.exit(status)
 
 

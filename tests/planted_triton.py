@@ -41,6 +41,13 @@ def matmul(x, w, y, m, n, k, is_live, N: tl.constexpr, K: tl.constexpr, FAULT: t
 tuned = triton.autotune([triton.Config({"N": 32, "K": 64}), triton.Config({"N": 64, "K": 32})], key=["m"])(matmul)
 
 
+@triton.jit
+def asserting(x, w, y, m, n, k, is_live, N: tl.constexpr, K: tl.constexpr, FAULT: tl.constexpr, M: tl.constexpr):
+    tl.static_assert(K == 64)
+    matmul(x, w, y, m, n, k, is_live, N, K, FAULT, M)
+
+
+one_allowed = triton.autotune([triton.Config({"N": 64, "K": k}) for k in (16, 32, 64, 128)], key=["m"])(asserting)
 TOO_LARGE = [triton.Config({"N": 128, "K": 128}, num_stages=stages) for stages in (5, 6)]
 partly_fitting = triton.autotune([TOO_LARGE[0], triton.Config({"N": 64, "K": 64})], key=["m"])(matmul)
 never_fitting = triton.autotune(TOO_LARGE, key=["m"])(matmul)
@@ -157,6 +164,11 @@ def planted_every_config_too_large(layer):
 @declared
 def planted_unanswered_question(layer):
     return lambda x: torch.cuda.get_device_properties(0).L2_cache_size
+
+
+@declared
+def tiled_static_assertion(layer):
+    return launcher(layer, one_allowed)
 
 
 @declared

@@ -147,6 +147,12 @@ def test_new_cases_are_listed_and_a_renamed_kernel_is_named(project, run):
     assert "the baseline 0001_old.json was taken on a busy machine" in outcome.output
 
 
+def test_a_run_that_stops_early_is_not_accepted(project):
+    outcome = project.run("--benchmark-save=x", "-x", batch="1,8,16", FAULT="late")
+    assert "kept as history and not accepted" in outcome.error_line()
+    assert (project.saved(), len(project.saved("*/history/*.json"))) == ([], 1)
+
+
 def test_a_saved_run_is_never_overwritten_by_the_json_option(project, run):
     path = project.accept(run, "0001_old", {1: EASY})
     assert "would be taken for a baseline" in project.run(f"--benchmark-json={path}").error_line()

@@ -231,7 +231,7 @@ def test_mine(case, timed):
         kernel.check_after_timing()
 
 def test_plain(benchmark, tp_shard):
-    benchmark.extra_info["note"] = "mine"
+    benchmark.extra_info.update(note="mine", dtype=__import__("torch").bfloat16)
     benchmark(tp_shard("mlp_down", "int4", 1, 2).dequantize)
 """
 
@@ -252,3 +252,4 @@ def test_a_users_own_tests_keep_their_fixtures(command, tmp_path):
     assert outcome.code == 0, outcome.output
     mine, plain = read_run(tmp_path / "out").records
     assert (mine.kernel.kernel, plain.details["note"]) == ("torch_dense_fp32", "mine")
+    assert plain.conditions.dtype == "torch.bfloat16"

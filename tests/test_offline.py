@@ -123,8 +123,8 @@ def test_sound_figures_are_stored_and_a_change_is_shown(planted, check):
 
 
 def test_shapes_from_the_launch_show_what_the_fixed_ones_cannot(check, tmp_path):
-    outcome = check(tmp_path, "-k", "tiled_ and M8-tiles", "-rfp", "--tb=line")
-    assert "2 failed, 2 passed" in outcome.output
+    outcome = check(tmp_path, "-k", "(tiled_ and M8-tiles) or (tiled_static and M5-)", "-rfp", "--tb=line")
+    assert "2 failed, 4 passed" in outcome.output
     assert re.search(r"PASSED .*tiled_declared_accumulator.*\nPASSED .*tiled_whole_tiles_only", outcome.output)
     assert "on M131-K384-N137, wrong result across its tiles" in outcome.output
     assert "on M8-K8192-N64, wrong result across its tiles" in outcome.output

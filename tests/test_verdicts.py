@@ -258,6 +258,12 @@ def test_on_an_h100_three_percent_is_caught_with_no_false_alarm(history, least_c
     assert planted.count("slower") >= least_caught * len(planted)
 
 
+def test_a_case_that_skips_every_night_widens_no_limit():
+    baseline = Baseline([Run("0", records=on_h100(0), skipped=["skips"])])
+    judge = Judge(baseline, History([]), Tolerances(), selected={*H100, "skips"})
+    assert judge.judge(on_h100(1, 1.03)[0]).outcome == "slower"
+
+
 @pytest.mark.parametrize("accepted", range(WHOLE_SUITE))
 def test_on_an_h100_the_same_cases_among_others_raise_no_alarm(accepted):
     history = History(

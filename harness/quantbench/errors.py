@@ -24,3 +24,8 @@ class DeviceLost(KernelFault):
 def first_line(error: BaseException) -> str:
     """A library's message, cut down to fit inside one of ours."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Ours, or that of pytest.skip and pytest.importorskip."""
+    return isinstance(error, Unsupported) or type(error).__name__ == "Skipped"

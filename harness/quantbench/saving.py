@@ -10,8 +10,10 @@ from pathlib import Path
 
 from quantbench.errors import InputError, first_line
 
+DEVICE_FOLDER = r"(cpu|sm\d+|gfx\w+)-[^/]+"
+
 _CHECKPOINT_FILES = ("*config*.json", "*.index.json", "*.safetensors")
-_STORED = re.compile(r"/(cpu|sm\d+|gfx\w+)-[^/]+/(history/)?\d+_[^/]*\.json$|/compiler/[^/]+-triton-[^/]+\.json$")
+_STORED = re.compile(rf"/{DEVICE_FOLDER}/(history/)?\d+_[^/]*\.json$|/compiler/[^/]+-triton-[^/]+\.json$")
 _STAGING = ".quantbench-", ".tmp"
 
 

@@ -40,6 +40,7 @@ class CallTimer:
         arguments = [next(buffers) if isinstance(each, Tensor) else each for each in inputs]
         # What the function holds on to cannot be copied. As one byte, it has the cache flushed before every call.
         copies = Copies(lambda _: lambda *_: function(*arguments), 1, device, timing.hot)
+        copies.hot = False  # or a GPU would repeat the call on buffers that it has already changed
         self._timer = make_timer(device, copies, self._buffers, timing)
         self.sample()  # compiling and allocating must not be timed
 

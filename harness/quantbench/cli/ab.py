@@ -1,7 +1,7 @@
 """`quantbench ab`: the check for a pull request."""
 
 import json
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -35,6 +35,7 @@ def ab(
     least_effect: Annotated[str, typer.Option(help="A smaller change counts as the same.")] = "5%",
     seconds: Annotated[float, typer.Option(help="The cap on a case's turns in the first round.")] = 1.0,
     case_timeout: Annotated[float, typer.Option(help="Seconds after which a kernel has hung.")] = CASE_TIMEOUT,
+    allow_unchecked: Annotated[bool, typer.Option("--allow-unchecked", help="As in the suite.")] = False,
     fail_inconclusive: FailInconclusive = False,
     save: Annotated[Path | None, typer.Option(help="Save HEAD's times and the verdicts, for `report`.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON only.")] = False,
@@ -86,8 +87,13 @@ def ab(
             rounds = Rounds(workers, pairing, listing.devices, listing.timing, effect)
             result = rounds.run(seconds, listing.absent_devices)
         if result.is_complete:
-            with suppress(KeyboardInterrupt):  # the times are whole, and are still to be saved
+            try:
                 result = replace(result, compiler_changes=compare_compiled(sides, pairing, listing.cases, case_timeout))
+            except KeyboardInterrupt:  # the times are still to be saved
+                result = replace(result, complaints=[*result.complaints, "it was interrupted while compiling"])
+    if result.unchecked and not allow_unchecked:
+        complaint = f"never checked for accuracy: {', '.join(result.unchecked)}. Add --allow-unchecked if that is meant"
+        result = replace(result, complaints=[*result.complaints, complaint])
     if fail_inconclusive and (doubt := doubt_about(each.verdict for each in result.cases)):
         result = replace(result, complaints=[*result.complaints, doubt])
     typer.echo(json.dumps(result.as_json(), indent=2) if as_json else as_text(paired_sheets(result)))

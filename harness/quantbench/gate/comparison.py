@@ -58,6 +58,7 @@ def compare_runs(
     failures = run.failures | lost
     missing = [name for name in baseline.entries if name not in verdicts and name not in failures]
     complaints = [] if run.complete else [f"{head} was interrupted, so it lacks some cases: run it again"]
+    complaints += [note.removeprefix("ERROR: ") for note in run.notes if note.startswith("ERROR: ")]
     if all(verdict.ratio is None for verdict in verdicts.values()):
         complaints.append("nothing was compared: give two runs of the same cases, taken under the same conditions")
     if fail_inconclusive and (doubt := doubt_about(verdicts.values())):

@@ -76,7 +76,7 @@ class Judge:
         series = all_series[entry.record.name, entry.identity]
         change = series.change(now, variance)
         deviation = change.deviation
-        if self._selected is not None and self._selected != {record.name for record in entry.run.records}:
+        if self._selected is not None and not _has_the_same_cases(entry.run, self._selected):
             deviation = math.hypot(deviation, placement_noise(entry.record))
         noise = min(math.exp(deviations_to_fail(len(all_series), series.steps) * deviation), _WIDEST_LIMIT)
         if now.waited > HARMLESS_WAIT:
@@ -114,6 +114,10 @@ class Judge:
             records, place = self._history.around(entry)
             series[entry.record.name, entry.identity] = Series(list(map(Reading.of, records)), place, guess)
         return series, typical_variance(list(series.values()))
+
+
+def _has_the_same_cases(run: Run, selected: Set[str]) -> bool:
+    return selected - {*run.skipped, *run.failures} == {record.name for record in run.records}
 
 
 def _noise_pool(record: Record) -> str:

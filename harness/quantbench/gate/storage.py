@@ -1,5 +1,6 @@
 """Where a run of the suite is saved."""
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,7 +10,7 @@ from quantbench.errors import InputError
 from quantbench.records.files import HISTORY, add_run, rescue, write_run
 from quantbench.records.record import grouped
 from quantbench.records.run import Run
-from quantbench.saving import require_writable, require_writable_file
+from quantbench.saving import DEVICE_FOLDER, require_writable, require_writable_file
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,8 @@ class Destinations:
             require_writable(self.storage)
         if self.file:
             folder = self.file.resolve().parent
-            if self.storage.resolve() in (folder.parent, folder.parent.parent if folder.name == HISTORY else None):
+            folder = folder.parent if folder.name == HISTORY else folder
+            if folder.parent == self.storage.resolve() and re.fullmatch(DEVICE_FOLDER, folder.name):
                 raise InputError(
                     f"{self.file} would be taken for a baseline: use --benchmark-save=NAME, or another folder"
                 )

@@ -11,7 +11,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from quantbench.errors import KernelFault, Unsupported
+from quantbench.errors import KernelFault, is_refusal
 from quantbench.kernels.registry import Call
 from quantbench.measure.accuracy import check_output
 from quantbench.measure.clocks import read_clocks, summarize
@@ -178,9 +178,9 @@ class PreparedKernel:
             when = f"at M={len(trial.expected)}, which is checked beside the timed sizes"
             try:
                 self.check_once(trial, when)
-            except Unsupported:
-                continue
-            except Exception as error:
+            except BaseException as error:
+                if is_refusal(error):
+                    continue
                 error.add_note(f"That was {when}. To refuse an M, raise quantbench.Unsupported")
                 raise
         self.rel_error = rel_error

@@ -38,7 +38,7 @@ class Bounds:
         self._may_hold_addresses = any(e.tensor.dtype in (torch.int64, torch.uint64) for e in self._by_origin.values())
 
     def check(self, verb: str, addresses: np.ndarray, origin: int | None) -> None:
-        own = self._by_origin.get(origin or 0)
+        own = self._by_origin.get(origin) if origin else None  # an empty tensor's address is 0
         if not own and self._may_hold_addresses:
             return
         allowed = [own] if own else list(self._by_origin.values())

@@ -1,16 +1,16 @@
 """Asking the worker processes to compile and to interpret."""
 
 from dataclasses import asdict
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
 from quantbench.cases.case import Case
-from quantbench.errors import InputError, InterpreterError, KernelFault, Unsupported, first_line
+from quantbench.errors import InputError, InterpreterError, Unsupported, first_line
 from quantbench.kernels.registry import Declaration
 from quantbench.offline.figures import Compiled
 from quantbench.schema import read_as
-from quantbench.workers.library import read_declarations
+from quantbench.workers.library import ask_for_declarations
 from quantbench.workers.process import Child, Message, seconds_for
 
 
@@ -36,10 +36,7 @@ class OfflineWorkers:
 
     def declarations(self, target: str) -> list[Declaration]:
         """For kernel files that ask about the device as they are imported."""
-        try:
-            return read_declarations(self._ask(self._child(target, interprets=False), "declarations"))
-        except (KernelFault, Unsupported) as error:
-            raise InputError(f"a --kernel-file could not be loaded ({first_line(error)}): fix the file") from None
+        return ask_for_declarations(partial(self._ask, self._child(target, interprets=False)))
 
     def compile(self, case: Case) -> Compiled:
         """Each launch of one call, compiled for the case's target."""

@@ -53,6 +53,8 @@ class Recorder:
             # Which one a device would pick is not known, so every one that it could pick is kept.
             self._config = settings_of(config)
             try:
+                if config.pre_hook:  # which may set a descriptor's block shape
+                    config.pre_hook(tuner.nargs | options | config.all_kwargs())
                 tuner.fn.run(*arguments, **options, **config.all_kwargs())
                 self._require_fit(self.launches[-1])
             except _DROPPED_BY_THE_TUNER as error:

@@ -5,7 +5,9 @@ tests/test_interpreter.py has a test for each mend of arithmetic, which fails on
 
 import ast
 import inspect
+import math
 import random
+import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from importlib import import_module
@@ -16,6 +18,7 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.autotuner import Autotuner
+from triton.runtime.errors import InterpreterError
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from quantbench.formats.elements import E4M3_MAX, decode_e2m1, decode_e8m0
@@ -234,6 +237,7 @@ class Interpreter:
     def __init__(self) -> None:
         self.launches = 0
         self._seed = 0
+        self._ruled_out: list[Mapping[str, str]] = []
         self._preferred: Mapping[str, str] = {}
         self._bounds = Bounds({})
         self._patched: set[str] = set()
@@ -250,13 +254,27 @@ class Interpreter:
         for name, verb, pointers_at, mask_at in _ACCESSES:
             _wrap(InterpreterBuilder, name, self._guard(verb, pointers_at, mask_at))
         Autotuner._bench = lambda *_, config, **__: [self._rank(settings_of(config))] * 3
-        _wrap(Autotuner, "run", _tuning_anew)
+        _wrap(Autotuner, "run", self._tune_anew)
 
     def begin(self, seed: int, preferred: Mapping[str, str]) -> None:
         """There is nothing to time, so an autotuned kernel gets the config nearest to `preferred`, or a random one."""
         self.launches, self._seed, self._preferred = 0, seed, preferred
 
+    def _tune_anew(self, original: Any, tuner: Any, *arguments: Any, **options: Any) -> Any:
+        self._ruled_out = []
+        while True:
+            tuner.cache = {}
+            try:
+                return original(tuner, *arguments, **options)
+            except InterpreterError as error:
+                # A device passes over a config that fails a static assertion.
+                if not _is_static_assertion(error) or settings_of(tuner.best_config) in self._ruled_out:
+                    raise
+                self._ruled_out.append(settings_of(tuner.best_config))
+
     def _rank(self, settings: Mapping[str, str]) -> float:
+        if settings in self._ruled_out:
+            return math.inf
         unlike = sum(settings.get(name) != value for name, value in self._preferred.items())
         return unlike + random.Random(f"{self._seed} {settings}").random()
 
@@ -283,9 +301,10 @@ class Interpreter:
         return access
 
 
-def _tuning_anew(original: Any, tuner: Any, *arguments: Any, **options: Any) -> Any:
-    tuner.cache = {}
-    return original(tuner, *arguments, **options)
+def _is_static_assertion(error: BaseException) -> bool:
+    while error.__cause__:
+        error = error.__cause__
+    return "static_assert" in traceback.extract_tb(error.__traceback__)[-1].name
 
 
 def _noting_the_origin(original: Any, value: Any) -> Any:

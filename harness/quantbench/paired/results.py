@@ -69,6 +69,12 @@ class PairedResult:
     def has_failed(self) -> bool:
         return bool(self.complaints) or not self.records or any(each.verdict.has_failed for each in self.cases)
 
+    @property
+    def unchecked(self) -> list[str]:
+        """The kernels from files that skipped every case."""
+        ran = {each.case.kernel.name for each in self.cases if each.verdict.outcome != "skipped"}
+        return sorted({each.case.kernel.name for each in self.cases if not each.case.kernel.is_built_in} - ran)
+
     def save(self, path: Path) -> None:
         """A case that is wrong has no time, so it is kept by name, and without its traceback's paths."""
         kinds: tuple[Failure, ...] = ("wrong", "lost")

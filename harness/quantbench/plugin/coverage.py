@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from quantbench.plugin.gating import gate_of
 from quantbench.plugin.offline import offline_case_of
 from quantbench.plugin.suite import case_of, parameters_of, suite_of
 
@@ -43,18 +44,23 @@ class Coverage:
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         option, suite = self._config.option, suite_of(self._config)
-        if option.allow_unchecked or not self._skipped or hasattr(self._config, "workerinput") or suite.complaints:
+        if (
+            option.allow_unchecked
+            or not self._skipped
+            or hasattr(self._config, "workerinput")
+            or gate_of(self._config).complaints
+        ):
             return
         if session.exitstatus != pytest.ExitCode.OK and session.exitstatus != pytest.ExitCode.TESTS_FAILED:
             return
         if unchecked := [kernel for kernel, is_checked in self._is_checked.items() if not is_checked]:
-            suite.complaints.append(
+            suite.faults.append(
                 f"never checked for accuracy: {', '.join(unchecked)}. Compiling alone is no check. {_ADVICE}"
             )
         elif all(self._skipped):
-            suite.complaints.append(f"every case skipped, so nothing was checked. {_ADVICE}")
+            suite.faults.append(f"every case skipped, so nothing was checked. {_ADVICE}")
         elif not (option.keyword or option.markexpr or option.format or option.op) and "cases" in vars(suite):
-            suite.complaints += self._files_without_a_case()
+            suite.faults += self._files_without_a_case()
 
     def _files_without_a_case(self) -> list[str]:
         suite = suite_of(self._config)

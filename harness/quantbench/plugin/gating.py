@@ -1,5 +1,6 @@
 """The gate, in place of pytest-benchmark's own comparing and saving, whose gaps docs/baselines.md lists."""
 
+import json
 from collections.abc import Generator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -73,15 +74,13 @@ class Gate:
         self._failures: dict[str, Failure] = {}  # of the cases that left no time: saved, so that no report hides them
         self._untimed_checks: list[str] = []
         self._skipped: list[str] = []
+        self._started = 0
         self._has_finished = False
         self._warnings: list[str] = []
         self.compiler_changes: list[CompilerChange] | None = None  # None if nothing was compiled
         self.saved: list[Path] = []
+        self.complaints: list[str] = []  # each makes the run fail
         self._refuse_what_cannot_work(option.benchmark_compare)
-
-    @property
-    def complaints(self) -> list[str]:
-        return suite_of(self._config).complaints
 
     @property
     def is_comparing(self) -> bool:
@@ -99,6 +98,14 @@ class Gate:
     @property
     def baseline(self) -> Baseline:
         return self.judge.baseline
+
+    def has_run_to_the_end(self, session: pytest.Session) -> bool:
+        """Neither interrupted, nor stopped early by -x."""
+        is_cut_short = (session.shouldfail or session.shouldstop) and self._started < len(session.items)
+        return session.exitstatus in _FINISHED and not is_cut_short
+
+    def pytest_runtest_logstart(self) -> None:
+        self._started += 1
 
     def note_findings(self, case: Case, device: Device, findings: Findings) -> None:
         self._ceilings[device] = max(findings, self._ceilings.get(device, findings), key=lambda each: each.ceiling_gbps)
@@ -143,6 +150,7 @@ class Gate:
         entry = benchmark.stats.as_dict(include_data=True)
         # Neither may hold a path: the root folder differs from one way of starting pytest to the next.
         entry |= {"fullname": f"{item.path.name}::{item.name}", "params": {"id": entry["param"]}}
+        entry["extra_info"] = json.loads(json.dumps(entry["extra_info"], default=str, skipkeys=True))  # as if saved
         entry["extra_info"].setdefault("device", suite_of(self._config).machine.cpu.key)
         try:
             record = Record.from_stored(entry)
@@ -177,7 +185,8 @@ class Gate:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self._config.option.collectonly or session.exitstatus == pytest.ExitCode.USAGE_ERROR:
             return
-        self.save(is_complete=session.exitstatus in _FINISHED)
+        self.save(self.has_run_to_the_end(session))
+        self.complaints[:0] = suite_of(self._config).faults
         compared = any(verdict.ratio is not None for verdict in self.verdicts.values())
         if self.is_comparing and not compared and not self.complaints:
             self.complaints.append("nothing was compared: select cases that are timed here and are in the baseline")
@@ -205,7 +214,8 @@ class Gate:
             return
         with uninterrupted():
             run, machine = self._run(is_complete), suite_of(self._config).machine
-            self._warnings = run.notes = warnings_about(run, self.judge.bases)
+            self._warnings = warnings_about(run, self.judge.bases)
+            run.notes = [*(f"ERROR: {complaint}" for complaint in suite_of(self._config).faults), *self._warnings]
             if not (self.records or self._failures or self.compiler_changes is not None):
                 return
             saved, complaints = self._to.save(run, (machine.gpu or machine.cpu).key)

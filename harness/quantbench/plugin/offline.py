@@ -119,14 +119,14 @@ class OfflineChecks:
             )
         return sheets
 
-    def pytest_sessionfinish(self, exitstatus: int) -> None:
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
         gate = gate_of(self._config)
         for target, compiled in self._compiled.items():
             stored = self._stored[target]
             known = ((each.case, stored[each.case.id], each.launches) for each in compiled if each.case.id in stored)
             gate.compiler_changes = (gate.compiler_changes or []) + compiler_changes(known)
             sound = {each.case.id: each.launches for each in compiled if each.is_sound}
-            if sound and gate.is_accepting and exitstatus != pytest.ExitCode.INTERRUPTED:
+            if sound and gate.is_accepting and gate.has_run_to_the_end(session):
                 try:
                     update_figures(self._path(target), sound)
                     gate.saved.append(self._path(target))

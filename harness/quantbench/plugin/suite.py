@@ -52,7 +52,7 @@ class Suite:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self.timing = options.timing(config)
-        self.complaints: list[str] = []  # each makes the run fail
+        self.faults: list[str] = []  # that belong to no one case. They fail the run, and are saved with it
 
     @cached_property
     def machine(self) -> Machine:
@@ -66,7 +66,7 @@ class Suite:
     def worker(self) -> KernelWorker:
         config = self._config
         worker = KernelWorker(self.kernel_files, self.timing, config.option.case_timeout, options.is_in_process(config))
-        worker.complaints = self.complaints
+        worker.complaints = self.faults
         config.add_cleanup(worker.close)
         return worker
 

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from quantbench.cases.case import Case
-from quantbench.errors import InputError, KernelFault, Unsupported, first_line
+from quantbench.errors import KernelFault, first_line
 from quantbench.kernels.registry import Declaration
 from quantbench.measure.devices import Device, usable_cores
 from quantbench.measure.timers import Timing
-from quantbench.workers.library import KernelLibrary, library_settings, read_declarations
+from quantbench.workers.library import KernelLibrary, ask_for_declarations, library_settings
 from quantbench.workers.process import SETUP_TIMEOUT, Child, ChildLost, Message, seconds_for
 from quantbench.workers.runner import Runner
 
@@ -40,10 +40,7 @@ class KernelWorker:
         self._outsiders: dict[str, None] = {}  # those that have run in this process
 
     def declarations(self) -> list[Declaration]:
-        try:
-            return read_declarations(self._ask("declarations"))
-        except (KernelFault, Unsupported) as error:
-            raise InputError(f"a --kernel-file could not be loaded ({first_line(error)}): fix the file") from None
+        return ask_for_declarations(self._ask)
 
     @contextmanager
     def opened(self, case: Case, device: Device, batches: Sequence[int], evidence: str | None = None) -> Iterator[Ask]:

@@ -1,12 +1,12 @@
 """The kernels of a worker: loaded when they are needed, and each run under global settings of its own."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
 
-from quantbench.errors import InputError
+from quantbench.errors import InputError, KernelFault, Unsupported, first_line
 from quantbench.kernels.registry import Declaration, Kernel, load_kernels, with_file
 from quantbench.operations import OPERATIONS
 from quantbench.schema import read_as
@@ -17,7 +17,7 @@ from quantbench.workers.process import Message
 class KernelLibrary:
     def __init__(self, files: Sequence[str], import_path: Sequence[str] = ()) -> None:
         """`import_path` is the parent's, so that a kernel file finds the modules that it would find there."""
-        sys.path += [folder for folder in import_path if folder not in sys.path]
+        sys.path[:] = dict.fromkeys([*import_path, *sys.path])
         self._unloaded = list(files)
         self._kernels = load_kernels()
         self._settings: dict[str | Kernel | None, OwnSettings] = {}  # of each file, and of each kernel
@@ -57,6 +57,13 @@ class KernelLibrary:
 def library_settings(files: Sequence[Path]) -> Message:
     """For a worker that makes a `KernelLibrary`."""
     return {"files": [str(path.absolute()) for path in files], "import_path": sys.path}
+
+
+def ask_for_declarations(ask: Callable[[str], Message]) -> list[Declaration]:
+    try:
+        return read_declarations(ask("declarations"))
+    except (KernelFault, Unsupported) as error:
+        raise InputError(f"a --kernel-file could not be loaded ({first_line(error)}): fix the file") from None
 
 
 def read_declarations(reply: Message) -> list[Declaration]:

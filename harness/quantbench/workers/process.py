@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from quantbench.errors import DeviceLost, InputError, InterpreterError, KernelFault, Unsupported
+from quantbench.errors import DeviceLost, InputError, InterpreterError, KernelFault, Unsupported, is_refusal
 
 Message = dict[str, Any]
 
@@ -141,8 +141,9 @@ class Child:
         watchdog = ["/bin/sh", "-c", "trap '' HUP INT TERM; read line; kill -s KILL 0"]
         self._processes.append(subprocess.Popen(watchdog, stdin=subprocess.PIPE, text=True, process_group=0))
         self._stacks.truncate(0)
-        # The package's own folder, for a checkout that was never installed.
-        path = os.pathsep.join(filter(None, [str(_PACKAGE.parent), os.environ.get("PYTHONPATH")]))
+        # The package's own folder, for a checkout that was never installed. Site-packages must not come first.
+        own = None if _PACKAGE.parent.name.endswith("-packages") else str(_PACKAGE.parent)
+        path = os.pathsep.join(filter(None, [own, os.environ.get("PYTHONPATH")]))
         child = subprocess.Popen(
             self._command,
             stdin=subprocess.PIPE,
@@ -256,7 +257,7 @@ def serve(make_handler: Callable[..., Callable[[Message], Message]]) -> None:
 def _as_reply(error: BaseException) -> Message:
     if key := next((key for key, kind in _ERRORS.items() if isinstance(error, kind)), None):
         return {key: str(error) or "unsupported"}
-    if type(error).__name__ == "Skipped":  # pytest.skip and pytest.importorskip
+    if is_refusal(error):
         return {"skip": str(error)}
     if type(error).__name__ == "BdbQuit":
         return {"fail": "the kernel stopped at a breakpoint, and a worker has no terminal: add --in-process"}
