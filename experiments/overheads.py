@@ -12,7 +12,6 @@ from pathlib import Path
 
 import pytest
 
-from quantbench.formats.weight import Weight
 from quantbench.measure import margins, prepared
 from quantbench.operations.linear.operands import LinearOperands
 from quantbench.workers import global_settings, process
@@ -50,7 +49,6 @@ def share_of_extra_rows(operands, inputs, arithmetic):
 def make_handler(**settings):
     charge(LinearOperands, "trials", "references", share_of_extra_rows)
     charge(LinearOperands, "shifted", "copies")
-    charge(Weight, "rolled", "copies")
     charge(prepared.PreparedKernel, "check_ragged", "calls")
     charge(prepared.PreparedKernel, "_check_call", "calls", lambda _, call, number, trial, when: is_extra(trial, when))
     charge(prepared, "_require_untouched", "margins")
@@ -74,6 +72,7 @@ def is_extra(trial, when):
 
 
 def charge_the_spare_copy(account):
+    """The other copies cost what they did, since their rows are moved as they are copied."""
     original = prepared.Copies.__init__
 
     def initialize(copies, *arguments, **options):

@@ -17,6 +17,7 @@ from quantbench.formats.encoding import encode_part
 from quantbench.formats.linear import Linear
 from quantbench.formats.schemes import choose_scheme
 from quantbench.kernels.registry import load_kernels
+from quantbench.operations.linear.operands import LinearOperands
 from samples import DOWN_PROJ, GOLDEN, make_layer, random_weight
 
 layer_of = functools.cache(lambda request, k=5120: make_layer(request, k, 64, 32))
@@ -280,6 +281,19 @@ def test_a_broken_kernel_fails(name, rows, declared):
     dtype = torch.float32 if function is undeclared_bf16_before_the_quantizer else torch.bfloat16
     with pytest.raises(KernelFault):
         check_and_time(as_kernel(function, dtype, activations, **declared), layer_of(request), rows)
+
+
+@pytest.mark.parametrize("request_", ["dense", "fp8:block", "int8:tensor", "int4", "nvfp4", "paro_mxfp4"])
+@pytest.mark.parametrize("number", [0, 1, 9])
+def test_each_copy_has_memory_of_its_own_and_a_known_answer(request_, number):
+    operands, x = LinearOperands(make_layer(request_, 256, 136, 9)), random_weight(3, 256)
+    copy, expected = operands.copy(torch.device("cpu"), number), operands.layer.reference(x)
+    assert torch.allclose(copy.reference(x), operands.shifted(expected, number), rtol=0, atol=1e-12)
+    assert torch.equal(operands.shifted(operands.shifted(expected, number), -number), expected)
+    assert torch.allclose(copy.reference(x), expected) == (number == 0)
+    for part in copy.parts:
+        part.map_tensors(torch.Tensor.zero_)
+    assert torch.equal(operands.layer.reference(x), expected)
 
 
 @pytest.mark.parametrize("hot", [False, True])

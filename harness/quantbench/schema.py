@@ -67,6 +67,7 @@ def _checking(holds: Callable[[Any], bool], wanted: str) -> Reader:
 def _dataclass_reader(kind: Any) -> Reader:
     hints, as_dict = get_type_hints(kind), _reader(dict)
     readers = {name: _reader(hint) for name, hint in hints.items()}
+    plain = {name: set(get_args(hint)) if get_origin(hint) is UnionType else {hint} for name, hint in hints.items()}
     required = {each.name for each in fields(kind) if each.default is MISSING and each.default_factory is MISSING}
 
     def read(content: Any, name: str) -> Any:
@@ -74,7 +75,8 @@ def _dataclass_reader(kind: Any) -> Reader:
             raise WrongField(f"{min(absent)} is missing")
         values = {name: content[name] for name in readers if name in content}
         for name, value in values.items():
-            if type(value) is not hints[name] or hints[name] is float:  # most are plain, and a report reads millions
+            # Most are plain, and a report reads millions. Only a finite float minus itself is 0.
+            if type(value) not in plain[name] or (type(value) is float and value - value != 0):
                 values[name] = readers[name](value, name)
         return kind(**values)
 

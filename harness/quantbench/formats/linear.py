@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 import torch
@@ -12,7 +13,7 @@ from quantbench.formats.activations import quantizer_named
 from quantbench.formats.rotation import Rotation
 from quantbench.formats.schemes import Scheme
 from quantbench.formats.splits import MAX_WORLD, Section, rank_columns, rank_rows, require_split, split_obstacle
-from quantbench.formats.weight import Weight
+from quantbench.formats.weight import Weight, copy_to
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,8 +115,4 @@ class Linear:
 
     def copy(self, device: torch.device | None = None) -> Self:
         """The same layer in contiguous memory of its own."""
-
-        def copied(tensor: Tensor) -> Tensor:
-            return tensor.to(device or tensor.device, copy=True, memory_format=torch.contiguous_format)
-
-        return replace(self, parts=tuple(part.map_tensors(copied) for part in self.parts))
+        return replace(self, parts=tuple(part.map_tensors(partial(copy_to, device=device)) for part in self.parts))

@@ -60,22 +60,23 @@ class Weight(TensorRecord, ABC):
     def take_columns(self, columns: range) -> Self:
         return self._take(1, [columns])
 
-    def row_order(self, steps: int) -> Tensor:
-        """int64 [N]: each row moved so many places, among the rows that share its scales if several do."""
-        rows = torch.arange(self.shape[0], device="cpu")
-        size = self.scheme.row_alignment if self.scheme.row_alignment > 1 else len(rows)
-        starts = rows // size * size
-        return starts + (rows - starts + steps) % (len(rows) - starts).clamp(max=size)
+    def roll_rows(self, tensor: Tensor, steps: int, dim: int) -> Tensor:
+        """A new tensor, with its N entries along `dim` moved so many places among the rows that share a scale."""
+        if self.scheme.row_alignment == 1:
+            return tensor.roll(steps, dim)
+        return torch.cat([block.roll(steps, dim) for block in tensor.split(self.scheme.row_alignment, dim)], dim)
 
-    def rolled(self, steps: int) -> Self:
-        """The same rows in `row_order`."""
-        order = self.row_order(steps)
-        moved: dict[str, Any] = {}
-        for name, (rows, _) in self.tiles().items():
-            if rows == 1:
-                tensor = getattr(self, name)
-                moved[name] = tensor.contiguous().view(torch.uint8).index_select(0, order).view(tensor.dtype)
-        return replace(self, **moved)
+    def rolled(self, steps: int, device: torch.device) -> Self:
+        """A copy, with its rows moved as `roll_rows` moves them."""
+        by_row = [getattr(self, name) for name, (rows, _) in self.tiles().items() if rows == 1]
+
+        def copied(tensor: Tensor) -> Tensor:
+            if not any(tensor is each for each in by_row):
+                return copy_to(tensor, device)
+            # As bytes, since torch does not roll float8.
+            return self.roll_rows(tensor.contiguous().view(torch.uint8), steps, 0).view(tensor.dtype).to(device)
+
+        return self.map_tensors(copied)
 
     def row_chunks(self) -> Iterator[tuple[slice, Self]]:
         """Views of a few rows each, so that a large layer never has to exist in float all at once."""
@@ -90,6 +91,10 @@ class Weight(TensorRecord, ABC):
                 pieces = [tensor.narrow(dim, run.start // extent, blocks_along(len(run), extent)) for run in ranges]
                 taken[name] = torch.cat(pieces, dim) if len(pieces) > 1 else pieces[0]
         return replace(self, **taken)
+
+
+def copy_to(tensor: Tensor, device: torch.device | None) -> Tensor:
+    return tensor.to(device or tensor.device, copy=True, memory_format=torch.contiguous_format)
 
 
 def weight_class(scheme: Scheme) -> type[Weight]:

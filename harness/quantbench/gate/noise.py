@@ -57,9 +57,9 @@ class Reading:
             outcome=record.verdict.outcome if record.verdict else "",
         )
 
-    def change_of_state(self, earlier: "Reading") -> np.ndarray:
+    def change_of_state(self, earlier: "Reading") -> list[float]:
         shared = self.state.keys() & earlier.state.keys()
-        return np.array([self.state[name] - earlier.state[name] if name in shared else 0 for name in _USUAL_RESPONSE])
+        return [self.state[name] - earlier.state[name] if name in shared else 0 for name in _USUAL_RESPONSE]
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ class Series:
         return float(np.mean(np.minimum(np.abs(residuals), _OUTLIER * self._scale(residuals)) ** 2))
 
     def since(self, earlier: Reading, now: Reading) -> float:
-        return now.level - earlier.level - self._machine(now.change_of_state(earlier))
+        return now.level - earlier.level - self._machine(np.array(now.change_of_state(earlier)))
 
     def ratios_to_first(self) -> list[float]:
         """Of each run's time, with the machine's state taken out."""
@@ -132,7 +132,7 @@ class Series:
         of_anchors = statistics.fmean(max(variance / 2, anchor.error**2) for anchor in anchors) / len(anchors)
         between_runs = max(variance / 2, now.error**2) + of_anchors
         # Neighbours differ, and the yardsticks follow none exactly: the busier the machine, the larger the doubt.
-        load = now.change_of_state(min(anchors, key=lambda anchor: sum(anchor.state.values())))
+        load = np.array(now.change_of_state(min(anchors, key=lambda anchor: sum(anchor.state.values()))))
         misfit = _LASTING_DOUBT * max(state @ state, load @ load)
         unseen_state = _RESPONSE_DOUBT**2 * float(state @ self._fit[1] @ state + misfit)
         size = now.level - statistics.fmean(anchor.level for anchor in anchors) - machine

@@ -3,8 +3,9 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 from quantbench.gate.baseline import Baseline
 from quantbench.gate.history import MOST_RUNS, History
@@ -18,8 +19,7 @@ from quantbench.records.run import Failure, Run
 _TYPICAL_NOISE = 0.05
 
 
-@dataclass(frozen=True)
-class Point:
+class Point(NamedTuple):
     run: int
     ratio: float  # to the case's first run, with the machine's state taken out
     regression: float | None  # its time over its base's, if that was called slower

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Self
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from quantbench.formats.dense import DenseWeight
 from quantbench.formats.encoding import format_error
 from quantbench.formats.linear import Linear
+from quantbench.formats.weight import copy_to
 from quantbench.operations.inputs import Draw, draw_input
 from quantbench.operations.linear.reference import make_trials
 from quantbench.operations.linear.settling import settle
@@ -47,15 +48,16 @@ class LinearOperands(Operands):
 
     def copy(self, device: torch.device, number: int) -> Linear:
         """The same rows in another order. It takes the same time, and its reference needs no new product."""
-        if not number:
-            return self.layer.copy(device)
-        return Linear(tuple(replace(part, weight=part.weight.rolled(number)) for part in self.layer.parts)).copy(device)
+        parts = []
+        for part in self.layer.parts:
+            rotation = part.rotation and part.rotation.map_tensors(partial(copy_to, device=device))
+            parts.append(replace(part, weight=part.weight.rolled(number, device), rotation=rotation))
+        return Linear(tuple(parts))
 
     def shifted(self, output: Tensor, steps: int) -> Tensor:
-        orders: list[Tensor] = []
-        for part in self.layer.parts:
-            orders.append(part.weight.row_order(steps) + sum(map(len, orders)))
-        return output.index_select(1, torch.cat(orders).to(output.device))
+        weights = [part.weight for part in self.layer.parts]
+        pieces = zip(weights, output.split([weight.shape[0] for weight in weights], dim=1), strict=True)
+        return torch.cat([weight.roll_rows(piece, steps, 1) for weight, piece in pieces], dim=1)
 
     def draw(self, draw: Draw, arithmetic: Arithmetic) -> Inputs:
         x = draw_input(draw, self.layer.in_features, arithmetic.dtype)

@@ -6,6 +6,8 @@ from itertools import cycle
 from typing import Any
 
 import numpy as np
+from matplotlib.collections import LineCollection
+from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -175,15 +177,17 @@ def history(histories: Sequence[tuple[Record, list[Point]]], dates: Sequence[str
         kernels.setdefault(printable(record.kernel.kernel if record.kernel else "other cases"), []).append(points)
     figure, axes = panels(len(kernels), 3, 2.3, sharey=True)
     for axis, (kernel, cases) in zip(axes, kernels.items(), strict=True):
-        for points in cases:
-            marked = [point for point in points if point.regression]
-            colour, alpha = (ALARM, 0.8) if marked else (PALETTE[0], 0.3)
-            axis.plot([p.run + 1 for p in points], [p.ratio for p in points], color=colour, alpha=alpha, linewidth=1)
-            axis.plot([p.run + 1 for p in marked], [p.ratio for p in marked], "X", color=ALARM, markersize=8)
-        axis.set(title=kernel, xlabel="run", yscale="log")
+        lines = [[(point.run + 1, point.ratio) for point in points] for points in cases]
+        regressed = [any(point.regression for point in points) for points in cases]
+        colours = [to_rgba(ALARM, 0.8) if each else to_rgba(PALETTE[0], 0.3) for each in regressed]
+        axis.add_collection(LineCollection(lines, colors=colours, linewidths=1))
+        marked = [point for points in cases for point in points if point.regression]
+        axis.plot([p.run + 1 for p in marked], [p.ratio for p in marked], "X", color=ALARM, markersize=8)
+        axis.set(title=kernel, xlabel="run", yscale="log", xlim=(0.7, len(dates) + 0.3))
         axis.xaxis.set_major_locator(MaxNLocator(integer=True))
         axis.grid()
-    axes[0].set_ylim(min(0.8, *axes[0].get_ylim()), max(1.25, *axes[0].get_ylim()))
+    ratios = [point.ratio for _, points in histories for point in points]
+    axes[0].set_ylim(min(0.8, min(ratios) / 1.05), max(1.25, max(ratios) * 1.05))
     plain_log_ticks(axes[0].yaxis, "x")
     caption = (
         f"From {dates[0][:10]} to {dates[-1][:10]}. One line for each case: its time over that of its first run, with "
