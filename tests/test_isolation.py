@@ -192,7 +192,7 @@ def probe_patches(layer):
 def test_what_one_kernel_changes_holds_for_it_alone(suite, tmp_path):
     (tmp_path / "meddling.py").write_text(MEDDLING)
     selection = "--shape=mlp_down", "--batch=1,8", "--format=int4,dense", "-k", "probe or fp32", "--benchmark-disable"
-    outcome = suite(f"--kernel-file={tmp_path / 'meddling.py'}", *selection)
+    outcome = suite(f"--kernel-file={tmp_path / 'meddling.py'}", "--allow-unchecked", *selection)
     assert "10 passed, 2 skipped" in outcome.output, outcome.output
     assert "torch_dense_fp32 failed after probe_alone, probe_patches had run in its process" in outcome.error_line()
 

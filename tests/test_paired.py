@@ -150,6 +150,17 @@ def test_other_arithmetic_is_never_called_plain_faster(ab, repository, command, 
     assert "base: slow.py at no known commit" in comment
 
 
+@pytest.mark.slow
+def test_changed_registers_are_listed_without_a_gpu(ab, command, tmp_path):
+    source = (ROOT / "tests" / "planted_triton.py").read_text().replace("assert torch.cuda.get_device_capa", "# ")
+    (tmp_path / "old.py").write_text(source)
+    (tmp_path / "new.py").write_text(source.replace('"REGISTERS", "48"', '"REGISTERS", "32"'))
+    outcome = ab(tmp_path, "old.py", "new.py", "-m", "sm120", "-k", "spills", "--batch=8", "--save=ab.json")
+    assert re.search(r"planted_spills +matmul +48 to 32", outcome.output), outcome.output
+    comment = command("-m", "quantbench", "report", "--markdown", tmp_path / "ab.json").output
+    assert "| planted_spills | matmul | 48 to 32 |" in comment
+
+
 def test_two_unchanged_files_pass_with_json_alone_on_stdout(ab, repository):
     (repository / "renamed.py").write_text(KERNELS.replace("mine", "renamed"))
     outcome = ab(repository, "kernels.py", "renamed.py", "--batch=1", "--json")

@@ -44,6 +44,8 @@ def _cases(timeline: Timeline) -> Sheet:
         notes.append(f"{counted(len(cases) - len(shown), 'more case')}, none worse than these")
     if limits := [verdict.limit - 1 for verdict in verdicts if verdict.limit]:
         notes.append(f"smallest slowdown that could be seen: {statistics.median(limits):.1%} for the middle case")
+    if any(verdict.machine not in (None, 1) for verdict, _, _ in shown):
+        notes.append("time / base has the machine's state taken out, and the two times do not")
     notes += [*_provenance(timeline), *timeline.notes]
     if not compared:
         notes.append("give an earlier run too, or save one with `ab --save` or under --benchmark-compare")

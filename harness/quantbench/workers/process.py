@@ -117,6 +117,7 @@ class Child:
 
     def forget_output(self) -> None:
         self._log.truncate(0)
+        os.lseek(self._log.fileno(), 0, os.SEEK_SET)  # the child shares this offset, and would write past a hole
         self._echoed = 0
 
     def signal(self, number: signal.Signals) -> None:
@@ -141,6 +142,7 @@ class Child:
         watchdog = ["/bin/sh", "-c", "trap '' HUP INT TERM; read line; kill -s KILL 0"]
         self._processes.append(subprocess.Popen(watchdog, stdin=subprocess.PIPE, text=True, process_group=0))
         self._stacks.truncate(0)
+        os.lseek(self._stacks.fileno(), 0, os.SEEK_SET)
         # The package's own folder, for a checkout that was never installed. Site-packages must not come first.
         own = None if _PACKAGE.parent.name.endswith("-packages") else str(_PACKAGE.parent)
         path = os.pathsep.join(filter(None, [own, os.environ.get("PYTHONPATH")]))
