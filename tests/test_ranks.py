@@ -100,7 +100,7 @@ def test_a_rank_that_dies_is_wrong_or_hangs_fails_its_case_alone(command, argume
     assert "3 failed, 1 passed" in outcome.output
     died, wrong, stuck = (each.text for each in ElementTree.parse(tmp_path / "junit.xml").findall(".//failure"))
     assert "rank 1 died with status 3" in died
-    assert "on rank 1: wrong result of gate and up" in wrong
+    assert "on rank 1: in gate and up: wrong result" in wrong
     assert "rank 1 gave no answer in 40 s" in stuck
     ranks = [path.name for path in (tmp_path / "pids").iterdir()]
     assert len(ranks) >= 7  # two for each case, but a sound rank may be ended before it has prepared

@@ -90,12 +90,15 @@ class Rank:
             layer, _ = case.problem.model.load(case.problem.site, case.problem.request, 0, 1)
             return LinearOperands(layer).cast(kernel.dtype_on(case.target)).layer
 
-        def copies(layer: Linear, axis: str) -> Copies:
+        def copies(layer: Linear, axis: str, name: str) -> Copies:
             shard = LinearOperands(layer.shard(axis, self._rank, self._world))
             # The timed copies must be alike, since one layer feeds the next. So two that differ are checked first.
             trials = draw_trials(shard, kernel.arithmetic_on(first.target), [first.rows])[first.rows]
             differing = prepare_copies(kernel.prepare, shard, device, hot=True)
-            PreparedKernel(differing, shard, trials, device, Timing(hot=True, eager=True)).check_before_timing()
+            try:
+                PreparedKernel(differing, shard, trials, device, Timing(hot=True, eager=True)).check_before_timing()
+            except KernelFault as fault:
+                raise KernelFault(f"in {name}: {fault}") from None
             alike = partial(shard.copy, device.torch_device, 0)
             return Copies(lambda _: kernel.prepare(alike(), first.target), shard.stored_bytes, device, timing.hot)
 
@@ -103,7 +106,8 @@ class Rank:
         rows = {batch: replace(first, batch=batch).rows for batch in batches}
         trials = draw_mlp_trials(gate_up, down, kernel.arithmetic_on(first.target), rows, self._rank, self._world)
         info = {"K": gate_up.in_features, "N": down.in_features // self._world}
-        return Share(copies(gate_up, "column"), copies(down, "row"), is_interleaved(gate_up), trials, info)
+        layers = copies(gate_up, "column", "gate and up"), copies(down, "row", "down")
+        return Share(*layers, is_interleaved(gate_up), trials, info)
 
     @contextmanager
     def _group(self, request: Message, device: Device) -> Iterator[None]:
