@@ -26,9 +26,8 @@ class Case:
     def stem(self) -> str:
         """What its id shares with those of other kernels."""
         problem = self.problem
-        return (
-            f"{self.target}-{problem.model.name}-tp{problem.world}-{problem.site.name}-M{self.batch}-{problem.request}"
-        )
+        site = "-".join([problem.site.name, *problem.option_words])
+        return f"{self.target}-{problem.model.name}-tp{problem.world}-{site}-M{self.batch}-{problem.request}"
 
     @property
     def id(self) -> str:
@@ -51,7 +50,7 @@ class Case:
     def address(self) -> "CaseAddress":
         problem = self.problem
         where = problem.model.source, problem.world, self.operation.sites(problem.model).index(problem.site)
-        return CaseAddress(self.target, self.kernel.key, *where, problem.request, self.batch)
+        return CaseAddress(self.target, self.kernel.key, *where, problem.request, self.batch, dict(problem.options))
 
 
 @dataclass(frozen=True)
@@ -65,9 +64,11 @@ class CaseAddress:
     site: int  # among the operation's
     request: str
     batch: int
+    options: dict[str, int]
 
     def resolve(self, kernel: Declaration) -> Case:
         """`kernel` is the one of that key."""
         operation, model = operation_named(kernel.op), _open_model(self.model)
-        problem = Problem(operation, model, self.world, operation.sites(model)[self.site], self.request)
+        site = operation.sites(model)[self.site]
+        problem = Problem(operation, model, self.world, site, self.request, tuple(self.options.items()))
         return Case(self.target, problem, kernel, self.batch)

@@ -1,7 +1,7 @@
-"""Listing the cases: operation x target x model x TP x site x format x kernel x M."""
+"""Listing the cases: operation x target x model x TP x options x site x format x kernel x M."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import product
 
 from quantbench.cases.case import Case
@@ -11,6 +11,7 @@ from quantbench.formats.schemes import is_variant_of
 from quantbench.kernels.registry import Declaration
 from quantbench.operations import DEFAULT_OPERATION, operation_named
 from quantbench.operations.operation import Operation, Problem
+from quantbench.operations.options import OptionValues
 
 DEFAULT_BATCHES = (1, 8, 16, 64)
 
@@ -28,6 +29,7 @@ class Selection:
     shapes: Sequence[str] = ()
     named_kernels: frozenset[str] = frozenset()
     operations: Sequence[str] = (DEFAULT_OPERATION,)
+    options: Mapping[str, Sequence[int]] = field(default_factory=dict)  # those of the operations, by name
 
 
 def list_cases(selection: Selection) -> list[Case]:
@@ -71,15 +73,23 @@ def _list_problems(selection: Selection) -> list[Problem]:
 
 def _problems_of(operation: Operation, model: Model, selection: Selection) -> Iterator[Problem]:
     worlds = selection.worlds if selection.worlds and not model.is_bare else [model.default_world]
-    for world, site in product(worlds, operation.sites(model)):
+    for world, options, site in product(worlds, _option_values(operation, selection), operation.sites(model)):
         if selection.shapes and site.shape_class not in selection.shapes:
             continue
         for request in operation.requests(site, selection.formats):
-            problem = Problem(operation, model, world, site, request)
+            problem = Problem(operation, model, world, site, request, options)
             # A default format that does not fit is skipped with its reason. What was asked for by name is refused.
             if (selection.formats or model.obstacle(world)) and (refusal := problem.refusal()):
                 raise InputError(refusal)
             yield problem
+
+
+def _option_values(operation: Operation, selection: Selection) -> list[OptionValues]:
+    choices = (
+        [(option.name, value) for value in selection.options.get(option.name) or [option.default]]
+        for option in operation.options
+    )
+    return [tuple((name, value) for name, value in chosen if value) for chosen in product(*choices)]
 
 
 def _kernels_for(target: str, problem: Problem, selection: Selection) -> list[Declaration]:

@@ -1,5 +1,6 @@
 """A model as the suite sees it: sites that can be listed without loading anything, and loaded one at a time."""
 
+import json
 import re
 import zlib
 from collections import Counter, defaultdict
@@ -23,6 +24,7 @@ from quantbench.jsonfile import read_object
 MAX_LAYER_WEIGHTS = 2**31
 BARE_MODEL = "custom"
 _BARE = "layers:"
+_INLINE = "config:"
 _BARE_LAYER = re.compile(r"([1-9]\d{0,9})x([1-9]\d{0,9}(?:\+[1-9]\d{0,9})*)")
 _FORMATS_OF_DEFAULT_WORLD = ("dense", "fp8", "int8", "int4", "mxfp4", "nvfp4", "paro_int4", "paro_mxfp4")
 _LAYER_PREFIX = re.compile(r"(.*?layers\.)\d+\.")
@@ -67,6 +69,7 @@ class Model:
     sites: Sequence[Site]
     checkpoint: Checkpoint | None = field(default=None, repr=False)
     layer_prefix: str = ""
+    config: Config | None = field(default=None, repr=False)  # None for bare layers
 
     def obstacle(self, world: int) -> str | None:
         """Why the architecture, or a format it is stored in, cannot be split this way."""
@@ -123,6 +126,11 @@ def bare_source(*sizes: str) -> str:
     return _BARE + ",".join(sizes)
 
 
+def inline_source(**fields: object) -> str:
+    """For `open_model`: a config.json that is in no file, such as a small problem's."""
+    return _INLINE + json.dumps(fields)
+
+
 def _bare_site(size: str) -> Site:
     if not (match := _BARE_LAYER.fullmatch(size)):
         raise InputError(f"a layer's size cannot be {size!r}: write KxN with both above zero, such as 4096x11008")
@@ -137,6 +145,8 @@ def open_model(name_or_path: str) -> Model:
     """A built-in name or a config.json gives synthetic weights; a checkpoint gives its own."""
     if name_or_path.startswith(_BARE):
         return Model(BARE_MODEL, name_or_path, list(map(_bare_site, name_or_path.removeprefix(_BARE).split(","))))
+    if name_or_path.startswith(_INLINE + "{"):
+        return _synthetic_model("small", name_or_path, Config(json.loads(name_or_path.removeprefix(_INLINE)), "small"))
     path, built_in = Path(name_or_path).expanduser(), built_in_models()
     if name_or_path.lower() in built_in and not path.exists():
         path = built_in[name_or_path.lower()]
@@ -148,8 +158,7 @@ def open_model(name_or_path: str) -> Model:
     name = model_name(path)
     source = str(path.absolute()) if path.exists() else name_or_path  # a worker may be in another folder
     if path.suffix.lower() == ".json" and not path.name.endswith(".index.json") and not path.is_dir():
-        shapes = _checked_shapes(Config(read_object(path), str(path)))
-        return Model(name, source, [Site(shape.name, shape, shape.spellings[0], shape.layers) for shape in shapes])
+        return _synthetic_model(name, source, Config(read_object(path), str(path)))
 
     checkpoint = open_checkpoint(name_or_path)
     prefix = _layer_prefix(checkpoint)
@@ -162,7 +171,12 @@ def open_model(name_or_path: str) -> Model:
         raise checkpoint.config.error(
             f"it says {checkpoint.quant_method}, but every linear layer is float: remove the quantization config"
         )
-    return Model(name, source, sites, checkpoint, prefix)
+    return Model(name, source, sites, checkpoint, prefix, checkpoint.config)
+
+
+def _synthetic_model(name: str, source: str, config: Config) -> Model:
+    sites = [Site(shape.name, shape, shape.spellings[0], shape.layers) for shape in _checked_shapes(config)]
+    return Model(name, source, sites, config=config)
 
 
 def _checked_shapes(config: Config) -> list[ShapeClass]:

@@ -27,6 +27,8 @@ def ab(
     format: Repeated = None,
     shape: Repeated = None,
     op: Repeated = None,
+    context: Repeated = None,
+    expert_parallel: Annotated[bool, typer.Option("--expert-parallel", help="As in the suite.")] = False,
     keyword: Annotated[str, typer.Option("-k", help="Select cases by name, as in pytest.")] = "",
     marker: Annotated[str, typer.Option("-m", help="The target, such as sm120.")] = "",
     threads: Annotated[str, typer.Option(help="CPU threads for kernels.")] = "1",
@@ -60,16 +62,12 @@ def ab(
         "format": format,
         "shape": shape,
         "op": op,
+        "context": context,
         "threads": [threads],
     }
     arguments = [f"--{name}={value}" for name, values in repeated.items() for value in values or []]
-    arguments += [
-        "-k",
-        keyword,
-        "-m",
-        marker,
-        *(flag for flag, is_set in (("--hot", hot), ("--eager", eager)) if is_set),
-    ]
+    flags = {"--hot": hot, "--eager": eager, "--expert-parallel": expert_parallel}
+    arguments += ["-k", keyword, "-m", marker, *(flag for flag, is_set in flags.items() if is_set)]
 
     with TemporaryDirectory(prefix="quantbench-") as scratch:
         sides = resolve_sides(base, head, kernel_file or [], Path(scratch))

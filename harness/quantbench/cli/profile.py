@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 
 _CASE = re.compile(
     r"(?:.*::)?(?:test_(?P<op>\w+)\[)?"
-    r"(?P<id>(?P<target>\w+)-(?P<model>.+)-tp(?P<tp>\d+)-(?P<site>[^-]+)-M(?P<batch>\d+)-(?P<format>[^-]+)-[^\]]+)\]?"
+    r"(?P<id>(?P<target>\w+)-(?P<model>.+)-tp(?P<tp>\d+)-(?P<site>[^-]+)(?P<words>(?:-[a-z]+\d*)*)"
+    r"-M(?P<batch>\d+)-(?P<format>[^-]+)-[^\]]+)\]?"
 )
 
 
@@ -58,6 +59,7 @@ def _find(name: str, models: list[str], files: list[Path], options: list[str]) -
     from quantbench.architectures.decoder import built_in_models
     from quantbench.checkpoints.model import BARE_MODEL
     from quantbench.kernels.registry import load_kernels
+    from quantbench.operations import operation_options
     from quantbench.plugin.listing import list_selected
 
     if not (parts := _CASE.fullmatch(name)) or not re.fullmatch(r"[\w.:+-]+", parts["id"]):
@@ -70,6 +72,9 @@ def _find(name: str, models: list[str], files: list[Path], options: list[str]) -
         options = [*options, *(f"--model={each}" for each in models or [parts["model"]]), f"--tp={parts['tp']}"]
     options += [f"--batch={parts['batch']}", "-m", parts["target"], "-k", parts["id"]]
     kernels = load_kernels(files)
+    options += [f"--op={kernel.op}" for kernel in kernels if parts["id"].endswith(f"-{kernel.key}")]
+    words = parts["words"].split("-")
+    options += filter(None, (option.argument_for(word) for option in operation_options() for word in words))
     for asked in ([], [f"--format={parts['format']}"]):  # a checkpoint's format is never asked for
         listing = list_selected([*options, *asked], kernels)
         for case in listing.cases:

@@ -32,6 +32,7 @@ def conditions_of(case: Case, device: Device, timing: Timing) -> Conditions:
     return replace(
         timing.conditions(device),
         op=operation.name,
+        op_options=dict(problem.options),
         dimensions=operation.dimensions(problem),
         rows=case.rows,
         scheme=operation.scheme(problem),

@@ -22,7 +22,7 @@ class SmallCase(Case):
     def of(cls, case: Case, small: SmallProblem) -> "SmallCase":
         operation, model = case.operation, open_model(small.model)
         request = small.request or operation.synthetic_request(case.problem)
-        problem = Problem(operation, model, 1, operation.sites(model)[0], request)
+        problem = Problem(operation, model, 1, operation.sites(model)[0], request, small.options)
         return cls(case.target, problem, case.kernel, small.batch, small.label)
 
     @property
@@ -92,7 +92,7 @@ class SmallChecks:
     def _across_tiles(self, real: Case, small: SmallProblem, launch: Launch, evidence: str | None) -> float:
         case = SmallCase.of(real, small)
         batch = launch.figures if small.is_for_any_batch else small.batch
-        key = case.target, case.kernel, case.request, small.model, batch, str(launch.config)
+        key = case.target, case.kernel, case.request, small.model, small.options, batch, str(launch.config)
         if key not in self._errors:
             try:
                 self._errors[key] = self._interpret(case, config=launch.config, evidence=evidence)

@@ -3,6 +3,7 @@
 from quantbench.errors import InputError
 from quantbench.operations.linear import LinearOperation
 from quantbench.operations.operation import Operation
+from quantbench.operations.options import Option
 
 DEFAULT_OPERATION = LinearOperation.name
 OPERATIONS: dict[str, Operation] = {}
@@ -17,6 +18,10 @@ def operation_named(name: str) -> Operation:
     if name not in OPERATIONS:
         raise InputError(f"unknown operation {name!r}: choose from {', '.join(OPERATIONS)}")
     return OPERATIONS[name]
+
+
+def operation_options() -> list[Option]:
+    return list(dict.fromkeys(option for operation in OPERATIONS.values() for option in operation.options))
 
 
 register(LinearOperation())

@@ -13,6 +13,7 @@ from quantbench.architectures.decoder import DEFAULT_MODEL
 from quantbench.checkpoints.model import Model
 from quantbench.errors import InputError
 from quantbench.operations.inputs import Draw, stamp
+from quantbench.operations.options import Option, OptionValues
 from quantbench.operations.trial import Arithmetic, Inputs, Trial
 
 
@@ -25,6 +26,15 @@ class Problem:
     world: int
     site: Any  # one of the operation's `sites`
     request: str  # the format as asked for, such as "int4" or "fp8:block"
+    options: OptionValues = ()
+
+    def option(self, option: Option) -> int:
+        return dict(self.options).get(option.name, option.default)
+
+    @property
+    def option_words(self) -> list[str]:
+        """For a case's id."""
+        return [option.word_for(value) for option in self.operation.options if (value := self.option(option))]
 
     @property
     def format(self) -> str:
@@ -51,6 +61,7 @@ class SmallProblem:
     batch: int
     request: str | None = None  # None: the case's own
     is_for_any_batch: bool = False  # then several M that compile to the same launch share one check
+    options: OptionValues = ()
 
 
 @dataclass(frozen=True)
@@ -112,6 +123,7 @@ class Operation(ABC):
 
     name: str
     formats: tuple[str, ...]
+    options: tuple[Option, ...] = ()
     probe_model = DEFAULT_MODEL  # `doctor` tries kernels on its first site
     small_problems: tuple[SmallProblem, ...] = ()
 

@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from quantbench.operations import operation_options
 from quantbench.resources import BENCH
 
 _MOST_BYTES = 2**30  # of one run; a wrong kernel fails in every case, each with a whole layer
@@ -35,6 +36,9 @@ def replay_command(item: pytest.Item) -> str:
         words.append(os.path.relpath(item.path, config.invocation_params.dir))
     words += [f"{name}={value}" for name in _REPEATED for value in config.getoption(name)]
     words += [flag for flag in ("--hot", "--eager") if config.getoption(flag)]
+    for own in operation_options():
+        if given := config.getoption(own.name, None):
+            words += [own.argument] if own.is_flag else [f"{own.argument}={value}" for value in given]
     if option.threads != "1":
         words.append(f"--threads={option.threads}")
     if option.markexpr:

@@ -1,6 +1,6 @@
 """Command-line options, and their checked values."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from quantbench.formats.schemes import FORMATS, parse_request
 from quantbench.formats.splits import MAX_WORLD
 from quantbench.measure.devices import usable_cores
 from quantbench.measure.timers import Timing
+from quantbench.operations import OPERATIONS, operation_options
 from quantbench.targets import TARGETS
 from quantbench.workers.process import CASE_TIMEOUT, require_timeout
 
@@ -33,6 +34,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--shape", "CLASS,...", "shape classes such as mlp_down, or layers of your own as KxN (default: all classes)"
     )
     repeatable("--op", "NAME,...", "operations (default: linear, and those of a --kernel-file)")
+    for option in operation_options():
+        if option.is_flag:
+            group.addoption(option.argument, action="store_true", help=option.help)
+        else:
+            repeatable(option.argument, "N,...", option.help)
     repeatable("--kernel-file", "PATH", "a Python file with @quantbench.kernel functions; repeatable")
     group.addoption("--threads", default="1", metavar="N", help="CPU threads for kernels (default: 1)")
     group.addoption("--limits", type=Path, metavar="FILE", help="per-case limits (default: baselines/limits.toml)")
@@ -100,6 +106,19 @@ def formats(config: pytest.Config) -> list[str]:
     for request in requests:
         parse_request(request)
     return requests
+
+
+def of_operations(config: pytest.Config, operations: Sequence[str]) -> dict[str, list[int]]:
+    """The values of the operations' own options, where they were given."""
+    given = {}
+    for option in operation_options():
+        if not config.getoption(option.name, None):
+            continue
+        owners = [name for name, operation in OPERATIONS.items() if option in operation.options]
+        if not set(owners) & set(operations):
+            raise InputError(f"{option.argument} changes only {owners[0]}: add --op={owners[0]}, or leave it out")
+        given[option.name] = numbers(config, option.argument, option.most) if option.most else [1]
+    return given
 
 
 def is_in_process(config: pytest.Config) -> bool:

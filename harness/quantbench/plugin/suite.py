@@ -126,6 +126,7 @@ class Suite:
             named_kernels=frozenset(k.name for k in kernels if _is_named(k.name, named)),
             models=self.models,
             operations=self.operations,
+            options=options.of_operations(config, self.operations),
         )
 
     @cached_property

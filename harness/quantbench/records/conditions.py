@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from quantbench.schema import read_as
+
 _TIMING = ("device", "timer", "cache", "threads")
 _WORK = ("op", "rows", "scheme", "workload")
 _ARITHMETIC = ("dtype", "activations", "accumulate", "zero_points")
@@ -27,15 +29,20 @@ class Conditions:
     activations: str | None = None
     accumulate: str | None = None
     zero_points: str | None = None
+    op_options: Mapping[str, int] = field(default_factory=dict)  # the operation's own, such as its context
 
     @classmethod
     def from_stored(cls, info: Mapping[str, Any]) -> "Conditions":
-        return cls(dimensions=info["dimensions"], **{name: info.get(name) for name in _TIMING + _WORK + _ARITHMETIC})
+        named = {name: info.get(name) for name in _TIMING + _WORK + _ARITHMETIC}
+        options = read_as(dict[str, int], info.get("op_options", {}), "op_options") if "model_sites" in info else {}
+        return cls(dimensions=info["dimensions"], op_options=options, **named)
 
     def as_stored(self) -> dict[str, Any]:
         stated = {name: value for name, value in self._values.items() if value is not None}
         if self.dimensions:
             stated["dimensions"] = dict(self.dimensions)
+        if self.op_options:
+            stated["op_options"] = dict(self.op_options)
         return stated
 
     @cached_property
@@ -47,6 +54,12 @@ class Conditions:
     def timing(self) -> str:
         """Times that differ in this are never added up, and share no table."""
         return repr([getattr(self, name) for name in _TIMING])
+
+    @property
+    def op_label(self) -> str:
+        """The operation with its options. Times that differ in this share no table."""
+        words = [name.replace("_", " ") + (f" {value}" if value > 1 else "") for name, value in self.op_options.items()]
+        return f"{self.op} ({', '.join(words)})" if words else str(self.op)
 
     @property
     def allowances(self) -> str:
@@ -68,7 +81,7 @@ class Conditions:
     @property
     def _values(self) -> dict[str, Any]:
         values = {name: getattr(self, name) for name in _TIMING + _WORK + _ARITHMETIC}
-        return values | dict(sorted(self.dimensions.items()))
+        return values | dict(sorted({**self.dimensions, **self.op_options}.items()))
 
 
 def allowances(activations: str | None, accumulate: str | None, zero_points: str | None) -> str:

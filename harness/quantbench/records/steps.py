@@ -49,7 +49,15 @@ class StepChange:
 def step_changes(records: Iterable[Record]) -> list[StepChange]:
     def step_of(record: Record) -> tuple[object, ...]:
         result, conditions = record.result, record.conditions
-        return conditions.timing, conditions.op, result.model, result.tp, result.variant, record.kernel_label, result.M
+        return (
+            conditions.timing,
+            conditions.op_label,
+            result.model,
+            result.tp,
+            result.variant,
+            record.kernel_label,
+            result.M,
+        )
 
     compared = (each for each in records if each.kernel and each.verdict and each.verdict.ratio)
     return [_change(own) for own in grouped(compared, step_of).values()]

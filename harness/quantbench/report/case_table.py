@@ -18,7 +18,7 @@ _ERRORS = ["kernel\nerror", "format\nerror"]
 def by_table(records: Sequence[Record]) -> list[list[Record]]:
     """Kernel records that can stand side by side."""
     return list(
-        grouped(records, lambda r: (r.conditions.timing, r.conditions.op, r.result.model, r.result.tp)).values()
+        grouped(records, lambda r: (r.conditions.timing, r.conditions.op_label, r.result.model, r.result.tp)).values()
     )
 
 
@@ -34,14 +34,15 @@ def describe_setting(records: Sequence[Record]) -> tuple[str, str]:
     threads = f", threads {conditions.threads}" if conditions.threads else ""
     bandwidth = f"measured bandwidth {figure(result.ceiling_gbps)} GB/s"
     return (
-        f"{result.model} {conditions.op} ({result.weights} weights), rank 0 of TP={result.tp}, on {conditions.device}",
+        f"{result.model} {conditions.op_label} ({result.weights} weights), "
+        f"rank 0 of TP={result.tp}, on {conditions.device}",
         f"{conditions.timer} timer, {conditions.cache} cache{threads}, {bandwidth}",
     )
 
 
 def _work(record: Record) -> str:
     conditions = record.conditions
-    return f"{conditions.timing} {conditions.op} {conditions.dimensions} {conditions.rows}"
+    return f"{conditions.timing} {conditions.op_label} {conditions.dimensions} {conditions.rows}"
 
 
 def _sheet(records: list[Record], dense: dict[str, list[Record]]) -> Sheet:

@@ -14,13 +14,13 @@ def step_sheets(records: Sequence[Record]) -> list[Sheet]:
     """With all models side by side."""
     sheets = []
     of_models = (record for record in records if record.result.model_sites)
-    for group in grouped(of_models, lambda r: (r.conditions.timing, r.conditions.op, r.result.tp)).values():
+    for group in grouped(of_models, lambda r: (r.conditions.timing, r.conditions.op_label, r.result.tp)).values():
         batches, footnotes, first = sorted({record.result.M for record in group}), Footnotes(), group[0]
         starts = range(0, len(batches), _BATCHES_PER_TABLE)
         own = [_sheet(group, batches[start : start + _BATCHES_PER_TABLE], footnotes) for start in starts]
         own[0].title = (
             f"One decode step on {first.result.target}, TP={first.result.tp}: "
-            f"ms in {first.conditions.op} layers only (time x calls per step)"
+            f"ms in {first.conditions.op_label} layers only (time x calls per step)"
         )
         own[-1].notes = footnotes.notes
         if any(record.result.routing_estimated for record in group):

@@ -38,7 +38,7 @@ def render_page(timeline: Timeline, arms: ArmComparison | None) -> str:
         newest = f"The newest run is {runs[-1].source}, of {runs[-1].datetime[:16].replace('T', ' ')} UTC"
         sections.append(PageSection("Verdicts", newest, comment_sheets(timeline)))
     for records, every_case in zip(by_table(timed), case_sheets(timed), strict=True):
-        title = f"{records[0].result.model} {records[0].conditions.op}, TP={records[0].result.tp}"
+        title = f"{records[0].result.model} {records[0].conditions.op_label}, TP={records[0].result.tp}"
         folded = [replace(every_case, title=f"All {counted(len(records), 'case')}")]
         sections.append(
             PageSection(
