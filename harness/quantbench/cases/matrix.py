@@ -34,6 +34,7 @@ class Selection:
 
 def list_cases(selection: Selection) -> list[Case]:
     cases = []
+    selection = replace(selection, kernels=[kernel for kernel in selection.kernels if not kernel.backend.is_absent])
     for target, problem in product(selection.targets, _list_problems(selection)):
         takers = [(problem, kernel) for kernel in _kernels_for(target, problem, selection)]
         takers += _declared_variants(target, problem, selection)

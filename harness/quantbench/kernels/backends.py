@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
 
-from quantbench.errors import Unsupported
+from quantbench.errors import Unsupported, first_line
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,11 @@ class Backend:
     # Raises Unsupported if it cannot run here. Its time is not held against --case-timeout.
     load: Callable[[], object] = lambda: None
     compiler: str | None = None  # what compiles and runs its launches without a GPU
+    optional_module: str | None = None  # where it is not installed, the kernels have no cases, and `doctor` names them
+
+    @property
+    def is_absent(self) -> bool:
+        return bool(self.optional_module and not find_spec(self.optional_module))
 
 
 def _importing(*modules: str) -> Callable[[], None]:
@@ -27,12 +32,25 @@ def _importing(*modules: str) -> Callable[[], None]:
     return load
 
 
+def _optional(module: str, package: str) -> Backend:
+    """Someone else's kernels, which run where their package is installed."""
+
+    def load() -> None:
+        try:
+            import_module(module)
+        except (ImportError, OSError) as error:  # as when it was built for another torch or CUDA
+            raise Unsupported(f"{package} cannot be imported ({first_line(error)})") from None
+
+    return Backend(module, (package,), load, optional_module=module)
+
+
 def _native_core() -> object:
     return import_module(f"{__package__}.native.library").default_core()
 
 
 OUTSIDE = Backend("outside", ("torch", "triton"), compiler="triton")  # whether it uses Triton shows when it runs
 _TORCH = Backend("torch", ("torch",))
+_FLASHINFER = _optional("flashinfer", "flashinfer-python")
 
 # Each module of this package that registers kernels -> their back end. Cases run in this order.
 BUILT_IN = {
@@ -42,6 +60,6 @@ BUILT_IN = {
     "decode_matmul": _TORCH,
     "triton_kernels": Backend("triton", ("triton",), _importing("triton"), compiler="triton"),
     "torch_gpu": _TORCH,
-    "tensorrt": Backend("tensorrt_llm", ("tensorrt_llm",)),
+    "tensorrt": _optional("tensorrt_llm", "tensorrt_llm"),
 }
-BACKENDS = {backend.name: backend for backend in (*BUILT_IN.values(), OUTSIDE)}
+BACKENDS = {backend.name: backend for backend in (*BUILT_IN.values(), _FLASHINFER, OUTSIDE)}

@@ -2,6 +2,7 @@
 
 import importlib.util
 import inspect
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -28,6 +29,12 @@ Call = Callable[..., Tensor]  # takes the operation's inputs: for linear, [M, K]
 Prepare = TypeVar("Prepare", bound=Callable[..., Call])
 
 _DTYPES = {torch.bfloat16: "bfloat16", torch.float16: "float16", torch.float32: "float32"}
+# The built-in kernels of the first release. A user's file may be older than any other, so it keeps the name.
+_RESERVED_NAMES = re.compile(
+    r"torch_(dense_(fp32|bf16)|int[48]|fbgemm_int8|decode_matmul|cublas|int_mm|tinygemm|scaled_mm_(fp8|mxfp4|nvfp4))"
+    r"|(native|triton)_(fp8|int4|mxfp4|nvfp4|paro_int4|paro_mxfp4_(two_pass|fused|single))|ort_nbits[48]|trtllm_nvfp4"
+    r"|triton_(fp8_block|int8|(fp8|int8)_weight_only|(mx|nv)fp4_w4a4)"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +73,11 @@ class Declaration:
     @property
     def is_built_in(self) -> bool:
         return self.backend is not OUTSIDE
+
+    @property
+    def is_replaceable(self) -> bool:
+        """By a file's kernel of the same name."""
+        return self.is_built_in and not _RESERVED_NAMES.fullmatch(self.name)
 
     def takes(self, target: str, settings: str) -> bool:
         """`settings` is a format with all of its settings."""
@@ -183,6 +195,7 @@ def load_kernels(files: Sequence[Path] = ()) -> list[Kernel]:
 def with_file(known: Sequence[Kernel], path: Path) -> list[Kernel]:
     kernels = list(known)
     for entry in _run_kernel_file(path):
+        kernels = [other for other in kernels if not (other.name == entry.name and other.is_replaceable)]
         if any(
             other.name == entry.name and (other.function is not entry.function or other.key == entry.key)
             for other in kernels

@@ -1,12 +1,15 @@
 """What a person sees: progress, the tables, what was not timed and why, and the gate's word."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Generator
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 
 from quantbench.cases.matrix import able_kernels
+from quantbench.kernels.registry import load_kernels
 from quantbench.offline.small_cases import SmallCase
 from quantbench.phrases import counted
 from quantbench.plugin.gating import Gate, gate_of
@@ -61,7 +64,8 @@ class Terminal:
         tables = case_sheets(timed) + sweep_sheets(timed) + step_sheets(timed) + attribution_sheets(timed)
         show(terminalreporter, "quantbench", tables + callable_sheets(gate.records))
         show(terminalreporter, "compiled and interpreted", checks_of(self._config).sheets(timed))
-        show(terminalreporter, "skipped", [Sheet(notes=self._skip_lines() + (self._left_out_lines() if timed else []))])
+        left_out = self._left_out_lines() if timed else []
+        show(terminalreporter, "skipped", [Sheet(notes=self._skip_lines() + left_out + self._absent_lines())])
         saved = [f"saved {path}" for path in gate.saved]
         show(terminalreporter, "baseline", [*self._verdict_sheets(gate), Sheet(notes=gate.notes + saved)])
 
@@ -78,6 +82,21 @@ class Terminal:
             for reason, kernels in self._skipped.items()
         ]
 
+    def _absent_lines(self) -> list[str]:
+        """The built-in kernels that the user may be looking for in vain."""
+        suite = suite_of(self._config)
+        if "kernels" not in vars(suite):
+            return []
+        words = set(re.findall(r"\w+", self._config.option.keyword))
+        files = {kernel.name: Path(kernel.file).name for kernel in suite.kernels if kernel.file}
+        lines = []
+        for kernel in load_kernels():
+            if kernel.name in files:
+                lines.append(f"the built-in {kernel.name} is left out: {files[kernel.name]} has a kernel of that name")
+            elif kernel.backend.is_absent and any(map(kernel.name.startswith, words)):
+                lines.append(f"{kernel.name} has no cases, since {kernel.backend.packages[0]} is not installed")
+        return list(dict.fromkeys(lines))
+
     def _left_out_lines(self) -> list[str]:
         suite = suite_of(self._config)
         listed = {(case.target, case.problem, case.kernel) for case in suite.cases}
@@ -85,7 +104,7 @@ class Terminal:
             kernel.name
             for target, problem in dict.fromkeys((case.target, case.problem) for case in suite.cases)
             for kernel in able_kernels(target, problem, suite.kernels)
-            if (target, problem, kernel) not in listed
+            if (target, problem, kernel) not in listed and not kernel.backend.is_absent
         )
         if not left_out or self._config.option.keyword:
             return []

@@ -43,6 +43,9 @@ def examine(machine: Machine, kernel_files: Sequence[Path]) -> dict[str, Any]:
 
 
 def kernel_status(machine: Machine, kernel: Declaration, worker: KernelWorker) -> dict[str, str]:
+    if kernel.backend.is_absent:
+        package, targets = kernel.backend.packages[0], ", ".join(kernel.targets)
+        return {"status": "cannot run", "reason": f"{package} is not installed; needs {targets}"}
     devices = list(filter(None, map(machine.device_for, kernel.targets)))
     if not devices:
         is_for_this_gpu = machine.gpu and machine.gpu.target in kernel.targets

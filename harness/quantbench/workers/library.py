@@ -29,11 +29,13 @@ class KernelLibrary:
         return {"kernels": [{name: getattr(kernel, name) for name in names} for kernel in self._kernels]}
 
     def named(self, name: str) -> Kernel:
-        while not (found := [kernel for kernel in self._kernels if kernel.key == name]):
+        while True:
+            found = next((kernel for kernel in self._kernels if kernel.key == name), None)
+            if found and not (found.is_replaceable and self._unloaded):
+                return found
             if not self._unloaded:
                 raise InputError(f"the kernel {name} is gone from its file: run again")
             self._load_next()
-        return found[0]
 
     def load_backend(self, kernel: Kernel) -> None:
         kernel.backend.load()
