@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from quantbench.callables.accuracy import assert_accurate, assert_product_accurate
     from quantbench.callables.timing import time_call
     from quantbench.checkpoints.checkpoint import open_checkpoint
+    from quantbench.cuda.kernel import cuda_kernel
     from quantbench.kernels.registry import kernel
     from quantbench.models.language.int8 import quantize_torch
     from quantbench.models.language.int8_files import load_quantized_torch
@@ -22,6 +23,7 @@ __all__ = [
     "assert_accurate",
     "assert_product_accurate",
     "check_onnx",
+    "cuda_kernel",
     "kernel",
     "load_quantized_torch",
     "open_checkpoint",
@@ -37,6 +39,7 @@ _HOMES = {
     "assert_product_accurate": "quantbench.callables.accuracy",
     "time_call": "quantbench.callables.timing",
     "open_checkpoint": "quantbench.checkpoints.checkpoint",
+    "cuda_kernel": "quantbench.cuda.kernel",
     "kernel": "quantbench.kernels.registry",
     "quantize_torch": "quantbench.models.language.int8",
     "load_quantized_torch": "quantbench.models.language.int8_files",

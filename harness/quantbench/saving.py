@@ -13,8 +13,12 @@ from quantbench.errors import InputError, first_line
 DEVICE_FOLDER = r"(cpu|sm\d+|gfx\w+)-[^/]+"
 
 _CHECKPOINT_FILES = ("*config*.json", "*.index.json", "*.safetensors")
-_STORED = re.compile(rf"/{DEVICE_FOLDER}/(history/)?\d+_[^/]*\.json$|/compiler/[^/]+-triton-[^/]+\.json$")
+_STORED = re.compile(rf"/{DEVICE_FOLDER}/(history/)?\d+_[^/]*\.json$|/compiler/[^/]+-(triton|nvrtc)-[^/]+\.json$")
 _STAGING = ".quantbench-", ".tmp"
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "quantbench"
 
 
 def write_atomically(path: Path, text: str) -> None:

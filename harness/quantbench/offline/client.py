@@ -1,8 +1,8 @@
 """Asking the worker processes to compile and to interpret."""
 
 from dataclasses import asdict
-from functools import cache, partial
-from importlib import import_module
+from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 from quantbench.cases.case import Case
@@ -16,15 +16,6 @@ from quantbench.workers.process import Child, Message, seconds_for
 
 class InterpreterGap(Unsupported):
     """Another size would meet it too."""
-
-
-@cache
-def triton_version() -> str:
-    # From the module, since the distribution has other names in ROCm builds of torch.
-    try:
-        return import_module("triton").__version__
-    except ImportError:
-        raise InputError("Triton is not installed, so nothing can be compiled or interpreted: install it") from None
 
 
 class OfflineWorkers:
@@ -65,7 +56,8 @@ class OfflineWorkers:
         return child.ask(seconds_for(step, self._timeout), do=step, **arguments)
 
     def _child(self, target: str, interprets: bool) -> Child:
-        triton_version()
+        if not find_spec("triton"):
+            raise InputError("Triton is not installed, so nothing can be compiled or interpreted: install it")
         if interprets in self._children and self._children[interprets][0] != target:
             self._children.pop(interprets)[1].close()
         if interprets not in self._children:

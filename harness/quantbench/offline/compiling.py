@@ -22,7 +22,7 @@ from quantbench.errors import KernelFault, first_line
 from quantbench.offline.figures import SHARED_LIMITS, Figures, Launch
 from quantbench.operations.operation import Tiling
 
-_PTX_MMA = re.compile(r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma)[\w.:]*")
+_PTX_MMA = re.compile(r"\b(?:mma\.sync|mma\.sp|wmma\.mma|wgmma\.mma_async|tcgen05\.mma)[\w.:]*")
 _AMD_MMA = re.compile(r"\bv_(?:wmma|mfma)\w*")
 _DOT = re.compile(r"tt\.dot(_scaled)? .*? : tensor<([\dx]+)x\D.* -> tensor<([\dx]+)x\D")
 _TENSOR = re.compile(r"tensor<((?:\d+x)+)")
@@ -45,7 +45,7 @@ class Recorder:
             compiled = run(function, *arguments, grid=grid, warmup=True, **options)
             if compiled.hash not in self._known:
                 self._known[compiled.hash] = read_figures(compiled), read_tiling(compiled.asm["ttir"])
-            largest = _largest_tensor((*arguments, *options.values()))
+            largest = largest_tensor((*arguments, *options.values()))
             self.launches.append(Launch(*self._known[compiled.hash], largest, self._config))
             return compiled
 
@@ -86,7 +86,7 @@ def settings_of(config: Any) -> dict[str, str]:
     return {name: str(value) for name, value in config.all_kwargs().items()}
 
 
-def _largest_tensor(arguments: Iterable[object]) -> int:
+def largest_tensor(arguments: Iterable[object]) -> int:
     tensors = (getattr(each, "base", each) for each in arguments)  # descriptors wrap theirs
     return max((each.nbytes for each in tensors if isinstance(each, torch.Tensor)), default=0)
 
@@ -111,15 +111,25 @@ def read_figures(compiled: Any) -> Figures:
         registers, spills = (
             _number(rf"\.{name}:\s+(\d+)", assembly) for name in ("vgpr_count", "private_segment_fixed_size")
         )
-        instructions = _AMD_MMA.findall(assembly)
+        mma = " ".join(sorted(set(_AMD_MMA.findall(assembly))))
     else:
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-            cubin.write(compiled.asm["cubin"])
-            cubin.flush()
-            usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
-        registers, spills = _number(r"REG:(\d+)", usage), _number(r"STACK:(\d+)", usage)
-        instructions = _PTX_MMA.findall(compiled.asm["ptx"])
-    return Figures(compiled.name, registers, spills, compiled.metadata.shared, " ".join(sorted(set(instructions))))
+        registers, spills, _ = read_usage(compiled.asm["cubin"], compiled.name)
+        mma = tensor_core_instructions(compiled.asm["ptx"])
+    return Figures(compiled.name, registers, spills, compiled.metadata.shared, mma)
+
+
+def read_usage(cubin: bytes, function: str) -> tuple[int, int, int]:
+    """Registers, bytes of stack, which is where spills go, and bytes of static shared memory."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        listing = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    usage = listing.partition(f"Function {function}:")[2].partition("Function ")[0]
+    return _number(r"REG:(\d+)", usage), _number(r"STACK:(\d+)", usage), _number(r"SHARED:(\d+)", usage)
+
+
+def tensor_core_instructions(ptx: str) -> str:
+    return " ".join(sorted(set(_PTX_MMA.findall(ptx))))
 
 
 def _number(pattern: str, text: str) -> int:

@@ -54,6 +54,8 @@ class Launch:
 class Compiled:
     launches: list[Launch]
     dropped_configs: int
+    compiler: str  # "Triton", or "NVRTC" if any launch is CUDA C++
+    version: str
 
     @property
     def figures(self) -> list[Figures]:
@@ -111,8 +113,8 @@ def faults(launches: Sequence[Figures], target: str, declared_mma: str | None) -
     return found
 
 
-def figures_path(storage: Path, target: str, triton_version: str) -> Path:
-    return storage / COMPILER / f"{target}-triton-{triton_version}.json"
+def figures_path(storage: Path, target: str, version: str, compiler: str = "Triton") -> Path:
+    return storage / COMPILER / f"{target}-{compiler.lower()}-{version}.json"
 
 
 def read_figures(path: Path) -> dict[str, list[Figures]]:

@@ -15,6 +15,7 @@ import triton
 from triton.runtime.errors import InterpreterError as TritonStopped
 
 from quantbench.cases.case import Case, CaseAddress
+from quantbench.cuda.nvrtc import nvrtc_for
 from quantbench.errors import InputError, InterpreterError, KernelFault, Unsupported, first_line
 from quantbench.kernels.registry import Call, Kernel
 from quantbench.measure.devices import Device
@@ -22,6 +23,7 @@ from quantbench.measure.evidence import saving_evidence
 from quantbench.measure.timers import Timing
 from quantbench.measure.workbench import Latest, Workbench
 from quantbench.offline.compiling import Recorder
+from quantbench.offline.cuda_launches import CudaExecutor, CudaRecorder
 from quantbench.offline.figures import Compiled
 from quantbench.offline.stand_ins import HONEST, PRETENDED, CpuAsGpu, Unanswered, stand_in_for
 from quantbench.operations.inputs import Draw
@@ -95,7 +97,7 @@ class OfflineRunner(ABC):
 class Compiler(OfflineRunner):
     def __init__(self, library: KernelLibrary, target: str) -> None:
         super().__init__(library, target)
-        self._recorder = Recorder(target)
+        self._recorder, self._cuda = Recorder(target), CudaRecorder(target)
         self._prepared: Latest[Call] = Latest()
 
     def _run(self, case: Case, device: torch.device, options: Message) -> Message:
@@ -105,10 +107,12 @@ class Compiler(OfflineRunner):
         call = self._prepared.get(
             (case.problem, case.kernel, device), lambda: prepare(operands.copy(_HOST.torch_device, 0), CPU)
         )
-        recorder.launches, recorder.dropped = [], []  # those that prepare the weights are not the kernel's cost
-        call(*inputs)
-        _require_a_launch(bool(recorder.launches))
-        return asdict(Compiled(recorder.launches, len(recorder.dropped)))
+        # Those that prepare the weights are not the kernel's cost.
+        recorder.launches, recorder.dropped, self._cuda.seen = [], [], []
+        in_cuda = self._cuda.launches(call(*inputs))
+        _require_a_launch(bool(recorder.launches or in_cuda))
+        compiler = ("NVRTC", nvrtc_for(case.target).version) if in_cuda else ("Triton", triton.__version__)
+        return asdict(Compiled(recorder.launches + in_cuda, len(recorder.dropped), *compiler))
 
 
 class Checker(OfflineRunner):
@@ -116,19 +120,20 @@ class Checker(OfflineRunner):
         from quantbench.offline.interpreting import Interpreter
 
         super().__init__(library, target)
-        self._interpreter = Interpreter()
+        self._interpreter, self._cuda = Interpreter(), CudaExecutor(target)
 
     def _run(self, case: Case, device: torch.device, options: Message) -> Message:
         """With `config`, one call on that autotune config. Without, all the checks of a timed case."""
         config = options.get("config")
         self._interpreter.begin(case.rows, config or {})
+        self._cuda.launches = 0
         with self._workbench.prepared(case, _as_if_on_a_gpu(self._kernel, case.target, device), _HOST) as prepared:
             if config is None:
                 prepared.check_before_timing()
                 prepared.check_after_timing()
             else:
                 prepared.check_once(self._workbench.trials(case)[0], "across its tiles")
-        _require_a_launch(self._interpreter.launches > 0)
+        _require_a_launch(self._interpreter.launches + self._cuda.launches > 0)
         return {"rel_error": prepared.rel_error}
 
 
@@ -148,7 +153,7 @@ def _as_if_on_a_gpu(kernel: Kernel, target: str, device: torch.device) -> Callab
 
 def _require_a_launch(has_launched: bool) -> None:
     if not has_launched:
-        raise _NeedsAGpu("it launches no Triton kernel")
+        raise _NeedsAGpu("it launches no Triton kernel and no quantbench.cuda_kernel")
 
 
 def _explained(error: Exception) -> Exception:

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
 from quantbench.cases.case import Case
 from quantbench.errors import InputError, KernelFault, Unsupported
-from quantbench.offline.client import triton_version
 from quantbench.offline.figures import (
     Figures,
     compiler_changes,
@@ -29,6 +29,14 @@ from quantbench.report.sheet import Sheet
 from quantbench.targets import CPU
 
 _CHECKS = pytest.StashKey["OfflineChecks"]()
+
+
+class Build(NamedTuple):
+    """What one file of figures is for."""
+
+    target: str
+    version: str
+    compiler: str
 
 
 def _compile_cases(suite: Suite) -> list[Case]:
@@ -72,15 +80,16 @@ class OfflineChecks:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self.evidence: str | None = None  # for the case in hand
-        self._compiled: dict[str, list[CompiledCase]] = {}  # by target
+        self._compiled: dict[Build, list[CompiledCase]] = {}
         self._interpreted: dict[SmallCase, float | str] = {}
-        self._stored: dict[str, dict[str, list[Figures]]] = {}  # by target, as they were before this run
+        self._stored: dict[Build, dict[str, list[Figures]]] = {}  # as they were before this run
 
     def compile(self, case: Case) -> None:
-        if case.target not in self._stored:
-            self._stored[case.target] = read_figures(self._path(case.target))
         compiled = suite_of(self._config).offline_workers.compile(case)
-        launches, stored = compiled.figures, self._stored[case.target].get(case.id)
+        build = Build(case.target, compiled.version, compiled.compiler)
+        if build not in self._stored:
+            self._stored[build] = read_figures(self._path(build))
+        launches, stored = compiled.figures, self._stored[build].get(case.id)
         found, spills = faults(launches, case.target, case.kernel.mma.get(case.target)), []
         if case.kernel.is_built_in:
             found += spill_faults(launches, [])
@@ -89,7 +98,7 @@ class OfflineChecks:
         outcome = CompiledCase(
             case, launches, compiled.dropped_configs, passed=not (found or spills), is_sound=not found
         )
-        self._compiled.setdefault(case.target, []).append(outcome)
+        self._compiled.setdefault(build, []).append(outcome)
         if found or spills:
             raise KernelFault("\n".join(found + spills))
 
@@ -102,10 +111,12 @@ class OfflineChecks:
 
     def sheets(self, timed: Sequence[Record]) -> list[Sheet]:
         sheets = []
-        for target in dict.fromkeys([*self._compiled, *(case.target for case in self._interpreted)]):
-            if compiled := self._compiled.get(target, []):
-                title = f"Compiled for {target} by Triton {triton_version()}"
-                sheets.append(compiler_sheet(title, compiled, self._stored[target], self._path(target).name))
+        for target in dict.fromkeys(each.target for each in (*self._compiled, *self._interpreted)):
+            builds = {build: own for build, own in self._compiled.items() if build.target == target}
+            for build, own in builds.items():
+                title = f"Compiled for {target} by {build.compiler} {build.version}"
+                sheets.append(compiler_sheet(title, own, self._stored[build], self._path(build).name))
+            compiled = [each for own in builds.values() for each in own]
             if outcomes := {case: outcome for case, outcome in self._interpreted.items() if case.target == target}:
                 sheets.append(interpreter_sheet(f"Interpreted for {target}, on small and ragged shapes", outcomes))
             wrong = {case.kernel.name for case, outcome in outcomes.items() if outcome == "failed"}
@@ -121,15 +132,15 @@ class OfflineChecks:
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         gate = gate_of(self._config)
-        for target, compiled in self._compiled.items():
-            stored = self._stored[target]
+        for build, compiled in self._compiled.items():
+            stored = self._stored[build]
             known = ((each.case, stored[each.case.id], each.launches) for each in compiled if each.case.id in stored)
             gate.compiler_changes = (gate.compiler_changes or []) + compiler_changes(known)
             sound = {each.case.id: each.launches for each in compiled if each.is_sound}
             if sound and gate.is_accepting and gate.has_run_to_the_end(session):
                 try:
-                    update_figures(self._path(target), sound)
-                    gate.saved.append(self._path(target))
+                    update_figures(self._path(build), sound)
+                    gate.saved.append(self._path(build))
                 except InputError as error:
                     gate.complaints.append(str(error))
 
@@ -137,5 +148,5 @@ class OfflineChecks:
     def _small_checks(self) -> SmallChecks:
         return SmallChecks(suite_of(self._config).offline_workers)
 
-    def _path(self, target: str) -> Path:
-        return figures_path(gate_of(self._config).storage, target, triton_version())
+    def _path(self, build: Build) -> Path:
+        return figures_path(gate_of(self._config).storage, *build)

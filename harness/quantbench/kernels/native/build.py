@@ -11,14 +11,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from quantbench.errors import InputError, Unsupported
+from quantbench.saving import cache_folder
 
 SOURCES = Path(__file__).parent / "core"
 _FLAGS = ("-std=c++17", "-O2", "-ffp-contract=fast", "-shared", "-fPIC", "-Wno-psabi")
 FOR_THIS_CPU = ("-march=native",) if platform.machine() in ("x86_64", "AMD64") else ()
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "quantbench"
 
 
 def compiler() -> list[str]:

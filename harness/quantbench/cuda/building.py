@@ -1,0 +1,65 @@
+"""Compiling a kernel once, into a cache keyed by its source, its includes, its options and the compiler."""
+
+import hashlib
+import re
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from quantbench.cuda.headers import STANDARD_HEADERS
+from quantbench.cuda.nvrtc import Binary, nvrtc_for
+from quantbench.saving import cache_folder, staging_beside
+
+_INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*(?:[<"]([^>"\n]+)|\w)', re.MULTILINE)
+_FIRST_WITH_OWN_FEATURES = 90  # from here on, wgmma and block-scaled mma need the suffix "a"
+
+
+def build(source: Path, name: str, options: Sequence[str], include_dirs: Sequence[Path], architecture: str) -> Binary:
+    """`architecture` is such as "sm86"."""
+    nvrtc, number = nvrtc_for(architecture), int(architecture.removeprefix("sm"))
+    folders = [source.parent, *include_dirs]
+    standard = [] if any(option.startswith(("--std", "-std")) for option in options) else ["--std=c++17"]
+    options = [
+        f"--gpu-architecture=sm_{number}{'a' if number >= _FIRST_WITH_OWN_FEATURES else ''}",
+        "--generate-line-info",  # for a fault's source line
+        "--device-as-default-execution-space",
+        *standard,
+        *(f"--include-path={folder}" for folder in (*folders, *nvrtc.header_folders)),
+        *options,
+    ]
+    texts = _texts_reached(source, folders)
+    compiler = nvrtc.version, nvrtc.path.stat().st_size, STANDARD_HEADERS
+    key = hashlib.sha256(repr((compiler, name, options, texts)).encode()).hexdigest()[:24]
+    cached = cache_folder() / "cuda" / f"{source.stem}-{architecture}-{key}.zip"
+    if texts and (binary := _read(cached)):
+        return binary
+    binary = nvrtc.compile(source, name, options, STANDARD_HEADERS)
+    with staging_beside(cached) as staging:
+        with zipfile.ZipFile(staging / cached.name, "w") as archive:
+            for part, content in vars(binary).items():
+                archive.writestr(part, content)
+        (staging / cached.name).replace(cached)
+    return binary
+
+
+def _texts_reached(source: Path, folders: Sequence[Path]) -> dict[Path, bytes] | None:
+    """The source and the author's headers that it may include. None if a macro names one, which we cannot follow."""
+    texts: dict[Path, bytes] = {}
+    waiting = [source]
+    while waiting:
+        if (path := waiting.pop().resolve()) in texts or not path.is_file():
+            continue
+        texts[path] = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
+        for included in _INCLUDE.findall(texts[path]):
+            if not included:
+                return None
+            waiting += [folder / included.decode(errors="replace") for folder in (path.parent, *folders)]
+    return texts
+
+
+def _read(cached: Path) -> Binary | None:
+    try:
+        with zipfile.ZipFile(cached) as archive:
+            return Binary(archive.read("entry").decode(), archive.read("ptx").decode(), archive.read("cubin"))
+    except (OSError, KeyError, zipfile.BadZipFile):
+        return None

@@ -1,0 +1,144 @@
+"""quantbench.cuda_kernel: compiling, the cache, and what is refused before a launch."""
+
+import ctypes
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+import quantbench
+from quantbench.cuda import driver
+from quantbench.cuda.headers import STANDARD_HEADERS
+from quantbench.cuda.kernel import CudaKernel
+from quantbench.cuda.nvrtc import Nvrtc
+from quantbench.errors import KernelFault
+from quantbench.offline.cuda_launches import CudaRecorder
+
+SCALE = """
+extern "C" __global__ __launch_bounds__(128) void scale(float* x, int n, float by, long long offset, bool flag) {
+    __shared__ float held[100];
+    held[threadIdx.x] = x[offset + threadIdx.x];
+    __syncthreads();
+    x[threadIdx.x] = flag ? held[n] * by : FILL;
+}
+"""
+GOOD = torch.zeros(4), 1, 0.5, np.int64(0), True
+
+
+@pytest.fixture
+def written(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(CudaKernel, "launcher", CudaKernel.launcher)  # a recorder would outlive the test
+
+    def write(text=SCALE, name="scale", **options):
+        (tmp_path / "my kernel.cu").write_bytes(text.encode())
+        return quantbench.cuda_kernel(tmp_path / "my kernel.cu", name, {"FILL": 1.0}, **options)
+
+    return write
+
+
+@pytest.mark.parametrize("target", ["sm70", "sm120"])
+def test_a_template_with_includes_compiles_without_a_gpu(target):
+    binary = quantbench.cuda_kernel("cuda/gemv.cu", "gemv<half, 4>", include_dirs=["cuda/include"]).compile(target)
+    assert binary.entry.startswith("_Z4gemvI6__halfLi4EE")
+    assert f".target sm_{target[2:]}" in binary.ptx
+    assert binary.cubin.startswith(b"\x7fELF")
+
+
+def test_the_usual_headers_work_together(written):
+    names = [*STANDARD_HEADERS, "cuda_runtime.h", "cuda_bf16.h", "cuda_fp8.h", "mma.h"]
+    uses = "static_assert(std::is_same_v<uint64_t, std::uint64_t> && INT_MAX == INT32_MAX && FLT_MAX > 3e38f);"
+    kernel = written("".join(f"#include <{name}>\n" for name in names) + uses + SCALE.replace("FILL", "-INFINITY"))
+    assert "0fFF800000" in kernel.compile("sm80").ptx
+
+
+def test_a_file_with_a_bom_and_crlf_compiles(written):
+    assert written("\ufeff" + SCALE.replace("\n", "\r\n")).compile("sm80").entry == "scale"
+
+
+@pytest.mark.parametrize("include", ['#include "a.h"', '#define HEADER "a.h"\n#include HEADER'])
+def test_an_edit_to_a_header_of_a_header_is_compiled(written, tmp_path, include):
+    (tmp_path / "a.h").write_text('#include "b.h"')
+    for value, bits in ((2, "0f40000000"), (4, "0f40800000")):
+        (tmp_path / "b.h").write_text(f"#undef FILL\n#define FILL {value}")
+        assert bits in written(include + SCALE).compile("sm80").ptx
+
+
+def test_the_cache_serves_a_second_build_and_survives_damage(written, tmp_path, monkeypatch):
+    first = written().compile("sm80")
+    (cached,) = (tmp_path / "cache").rglob("*.zip")
+    cached.write_bytes(cached.read_bytes()[:100])
+    assert written().compile("sm80") == first
+    monkeypatch.delattr(Nvrtc, "compile")
+    assert written().compile("sm80") == first
+
+
+def test_a_missing_file_or_function_is_named(written):
+    with pytest.raises(quantbench.InputError, match=r"there is no CUDA source .*tests/absent\.cu"):
+        quantbench.cuda_kernel("absent.cu", "gemv")
+    with pytest.raises(KernelFault, match="has no __global__ function scael"):
+        written(name="scael").compile("sm80")
+
+
+def test_without_a_gpu_a_launch_says_how_to_check_it(written, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(quantbench.Unsupported, match="pytest -m sm120"):
+        written()(1, 32, GOOD)
+
+
+@pytest.mark.parametrize("target", ["sm80", "sm120"])
+def test_shared_memory_is_static_plus_dynamic(written, target):
+    recorder = CudaRecorder(target)
+    written()(1, 32, GOOD, shared_mem=64)
+    assert recorder.launches(None)[0].figures.shared_bytes == 100 * 4 + 64
+
+
+@pytest.mark.parametrize("target", ["sm80", "sm120"])
+def test_a_launch_that_a_gpu_would_refuse_or_misread_is_refused(written, target):
+    CudaRecorder(target)
+    scale, (x, n, by, offset, flag) = written(), GOOD
+    for launch, message in [
+        ((1, 32, GOOD[:4]), "takes 5 arguments, and got 4"),
+        ((1, 32, (x, n, 2, offset, flag)), "argument 3 of scale is passed as int32, and the function takes a 32-bit f"),
+        ((1, 32, (x, 1.0, by, offset, flag)), "argument 2 of scale is passed as float32"),
+        ((1, 32, (x, n, by, 0, flag)), "argument 4 of scale is passed as int32"),
+        ((1, 32, (x, 2**31, by, offset, flag)), "a Python int is passed as int32"),
+        ((1, 32, ([1], n, by, offset, flag)), "argument 1 of scale is a list"),
+        ((1, 256, GOOD), "at most 128 threads"),
+        (((0, 1), 32, GOOD), r"a grid cannot be \(0, 1\)"),
+        ((2.5, 32, GOOD), "a grid cannot be 2.5"),
+        ((3, 32, GOOD, 0, 2), "sm80 has neither" if target == "sm80" else "a cluster divides the grid"),
+    ]:
+        with pytest.raises(KernelFault, match=message):
+            scale(*launch)
+
+
+def test_the_driver_gets_each_arguments_bytes(written, monkeypatch):
+    """The bindings' structures are real. The GPU and its launch are fakes."""
+    bindings, seen = driver._driver(), []
+
+    def fake_launch(config, function, addresses, extra):
+        pointers = (ctypes.c_void_p * 5).from_address(addresses)
+        kinds = ctypes.c_uint64, ctypes.c_int32, ctypes.c_float, ctypes.c_int64, ctypes.c_bool
+        seen.extend(kind.from_address(pointer).value for kind, pointer in zip(kinds, pointers, strict=True))
+        seen.extend([config.gridDimY, config.sharedMemBytes, config.attrs[0].value.clusterDim.y, config.numAttrs])
+        return (bindings.CUresult.CUDA_SUCCESS,)
+
+    monkeypatch.setattr(bindings, "cuLaunchKernelEx", fake_launch)
+    monkeypatch.setattr(driver, "_loaded", lambda *_: None)
+    monkeypatch.setattr(driver.Gpu, "architecture", lambda _: "sm90")
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(cuda_stream=0))
+    written()((1, 4), 32, (None, -3, 0.5, np.int64(2**40), True), shared_mem=16, cluster=(1, 2), overlap=True)
+    assert seen == [0, -3, 0.5, 2**40, True, 4, 16, 2, 2]
+    with pytest.raises(KernelFault, match="argument 1 of scale is on cpu"):
+        written()(1, 32, GOOD)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available() or bool(torch.version.hip), reason="no NVIDIA GPU")
+def test_a_launch_runs_on_the_gpu(written):
+    x = torch.arange(32.0, device="cuda")
+    written()(1, 32, (x, 6, 0.5, np.int64(0), True))
+    assert x.tolist() == [3.0] * 32
