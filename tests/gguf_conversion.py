@@ -1,9 +1,48 @@
-"""SmolLM2 as a GGUF file, since conda-forge's llama.cpp comes without its converter."""
+"""llama.cpp's programs, and SmolLM2 as GGUF files. conda-forge's llama.cpp comes without its converter."""
 
 import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
 
 import gguf
+import pytest
 from safetensors.torch import load_file
+
+from samples import ROOT
+
+
+def program(name):
+    found = shutil.which(name, path=os.pathsep.join([os.environ["PATH"], str(ROOT / ".venv" / "llama" / "bin")]))
+    return found or pytest.skip(f"{name} is missing: run .ci/install-llama")
+
+
+def smollm2_folder():
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.safetensors"]))
+
+
+def smollm2_ggufs(folder, *types):
+    """Type -> file, for F16 and for each of `types`, such as "Q4_0", as llama.cpp's own quantizer makes it."""
+    files = {label: folder / f"smollm2-{label}.gguf" for label in ("F16", *types)}
+    write_gguf(smollm2_folder(), files["F16"])
+    for label in types:
+        llama_quantize(files["F16"], files[label], label)
+    return files
+
+
+def llama_quantize(source, path, label, *options):
+    subprocess.run([program("llama-quantize"), *options, source, path, label, "1"], check=True, capture_output=True)
+    return path
+
+
+def finish(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
 
 
 def write_gguf(folder, path):
@@ -28,10 +67,7 @@ def write_gguf(folder, path):
             tensor = tensor.unflatten(0, (rotated_heads, 2, -1)).transpose(1, 2).flatten(0, 2)
         stored = tensor.half() if tensor.ndim == 2 else tensor.float()
         writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), stored.contiguous().numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
 
 
 def _add_tokenizer(writer, tokenizer, config):

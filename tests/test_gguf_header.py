@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gguf_conversion import finish
 from quantbench import InputError
 from quantbench.checkpoints.gguf_header import LongArray, is_gguf, read_gguf_header
 
@@ -22,10 +23,7 @@ def write(path, **options):
     for name, shape in SHAPES.items():
         kind = gguf.GGMLQuantizationType[name]
         writer.add_tensor(name, np.zeros(gguf.quant_shape_to_byte_shape(shape, kind), np.uint8), raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
     return path
 
 

@@ -1,19 +1,17 @@
 """plan, latency and report from end to end, with a real llama-server on loopback."""
 
 import json
-import os
 import shutil
 import socket
 import subprocess
 import time
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import httpx
 import pytest
 
+from gguf_conversion import program, smollm2_folder, smollm2_ggufs
 from quantbench.serving.engines import ENGINES
-from samples import ROOT
 from serving_support import parsed, printed, refusal
 
 pytestmark = pytest.mark.slow
@@ -21,27 +19,15 @@ pytestmark = pytest.mark.slow
 BRIEFLY = ("--input-len=32", "--output-len=6", "--warmup=0", "--iters=2")
 
 
-def program(name):
-    found = shutil.which(name, path=os.pathsep.join([os.environ["PATH"], str(ROOT / ".venv" / "llama" / "bin")]))
-    return found or pytest.skip(f"{name} is missing: run .ci/install-llama")
-
-
 @pytest.fixture(scope="module")
 def checkpoint():
-    from huggingface_hub import snapshot_download
-
-    return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.safetensors"]))
+    return smollm2_folder()
 
 
 @pytest.fixture(scope="module")
-def ggufs(checkpoint, tmp_path_factory):
-    from gguf_conversion import write_gguf
-
-    quantize, folder = program("llama-quantize"), tmp_path_factory.mktemp("gguf")
-    files = {label: folder / f"smollm2-{label}.gguf" for label in ("F16", "Q8_0")}
-    write_gguf(checkpoint, files["F16"])
-    subprocess.run([quantize, files["F16"], files["Q8_0"], "Q8_0", "1"], check=True, capture_output=True)
-    yield files
+def ggufs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gguf")
+    yield smollm2_ggufs(folder, "Q8_0")
     shutil.rmtree(folder)
 
 
