@@ -18,6 +18,7 @@ pytestmark = pytest.mark.slow
 _PROMPT = "Sphinx of black quartz, judge my vow"
 _ROPE = {"rope_type": "default", "rope_theta": 10000.0}
 _HYBRID_ROPE = _ROPE | {"partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1], "mrope_interleaved": True}
+_BOTH_ROPES = {"full_attention": _ROPE, "sliding_attention": _ROPE}
 # What does not change a shape, and so is not in `config_fields`.
 _ARITHMETIC = {
     "granite": {"attention_multiplier": HEAD**-0.5},
@@ -25,7 +26,7 @@ _ARITHMETIC = {
     "qwen3_5": {"rope_parameters": _HYBRID_ROPE},
     "qwen3_5_moe": {"rope_parameters": _HYBRID_ROPE},
     "gemma2": {"query_pre_attn_scalar": HEAD},
-    "gemma3": {"query_pre_attn_scalar": HEAD, "sliding_window_pattern": 2, "rope_parameters": None},
+    "gemma3": {"query_pre_attn_scalar": HEAD, "sliding_window_pattern": 2, "rope_parameters": _BOTH_ROPES},
 }
 
 
