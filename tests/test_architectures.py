@@ -5,13 +5,15 @@ from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
-from quantbench import InputError
+from quantbench import InputError, open_checkpoint
 from quantbench.architectures.config import Config
 from quantbench.architectures.decoder import built_in_models
 from quantbench.architectures.kv import kv_layout
 from quantbench.architectures.parameters import count_parameters
 from quantbench.architectures.shapes import Routing
+from quantbench.architectures.unread import unread_note
 from quantbench.checkpoints.model import open_model
 from quantbench.formats import schemes
 from samples import TINY_HYBRID, TINY_LLAMA, write_json
@@ -20,6 +22,21 @@ MOE = {"num_experts_per_tok": 2, "moe_intermediate_size": 128}
 MLA = MOE | {"kv_lora_rank": 64, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 48, "head_dim": 16}
 MLA |= {"n_routed_experts": 4, "n_shared_experts": 2, "first_k_dense_replace": 1, "num_key_value_heads": 4}
 SHARED = MOE | {"num_experts": 4, "shared_expert_intermediate_size": 192}
+INDEXER = {"q_lora_rank": 96, "index_n_heads": 2, "index_head_dim": 32}
+COMPRESSED = {"n_routed_experts": 4, "n_shared_experts": 1, "o_groups": 2, "o_lora_rank": 32, "intermediate_size": 128}
+COMPRESSED |= {"compress_ratios": [0, 4, 128, 0], "num_key_value_heads": 1}
+LLAMA4 = {
+    "num_local_experts": 4,
+    "num_experts_per_tok": 1,
+    "interleave_moe_layer_step": 2,
+    "intermediate_size_mlp": 384,
+}
+GEMMA4 = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "global_head_dim": 128}
+GEMMA4 |= {"num_global_key_value_heads": 1, "hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 32}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64}
+MAMBA = {"mamba_num_heads": 8, "mamba_head_dim": 32, "n_groups": 2, "ssm_state_size": 16}
+MAMBA_EXPERTS = MOE | {"hybrid_override_pattern": "ME*", "n_routed_experts": 4}
+MAMBA_EXPERTS |= {"moe_shared_expert_intermediate_size": 192}
 FAMILIES = {
     **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text"], TINY_LLAMA),
     **dict.fromkeys(["granite", "olmo2", "phi3", "smollm3"], TINY_LLAMA),
@@ -31,9 +48,34 @@ FAMILIES = {
     "mixtral": TINY_LLAMA | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "gpt_oss": TINY_LLAMA | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "deepseek_v2": TINY_LLAMA | MLA | {"q_lora_rank": None},
-    "deepseek_v3": TINY_LLAMA | MLA | {"q_lora_rank": 96},
+    **dict.fromkeys(["deepseek_v3", "glm4_moe_lite"], TINY_LLAMA | MLA | {"q_lora_rank": 96}),
+    "deepseek_v32": TINY_LLAMA | MLA | INDEXER,
+    "glm_moe_dsa": TINY_LLAMA | MLA | INDEXER | {"index_topk_pattern": "FSF"},
+    "deepseek_v4": TINY_LLAMA | MOE | INDEXER | COMPRESSED,
+    "glm4_moe": TINY_LLAMA | MOE | {"n_routed_experts": 4, "n_shared_experts": 1, "use_qk_norm": True},
+    "minimax_m2": TINY_LLAMA | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    **dict.fromkeys(["cohere2", "ministral3"], TINY_LLAMA),
+    "llama4_text": TINY_LLAMA | LLAMA4,
+    "gemma4_text": TINY_LLAMA | GEMMA4 | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True},
+    "gemma4_text/experts": TINY_LLAMA | GEMMA4 | GEMMA4_EXPERTS,
+    "gemma4_text/small": TINY_LLAMA | GEMMA4 | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    "nemotron_h": TINY_LLAMA | MAMBA | {"hybrid_override_pattern": "M-*"},
+    "nemotron_h/experts": TINY_LLAMA | MAMBA | MAMBA_EXPERTS,
+    "nemotron_h/latent": TINY_LLAMA | MAMBA | MAMBA_EXPERTS | {"moe_latent_size": 64, "use_bias": True},
+}
+# A model that also sees -> its language model, and the smallest tower.
+TOWER = {"depth": 1, "num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32}
+TOWER |= {"num_heads": 2, "num_attention_heads": 2}
+MULTIMODAL = {
+    "qwen2_vl": TINY_LLAMA | {"model_type": "qwen2_vl_text"},
+    "qwen2_5_vl": TINY_LLAMA | {"model_type": "qwen2_5_vl_text"},
+    "qwen3_vl": TINY_LLAMA | {"model_type": "qwen3_vl_text"},
+    "qwen3_vl_moe": TINY_LLAMA | MOE | {"model_type": "qwen3_vl_moe_text", "num_experts": 4},
+    "mistral3": TINY_LLAMA | {"model_type": "ministral3"},
+    "kimi_k25": FAMILIES["deepseek_v3"] | {"model_type": "kimi_k2"},
 }
 NOT_MEASURED = ("in_proj_a.", "in_proj_b.", "in_proj_ba.", "conv1d", ".gate.", "router", "shared_expert_gate", "bias")
+NOT_MEASURED += ("weights_proj", "_hc.", "compressor.kv", "compressor.gate", "indexer.kv", "indexer.gate")
 
 
 def shard_shapes(model, world):
@@ -48,10 +90,14 @@ def weights_in(model):
     )
 
 
+def type_of(fields):
+    return fields["model_type"].partition("/")[0]
+
+
 def build_in_transformers(fields):
     import transformers
 
-    config = transformers.AutoConfig.for_model(**fields | {"pad_token_id": 0})
+    config = transformers.AutoConfig.for_model(**fields | {"pad_token_id": 0, "model_type": type_of(fields)})
     model = transformers.AutoModelForCausalLM.from_config(config)
     linear = [
         p for name, p in model.named_parameters() if ".layers." in name and not any(s in name for s in NOT_MEASURED)
@@ -128,11 +174,66 @@ def test_every_family_is_found_whole_in_what_transformers_saves(tmp_path, model_
 def test_parameters_are_counted_as_transformers_builds_them(model_type, change):
     fields = FAMILIES[model_type] | change | {"model_type": model_type}
     fields = {name: value for name, value in fields.items() if change.get(name, True)}
-    if model_type == "deepseek_v3":
+    fields["model_type"] = type_of(fields)
+    if "kv_lora_rank" in fields:
         fields["num_key_value_heads"] = fields["num_attention_heads"]
+    if model_type == "deepseek_v4":
+        fields.pop("mlp_bias", None)
     with torch.device("meta"):
         built, _ = build_in_transformers(fields)
-    assert count_parameters(Config(fields, model_type)).total == built.num_parameters()
+    for spelled in (fields, json.loads(built.config.to_json_string())):
+        assert count_parameters(Config(spelled, model_type)).total == built.num_parameters()
+        assert change or unread_note(Config(spelled, model_type)) is None
+
+
+@pytest.mark.parametrize("model_type", MULTIMODAL)
+@pytest.mark.parametrize("tied", [(False, True), (True, False)], ids=["inner_tied", "outer_tied"])
+def test_the_language_model_is_found_inside_a_multimodal_one(model_type, tied):
+    import transformers
+
+    text = MULTIMODAL[model_type] | {"tie_word_embeddings": tied[1]}
+    config = transformers.AutoConfig.for_model(
+        model_type, text_config=text, vision_config=dict(TOWER), tie_word_embeddings=tied[0]
+    )
+    with torch.device("meta"):
+        built = transformers.AutoModelForImageTextToText.from_config(config)
+    sizes = [p.numel() for name, p in built.named_parameters() if "language_model" in name or "lm_head" in name]
+    saved = Config(json.loads(config.to_json_string()), model_type)
+    assert (count_parameters(saved).total, unread_note(saved)) == (sum(sizes), None)
+
+
+def test_a_field_that_is_not_known_is_named():
+    fields = TINY_LLAMA | {"v_head_dim": 32, "block_configs": [{}], "unused": None, "rope_theta": 1e4}
+    assert "sets v_head_dim, block_configs, which" in unread_note(Config(fields, "config"))
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_stacked_experts_are_read_either_way_round(tmp_path, is_transposed):
+    # gate_up is square here, so its own shape cannot tell.
+    stacked = {"gate_up_proj": torch.randn(4, 256, 256), "down_proj": torch.randn(4, 256, 128)}
+    saved = {name: (each.mT if is_transposed else each).contiguous() for name, each in stacked.items()}
+    save_file({f"model.layers.0.mlp.experts.{n}": t for n, t in saved.items()}, tmp_path / "model.safetensors")
+    write_json(tmp_path / "config.json", MULTIMODAL["qwen3_vl_moe"])
+    for name, each in stacked.items():
+        assert torch.equal(
+            open_checkpoint(tmp_path).linear(f"model.layers.0.mlp.experts.2.{name}").dequantize(), each[2]
+        )
+
+
+@pytest.mark.parametrize(("world", "width"), [(2, 1440), (4, 736), (8, 384)])
+def test_gpt_oss_experts_are_padded_to_whole_blocks_as_in_vllm(tmp_path, world, width):
+    fields = FAMILIES["gpt_oss"] | {"model_type": "gpt_oss", "intermediate_size": 2880, "hidden_size": 64}
+    fields |= {"num_attention_heads": 8}
+    model = open_model(str(write_json(tmp_path / "config.json", fields)))
+    gate_up, down = (site for site in model.sites if site.shape.routing)
+
+    def expert(x, rank, ranks):
+        first, second = (model.load(site, "mxfp4", rank, ranks)[0] for site in (gate_up, down))
+        assert ranks == 1 or (first.out_features, second.in_features) == (2 * width, width)
+        return second.reference(torch.mul(*first.reference(x).chunk(2, dim=1)))
+
+    x = torch.randn(2, 64)
+    torch.testing.assert_close(sum(expert(x, rank, world) for rank in range(world)), expert(x, 0, 1))
 
 
 @pytest.mark.parametrize(
@@ -163,6 +264,8 @@ def test_other_published_totals(fields, parameters):
         *((family, {}) for family in ("llama", "mistral", "gemma2", "gemma3_text", "gpt_oss", "mixtral")),
         *((family, {"sliding_window": 16}) for family in ("mistral", "mixtral", "phi3", "qwen2", "qwen3_moe")),
         ("mistral", {"sliding_window": None}),
+        *((family, {}) for family in ("cohere2", "ministral3", "llama4_text")),
+        ("llama4_text", {"no_rope_layers": [1, 0] * 6 + [1], "attention_chunk_size": 16}),
         ("gemma3_text", {"sliding_window": 16, "sliding_window_pattern": 3}),
         ("gpt_oss", {"layer_types": ["sliding_attention"] * 2 + ["full_attention"] * 11}),
         *(
@@ -190,6 +293,18 @@ def test_a_hybrid_keeps_what_transformers_keeps():
     # transformers keeps all four inputs of the convolution, and the engines the three before the current one.
     states = (layer.conv_states[0].numel() * 3 // 4 * 2 + layer.recurrent_states[0].numel() * 4 for layer in linear)
     assert layout.state_bytes == sum(states)
+
+
+@pytest.mark.parametrize("family", ["gemma4_text", "gemma4_text/small", "nemotron_h", "deepseek_v32"])
+def test_other_caches_hold_what_transformers_keeps(family):
+    fields = FAMILIES[family] | {"model_type": family.partition("/")[0], "n_group": 1, "topk_group": 1}
+    cache = build_in_transformers(fields)[0](torch.zeros(1, 5, dtype=torch.long), use_cache=True).past_key_values
+    layout = kv_layout(Config(fields, family))
+    kept = (getattr(layer, name, None) for layer in cache.layers for name in ("keys", "values", "indexer_keys"))
+    assert layout.request_elements(5) == sum(tensor.numel() for tensor in kept if tensor is not None)
+    if family == "nemotron_h":
+        mamba = cache.layers[0]
+        assert layout.state_bytes == mamba.conv_states[0].numel() * 3 // 4 * 2 + mamba.recurrent_states[0].numel() * 4
 
 
 def test_a_new_format_does_not_change_a_models_default_tp(monkeypatch):
@@ -224,7 +339,10 @@ def test_the_expert_estimate_agrees_with_simulated_routing(batch):
         ({"hidden_size": 2**20, "intermediate_size": 2**20}, "over the limit"),
         ({"num_key_value_heads": 3}, "cannot share"),
         ({"layer_types": ["full_attention"]}, "1 entries for 3 layers"),
-        ({"model_type": "gpt2"}, "unknown model_type 'gpt2'"),
+        ({"model_type": "gpt2"}, "unknown model_type 'gpt2'.*--shape=KxN"),
+        ({"text_config": {"model_type": "new_text"}}, "unknown text_config.model_type 'new_text'"),
+        ({"layer_types": ["conv"] * 3}, "layer 0 is of the type 'conv'"),
+        ({"per_layer_config": {"1": {"skip": ["mlp"]}}}, "per_layer_config sets skip"),
     ],
 )
 def test_a_bad_config_gets_one_line(tmp_path, change, message):

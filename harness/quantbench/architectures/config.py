@@ -3,45 +3,38 @@
 from collections.abc import Mapping
 from typing import Any
 
+from quantbench.architectures.families import FAMILIES, UNNAMED, Family
 from quantbench.errors import InputError
 
 MAX_DIMENSION = 2**20
 MAX_LAYERS = 1024
-
-# What transformers takes for a field that a family's config.json leaves out, as Gemma 3's do.
-_GEMMA = {"head_dim": 256, "tie_word_embeddings": True}
-_GEMMA2 = _GEMMA | {"num_attention_heads": 8, "num_key_value_heads": 4, "sliding_window": 4096}
-_QWEN_WINDOW = {"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28}
-_HYBRID = {"head_dim": 256, "linear_conv_kernel_dim": 4}
-_FAMILY_DEFAULTS: dict[str, Mapping[str, Any]] = {
-    "gemma": _GEMMA | {"num_key_value_heads": 16},
-    "gemma2": _GEMMA2,
-    "gemma3": _GEMMA2 | {"vocab_size": 262208},
-    "gpt_oss": {"head_dim": 64, "num_key_value_heads": 8, "attention_bias": True, "sliding_window": 128},
-    "mistral": {"num_key_value_heads": 8, "sliding_window": 4096},
-    "mixtral": {"num_key_value_heads": 8},
-    "qwen2": _QWEN_WINDOW | {"num_key_value_heads": 32, "qkv_bias": True},
-    "qwen2_moe": _QWEN_WINDOW | {"num_key_value_heads": 16, "qkv_bias": True},
-    "qwen3": _QWEN_WINDOW | {"num_key_value_heads": 32, "head_dim": 128},
-    "qwen3_moe": _QWEN_WINDOW | {"num_key_value_heads": 4},
-    "qwen3_5": _HYBRID | {"num_key_value_heads": 4},
-    "qwen3_5_moe": _HYBRID | {"num_key_value_heads": 2},
-    "qwen3_next": _HYBRID | {"num_key_value_heads": 2},
-    "smollm3": {"num_key_value_heads": 4, "tie_word_embeddings": True, "use_sliding_window": False},
-}
+_TIED = "tie_word_embeddings"
 
 
 class Config:
     def __init__(self, fields: Mapping[str, Any], origin: str) -> None:
+        self.origin = origin
+        self.read: set[str] = set()  # the fields that have been asked for
         # A multimodal model keeps its language model's fields apart.
         text = fields.get("text_config")
-        self.fields = {**fields, **text} if isinstance(text, dict) else fields
-        self.fields = {**_FAMILY_DEFAULTS.get(self.model_type, {}), **self.fields}
-        self.origin = origin
+        self.is_nested = isinstance(text, dict)
+        self.given = {**fields, **text} if isinstance(text, dict) else dict(fields)
+        self._type_field = "text_config.model_type" if isinstance(text, dict) and "model_type" in text else "model_type"
+        self.model_type = str(self.given.get("model_type") or "").lower().removesuffix("_text")
+        self.fields = {**FAMILIES.get(self.model_type, UNNAMED).defaults, **self.given}
+        # The head belongs to the outer model. Only Qwen2-VL lets the inner one tie it too.
+        if _TIED in fields and not (self.model_type.startswith("qwen2") and self.fields[_TIED]):
+            self.fields[_TIED] = fields[_TIED]
 
     @property
-    def model_type(self) -> str:
-        return str(self.fields.get("model_type") or "").lower().removesuffix("_text")
+    def family(self) -> Family:
+        if self.model_type and self.model_type not in FAMILIES:
+            raise self.error(
+                f"unknown {self._type_field} {self.given['model_type']!r}: its layers may be built in ways that its "
+                "fields do not show. Give its sizes by hand: --shape=KxN to the suite, or --params, --layers, "
+                f"--kv-heads and --head-dim to plan. The known families are {', '.join(sorted(FAMILIES))}"
+            )
+        return FAMILIES.get(self.model_type, UNNAMED)
 
     @property
     def hidden(self) -> int:
@@ -49,10 +42,28 @@ class Config:
 
     @property
     def layers(self) -> range:
+        if blocks := self.blocks:
+            return range(len(blocks))
         return range(self.size("num_hidden_layers", limit=MAX_LAYERS))
+
+    @property
+    def blocks(self) -> list[Any]:
+        """Nemotron-H has one mixer or one MLP in each layer, and lists them in place of a count."""
+        if self.model_type != "nemotron_h":
+            return []
+        pattern = str(self.get("hybrid_override_pattern") or "")
+        blocks = self.entries("layers_block_type") or self.entries("layer_types") or list(pattern)
+        if not 0 < len(blocks) <= MAX_LAYERS:
+            raise self.error(f"hybrid_override_pattern has {len(blocks)} layers: give it from 1 to {MAX_LAYERS}")
+        return blocks
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self.read.add(name)
+        return self.fields.get(name, default)
 
     def size(self, *spellings: str, default: int | None = None, limit: int = MAX_DIMENSION) -> int:
         """The first of these fields that is set. With a default, 0 and null count as not set."""
+        self.read.update(spellings)
         for name in spellings:
             value = self.fields.get(name)
             if value is None or (value == 0 and default is not None):
@@ -65,10 +76,17 @@ class Config:
         return default
 
     def entries(self, name: str) -> list[Any]:
-        value = self.fields.get(name) or []
+        value = self.get(name) or []
         if not isinstance(value, list):
             raise self.error(f"{name} is {value!r}: make it a list")
         return value
+
+    def for_each_layer(self, name: str) -> list[str]:
+        """A list with a word for each layer, or an empty one."""
+        words = [str(word).lower() for word in self.entries(name)]
+        if words and len(words) != len(self.layers):
+            raise self.error(f"{name} has {len(words)} entries for {len(self.layers)} layers: correct one")
+        return words
 
     def error(self, message: str) -> InputError:
         return InputError(f"{self.origin}: {message}")

@@ -4,20 +4,14 @@ import os
 import re
 from pathlib import Path
 
-from quantbench.architectures import gdn, gqa, mla, mlp
+from quantbench.architectures import compressed, gdn, gqa, mamba, mla, mlp
 from quantbench.architectures.config import Config
-from quantbench.architectures.shapes import ShapeClass
+from quantbench.architectures.layers import attention_layers, state_layers
+from quantbench.architectures.shapes import ShapeClass, single
+from quantbench.formats.splits import Section
 from quantbench.resources import MODEL_CONFIGS
 
 DEFAULT_MODEL = "qwen3.5-27b"
-
-# Other families use the same field names for other structures, so guessing would print wrong shapes.
-MODEL_TYPES = (
-    *("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3", "granite", "olmo2", "phi3", "smollm3"),
-    *("qwen3_5", "qwen3_5_moe", "qwen3_next"),
-    *("mixtral", "qwen2_moe", "qwen3_moe", "gpt_oss"),
-    *("deepseek_v2", "deepseek_v3"),
-)
 
 
 def built_in_models() -> dict[str, Path]:
@@ -34,22 +28,28 @@ def model_name(path: Path) -> str:
 
 
 def require_known_family(config: Config) -> None:
-    if config.model_type and config.model_type not in MODEL_TYPES:
-        raise config.error(
-            f"unknown model_type {config.model_type!r}: if its layers are built like one of "
-            f"{', '.join(MODEL_TYPES)}, use a copy of the config with that type"
-        )
+    _ = config.family
 
 
 def shape_classes(config: Config) -> list[ShapeClass]:
     require_known_family(config)
-    linear = gdn.linear_attention_layers(config)
-    full = [layer for layer in config.layers if layer not in linear]
-    classes = gdn.shape_classes(config, linear) if linear else []
+    if config.model_type == "deepseek_v4":
+        return [*mlp.shape_classes(config), *compressed.shape_classes(config)]
+    classes = []
+    if recurrent := state_layers(config):
+        classes += (mamba if config.blocks else gdn).shape_classes(config, recurrent)
     classes += mlp.shape_classes(config)
-    if full and config.size("kv_lora_rank", default=0):
-        classes += mla.shape_classes(config, full)
-    elif full:
-        hybrid = "linear_num_value_heads" in config.fields
-        classes += gqa.shape_classes(config, full, gated=bool(config.fields.get("attn_output_gate", hybrid)))
-    return classes
+    if attending := attention_layers(config):
+        classes += (mla if config.size("kv_lora_rank", default=0) else gqa).shape_classes(config, attending)
+    return classes + _per_layer_inputs(config)
+
+
+def _per_layer_inputs(config: Config) -> list[ShapeClass]:
+    """The small Gemma 4 models gate a second embedding into each layer."""
+    if not (width := config.size("hidden_size_per_layer_input", default=0)):
+        return []
+    hidden, layers = config.hidden, config.layers
+    return [
+        single("input_gate", "replicated", "per_layer_input_gate", hidden, Section(width), layers),
+        single("input_out", "replicated", "per_layer_projection", width, Section(hidden), layers, beside=hidden),
+    ]

@@ -7,17 +7,6 @@ from quantbench.architectures.shapes import Projections, ShapeClass, single
 from quantbench.formats.splits import Section
 
 
-def linear_attention_layers(config: Config) -> list[int]:
-    if kinds := config.entries("layer_types"):
-        if len(kinds) != len(config.layers):
-            raise config.error(f"layer_types has {len(kinds)} entries for {len(config.layers)} layers: correct one")
-        return [layer for layer in config.layers if str(kinds[layer]).lower() == "linear_attention"]
-    if not config.size("linear_num_value_heads", default=0):
-        return []
-    interval = config.size("full_attention_interval", default=4)
-    return [layer for layer in config.layers if (layer + 1) % interval]
-
-
 def shape_classes(config: Config, layers: Sequence[int]) -> list[ShapeClass]:
     key_heads, value_heads = config.size("linear_num_key_heads"), config.size("linear_num_value_heads")
     query = key = Section(key_heads * config.size("linear_key_head_dim"), key_heads)
@@ -27,7 +16,18 @@ def shape_classes(config: Config, layers: Sequence[int]) -> list[ShapeClass]:
         # Qwen3-Next interleaves the four by key head, so it is cut as one block.
         {"linear_attn.in_proj_qkvz": (Section(2 * key.rows + 2 * value.rows, key_heads),)},
     ]
+    # Two gates, each a projection and a constant for every head; the output's norm; the convolution.
+    beside = 2 * value_heads * (config.hidden + 1) + config.size("linear_value_head_dim")
+    beside += (2 * key.rows + value.rows) * config.size("linear_conv_kernel_dim")
     return [
-        ShapeClass("gdn_in", "column", config.hidden, spellings, layers),
+        ShapeClass("gdn_in", "column", config.hidden, spellings, layers, beside=beside),
         single("gdn_out", "row", "linear_attn.out_proj", value.rows, Section(config.hidden), layers),
     ]
+
+
+def state_elements(config: Config, world: int) -> tuple[int, int]:
+    """(convolution, recurrent) of one request in one layer, on one rank"""
+    key_heads, value_heads = config.size("linear_num_key_heads"), config.size("linear_num_value_heads")
+    key_dim, value_dim = config.size("linear_key_head_dim"), config.size("linear_value_head_dim")
+    convolution = (2 * key_heads * key_dim + value_heads * value_dim) * (config.size("linear_conv_kernel_dim") - 1)
+    return convolution // world, value_heads * value_dim * key_dim // world

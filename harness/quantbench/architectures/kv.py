@@ -1,28 +1,60 @@
-"""What one rank keeps for each request: keys and values, and the state of linear attention."""
+"""What one rank keeps for each request: keys and values, and the state of recurrent layers."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from quantbench.architectures import gdn, gqa
+from quantbench.architectures import gdn, gqa, mamba, mla
 from quantbench.architectures.config import Config
 from quantbench.architectures.decoder import require_known_family
+from quantbench.architectures.layers import (
+    CHUNKED,
+    FULL,
+    attention_layers,
+    first_sharing_layer,
+    layer_kinds,
+    state_layers,
+    window_of,
+)
 from quantbench.formats.splits import Section, require_split
-
-_MAX_WINDOW = 2**31
 
 
 @dataclass(frozen=True)
 class KvLayout:
     heads: str  # in words
-    elements: int  # of one token in one layer
+    elements: int  # of one token in one full layer
     full_layers: int
     sliding_layers: int = 0
     window: int = 0
     state_layers: int = 0
     state_bytes: int = 0  # of one request in all those layers, whatever its length and the KV format
+    sliding_elements: int = 0  # of one token in one layer with a window
+    is_chunked: bool = False  # the window does not slide: it starts afresh at each multiple of its length
+    is_latent: bool = False  # MLA
+    index_layers: int = 0  # with an indexer for sparse attention, which keeps a key of its own
+    index_elements: int = 0
+    state_kind: str = "GDN"
+    convolution_elements: int = 0  # of one request in one layer
+    recurrent_elements: int = 0
+    recurrent_bytes: int | None = None  # of one element, where the config says
+    is_known: bool = True  # False: the engine decides, and `heads` says why
 
     def request_elements(self, length: int) -> int:
-        return self.elements * (self.full_layers * length + self.sliding_layers * min(length, self.window))
+        each_token = self.elements * self.full_layers + self.index_elements * self.index_layers
+        return each_token * length + self.sliding_elements * self.sliding_layers * min(length, self.window)
+
+    def with_state(self, kind: str, layers: int, convolution: int, recurrent: int, width: int | None) -> "KvLayout":
+        return replace(
+            self,
+            state_kind=kind,
+            state_layers=layers,
+            state_bytes=layers * (2 * convolution + (width or 2) * recurrent),
+            convolution_elements=convolution,
+            recurrent_elements=recurrent,
+            recurrent_bytes=width,
+        )
+
+
+def unknown_layout(reason: str) -> KvLayout:
+    return KvLayout(reason, 0, 0, is_known=False)
 
 
 def plain_layout(layers: int, kv_heads: int, head_dim: int, world: int) -> KvLayout:
@@ -34,44 +66,50 @@ def plain_layout(layers: int, kv_heads: int, head_dim: int, world: int) -> KvLay
 
 def kv_layout(config: Config, world: int = 1) -> KvLayout:
     require_known_family(config)
-    linear = gdn.linear_attention_layers(config)
-    attending = [layer for layer in config.layers if layer not in linear]
+    if config.model_type == "deepseek_v4":
+        return unknown_layout("each engine keeps its compressed caches in a way of its own")
+    kinds, sharing = layer_kinds(config), first_sharing_layer(config)
+    caching = [layer for layer in attention_layers(config) if layer < sharing]
+    full, windowed = [i for i in caching if kinds[i] == FULL], [i for i in caching if kinds[i] != FULL]
+    layout = _attention(config, full or windowed, world)
+    layout = replace(layout, full_layers=len(full))
+    if windowed:
+        if len({kinds[layer] for layer in windowed}) > 1:
+            raise config.error("layer_types has both sliding and chunked layers: quantbench sizes only one of the two")
+        kind, own = kinds[windowed[0]], _attention(config, windowed, world)
+        layout = replace(
+            layout,
+            heads=own.heads if own.heads == layout.heads else f"{layout.heads} ({own.heads} with the window)",
+            sliding_layers=len(windowed),
+            sliding_elements=own.elements,
+            window=window_of(config, kind) or 0,
+            is_chunked=kind == CHUNKED,
+        )
+    if not (recurrent := state_layers(config)):
+        return layout
+    dtype = config.get("mamba_ssm_cache_dtype") or config.get("mamba_ssm_dtype")
+    width = {"float32": 4, "bfloat16": 2, "float16": 2}.get(str(dtype))
+    name, mixer = ("Mamba-2", mamba) if config.blocks else ("GDN", gdn)
+    convolution, state = mixer.state_elements(config, world)
+    return layout.with_state(name, len(recurrent), convolution, state, width)
+
+
+def _attention(config: Config, layers: list[int], world: int) -> KvLayout:
     if rank := config.size("kv_lora_rank", default=0):
         # One latent vector serves as key and value of every head, so each rank needs all of it.
-        latent = rank + config.size("qk_rope_head_dim")
-        heads, elements = f"an MLA latent of {latent}, whole on each card", latent
-    else:
-        plain = plain_layout(len(attending), *gqa.head_sizes(config)[1:], world)
-        heads, elements = plain.heads, plain.elements
-    sliding = _sliding_layers(config, attending)
-    window = config.size("sliding_window", limit=_MAX_WINDOW) if sliding else 0
-    state = len(linear) * _state_bytes(config, world) if linear else 0
-    return KvLayout(heads, elements, len(attending) - sliding, sliding, window, len(linear), state)
-
-
-def _sliding_layers(config: Config, layers: Sequence[int]) -> int:
-    fields, family = config.fields, config.model_type
-    if not fields.get("sliding_window") or not fields.get("use_sliding_window", True):
-        return 0
-    if kinds := config.entries("layer_types"):
-        return sum(str(kinds[layer]).lower() == "sliding_attention" for layer in layers)
-    # Older configs leave the pattern to each family's code.
-    if family in ("gemma2", "gemma3", "gpt_oss"):
-        period = config.size("sliding_window_pattern", default=6) if family == "gemma3" else 2
-        return sum((layer + 1) % period != 0 for layer in layers)
-    boundary = config.size("max_window_layers", default=0)
-    if family == "qwen2_moe":
-        return sum(layer % 2 == 0 and layer < boundary for layer in layers)
-    if family in ("qwen2", "qwen3"):
-        return sum(layer >= boundary for layer in layers)
-    if family == "smollm3":
-        return len(layers) // config.size("no_rope_layer_interval", default=4)
-    return len(layers) if family in ("", "mistral", "mixtral", "phi3", "qwen3_moe") else 0
-
-
-def _state_bytes(config: Config, world: int) -> int:
-    key_heads, value_heads = config.size("linear_num_key_heads"), config.size("linear_num_value_heads")
-    key_dim, value_dim = config.size("linear_key_head_dim"), config.size("linear_value_head_dim")
-    convolution = (2 * key_heads * key_dim + value_heads * value_dim) * (config.size("linear_conv_kernel_dim") - 1)
-    recurrent = value_heads * value_dim * key_dim
-    return (2 * convolution + (4 if config.fields.get("mamba_ssm_dtype") == "float32" else 2) * recurrent) // world
+        latent, indexers = rank + config.size("qk_rope_head_dim"), len(mla.indexer_layers(config))
+        key = config.size("index_head_dim", default=0)
+        words = f"an MLA latent of {latent}" + (f" and an indexer's key of {key}" if indexers else "")
+        return KvLayout(
+            f"{words}, whole on each card",
+            latent,
+            len(layers),
+            is_latent=True,
+            index_layers=indexers,
+            index_elements=key,
+        )
+    by_layer = gqa.head_sizes_by_layer(config)
+    sizes = {by_layer[layer][1:] for layer in layers} or {gqa.head_sizes(config)[1:]}
+    if len(sizes) > 1:
+        raise config.error("per_layer_config gives layers of one type different KV heads: quantbench cannot size that")
+    return plain_layout(len(layers), *sizes.pop(), world)

@@ -1,57 +1,126 @@
-"""Gated MLPs: dense, routed experts and shared experts. Expert 0 stands for its layer."""
+"""MLPs: dense, routed experts and shared experts. Expert 0 stands for its layer."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from quantbench.architectures.config import Config
-from quantbench.architectures.shapes import Projections, Routing, ShapeClass
+from quantbench.architectures.layers import DENSE_ONLY, EXPERTS_ONLY, first_sharing_layer, layer_kinds
+from quantbench.architectures.shapes import Projections, Routing, ShapeClass, single
 from quantbench.formats.splits import Section
 
-_USUAL = ("gate_proj", "up_proj", "down_proj")
-_DENSE = {"mlp": _USUAL}
-_ROUTED = {"mlp.experts.0": _USUAL, "block_sparse_moe.experts.0": ("w1", "w3", "w2")}
-_SHARED = {"mlp.shared_experts": _USUAL, "mlp.shared_expert": _USUAL}
+Homes = dict[str, tuple[str, str, str]]  # a module -> the names of its gate, up and down; the usual one first
+
+_USUAL, _NUMBERED = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
+_MIXTRAL = {"block_sparse_moe.experts.0": _NUMBERED}
+_OWN_ROUTED: dict[str, Homes] = {
+    "mixtral": _MIXTRAL,
+    "minimax_m2": _MIXTRAL,
+    "gemma4": {"experts.0": _USUAL, "moe.experts.0": _USUAL},
+    "deepseek_v4": {"ffn.experts.0": _NUMBERED, "mlp.experts.0": _USUAL},
+}
+_MLP_KINDS = ("dense", "sparse", "moe", "hash_moe")
 
 
 def shape_classes(config: Config) -> list[ShapeClass]:
     experts = config.size("num_experts", "num_local_experts", "n_routed_experts", default=0)
     sparse = _sparse_layers(config) if experts else []
-    classes = []
-    if dense := [layer for layer in config.layers if layer not in sparse]:
-        classes += _gated_pair("mlp", _DENSE, config, config.size("intermediate_size"), dense)
-    if sparse:
-        routing = Routing(experts, config.size("num_experts_per_tok", "experts_per_token", limit=experts))
-        width = config.size("moe_intermediate_size", "intermediate_size")
-        classes += _gated_pair("moe", _ROUTED, config, width, sparse, routing)
-        shared_experts = config.size("n_shared_experts", default=0)
-        if shared_width := config.size("shared_expert_intermediate_size", default=shared_experts * width):
-            classes += _gated_pair("shared", _SHARED, config, shared_width, sparse)
-    return classes
+    return _dense(config, sparse) + (_routed(config, experts, sparse) + _shared(config, sparse) if sparse else [])
 
 
 def _sparse_layers(config: Config) -> list[int]:
-    # DeepSeek counts its interval from layer 0, Qwen from layer 1.
+    if config.blocks:
+        return [layer for layer, kind in enumerate(layer_kinds(config)) if kind == EXPERTS_ONLY]
+    if config.model_type == "gemma4":
+        return list(config.layers) if config.get("enable_moe_block") else []
+    if kinds := config.for_each_layer("mlp_layer_types"):
+        if unknown := set(kinds).difference(_MLP_KINDS):
+            raise config.error(f"mlp_layer_types has {min(unknown)!r}: quantbench knows {', '.join(_MLP_KINDS)}")
+        return [layer for layer, kind in enumerate(kinds) if kind != "dense"]
+    if config.get("moe_layers") is not None:
+        return [layer for layer in config.layers if layer in config.entries("moe_layers")]
+    # DeepSeek counts its interval from layer 0, Qwen and Llama from layer 1.
     first, frequency = config.size("first_k_dense_replace", default=0), config.size("moe_layer_freq", default=1)
-    step, dense = config.size("decoder_sparse_step", default=1), config.entries("mlp_only_layers")
+    step = config.size("decoder_sparse_step", "interleave_moe_layer_step", default=1)
+    dense = config.entries("mlp_only_layers")
     return [i for i in config.layers if i >= first and i % frequency == 0 and (i + 1) % step == 0 and i not in dense]
 
 
-def _gated_pair(
-    name: str,
-    homes: dict[str, tuple[str, str, str]],
-    config: Config,
-    width: int,
-    layers: Sequence[int],
-    routing: Routing | None = None,
+def _dense(config: Config, sparse: list[int]) -> list[ShapeClass]:
+    if config.blocks:
+        layers = [layer for layer, kind in enumerate(layer_kinds(config)) if kind == DENSE_ONLY]
+    else:  # Gemma 4 has its experts beside the MLP, not in its place
+        layers = [layer for layer in config.layers if layer not in sparse or config.model_type == "gemma4"]
+    if not layers:
+        return []
+    homes = {config.family.mlp: _USUAL}
+    width = config.size("intermediate_size_mlp" if config.model_type == "llama4" else "intermediate_size")
+    if not config.get("use_double_wide_mlp") or (first_wide := first_sharing_layer(config)) == len(layers):
+        return _pair("mlp", homes, config, width, layers)
+    narrow, wide = layers[:first_wide], layers[first_wide:]
+    return _pair("mlp", homes, config, width, narrow) + _pair("mlp_wide", homes, config, 2 * width, wide)
+
+
+def _expert_width(config: Config) -> int:
+    return config.size("moe_intermediate_size", "expert_intermediate_size", "intermediate_size")
+
+
+def _routed(config: Config, experts: int, layers: list[int]) -> list[ShapeClass]:
+    family, hidden, width = config.model_type, config.hidden, _expert_width(config)
+    routing = Routing(experts, config.size("num_experts_per_tok", "experts_per_token", "top_k_experts", limit=experts))
+    homes = _OWN_ROUTED.get(family, {}) | {f"{config.family.mlp}.experts.0": _USUAL} | _MIXTRAL
+    latent = config.size("moe_latent_size", default=0)
+    up, down = _pair("moe", homes, config, width, layers, latent or hidden)
+    # Beside the router: its bias in gpt-oss; its scales and three more norms in Gemma 4.
+    router = experts * hidden + {"gpt_oss": experts, "gemma4": experts + 4 * hidden}.get(family, 0)
+    is_biased, padded_width = (True, width) if family == "gpt_oss" else (False, 0)
+    classes = [
+        replace(shape, routing=routing, is_biased=is_biased, padded_width=padded_width, beside=beside)
+        for shape, beside in ((up, 0), (down, router))
+    ]
+    if latent:
+        is_biased = _has_bias(config)
+        classes += [
+            single("latent_in", "replicated", "mixer.fc1_latent_proj", hidden, Section(latent), layers, is_biased),
+            single("latent_out", "replicated", "mixer.fc2_latent_proj", latent, Section(hidden), layers, is_biased),
+        ]
+    return classes
+
+
+def _shared(config: Config, layers: list[int]) -> list[ShapeClass]:
+    gated_width = config.size("shared_expert_intermediate_size", default=0)  # Qwen's, which has a gate of its own
+    count = 1 if config.model_type == "llama4" else config.size("n_shared_experts", default=0)
+    width = gated_width or config.size("moe_shared_expert_intermediate_size", default=count * _expert_width(config))
+    if not width:
+        return []
+    names = ["shared_experts", "shared_expert"]
+    if gated_width or config.model_type == "llama4":
+        names.reverse()
+    homes: Homes = {"ffn.shared_experts": _NUMBERED} if config.model_type == "deepseek_v4" else {}
+    up, down = _pair("shared", homes | {f"{config.family.mlp}.{name}": _USUAL for name in names}, config, width, layers)
+    return [up, replace(down, beside=config.hidden if gated_width else 0)]
+
+
+def _has_bias(config: Config) -> bool:
+    return bool(config.get("mlp_bias")) and config.family.reads_mlp_bias
+
+
+def _pair(
+    name: str, homes: Homes, config: Config, width: int, layers: Sequence[int], outer: int | None = None
 ) -> list[ShapeClass]:
-    half = Section(width)
+    """outer -> width -> outer, which is the hidden size unless it is given"""
+    outer, half, is_gated = outer or config.hidden, Section(width), not config.blocks
     # gpt-oss alternates gate and up rows, so a cut must keep each two together.
     fused = (Section(2 * width, heads=width),) if config.model_type == "gpt_oss" else (half, half)
-    gate_up: list[Projections] = []
+    up: list[Projections] = []
     down: list[Projections] = []
     for home, (gate_name, up_name, down_name) in homes.items():
-        gate_up += [{f"{home}.{gate_name}": (half,), f"{home}.{up_name}": (half,)}, {f"{home}.gate_up_proj": fused}]
-        down.append({f"{home}.{down_name}": (Section(config.hidden),)})
+        if is_gated:
+            up += [{f"{home}.{gate_name}": (half,), f"{home}.{up_name}": (half,)}, {f"{home}.gate_up_proj": fused}]
+        else:
+            up.append({f"{home}.{up_name}": (half,)})
+        down.append({f"{home}.{down_name}": (Section(outer),)})
+    is_biased = _has_bias(config)
     return [
-        ShapeClass(f"{name}_gate_up", "column", config.hidden, gate_up, layers, routing),
-        ShapeClass(f"{name}_down", "row", width, down, layers, routing),
+        ShapeClass(f"{name}_gate_up" if is_gated else f"{name}_up", "column", outer, up, layers, is_biased=is_biased),
+        ShapeClass(f"{name}_down", "row", width, down, layers, is_biased=is_biased),
     ]

@@ -2,15 +2,10 @@
 
 from dataclasses import dataclass
 
-from quantbench.architectures import gqa
+from quantbench.architectures import compressed
 from quantbench.architectures.config import Config
 from quantbench.architectures.decoder import shape_classes
 from quantbench.architectures.shapes import ShapeClass
-
-_NORMS_EACH_HEAD = ("qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "qwen3_next", "gemma3")
-_FOUR_NORMS_A_LAYER = ("gemma2", "gemma3")
-_IGNORE_ATTENTION_BIAS = ("mistral", "mixtral", "phi3", "qwen2", "qwen2_moe")
-_READ_MLP_BIAS = ("", "llama", "granite", "smollm3", "deepseek_v2")
 
 
 @dataclass(frozen=True)
@@ -21,6 +16,7 @@ class Matrices:
     columns: int  # K on one rank
     rows: int  # N on one rank
     count: int
+    module: str  # within a layer
 
 
 @dataclass(frozen=True)
@@ -29,7 +25,7 @@ class Parameters:
 
     linear: list[Matrices]
     embeddings: int  # with the output head, unless it is tied; split by vocabulary
-    small: int  # norms, biases, routers and GDN's gates and convolution; taken as whole on every rank
+    small: int  # norms, biases, routers, gates and convolutions; taken as whole on every rank
 
     @property
     def total(self) -> int:
@@ -38,51 +34,26 @@ class Parameters:
 
 def count_parameters(config: Config, world: int = 1) -> Parameters:
     """Of the language model alone: no vision tower and no multi-token-prediction head."""
-    shapes = shape_classes(config)
-    linear = [
-        Matrices(shape, *shape.shard_shape({module: sections}, world), _copies(shape))
-        for shape in shapes
+    shapes, hidden, layers = shape_classes(config), config.hidden, len(config.layers)
+    linear = [matrices for shape in shapes for matrices in matrices_of(shape, world)]
+    tables = 1 if config.get("tie_word_embeddings") and config.model_type != "nemotron_h" else 2
+    embeddings = tables * -(-config.size("vocab_size") // world) * hidden
+    small = (config.family.norms * layers + 1) * hidden + sum(len(shape.layers) * shape.beside for shape in shapes)
+    small += sum(_copies(s) * s.shard_shape(s.spellings[0], 1)[1] for s in shapes if s.is_biased)
+    if width := config.size("hidden_size_per_layer_input", default=0):
+        embeddings += -(-config.size("vocab_size_per_layer_input") // world) * layers * width
+        small += hidden * layers * width + width  # their projection and its norm
+    if config.model_type == "deepseek_v4":
+        small += compressed.float_parameters(config)
+    return Parameters(linear, embeddings, small)
+
+
+def matrices_of(shape: ShapeClass, world: int) -> list[Matrices]:
+    return [
+        Matrices(shape, *shape.shard_shape({module: sections}, world), _copies(shape), module)
         for module, sections in shape.spellings[0].items()
     ]
-    tables = 1 if config.fields.get("tie_word_embeddings") else 2
-    embeddings = tables * -(-config.size("vocab_size") // world) * config.hidden
-    norms = (4 if config.model_type in _FOUR_NORMS_A_LAYER else 2) * len(config.layers) + 1
-    small = sum(len(shape.layers) * _beside(config, shape) + _biases(config, shape) for shape in shapes)
-    return Parameters(linear, embeddings, norms * config.hidden + small)
 
 
 def _copies(shape: ShapeClass) -> int:
     return len(shape.layers) * (shape.routing.experts if shape.routing else 1)
-
-
-def _beside(config: Config, shape: ShapeClass) -> int:
-    """The small parameters of one layer that come with this class."""
-    family = config.model_type
-    if shape.name == "attn_qkv":
-        heads, kv_heads, head_dim = gqa.head_sizes(config)
-        sinks, whole_norms = heads * (family == "gpt_oss"), (heads + kv_heads) * head_dim * (family == "olmo2")
-        return sinks + whole_norms + 2 * head_dim * (family in _NORMS_EACH_HEAD)
-    if shape.name == "mla_a":
-        return config.size("q_lora_rank", default=0) + config.size("kv_lora_rank")
-    if shape.name == "gdn_in":
-        heads, head_dim = config.size("linear_num_value_heads"), config.size("linear_value_head_dim")
-        convolved = shape.shard_shape(shape.spellings[0], 1)[1] - heads * head_dim  # q, k and v, without z
-        # Two gates, each a projection and a constant for every head; the output's norm; the convolution.
-        return 2 * heads * (config.hidden + 1) + head_dim + convolved * config.size("linear_conv_kernel_dim")
-    if shape.name == "moe_down" and shape.routing:
-        return shape.routing.experts * (config.hidden + (family == "gpt_oss"))  # the router
-    if shape.name == "shared_down" and config.size("shared_expert_intermediate_size", default=0):
-        return config.hidden  # its gate
-    return 0
-
-
-def _biases(config: Config, shape: ShapeClass) -> int:
-    fields, family = config.fields, config.model_type
-    if shape.name in ("attn_qkv", "attn_out", "mla_a"):
-        is_biased = fields.get("attention_bias") and family not in _IGNORE_ATTENTION_BIAS
-        is_biased = is_biased or (shape.name == "attn_qkv" and fields.get("qkv_bias"))
-    elif shape.routing:
-        is_biased = family == "gpt_oss"
-    else:
-        is_biased = shape.name.startswith(("mlp_", "shared_")) and fields.get("mlp_bias") and family in _READ_MLP_BIAS
-    return _copies(shape) * shape.shard_shape(shape.spellings[0], 1)[1] if is_biased else 0

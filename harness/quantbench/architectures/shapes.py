@@ -1,8 +1,9 @@
 """A shape class: the linear layers of a model that are alike in size and in how they are split."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from quantbench.formats.schemes import MXFP4, Scheme
 from quantbench.formats.splits import Section
 
 # Module name within a decoder layer -> the sections of its rows. Several are merged along N.
@@ -31,6 +32,26 @@ class ShapeClass:
     spellings: Sequence[Projections]  # the ways in which checkpoints store it, the usual one first
     layers: Sequence[int]
     routing: Routing | None = None
+    is_biased: bool = False
+    beside: int = 0  # parameters of one layer that come with this class and stay in float, such as a router
+    padded_width: int = 0  # an expert's width, where vLLM pads each rank's share of it to whole MXFP4 blocks
+
+    def padded(self, scheme: Scheme, world: int) -> "ShapeClass":
+        """As it is cut over `world` ranks: the same, or with zeros after the last rank's share."""
+        width, step = self.padded_width, MXFP4.block[1] * world
+        if scheme.format != "mxfp4" or world == 1 or width % step == 0:
+            return self
+        wider = -(-width // step) * step
+        if self.axis == "row":
+            return replace(self, in_features=wider, padded_width=0)
+        spellings = [
+            {
+                module: tuple(Section(s.rows // width * wider, s.heads // width * wider) for s in sections)
+                for module, sections in spelling.items()
+            }
+            for spelling in self.spellings
+        ]
+        return replace(self, spellings=spellings, padded_width=0)
 
     def shard_shape(self, projections: Projections, world: int) -> tuple[int, int]:
         """(K, N) on one rank"""
@@ -39,6 +60,16 @@ class ShapeClass:
         return self.in_features // row_world, rows
 
 
-def single(name: str, axis: str, module: str, in_features: int, section: Section, layers: Sequence[int]) -> ShapeClass:
-    """The class of a projection that is merged with no other."""
-    return ShapeClass(name, axis, in_features, [{module: (section,)}], layers)
+def single(
+    name: str,
+    axis: str,
+    module: str | Sequence[str],
+    in_features: int,
+    section: Section,
+    layers: Sequence[int],
+    is_biased: bool = False,
+    beside: int = 0,
+) -> ShapeClass:
+    """The class of a projection that is merged with no other. It may go by several names."""
+    spellings: list[Projections] = [{each: (section,)} for each in ([module] if isinstance(module, str) else module)]
+    return ShapeClass(name, axis, in_features, spellings, layers, is_biased=is_biased, beside=beside)

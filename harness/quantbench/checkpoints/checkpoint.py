@@ -1,6 +1,7 @@
 """Opening a checkpoint, and reading its linear layers by name."""
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -79,7 +80,9 @@ class Checkpoint:
 
     def _load(self, name: str, stored: Stored) -> Part:
         within_layer = re.sub(r"experts\.\d+\.", "experts.0.", re.sub(r".*layers\.\d+\.", "", name))
-        sections = self._sections.get(within_layer, ())
+        # A module's size can differ by layer, as Gemma 4's heads do.
+        layer, known = re.search(r"layers\.(\d+)\.", name), self._sections.get(within_layer, [((), ())])
+        sections = next((each for layers, each in known if layer and int(layer[1]) in layers), known[0][1])
         if sections and (rows := sum(section.rows for section in sections)) != stored.shape[0]:
             # The heads are unknown, so a column shard would be cut in the wrong places.
             if any(section.heads for section in sections):
@@ -88,12 +91,14 @@ class Checkpoint:
         return replace(stored.load(), sections=sections)
 
     @cached_property
-    def _sections(self) -> dict[str, tuple[Section, ...]]:
+    def _sections(self) -> dict[str, list[tuple[Sequence[int], tuple[Section, ...]]]]:
         # Any safetensors file can be read by name; only a known architecture says where its heads are.
+        known: dict[str, list[tuple[Sequence[int], tuple[Section, ...]]]] = {}
         with suppress(InputError):
-            spellings = (spelling for shape in shape_classes(self.config) for spelling in shape.spellings)
-            return {module: sections for spelling in spellings for module, sections in spelling.items()}
-        return {}
+            for shape in shape_classes(self.config):
+                for module, sections in (item for spelling in shape.spellings for item in spelling.items()):
+                    known.setdefault(module, []).append((shape.layers, sections))
+        return known
 
 
 def _has_weight(module: Module) -> bool:

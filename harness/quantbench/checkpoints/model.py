@@ -54,11 +54,17 @@ class Site:
     def scheme(self, request: str) -> Scheme:
         return self.stored or choose_scheme(request, self.shape.in_features)
 
+    def padded(self, scheme: Scheme, world: int) -> "Site":
+        """As it is cut over `world` ranks."""
+        if (shape := self.shape.padded(scheme, world)) is self.shape:
+            return self
+        sections = {module: each for spelling in shape.spellings for module, each in spelling.items()}
+        return replace(self, shape=shape, projections={module: sections[module] for module in self.projections})
+
     def obstacle(self, scheme: Scheme, world: int) -> str | None:
-        shape = self.shape
-        found = (
-            split_obstacle(scheme, rows, shape.in_features, shape.axis, world) for rows in self.projections.values()
-        )
+        site = self.padded(scheme, world)
+        k, axis = site.shape.in_features, site.shape.axis
+        found = (split_obstacle(scheme, rows, k, axis, world) for rows in site.projections.values())
         return next((f"in {self.name}, {reason}" for reason in found if reason), None)
 
 
@@ -116,6 +122,9 @@ class Model:
                 ]
 
         def shard(layer: Linear) -> Linear:
+            if (padded := site.padded(scheme, world)) is not site:
+                pairs = zip(layer.parts, padded.projections.values(), strict=True)
+                layer = Linear(tuple(part.padded(sections, padded.shape.in_features) for part, sections in pairs))
             return layer if site.shape.axis == "replicated" else layer.shard(site.shape.axis, rank, world)
 
         return shard(Linear(tuple(parts))), shard(source) if source else None

@@ -11,7 +11,7 @@ from torch import Tensor
 from quantbench.errors import InputError
 from quantbench.formats.activations import quantizer_named
 from quantbench.formats.rotation import Rotation
-from quantbench.formats.schemes import Scheme
+from quantbench.formats.schemes import Scheme, blocks_along
 from quantbench.formats.splits import MAX_WORLD, Section, rank_columns, rank_rows, require_split, split_obstacle
 from quantbench.formats.weight import Weight, copy_to
 
@@ -53,6 +53,15 @@ class Part:
     def map_tensors(self, change: Callable[[Tensor], Tensor]) -> "Part":
         rotation = self.rotation.map_tensors(change) if self.rotation else None
         return Part(self.weight.map_tensors(change), rotation, self.sections)
+
+    def padded(self, sections: tuple[Section, ...], in_features: int) -> "Part":
+        """With zeros after the last row and column."""
+        shape, grown = (sum(section.rows for section in sections), in_features), {}
+        for name, tile in self.weight.tiles().items():
+            tensor = getattr(self.weight, name)
+            rows, columns = (blocks_along(*each) - has for *each, has in zip(shape, tile, tensor.shape, strict=True))
+            grown[name] = torch.nn.functional.pad(tensor, (0, columns, 0, rows))
+        return Part(replace(self.weight, **grown), self.rotation, sections)
 
     def shard(self, axis: str, rank: int, world: int) -> "Part":
         if axis == "column":

@@ -1,4 +1,4 @@
-"""Float weights: `weight` [N, K], or all experts in one tensor [E, N, K] (gpt-oss: [E, K, N])."""
+"""Float weights: `weight` [N, K], or all experts in one tensor [E, N, K] or [E, K, N]."""
 
 from dataclasses import replace
 
@@ -14,10 +14,19 @@ def is_float(module: Module) -> bool:
     return module.has("") or (module.has(".weight") and module.info(".weight").dtype in FLOATS)
 
 
+def _is_transposed(module: Module) -> bool:
+    """Qwen3-VL is found both ways. Only in [E, K, N] are gate_up's columns twice down's rows."""
+    home = module.name.rpartition(".")[0]
+    gate_up, down = (module.store.tensors.get(f"{home}.{name}") for name in ("gate_up_proj", "down_proj"))
+    if gate_up and down and len(gate_up.shape) == len(down.shape) == 3:
+        return gate_up.shape[2] == 2 * down.shape[1]
+    return module.model_type in ("gpt_oss", "llama4")
+
+
 def describe(module: Module) -> Stored:
     suffix = "" if module.has("") else ".weight"
     *stacked, n, k = module.expect(suffix, FLOATS, (None, None) if suffix else (None, None, None))
-    transposed = bool(stacked) and module.model_type == "gpt_oss"
+    transposed = bool(stacked) and _is_transposed(module)
     if transposed:
         n, k = k, n
     if stacked and module.expert is None:

@@ -28,7 +28,10 @@ class LinearOperation(Operation):
         return [site for site in model.sites if not site.is_absent]
 
     def dimensions(self, problem: Problem) -> dict[str, int]:
-        k, n = problem.site.shape.shard_shape(problem.site.projections, problem.world)
+        site = problem.site
+        if site.shape.padded_width:
+            site = site.padded(site.scheme(problem.request), problem.world)
+        k, n = site.shape.shard_shape(site.projections, problem.world)
         return {"K": k, "N": n}
 
     def load(self, problem: Problem) -> LinearOperands:
