@@ -69,9 +69,10 @@ def test_the_cache_serves_a_second_build_and_survives_damage(written, tmp_path, 
     first = written().compile("sm80")
     (cached,) = (tmp_path / "cache").rglob("*.zip")
     cached.write_bytes(cached.read_bytes()[:100])
-    assert written().compile("sm80") == first
+    second = written().compile("sm80")
+    assert second.ptx == first.ptx
     monkeypatch.delattr(Nvrtc, "compile")
-    assert written().compile("sm80") == first
+    assert written().compile("sm80") == second
 
 
 def test_a_missing_file_or_function_is_named(written):

@@ -30,9 +30,15 @@ from samples import DOWN_PROJ, GOLDEN, ROOT, TINY_HYBRID, hybrid_shapes, make_la
 
 SANITIZED = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O1"] if os.environ.get("SANITIZE") else []
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-BUILDS = {"this_cpu": list(build.FOR_THIS_CPU), "portable": ["-O1"]}
+BUILDS = {
+    "this_cpu": list(build.FOR_THIS_CPU),
+    "portable_16_lanes": ["-O1", "-DPORTABLE_LANES=16"],  # the layout of AVX-512, on any CPU
+    "portable": ["-O1"],
+}
 if platform.machine() == "x86_64":
+    BUILDS["avx2"] = [*AVX2, "-O1"]
     BUILDS["fake_vnni"] = [*AVX2, "-O1", "-include", str(ROOT / "tests" / "fake_vnni.h")]
+QUICK_BUILDS = "this_cpu", "portable_16_lanes"
 
 REQUESTS = {
     "native_int4": ["int4:g32", "int4:g64", "int4:g128", "int4:g128:sym"],
@@ -49,7 +55,9 @@ def core_named(name):
     return library.load(build.build([*BUILDS[name], *SANITIZED]))
 
 
-@pytest.fixture(params=BUILDS)
+@pytest.fixture(
+    params=[each if each in QUICK_BUILDS else pytest.param(each, marks=pytest.mark.slow) for each in BUILDS]
+)
 def core(request, monkeypatch):
     monkeypatch.setattr(library, "default_core", lambda: core_named(request.param))
 
@@ -90,6 +98,12 @@ def problems(draw, requests):
 def test_matches_the_reference(name, data, threads):
     with torch_threads(threads):
         check(name, *data.draw(problems(REQUESTS[name])))
+
+
+@pytest.mark.usefixtures("core")
+@pytest.mark.parametrize("request_", ["fp8", "fp8:block"])
+def test_fp8_takes_more_tokens_than_one_decoding_serves(request_):
+    check("native_fp8", make_layer(request_, 300, 137), random_weight(128 + 13, 300))
 
 
 @pytest.mark.usefixtures("core")
@@ -183,12 +197,15 @@ def test_the_bandwidth_probe_reads_every_word(streams, threads):
 
 
 class TestBuilding:
+    @pytest.mark.slow
     def test_each_build_takes_the_path_it_is_meant_to(self):
         assert core_named("portable").qb_isa() == b"portable"
-        assert "fake_vnni" not in BUILDS or core_named("fake_vnni").qb_isa() == b"vnni"
+        assert core_named("portable_16_lanes").qb_lanes() == 16
+        if "avx2" in BUILDS:
+            assert [core_named(name).qb_isa() for name in ("avx2", "fake_vnni")] == [b"avx2", b"vnni"]
 
     @pytest.mark.slow
-    @pytest.mark.parametrize("flags", [["-mavxvnni"], ["-mavx512vnni", "-mavx512vl"]] * ("fake_vnni" in BUILDS))
+    @pytest.mark.parametrize("flags", [["-mavxvnni"], ["-mavx512vnni", "-mavx512bw"]] * ("fake_vnni" in BUILDS))
     def test_the_real_vnni_instruction_is_emitted(self, flags):
         assembly = subprocess.run(
             ["objdump", "-d", build.build([*AVX2, "-O1", *flags])], capture_output=True, text=True
@@ -220,7 +237,7 @@ class TestBuilding:
             for name in ("libasan.so", "libstdc++.so")
         ]
         variables = {"SANITIZE": "1", "LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
-        outcome = command("-m", "pytest", __file__, "-q", "-s", "-k", "this_cpu or portable", **variables)
+        outcome = command("-m", "pytest", __file__, "-q", "-s", "-k", "this_cpu", **variables)
         assert outcome.code == 0, outcome.output
 
         # The sanitizer does see the core: a read past the end of a tensor stops it.

@@ -13,7 +13,6 @@ from torch import Tensor
 from quantbench.errors import InputError, Unsupported
 from quantbench.kernels.native.build import build
 
-LANES = 8
 STRETCH = 128
 
 Kind = IntEnum("Kind", ["int4", "mxfp4", "nvfp4", "fp8"], start=0)
@@ -35,6 +34,7 @@ class RotationPointers(ctypes.Structure):
 _LAYOUT, _PARTS, _ROTATIONS = POINTER(Layout), POINTER(PartPointers), POINTER(RotationPointers)
 _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "qb_isa": (c_char_p, []),
+    "qb_lanes": (c_int, []),
     "qb_has_threads": (c_int, []),
     "qb_fields": (c_int, [_LAYOUT]),
     "qb_block_bytes": (c_int, [_LAYOUT]),
@@ -68,6 +68,11 @@ def default_core() -> ctypes.CDLL:
     if isinstance(core, InputError):
         raise InputError(str(core))
     return core
+
+
+def panel_rows() -> int:
+    """One for each lane of this CPU's vectors."""
+    return default_core().qb_lanes()
 
 
 def threads_for(core: ctypes.CDLL) -> int:

@@ -9,7 +9,7 @@ from quantbench.errors import InputError
 from quantbench.formats.linear import Linear
 from quantbench.formats.schemes import blocks_along
 from quantbench.kernels.native import library
-from quantbench.kernels.native.library import LANES, STRETCH, PartPointers, RotationPointers, pointer
+from quantbench.kernels.native.library import STRETCH, PartPointers, RotationPointers, pointer
 from quantbench.kernels.native.packing import pack, pack_rotation
 
 
@@ -25,9 +25,11 @@ class PackedLayer:
         self._parts = (PartPointers * len(layer.parts))()
         for index, (part, packed) in enumerate(zip(layer.parts, self.packed_parts, strict=True)):
             n = part.weight.shape[0]
-            shape = (blocks_along(n, LANES), blocks, core.qb_block_bytes(self._layout))
+            shape = (blocks_along(n, library.panel_rows()), blocks, core.qb_block_bytes(self._layout))
             scales = (
-                None if packed.row_scales is None else pointer(packed.row_scales, torch.float32, (shape[0] * LANES,))
+                None
+                if packed.row_scales is None
+                else pointer(packed.row_scales, torch.float32, (shape[0] * library.panel_rows(),))
             )
             self._parts[index] = PartPointers(pointer(packed.panels, torch.uint8, shape), scales, n, packed.scale)
 

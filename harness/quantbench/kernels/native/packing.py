@@ -15,16 +15,16 @@ from quantbench.formats.linear import Linear
 from quantbench.formats.rotation import Rotation
 from quantbench.formats.schemes import WHOLE
 from quantbench.kernels.merging import narrowest_scale_dtype, refuse_act_order, require_like_parts
-from quantbench.kernels.native.library import LANES, SCALE_TYPES, STRETCH, Kind, Layout
+from quantbench.kernels.native.library import SCALE_TYPES, STRETCH, Kind, Layout, panel_rows
 
 _FP8_BLOCK = 32  # without block scales, only how far K is padded
 
 
 @dataclass(frozen=True)
 class PackedPart:
-    panels: Tensor  # uint8 [ceil(N / 8), blocks, block bytes]
+    panels: Tensor  # uint8 [panels, blocks, block bytes]
     scale: float = 1.0
-    row_scales: Tensor | None = None  # float32 [ceil(N / 8) * 8], in place of `scale`
+    row_scales: Tensor | None = None  # float32 [panels * panel rows], in place of `scale`
 
 
 def pack(layer: Linear) -> tuple[Layout, list[PackedPart]]:
@@ -58,14 +58,16 @@ def _nvfp4(layer: Linear, weights: list[Any]) -> tuple[Layout, list[PackedPart]]
 
 def _fp8(layer: Linear, weights: list[Any]) -> tuple[Layout, list[PackedPart]]:
     rows, columns = weights[0].scheme.block
-    if columns != WHOLE and (columns != STRETCH or rows == WHOLE or rows % LANES):
-        raise Unsupported(f"takes blocks of {STRETCH} columns by a multiple of {LANES} rows")
+    if columns != WHOLE and (columns != STRETCH or rows == WHOLE or rows % panel_rows()):
+        raise Unsupported(f"takes blocks of {STRETCH} columns by a multiple of {panel_rows()} rows")
     block, parts = columns or _FP8_BLOCK, []
     for weight in weights:
-        codes = _by_panel(pad(weight.codes.view(torch.uint8), (0, -layer.in_features % block)))  # [panels, K, 8]
+        codes = _by_panel(
+            pad(weight.codes.view(torch.uint8), (0, -layer.in_features % block))
+        )  # [panels, K, panel rows]
         codes = codes.unflatten(1, (-1, block))
         if columns != WHOLE:
-            scales = weight.scales.repeat_interleave(rows // LANES, dim=0)[: len(codes), :, None]
+            scales = weight.scales.repeat_interleave(rows // panel_rows(), dim=0)[: len(codes), :, None]
             parts.append(PackedPart(_join(codes, scales)))
         elif rows == WHOLE:
             parts.append(PackedPart(_join(codes), float(weight.scales)))
@@ -88,13 +90,13 @@ def _fp4_panels(weight: Any, block: int) -> Tensor:
 
 
 def _by_panel(tensor: Tensor) -> Tensor:
-    """[N, C] -> a view [panels, C, 8], with zeros past N"""
-    padded = pad(tensor, (0, 0, 0, -len(tensor) % LANES)) if len(tensor) % LANES else tensor
-    return padded.unflatten(0, (-1, LANES)).mT
+    """[N, C] -> a view [panels, C, panel rows], with zeros past N"""
+    padded = pad(tensor, (0, 0, 0, -len(tensor) % panel_rows())) if len(tensor) % panel_rows() else tensor
+    return padded.unflatten(0, (-1, panel_rows())).mT
 
 
 def _nibbles(codes: Tensor, block: int) -> Tensor:
-    """uint8 [N, K/2] -> int32 [panels, blocks, block / 8, 8]"""
+    """uint8 [N, K/2] -> int32 [panels, blocks, block / 8, panel rows]"""
     return _by_panel(codes.contiguous().view(torch.int32)).unflatten(1, (-1, block // 8))
 
 

@@ -5,6 +5,8 @@ extern "C" {
 
 const char* qb_isa() { return ISA_NAME; }
 
+int qb_lanes() { return LANES; }
+
 int qb_has_threads() {
 #ifdef _OPENMP
     return 1;
@@ -69,7 +71,7 @@ uint32_t qb_read(const uint8_t* data, int64_t bytes, int streams, int threads) {
             for (int stream = 0; stream < streams; stream++) {
                 const uint8_t* line = data + (thread * streams + stream) * run + offset;
                 prefetch(line, PREFETCH_BYTES);
-                seen ^= load<Words>(line) ^ load<Words>(line + 32);
+                UNROLL for (int piece = 0; piece < LINE; piece += VECTOR_BYTES) seen ^= load<Words>(line + piece);
             }
         }
         for (int lane = 0; lane < LANES; lane++) checksum ^= seen[lane];

@@ -1,8 +1,8 @@
 // How each format multiplies one block of a panel with a tile of tokens.
 //
-// A panel is 8 output rows, one per lane, stored as one stream of blocks along K:
+// A panel is one output row for each lane, stored as one stream of blocks along K:
 //
-//     | codes: 32-byte vectors, 4 bytes of each row | the block's scales | its zero points | codes ...
+//     | codes: vectors, 4 bytes of each row | the block's scales | its zero points | codes ...
 //
 // A tile is up to 8 tokens. Its block is a list of fields, each with one 32-bit word per token.
 #pragma once
@@ -35,30 +35,30 @@ struct FourBit {
     static constexpr int STARTS = BLOCK / 4, SCALE = STARTS + BLOCK / RUN, SUM = SCALE + 1, FIELDS = SUM + 1;
     static_assert(OFFSET * 127 * RUN / 2 < 32768);
 
-    static INLINE void encode_tokens(const Floats* x, Ints* fields) {
-        Ints largest{};  // compared as integers, so that a NaN is the largest and reaches the output
+    static INLINE void encode_tokens(const TileFloats* x, TileInts* fields) {
+        TileInts largest{};  // compared as integers, so that a NaN is the largest and reaches the output
         for (int k = 0; k < BLOCK; k++) {
-            const Ints size = (Ints)x[k] & 0x7FFFFFFF;
+            const TileInts size = (TileInts)x[k] & 0x7FFFFFFF;
             largest = size > largest ? size : largest;
         }
-        const Floats scale = (Floats)largest / 127, divisor = scale > 0 ? scale : splat(1);
-        Ints sum{};
+        const TileFloats scale = (TileFloats)largest / 127, divisor = scale > 0 ? scale : TileFloats{} + 1;
+        TileInts sum{};
         for (int run = 0; run < BLOCK; run += RUN) {
-            Ints pair_sums[2] = {};
+            TileInts pair_sums[2] = {};
             for (int field = run / 4; field < (run + RUN) / 4; field++) {
-                Words word{};
+                TileWords word{};
                 UNROLL for (int byte = 0; byte < 4; byte++) {
-                    const Ints code = round_to_int8(x[field / 2 * 8 + field % 2 + 2 * byte] / divisor);
-                    word |= ((Words)code & 0xFF) << 8 * byte;
+                    const TileInts code = round_to_int8(x[field / 2 * 8 + field % 2 + 2 * byte] / divisor);
+                    word |= ((TileWords)code & 0xFF) << 8 * byte;
                     pair_sums[byte / 2] += code;
                 }
-                fields[field] = (Ints)word;
+                fields[field] = (TileInts)word;
             }
             fields[STARTS + run / RUN] = Dot::start(-OFFSET * pair_sums[0], -OFFSET * pair_sums[1]);
             sum += pair_sums[0] + pair_sums[1];
         }
-        fields[SCALE] = (Ints)scale;
-        fields[SUM] = (Ints)to_floats(sum);
+        fields[SCALE] = (TileInts)scale;
+        fields[SUM] = (TileInts)__builtin_convertvector(sum, TileFloats);
     }
 
     template <int TOKENS>
@@ -69,13 +69,13 @@ struct FourBit {
             Ints sums[TOKENS][CHAINS] = {};
             UNROLL for (int t = 0; t < TOKENS; t++) sums[t][0] = splat_word(x + (STARTS + run) * TOKENS + t);
             UNROLL for (int step = run * RUN / 8; step < (run + 1) * RUN / 8; step++) {
-                const Words packed = load<Words>(weights + 32 * step);
+                const Words packed = load<Words>(weights + VECTOR_BYTES * step);
                 UNROLL for (int odd = 0; odd < 2; odd++) {
                     const Bytes codes = Format::to_unsigned((Bytes)(packed >> 4 * odd & 0x0F0F0F0F));
                     const int field = 2 * step + odd;
                     UNROLL for (int t = 0; t < TOKENS; t++) {
                         Ints& sum = sums[t][field % CHAINS];
-                        sum = Dot::add(sum, codes, splat_word(x + field * TOKENS + t));
+                        sum = Dot::add(sum, codes, x + field * TOKENS + t);
                     }
                 }
             }
@@ -85,8 +85,8 @@ struct FourBit {
                 }
             }
         }
-        const Floats scales = Format::scales(layout, weights + 4 * BLOCK),
-                     zeros = Format::zeros(layout, weights + 4 * BLOCK);
+        const Floats scales = Format::scales(layout, weights + CODE_BYTES),
+                     zeros = Format::zeros(layout, weights + CODE_BYTES);
         UNROLL for (int t = 0; t < TOKENS; t++) {
             Floats dot = to_floats(dots[t]);
             if (Format::HAS_ZEROS) dot -= zeros * (Floats)splat_word(x + SUM * TOKENS + t);  // exact: all are whole
@@ -94,14 +94,14 @@ struct FourBit {
         }
     }
 
-    static constexpr bool HAS_ZEROS = false;
+    static constexpr bool HAS_ZEROS = false, IS_FLOAT = false;
     static INLINE Floats zeros(const Layout&, const uint8_t*) { return Floats{}; }
 
-    static INLINE Ints round_to_int8(Floats values) {
+    static INLINE TileInts round_to_int8(TileFloats values) {
         // Adding 1.5 * 2^23 leaves the nearest whole number in the low bits.
-        const Ints rounded = (Ints)((Words)(values + 0x1.8p23f) - 0x4B400000);
-        const Ints capped = rounded > 127 ? Ints{} + 127 : rounded;
-        return capped < -127 ? Ints{} - 127 : capped;
+        const TileInts rounded = (TileInts)((TileWords)(values + 0x1.8p23f) - 0x4B400000);
+        const TileInts capped = rounded > 127 ? TileInts{} + 127 : rounded;
+        return capped < -127 ? TileInts{} - 127 : capped;
     }
 };
 
@@ -109,9 +109,9 @@ template <int BLOCK>
 struct Int4 : FourBit<Int4<BLOCK>, BLOCK, 8> {
     static constexpr float UNIT = 1;
     static constexpr bool HAS_ZEROS = true;
-    static INLINE int scale_bytes(const Layout& layout) { return layout.scale_type == FP32 ? 32 : 16; }
+    static INLINE int scale_bytes(const Layout& layout) { return LANES * (layout.scale_type == FP32 ? 4 : 2); }
     static INLINE int block_bytes(const Layout& layout) {
-        return 4 * BLOCK + scale_bytes(layout) + 4 * layout.has_zeros;
+        return Int4::CODE_BYTES + scale_bytes(layout) + LANES / 2 * layout.has_zeros;
     }
     static INLINE Bytes to_unsigned(Bytes nibbles) { return nibbles; }
 
@@ -123,18 +123,23 @@ struct Int4 : FourBit<Int4<BLOCK>, BLOCK, 8> {
     // Less the 8 that the offset has already taken off.
     static INLINE Floats zeros(const Layout& layout, const uint8_t* tail) {
         if (!layout.has_zeros) return Floats{};
-        return to_floats((splat_word(tail + scale_bytes(layout)) >> Ints{0, 4, 8, 12, 16, 20, 24, 28} & 15) - 8);
+        Ints lane;
+        UNROLL for (int i = 0; i < LANES; i++) lane[i] = i;
+        const uint8_t* nibbles = tail + scale_bytes(layout);
+        const Ints words = LANES > 8 ? (lane < 8 ? splat_word(nibbles) : splat_word(nibbles + 4)) : splat_word(nibbles);
+        return to_floats((words >> (lane & 7) * 4 & 15) - 8);
     }
 };
 
-// Twice an E2M1 value is a whole number from -12 to 12.
+// Twice an E2M1 value is a whole number from -12 to 12. These are 12 more, once for each 128 bits of a vector.
+#define FP4_ROW 12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0
+constexpr uint8_t FP4_VALUES[] = {FP4_ROW, FP4_ROW, FP4_ROW, FP4_ROW};
+
 template <class Format, int BLOCK>
 struct Fp4 : FourBit<Format, BLOCK, 12> {
-    static INLINE int block_bytes(const Layout&) { return 4 * BLOCK + LANES; }
+    static INLINE int block_bytes(const Layout&) { return Fp4::CODE_BYTES + LANES; }
     static INLINE Bytes to_unsigned(Bytes nibbles) {
-        return look_up(Bytes{12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0,  // once for each 128-bit half
-                             12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0},
-                       nibbles);
+        return look_up(load<Bytes>(FP4_VALUES), nibbles);
     }
 };
 
@@ -151,13 +156,20 @@ struct Nvfp4 : Fp4<Nvfp4, 16> {
     static INLINE Floats scales(const Layout&, const uint8_t* tail) { return e4m3_over_256(tail); }
 };
 
-// Weight-only: x stays float, with one field per k. Codes are 8 bytes per k, one of each row.
+// Weight-only: x stays float, with one field per k. Each k has one byte for each row.
 template <int BLOCK_, bool HAS_SCALE>
 struct Fp8 {
     static constexpr int BLOCK = BLOCK_, CODE_BYTES = LANES * BLOCK, FIELDS = BLOCK;
     static constexpr float UNIT = 256;
+    static constexpr bool IS_FLOAT = true;
     static INLINE int block_bytes(const Layout&) { return CODE_BYTES + 4 * HAS_SCALE; }
-    static INLINE void encode_tokens(const Floats* x, Ints* fields) { memcpy(fields, x, BLOCK * sizeof *x); }
+    static INLINE void encode_tokens(const TileFloats* x, TileInts* fields) { memcpy(fields, x, BLOCK * sizeof *x); }
+
+    // The weights of one k of a block, over UNIT.
+    static INLINE Floats decode(const uint8_t* weights, int k) {
+        const Floats values = e4m3_over_256(weights + LANES * k);
+        return HAS_SCALE ? values * splat(load<float>(weights + CODE_BYTES)) : values;
+    }
 
     template <int TOKENS>
     static INLINE void multiply(const Layout&, const uint8_t* weights, const int32_t* x, Floats* totals) {
@@ -167,7 +179,7 @@ struct Fp8 {
         for (int first = 0; first < BLOCK; first += 8) {
             UNROLL for (int pair = 0; pair < 4; pair++) {
                 Halves halves[2];
-                const WideHalves bits = widen_16_signed_bytes(weights + LANES * (first + 2 * pair)) << 7 & 0xBF80;
+                const WideHalves bits = widen_signed_byte_pairs(weights + LANES * (first + 2 * pair)) << 7 & 0xBF80;
                 memcpy(halves, &bits, sizeof halves);
                 UNROLL for (int k = 2 * pair; k < 2 * pair + 2; k++) {
                     const Floats values = from_fp16(halves[k % 2]);

@@ -22,7 +22,7 @@ struct Rotation {
 struct Stretch {
     int64_t first_token, first_k;
     int tokens, length;
-    Floats values[STRETCH];
+    TileFloats values[STRETCH];
 
     void read(const float* x, int64_t k) {
         memset(values, 0, sizeof values);
@@ -46,8 +46,9 @@ struct Stretch {
         for (int i = 0; i < length; i++) values[i] *= rotation.channel_scales[first_k + i];
         for (int64_t round = 0; round < rounds; round++, turns += STRETCH / 2, pairs += STRETCH) {
             for (int pair = 0; pair < half; pair++) {
-                Floats &first = values[pairs[2 * pair]], &second = values[pairs[2 * pair + 1]];
-                const Floats a = first, b = second, cos = splat(turns[pair].cos), sin = splat(turns[pair].sin);
+                TileFloats &first = values[pairs[2 * pair]], &second = values[pairs[2 * pair + 1]];
+                const TileFloats a = first, b = second;
+                const auto [cos, sin] = turns[pair];
                 first = cos * a + sin * b;
                 second = cos * b - sin * a;
             }
@@ -58,11 +59,11 @@ struct Stretch {
     template <class Format>
     void encode(int32_t* tiles, int64_t blocks) const {
         for (int i = 0; i < length; i += Format::BLOCK) {
-            Ints fields[Format::FIELDS];
+            TileInts fields[Format::FIELDS];
             Format::encode_tokens(values + i, fields);
             int32_t* to = tiles + (first_token * blocks + (first_k + i) / Format::BLOCK * tokens) * Format::FIELDS;
-            for (const Ints& field : fields) {
-                if (tokens == LANES) memcpy(to, &field, sizeof field);
+            for (const TileInts& field : fields) {
+                if (tokens == TILE_TOKENS) memcpy(to, &field, sizeof field);
                 else
                     for (int t = 0; t < tokens; t++) to[t] = field[t];
                 to += tokens;
@@ -75,15 +76,15 @@ INLINE int64_t divide_up(int64_t length, int64_t step) { return (length + step -
 
 template <class Action>
 void for_each_stretch(int64_t m, int64_t k, int64_t parts, int threads, Action action) {
-    const int64_t tiles = divide_up(m, LANES), stretches = divide_up(k, STRETCH);
+    const int64_t tiles = divide_up(m, TILE_TOKENS), stretches = divide_up(k, STRETCH);
 #pragma omp parallel for num_threads(threads) if (threads > 1) collapse(3)
     for (int64_t part = 0; part < parts; part++) {
         for (int64_t tile = 0; tile < tiles; tile++) {
             for (int64_t index = 0; index < stretches; index++) {
                 Stretch stretch;
-                stretch.first_token = tile * LANES;
+                stretch.first_token = tile * TILE_TOKENS;
                 stretch.first_k = index * STRETCH;
-                stretch.tokens = std::min<int64_t>(LANES, m - stretch.first_token);
+                stretch.tokens = std::min<int64_t>(TILE_TOKENS, m - stretch.first_token);
                 stretch.length = std::min<int64_t>(STRETCH, k - stretch.first_k);
                 action(part, stretch);
             }

@@ -1,4 +1,4 @@
-// Eight-lane vectors, and the few operations on them that differ between CPUs.
+// Vectors of 8 or 16 lanes, and the few operations on them that differ between CPUs.
 #pragma once
 
 #include <cstddef>
@@ -8,13 +8,29 @@
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
 
+#if defined(__AVX512VNNI__) && defined(__AVX512BW__)
+#define HAS_512_BIT_VNNI
+constexpr int LANES = 16;
+#elif defined(PORTABLE_LANES)  // so that any CPU can test the wide layout
+constexpr int LANES = PORTABLE_LANES;
+#else
 constexpr int LANES = 8;
-using Floats = float __attribute__((vector_size(32)));
-using Ints = int32_t __attribute__((vector_size(32)));
-using Words = uint32_t __attribute__((vector_size(32)));
-using WideHalves = uint16_t __attribute__((vector_size(32)));
-using Halves = uint16_t __attribute__((vector_size(16)));
-using Bytes = uint8_t __attribute__((vector_size(32)));
+#endif
+
+// The product has one output row in each lane.
+constexpr int VECTOR_BYTES = 4 * LANES;
+using Floats = float __attribute__((vector_size(VECTOR_BYTES)));
+using Ints = int32_t __attribute__((vector_size(VECTOR_BYTES)));
+using Words = uint32_t __attribute__((vector_size(VECTOR_BYTES)));
+using WideHalves = uint16_t __attribute__((vector_size(VECTOR_BYTES)));
+using Halves = uint16_t __attribute__((vector_size(VECTOR_BYTES / 2)));
+using Bytes = uint8_t __attribute__((vector_size(VECTOR_BYTES)));
+
+// The prologue has one token of a tile in each lane.
+constexpr int TILE_TOKENS = 8;
+using TileFloats = float __attribute__((vector_size(4 * TILE_TOKENS)));
+using TileInts = int32_t __attribute__((vector_size(4 * TILE_TOKENS)));
+using TileWords = uint32_t __attribute__((vector_size(4 * TILE_TOKENS)));
 
 template <class T>
 INLINE T load(const void* from) {
@@ -30,7 +46,37 @@ INLINE void prefetch(const void* base, size_t ahead) {
     __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + ahead));
 }
 
-#if defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
+// Dot::add gives each lane the sum of its four unsigned bytes times its four signed bytes.
+// look_up takes a table of 16 bytes, repeated to fill the vector.
+#if defined(HAS_512_BIT_VNNI)
+#include <immintrin.h>
+#define ISA_NAME "vnni512"
+
+INLINE Floats splat(float value) { return _mm512_set1_ps(value); }
+INLINE Ints splat_word(const void* from) { return (Ints)_mm512_set1_epi32(load<int32_t>(from)); }
+INLINE Floats from_fp16(Halves bits) { return _mm512_cvtph_ps((__m256i)bits); }
+INLINE Words widen_bytes(const void* from) { return (Words)_mm512_cvtepu8_epi32(load<__m128i>(from)); }
+INLINE Halves widen_signed_bytes(const void* from) { return (Halves)_mm256_cvtepi8_epi16(load<__m128i>(from)); }
+INLINE WideHalves widen_signed_byte_pairs(const void* from) {
+    return (WideHalves)_mm512_cvtepi8_epi16(load<__m256i>(from));
+}
+INLINE Words widen_halves(Halves halves) { return (Words)_mm512_cvtepu16_epi32((__m256i)halves); }
+INLINE Bytes look_up(Bytes table, Bytes nibbles) {
+    return (Bytes)_mm512_shuffle_epi8((__m512i)table, (__m512i)nibbles);
+}
+
+struct Dot {
+    static constexpr int CHAINS = 4;  // for one token, to cover the instruction's latency
+    static INLINE TileInts start(TileInts first_pair, TileInts second_pair) { return first_pair + second_pair; }
+    static INLINE Ints add(Ints sum, Bytes u, const int32_t* s) {
+        // Compilers broadcast in an instruction of its own, which doubles the loop.
+        asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(u), "m"(*s));
+        return sum;
+    }
+    static INLINE Ints finish(Ints sum) { return sum; }
+};
+
+#elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
 #include <immintrin.h>
 
 INLINE Floats splat(float value) { return _mm256_set1_ps(value); }
@@ -41,7 +87,7 @@ INLINE Words widen_bytes(const void* from) {
 INLINE Halves widen_signed_bytes(const void* from) {
     return (Halves)_mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i*)from));
 }
-INLINE WideHalves widen_16_signed_bytes(const void* from) {
+INLINE WideHalves widen_signed_byte_pairs(const void* from) {
     return (WideHalves)_mm256_cvtepi8_epi16(load<__m128i>(from));
 }
 INLINE Words widen_halves(Halves halves) { return (Words)_mm256_cvtepu16_epi32((__m128i)halves); }
@@ -55,18 +101,17 @@ INLINE Ints splat_word(const void* from) {
     return (Ints)word;
 }
 
-// Dot::add gives each lane the sum of its four unsigned bytes times its four signed bytes.
-#if defined(__AVXVNNI__) || (defined(__AVX512VNNI__) && defined(__AVX512VL__)) || defined(DPBUSD)
-#if !defined(DPBUSD) && defined(__AVXVNNI__)
+#if defined(__AVXVNNI__) || defined(DPBUSD)
+#ifndef DPBUSD
 #define DPBUSD _mm256_dpbusd_avx_epi32
-#elif !defined(DPBUSD)
-#define DPBUSD _mm256_dpbusd_epi32
 #endif
 #define ISA_NAME "vnni"
 struct Dot {
     static constexpr int CHAINS = 4;  // for one token, to cover the instruction's latency
-    static INLINE Ints start(Ints first_pair, Ints second_pair) { return first_pair + second_pair; }
-    static INLINE Ints add(Ints sum, Bytes u, Ints s) { return (Ints)DPBUSD((__m256i)sum, (__m256i)u, (__m256i)s); }
+    static INLINE TileInts start(TileInts first_pair, TileInts second_pair) { return first_pair + second_pair; }
+    static INLINE Ints add(Ints sum, Bytes u, const int32_t* s) {
+        return (Ints)DPBUSD((__m256i)sum, (__m256i)u, (__m256i)splat_word(s));
+    }
     static INLINE Ints finish(Ints sum) { return sum; }
 };
 #else
@@ -74,11 +119,11 @@ struct Dot {
 // Each lane is two 16-bit sums. They may wrap on the way, as long as what they end at fits.
 struct Dot {
     static constexpr int CHAINS = 1;
-    static INLINE Ints start(Ints first_pair, Ints second_pair) {
-        return (Ints)(((Words)first_pair & 0xFFFF) | (Words)second_pair << 16);
+    static INLINE TileInts start(TileInts first_pair, TileInts second_pair) {
+        return (TileInts)(((TileWords)first_pair & 0xFFFF) | (TileWords)second_pair << 16);
     }
-    static INLINE Ints add(Ints sum, Bytes u, Ints s) {
-        __m256i next = _mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)u, (__m256i)s));
+    static INLINE Ints add(Ints sum, Bytes u, const int32_t* s) {
+        __m256i next = _mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)u, (__m256i)splat_word(s)));
         asm("" : "+x"(next));  // or the compiler regroups the additions into a tree, which spills
         return (Ints)next;
     }
@@ -94,18 +139,18 @@ INLINE Ints splat_word(const void* from) { return Ints{} + load<int32_t>(from); 
 INLINE Words widen_halves(Halves halves) { return __builtin_convertvector(halves, Words); }
 
 INLINE Words widen_bytes(const void* from) {
-    using Eight = uint8_t __attribute__((vector_size(8)));
-    return __builtin_convertvector(load<Eight>(from), Words);
+    using Narrow = uint8_t __attribute__((vector_size(LANES)));
+    return __builtin_convertvector(load<Narrow>(from), Words);
 }
 
 INLINE Halves widen_signed_bytes(const void* from) {
-    using Eight = int8_t __attribute__((vector_size(8)));
-    return __builtin_convertvector(load<Eight>(from), Halves);
+    using Narrow = int8_t __attribute__((vector_size(LANES)));
+    return __builtin_convertvector(load<Narrow>(from), Halves);
 }
 
-INLINE WideHalves widen_16_signed_bytes(const void* from) {
-    using Sixteen = int8_t __attribute__((vector_size(16)));
-    return __builtin_convertvector(load<Sixteen>(from), WideHalves);
+INLINE WideHalves widen_signed_byte_pairs(const void* from) {
+    using Narrow = int8_t __attribute__((vector_size(2 * LANES)));
+    return __builtin_convertvector(load<Narrow>(from), WideHalves);
 }
 
 // Finite values only. Subnormals come out right because the exponent is rebased by multiplying.
@@ -116,16 +161,16 @@ INLINE Floats from_fp16(Halves bits) {
 
 INLINE Bytes look_up(Bytes table, Bytes nibbles) {
     Bytes found;
-    for (int i = 0; i < 32; i++) found[i] = table[nibbles[i]];
+    for (int i = 0; i < VECTOR_BYTES; i++) found[i] = table[nibbles[i]];
     return found;
 }
 
 struct Dot {
     static constexpr int CHAINS = 1;
-    static INLINE Ints start(Ints first_pair, Ints second_pair) { return first_pair + second_pair; }
-    static INLINE Ints add(Ints sum, Bytes u, Ints s) {
+    static INLINE TileInts start(TileInts first_pair, TileInts second_pair) { return first_pair + second_pair; }
+    static INLINE Ints add(Ints sum, Bytes u, const int32_t* s) {
         for (int shift = 0; shift < 32; shift += 8)
-            sum += ((Ints)u >> shift & 0xFF) * ((Ints)((Words)s << (24 - shift)) >> 24);
+            sum += ((Ints)u >> shift & 0xFF) * ((Ints)((Words)splat_word(s) << (24 - shift)) >> 24);
         return sum;
     }
     static INLINE Ints finish(Ints sum) { return sum; }
