@@ -16,15 +16,18 @@ from quantbench.operations.trial import Trial
 from quantbench.saving import staging_beside
 
 _FORMAT_VERSION = "1"
+_MOST_WEIGHT_BYTES = 2**30  # more are left out, since saving them takes twice their size in memory
 
 
 class WrongResult(KernelFault):
     def __init__(self, message: str, trial: Trial, output: object, operands: Operands, copy: int) -> None:
         super().__init__(message)
         self._trial, self._output, self._operands, self._copy = trial, output, operands, copy
+        self.keeps_weights = operands.stored_bytes <= _MOST_WEIGHT_BYTES
 
     def save(self, path: Path) -> None:
-        trial, weights = self._trial, self._operands.copy(torch.device("cpu"), self._copy)
+        trial = self._trial
+        weights = self._operands.copy(torch.device("cpu"), self._copy) if self.keeps_weights else None
         named = {"inputs": trial.inputs, "weights": weights, "expected": trial.expected, "actual": self._output}
         tensors = {
             name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
@@ -44,7 +47,8 @@ def saving_evidence(path: str | None) -> Iterator[None]:
         if path:
             try:
                 fault.save(Path(path))
-                fault.args = (f"{fault}\ninputs, weights, expected and actual output: {path}",)
+                kept = "inputs, weights," if fault.keeps_weights else "inputs,"
+                fault.args = (f"{fault}\n{kept} expected and actual output: {path}",)
             except (InputError, SafetensorError) as error:
                 fault.args = (f"{fault}\nits tensors were not saved: {first_line(error)}",)
         raise

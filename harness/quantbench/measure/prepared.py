@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any, cast
 
 import torch
@@ -51,11 +52,12 @@ def draw_trials(
         draws[rows] = [Draw(rows, "plain"), Draw(rows, "outliers"), Draw(rows, "massive"), Draw(rows, "padded")]
         if rows == 1:  # its one row is then the padding
             draws[rows].insert(-1, Draw(rows, "plain", 1))
-    drawn = iter(
-        operands.trials([operands.draw(draw, arithmetic) for each in draws.values() for draw in each], arithmetic)
-    )
+    inputs = {rows: [operands.draw(draw, arithmetic) for draw in each] for rows, each in draws.items()}
+    varied = {rows: operands.variations(inputs[rows][1]) for rows in sizes}
+    drawn = iter(operands.trials(list(chain(*inputs.values(), *varied.values())), arithmetic))
     trials = {rows: [next(drawn) for _ in each] for rows, each in draws.items()}
-    for rows in sizes:
+    for rows in varied:
+        trials[rows][1] = replace(trials[rows][1], variations=tuple(next(drawn) for _ in varied[rows]))
         if trials[rows][2].magnitude.max() > torch.finfo(arithmetic.dtype).max / 4:  # no kernel could hold the answer
             trials[rows][2] = trials[rows][0]
     return trials | {rows: [trials[rows][0].repeated(rows)] for rows in ragged}
@@ -69,7 +71,7 @@ def prepare_copies(prepare: Callable[[object, str], Call], operands: Operands, d
             raise KernelFault(f"the kernel returned {type(call).__name__}: return the function of x to be timed")
         return call
 
-    return Copies(prepare_one, operands.stored_bytes, device, hot)
+    return Copies(prepare_one, operands.bytes_between_reads, device, hot)
 
 
 def is_over_threads(busy_seconds: float, wall_seconds: float, threads: int) -> bool:
@@ -157,7 +159,8 @@ class PreparedKernel:
     def sample(self) -> float:
         """Seconds for one call, whose output is checked off the clock."""
         seconds, output = self._timer.sample()
-        self._check_output(self._trials[1], self._timer.sampled_copy, output, "while being timed")
+        trial = (self._trials[1], *self._trials[1].variations)[self._timer.sampled_variation]
+        self._check_output(trial, self._timer.sampled_copy, output, "while being timed")
         return seconds
 
     @property
@@ -196,7 +199,9 @@ class PreparedKernel:
 
     @cached_property
     def _timer(self) -> Timer:
-        return make_timer(self._device, self.copies, self._buffers.tensors, self._timing, self._operands.stamp)
+        buffers, place = self._buffers.tensors, self._device.torch_device
+        varied = [(buffers[0], *GuardedInputs(each.inputs[1:], place).tensors) for each in self._trials[1].variations]
+        return make_timer(self._device, self.copies, buffers, self._timing, self._operands.stamp, varied)
 
     def _check_timed_path(self, trial: Trial, when: str) -> None:
         outputs = self._timer.outputs(trial.inputs)

@@ -69,6 +69,11 @@ class Copies:
     def current(self) -> Call:
         return self.calls[self.number]
 
+    def variation(self, count: int) -> int:
+        """Which of so many inputs is next. Each copy takes them all in order, and no two calls in a row share one."""
+        passes, number = divmod(self._turn, len(self.calls))
+        return (passes + number if len(self.calls) % count == 0 else passes - number) % count
+
     @property
     def all_used(self) -> bool:
         return self._turn >= len(self.calls) - 1
@@ -84,11 +89,12 @@ def _evictor(device: Device) -> Callable[[], object]:
 
 
 class Timer(ABC):
-    """Runs a layer's copies on one set of input buffers."""
+    """Runs a layer's copies on one set of input buffers. Cold samples take its variations in turn with it."""
 
-    def __init__(self, copies: Copies, inputs: Inputs, stamp: Stamp) -> None:
+    def __init__(self, copies: Copies, inputs: Inputs, stamp: Stamp, variations: Sequence[Inputs] = ()) -> None:
         self.copies = copies
         self.inputs = inputs
+        self._variations = [inputs] if copies.hot else [inputs, *variations]
         self._stamp = stamp
         self._samples_taken = 0
 
@@ -106,6 +112,11 @@ class Timer(ABC):
     @property
     def sampled_copy(self) -> int:
         return self.copy_of_output(self._samples_taken)
+
+    @property
+    def sampled_variation(self) -> int:
+        """0 for the buffers themselves."""
+        return self.copies.variation(len(self._variations))
 
     def sample(self) -> tuple[float, object]:
         """Seconds for one call, and the result of one of the calls that were timed."""
@@ -132,17 +143,17 @@ class CpuTimer(Timer):
         return [snapshot(self.copies.current(*self.inputs))]
 
     def _time(self) -> tuple[float, object]:
-        call, inputs = self.copies.current, self.inputs
+        call, inputs = self.copies.current, self._variations[self.sampled_variation]
         start = time.perf_counter_ns()
         output = call(*inputs)
         return (time.perf_counter_ns() - start) * 1e-9, output
 
 
 class CudaTimer(Timer):
-    """Every copy in turn between two events: replayed as one graph, or launched from Python if eager."""
+    """Every copy on every variation between two events: replayed as one graph, or launched from Python if eager."""
 
-    def __init__(self, copies: Copies, inputs: Inputs, stamp: Stamp, eager: bool) -> None:
-        super().__init__(copies, inputs, stamp)
+    def __init__(self, copies: Copies, inputs: Inputs, stamp: Stamp, variations: Sequence[Inputs], eager: bool) -> None:
+        super().__init__(copies, inputs, stamp, () if copies.evict else variations)  # it evicts once for each graph
         self._calls = copies.calls * (_HOT_CALLS if copies.hot else 1)
         self._start, self._end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         self._graph: torch.cuda.CUDAGraph | None = None
@@ -157,7 +168,7 @@ class CudaTimer(Timer):
         # The input arrives late, so a kernel on a stream that does not wait for this one reads the old values.
         torch.cuda._sleep(_HOLD_CYCLES)
         self._fill(values)
-        return [snapshot(result) for result in self._launch()]
+        return [snapshot(result) for result in self._launch()[: len(self._calls)]]
 
     def _time(self) -> tuple[float, object]:
         if self._graph:
@@ -169,14 +180,15 @@ class CudaTimer(Timer):
         results = self._launch()
         self._end.record()
         self._end.synchronize()
-        return self._start.elapsed_time(self._end) * 1e-3 / len(results), results[self._samples_taken % len(results)]
+        checked = self.sampled_variation * len(self._calls) + self._samples_taken % len(self._calls)
+        return self._start.elapsed_time(self._end) * 1e-3 / len(results), results[checked]
 
     def copy_of_output(self, index: int) -> int:
         return index % len(self.copies.calls)
 
     def _launch(self) -> Sequence[object]:
         if self._graph is None:
-            return [call(*self.inputs) for call in self._calls]
+            return [call(*inputs) for inputs in self._variations for call in self._calls]
         self._graph.replay()
         return self._results
 
@@ -221,11 +233,18 @@ def seconds_waited_for_a_core() -> float:
     return 0.0
 
 
-def make_timer(device: Device, copies: Copies, inputs: Inputs, timing: Timing, stamp: Stamp = lambda *_: None) -> Timer:
-    """`inputs` are on the device, and become the timer's buffers."""
+def make_timer(
+    device: Device,
+    copies: Copies,
+    inputs: Inputs,
+    timing: Timing,
+    stamp: Stamp = lambda *_: None,
+    variations: Sequence[Inputs] = (),
+) -> Timer:
+    """`inputs` and their variations are on the device, and become the timer's buffers."""
     if device.is_gpu:
-        return CudaTimer(copies, inputs, stamp, timing.eager)
-    return (UninterruptedTimer if timing.discount_waits else CpuTimer)(copies, inputs, stamp)
+        return CudaTimer(copies, inputs, stamp, variations, timing.eager)
+    return (UninterruptedTimer if timing.discount_waits else CpuTimer)(copies, inputs, stamp, variations)
 
 
 def noise(samples: Sequence[float]) -> float:

@@ -121,7 +121,7 @@ class Workbench:
             if device not in self._ceilings:
                 self._ceilings[device] = Ceiling(device)
             if not self.timing.hot:
-                self._ceilings[device].admit(self.operands(case).stored_bytes / max(seconds, 1e-12) / 1e9)
+                self._ceilings[device].admit(self.operands(case).bytes_read(case.rows) / max(seconds, 1e-12) / 1e9)
         return self._ceilings[device]
 
     @contextmanager

@@ -62,7 +62,7 @@ class OfflineRunner(ABC):
     def set_up(self, case: Message) -> None:
         self._case = CaseAddress(**case).resolve(self._kernel)
         try:
-            self._workbench.operands(self._case)
+            self._workbench.operands(self._case).require_room(_HOST.torch_device)
         except InputError as error:  # a small problem that the format does not fit
             raise Unsupported(str(error)) from None
 

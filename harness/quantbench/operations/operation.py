@@ -79,7 +79,7 @@ class Operands(ABC):
     @property
     @abstractmethod
     def stored_bytes(self) -> int:
-        """What one call must read, besides its inputs."""
+        """Of one copy. A call must read them all, unless `bytes_read` says otherwise."""
 
     @property
     @abstractmethod
@@ -103,6 +103,22 @@ class Operands(ABC):
     @abstractmethod
     def bytes_and_flop(self, rows: int, dtype: torch.dtype) -> tuple[int, int]:
         """Of one call, with its inputs and output."""
+
+    def bytes_read(self, rows: int) -> int:
+        """Of the operands, by one timed call."""
+        return self.stored_bytes
+
+    @property
+    def bytes_between_reads(self) -> int:
+        """The least that timed calls read of one copy before any of it again. The number of copies follows."""
+        return self.stored_bytes
+
+    def variations(self, timed: Inputs) -> list[Inputs]:
+        """More inputs for cold calls to take in turn. They keep the first tensor of `timed`, and are as much work."""
+        return []
+
+    def require_room(self, device: torch.device) -> None:  # noqa: B027 - most always fit
+        """Raise Unsupported if the copies cannot fit in its memory."""
 
     @property
     def format_error(self) -> float | None:

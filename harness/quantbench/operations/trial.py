@@ -73,6 +73,7 @@ class Trial:
     expected: Tensor  # float64 [M, ...]
     magnitude: Tensor  # float64, of the same shape: the size that each element's error is measured against
     limits: Limits
+    variations: tuple["Trial", ...] = ()  # of the timed trial: see `Operands.variations`
 
     def repeated(self, rows: int) -> "Trial":
         """Its rows over and over, which needs no new reference."""

@@ -50,6 +50,7 @@ class Runner:
         self._kernel = self._library.named(case["kernel"])
         self._case, self._device = CaseAddress(**case).resolve(self._kernel), Device(**device)
         self._library.load_backend(self._kernel)
+        self._workbench.operands(self._case).require_room(self._device.torch_device)
         self._workbench.trials(self._case)
 
     def prepare(self, evidence: str | None = None) -> None:
