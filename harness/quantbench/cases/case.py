@@ -1,6 +1,6 @@
 """One case, and the one way to name it to a worker."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from quantbench.checkpoints.model import open_model
@@ -17,6 +17,10 @@ class Case:
     problem: Problem
     kernel: Declaration
     batch: int
+
+    def __post_init__(self) -> None:
+        if self.operation.is_sized_by_batch:
+            object.__setattr__(self, "problem", replace(self.problem, batch=self.batch))
 
     @property
     def operation(self) -> Operation:

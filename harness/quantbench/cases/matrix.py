@@ -38,7 +38,8 @@ def list_cases(selection: Selection) -> list[Case]:
     for target, problem in product(selection.targets, _list_problems(selection)):
         takers = [(problem, kernel) for kernel in _kernels_for(target, problem, selection)]
         takers += _declared_variants(target, problem, selection)
-        cases += [Case(target, *taker, batch) for taker in takers for batch in selection.batches]
+        own = [Case(target, *taker, batch) for taker in takers for batch in selection.batches]
+        cases += sorted(own, key=lambda case: case.problem.batch or 0)  # those that share operands, together
     return list(dict.fromkeys(cases))
 
 

@@ -96,7 +96,7 @@ class Workbench:
     def _trials_by_rows(self, case: Case) -> dict[int, list[Trial]]:
         # Decoding the operands costs as much as a hundred rows of the reference, so small batches share one pass.
         together = [batch for batch in self._batches if batch <= _ROWS_CHECKED_TOGETHER // 2]
-        if case.batch not in together or sum(together) > _ROWS_CHECKED_TOGETHER:
+        if case.batch not in together or sum(together) > _ROWS_CHECKED_TOGETHER or case.problem.batch:
             together = [case.batch]
         sizes = tuple(dict.fromkeys(case.operation.rows(case.problem, batch) for batch in together))
         operands, arithmetic = self.operands(case), case.kernel.arithmetic_on(case.target)

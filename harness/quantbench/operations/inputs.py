@@ -39,17 +39,21 @@ def draw_input(draw: Draw, width: int, dtype: torch.dtype) -> Tensor:
         # Loops go wrong at their ends, so the first and last channel always weigh in.
         is_outlier[[0, -1]] = True
         x[:, is_outlier] += x[:, is_outlier].sign() * OUTLIER_GAIN
-        x[0, 1 : 1 + _stamp_length(x)] = 0
+        leave_room_for_stamp(x)
     if draw.kind == "massive":
         x[-1, torch.randint(width, (len(_MASSIVE),), generator=generator)] = torch.tensor(_MASSIVE, dtype=x.dtype)
     return x.to(dtype)
+
+
+def leave_room_for_stamp(x: Tensor) -> None:
+    x[0, 1 : 1 + _stamp_length(x)] = 0
 
 
 def stamp(x: Tensor, count: int) -> None:
     """Make an outlier input differ from all its earlier states, by too little to change the right answer.
 
     So remembering answers gains a kernel nothing, and every timed output can still be checked. The stamp is a Gray
-    code, written in the zeros that `draw_input` leaves for it.
+    code, written in the zeros that `leave_room_for_stamp` made.
     """
     bit = (count & -count).bit_length() - 1
     if bit < _stamp_length(x):

@@ -27,6 +27,7 @@ class Problem:
     site: Any  # one of the operation's `sites`
     request: str  # the format as asked for, such as "int4" or "fp8:block"
     options: OptionValues = ()
+    batch: int | None = None  # where the operands grow with M. A case sets it
 
     def option(self, option: Option) -> int:
         return dict(self.options).get(option.name, option.default)
@@ -140,6 +141,7 @@ class Operation(ABC):
     name: str
     formats: tuple[str, ...]
     options: tuple[Option, ...] = ()
+    is_sized_by_batch = False  # True gives each M operands of its own, which `Problem.batch` sizes
     probe_model = DEFAULT_MODEL  # `doctor` tries kernels on its first site
     small_problems: tuple[SmallProblem, ...] = ()
 
