@@ -34,13 +34,17 @@ class Selection:
 
 def list_cases(selection: Selection) -> list[Case]:
     cases = []
-    selection = replace(selection, kernels=[kernel for kernel in selection.kernels if not kernel.backend.is_absent])
+    selection = replace(selection, kernels=[kernel for kernel in selection.kernels if _is_offered(kernel, selection)])
     for target, problem in product(selection.targets, _list_problems(selection)):
         takers = [(problem, kernel) for kernel in _kernels_for(target, problem, selection)]
         takers += _declared_variants(target, problem, selection)
         own = [Case(target, *taker, batch) for taker in takers for batch in selection.batches]
         cases += sorted(own, key=lambda case: case.problem.batch or 0)  # those that share operands, together
     return list(dict.fromkeys(cases))
+
+
+def _is_offered(kernel: Declaration, selection: Selection) -> bool:
+    return not kernel.backend.is_absent and (not kernel.backend.is_opt_in or kernel.name in selection.named_kernels)
 
 
 def able_kernels(target: str, problem: Problem, kernels: Sequence[Declaration]) -> list[Declaration]:

@@ -16,6 +16,7 @@ class Backend:
     load: Callable[[], object] = lambda: None
     compiler: str | None = None  # what compiles and runs its launches without a GPU
     optional_module: str | None = None  # where it is not installed, the kernels have no cases, and `doctor` names them
+    is_opt_in: bool = False  # its kernels have cases only if -k names them
 
     @property
     def is_absent(self) -> bool:
@@ -50,6 +51,7 @@ def _native_core() -> object:
 
 OUTSIDE = Backend("outside", ("torch", "triton"), compiler="triton")  # whether it uses Triton shows when it runs
 _TORCH = Backend("torch", ("torch",))
+_CUDA_PACKAGES = ("quantbench", "nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12")
 _FLASHINFER = _optional("flashinfer", "flashinfer-python")
 
 # Each module of this package that registers kernels -> their back end. Cases run in this order.
@@ -58,6 +60,8 @@ BUILT_IN = {
     "onnx_runtime": Backend("onnxruntime", ("onnxruntime", "onnx"), _importing("onnxruntime", "onnx")),
     "native": Backend("native", ("quantbench",), _native_core),
     "decode_matmul": _TORCH,
+    "cuda_kernels": Backend("cuda", _CUDA_PACKAGES, compiler="cuda"),
+    "cuda_overlapped": Backend("cuda_overlapped", _CUDA_PACKAGES, compiler="cuda", is_opt_in=True),
     "triton_kernels": Backend("triton", ("triton",), _importing("triton"), compiler="triton"),
     "torch_gpu": _TORCH,
     "tensorrt": _optional("tensorrt_llm", "tensorrt_llm"),

@@ -123,7 +123,7 @@ class Suite:
             # Another target's cases exist only when it is named, so they never fill a default run with skips.
             targets=[target for target in TARGETS if target in (self.machine.own_target, *self.named_targets)],
             kernels=kernels,
-            named_kernels=frozenset(k.name for k in kernels if _is_named(k.name, named)),
+            named_kernels=frozenset(k.name for k in kernels if _is_named(k, named)),
             models=self.models,
             operations=self.operations,
             options=options.of_operations(config, self.operations),
@@ -134,6 +134,7 @@ class Suite:
         return list_cases(self.selection)
 
 
-def _is_named(kernel: str, keywords: list[str]) -> bool:
+def _is_named(kernel: Declaration, keywords: list[str]) -> bool:
     """In full or by its end ("decode_matmul"), but not by one word that it shares with a format or a back end."""
-    return any(word == kernel or ("_" in word and kernel.endswith(word)) for word in keywords)
+    endings = [word for word in keywords if "_" in word or kernel.backend.is_opt_in]
+    return kernel.name in keywords or kernel.name.endswith(tuple(endings))

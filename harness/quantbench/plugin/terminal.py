@@ -101,14 +101,18 @@ class Terminal:
         suite = suite_of(self._config)
         listed = {(case.target, case.problem, case.kernel) for case in suite.cases}
         left_out = dict.fromkeys(
-            kernel.name
+            kernel
             for target, problem in dict.fromkeys((case.target, case.problem) for case in suite.cases)
             for kernel in able_kernels(target, problem, suite.kernels)
             if (target, problem, kernel) not in listed and not kernel.backend.is_absent
         )
-        if not left_out or self._config.option.keyword:
+        if self._config.option.keyword:
             return []
-        return [f"slow, and left out on large layers unless -k names them: {', '.join(left_out)}"]
+        names = {
+            "slow, and left out on large layers": [kernel.name for kernel in left_out if not kernel.backend.is_opt_in],
+            "left out": [kernel.name for kernel in left_out if kernel.backend.is_opt_in],
+        }
+        return [f"{how} unless -k names them: {', '.join(dict.fromkeys(own))}" for how, own in names.items() if own]
 
     def _verdict_sheets(self, gate: Gate) -> list[Sheet]:
         if not gate.verdicts:
