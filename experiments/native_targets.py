@@ -1,6 +1,7 @@
-"""The native kernels' decode step against ONNX Runtime's, and with rotation against without.
+"""The native kernels' decode step against ONNX Runtime's, FP8 against float32, and with rotation against without.
 
     python experiments/native_targets.py --threads 1
+    python experiments/native_targets.py --kernels native_mxfp4 native_fp8 --shapes mlp_down
 
 Uses the suite's own layers, checks and cold timer. Unlike the suite, it lets the kernels of one shape take short turns,
 so that a machine whose speed drifts slows them all alike.
@@ -34,20 +35,21 @@ COMPARISONS = {
     INT4: ORT,
     MXFP4: ORT,
     ("native_nvfp4", "nvfp4"): ORT_16,
+    ("native_fp8", "fp8"): [("torch_dense_fp32", "dense")],
     ("native_paro_int4", "paro_int4"): [INT4],
     **{(f"native_paro_mxfp4_{variant}", "paro_mxfp4"): [MXFP4] for variant in ("two_pass", "fused", "single")},
 }
-ARMS = [*ORT, *ORT_16, *COMPARISONS]
-TURNS = 7
+TURNS = 5
 SETTLE_SECONDS = 0.02  # for one library's idle threads to stop spinning before the next is timed
 
 
-def measure_site(model, site, device, timing):
+def measure_site(model, site, arms, device, timing):
     """(arm, M) -> seconds, and arm -> weight bytes"""
     kernels = {kernel.name: kernel for kernel in load_kernels()}
     subjects, sizes = {}, {}
-    for arm in ARMS:
+    for arm in arms:
         kernel, operands = kernels[arm[0]], LinearOperands(*model.load(site, arm[1], rank=0, world=2))
+        operands = operands.cast(kernel.dtype_on("cpu"))
         copies, sizes[arm] = prepare_copies(kernel.prepare, operands, device, hot=False), operands.stored_bytes
         for batch, trials in draw_trials(operands, kernel.arithmetic_on("cpu"), DEFAULT_BATCHES).items():
             subjects[arm, batch] = PreparedKernel(copies, operands, trials, device, timing)
@@ -56,7 +58,7 @@ def measure_site(model, site, device, timing):
     turns = defaultdict(list)
     for batch in DEFAULT_BATCHES:
         for _ in range(TURNS):
-            for arm in random.sample(ARMS, len(ARMS)):
+            for arm in random.sample(arms, len(arms)):
                 time.sleep(SETTLE_SECONDS * (timing.threads > 1))
                 turns[arm, batch].append(statistics.median(collect(subjects[arm, batch].sample, timing)))
     for subject in subjects.values():
@@ -67,24 +69,33 @@ def measure_site(model, site, device, timing):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--threads", type=int, default=1)
-    threads = parser.parse_args().threads
+    parser.add_argument("--kernels", nargs="+", default=[kernel for kernel, _ in COMPARISONS])
+    parser.add_argument("--shapes", nargs="+", help="shape classes; all by default")
+    options = parser.parse_args()
+    chosen = [arm for arm in COMPARISONS if arm[0] in options.kernels]
+    arms = list(dict.fromkeys([*(peer for arm in chosen for peer in COMPARISONS[arm]), *chosen]))
+    threads = options.threads
     torch.set_num_threads(threads)
     model, device = open_model("qwen3.5-27b"), cpu_device(threads)
     ceiling = Ceiling(device)
 
     step, step_bytes = defaultdict(float), defaultdict(int)
     for site in model.sites:
+        if options.shapes and site.shape_class not in options.shapes:
+            continue
         print(site.name, flush=True)
-        seconds, sizes = measure_site(model, site, device, Timing(threads=threads, max_seconds=0.02, min_samples=1))
+        seconds, sizes = measure_site(
+            model, site, arms, device, Timing(threads=threads, max_seconds=0.02, min_samples=1)
+        )
         for key, value in seconds.items():
             step[key] += value * len(site.layers)
         for arm, size in sizes.items():
             step_bytes[arm] += size * len(site.layers)
-        ceiling.admit(max(sizes[arm] / seconds[arm, 1] for arm in ARMS) / 1e9)
+        ceiling.admit(max(sizes[arm] / seconds[arm, 1] for arm in arms) / 1e9)
 
     rows = []
-    for arm in ARMS:
-        peers = COMPARISONS.get(arm, [])
+    for arm in arms:
+        peers = COMPARISONS[arm] if arm in chosen else []
         ratios = [f"{min(step[p, m] for p in peers) / step[arm, m]:.2f}x" if peers else "" for m in DEFAULT_BATCHES]
         share = step_bytes[arm] / step[arm, 1] / 1e9 / ceiling.gbps
         rows.append([*arm, *(figure(step[arm, m] * 1e3) for m in DEFAULT_BATCHES), *ratios, f"{share:.0%}"])

@@ -20,6 +20,13 @@ struct Layout {
     int32_t has_zeros;
 };
 
+constexpr int PREFETCH_BYTES = 2048;
+
+// Beside each line's use, since a whole block's prefetches at once would stall the core.
+INLINE void prefetch_line(const uint8_t* weights, int offset) {
+    if (offset % 64 == 0) prefetch(weights, PREFETCH_BYTES + offset);
+}
+
 // E4M3's bits, moved into place, are the fp16 of its value over 256.
 INLINE Floats e4m3_over_256(const uint8_t* codes) { return from_fp16(widen_signed_bytes(codes) << 7 & 0xBF80); }
 
@@ -69,6 +76,7 @@ struct FourBit {
             Ints sums[TOKENS][CHAINS] = {};
             UNROLL for (int t = 0; t < TOKENS; t++) sums[t][0] = splat_word(x + (STARTS + run) * TOKENS + t);
             UNROLL for (int step = run * RUN / 8; step < (run + 1) * RUN / 8; step++) {
+                prefetch_line(weights, VECTOR_BYTES * step);
                 const Words packed = load<Words>(weights + VECTOR_BYTES * step);
                 UNROLL for (int odd = 0; odd < 2; odd++) {
                     const Bytes codes = Format::to_unsigned((Bytes)(packed >> 4 * odd & 0x0F0F0F0F));
@@ -178,6 +186,7 @@ struct Fp8 {
         if (!HAS_SCALE) UNROLL for (int t = 0; t < TOKENS; t++) sums[t][0] = totals[t];
         for (int first = 0; first < BLOCK; first += 8) {
             UNROLL for (int pair = 0; pair < 4; pair++) {
+                prefetch_line(weights + LANES * first, LANES * 2 * pair);
                 Halves halves[2];
                 const WideHalves bits = widen_signed_byte_pairs(weights + LANES * (first + 2 * pair)) << 7 & 0xBF80;
                 memcpy(halves, &bits, sizeof halves);

@@ -3,7 +3,6 @@
 
 #include "prologue.h"
 
-constexpr int PREFETCH_BYTES = 2048;
 constexpr int PANELS_PER_TASK = 3;
 
 struct Part {
@@ -22,7 +21,7 @@ struct Product {
 };
 
 // With few tokens the product waits on memory, and one core reads several distant runs faster than one.
-constexpr int streams_for(int64_t m) { return m == 1 ? 4 : m <= 3 ? 2 : 1; }
+constexpr int streams_for(int64_t m) { return (m == 1 ? 32 : m <= 3 ? 16 : LANES) / LANES; }
 
 template <class Format>
 INLINE void write_totals(const Product& product, const Part& part, int64_t token, int64_t panel, Floats totals) {
@@ -52,7 +51,7 @@ __attribute__((noinline)) void multiply_tile(const Product& product, const Part&
     for (int64_t offset = 0; offset < blocks * block_bytes; offset += block_bytes, x += Format::FIELDS * TOKENS) {
         UNROLL for (int s = 0; s < STREAMS; s++) {
             const uint8_t* weights = panels[s] + offset;
-            UNROLL for (int line = 0; line <= Format::CODE_BYTES; line += 64) prefetch(weights, PREFETCH_BYTES + line);
+            prefetch(weights, PREFETCH_BYTES + Format::CODE_BYTES);  // the scales
             const int32_t* own_x = x;
             // Or the streams would share x's broadcasts, and a long block's do not fit in registers.
             if (Format::BLOCK > 32) asm volatile("" : "+r"(own_x));
@@ -61,7 +60,8 @@ __attribute__((noinline)) void multiply_tile(const Product& product, const Part&
     }
 
     UNROLL for (int s = 0; s < STREAMS; s++) {
-        for (int t = 0; t < TOKENS; t++) write_totals<Format>(product, part, token + t, first + s * spacing, totals[s][t]);
+        const int64_t panel = first + s * spacing;
+        UNROLL for (int t = 0; t < TOKENS; t++) write_totals<Format>(product, part, token + t, panel, totals[s][t]);
     }
 }
 
@@ -78,20 +78,21 @@ constexpr int DECODED_DEPTH = 32, DECODED_TOKENS = 128;
 constexpr int TOKENS_IN_REGISTERS = LANES / 2;  // with their sums for three panels, they take 12 of 16, or 24 of 32
 using Decoded = Floats[PANELS_PER_TASK];
 
-// x is [DECODED_DEPTH, stride].
-template <int TOKENS = TOKENS_IN_REGISTERS>
-INLINE void add_decoded(const Decoded* weights, const int32_t* x, int64_t stride, int64_t tokens, Decoded* totals) {
+// x is [DECODED_DEPTH, stride], and weights(k, panel) gives a vector.
+template <int TOKENS = TOKENS_IN_REGISTERS, class Weights>
+INLINE void add_products(Weights weights, const int32_t* x, int64_t stride, int64_t tokens, Decoded* totals) {
     if constexpr (TOKENS > 1) {
-        if (tokens < TOKENS) return add_decoded<TOKENS - 1>(weights, x, stride, tokens, totals);
+        if (tokens < TOKENS) return add_products<TOKENS - 1>(weights, x, stride, tokens, totals);
     }
     Decoded sums[TOKENS];
     UNROLL for (int t = 0; t < TOKENS; t++) UNROLL for (int p = 0; p < PANELS_PER_TASK; p++) sums[t][p] = totals[t][p];
-#pragma GCC unroll 2
     for (int k = 0; k < DECODED_DEPTH; k++, x += stride) {
         prefetch(x, 2 * DECODED_DEPTH * TILE_TOKENS * sizeof *x);
+        Decoded own;
+        UNROLL for (int p = 0; p < PANELS_PER_TASK; p++) own[p] = weights(k, p);
         UNROLL for (int t = 0; t < TOKENS; t++) {
             const Floats value = splat(load<float>(x + t));
-            UNROLL for (int p = 0; p < PANELS_PER_TASK; p++) sums[t][p] += weights[k][p] * value;
+            UNROLL for (int p = 0; p < PANELS_PER_TASK; p++) sums[t][p] += own[p] * value;
         }
     }
     UNROLL for (int t = 0; t < TOKENS; t++) UNROLL for (int p = 0; p < PANELS_PER_TASK; p++) totals[t][p] = sums[t][p];
@@ -106,18 +107,23 @@ void multiply_decoded(const Product& product, const Part& part, int64_t first_to
     Decoded weights[DECODED_DEPTH], totals[DECODED_TOKENS];
     memset(totals, 0, tokens * sizeof *totals);
     for (int64_t k = 0; k < depth; k += DECODED_DEPTH) {
-        for (int p = 0; p < PANELS_PER_TASK; p++) {
-            const int64_t panel = std::min(first_panel + p, last_panel), within = k % Format::BLOCK;
-            const uint8_t* block = part.panels + (panel * product.blocks + k / Format::BLOCK) * block_bytes;
-            UNROLL for (int i = 0; i < DECODED_DEPTH; i++) {
-                if (i * LANES % 64 == 0) prefetch(block, (within + i) * LANES + PREFETCH_BYTES / 2);
-                weights[i][p] = Format::decode(block, within + i);
-            }
+        const int within = k % Format::BLOCK;
+        const uint8_t* blocks[PANELS_PER_TASK];
+        UNROLL for (int p = 0; p < PANELS_PER_TASK; p++) {
+            const int64_t panel = std::min(first_panel + p, last_panel);
+            blocks[p] = part.panels + (panel * product.blocks + k / Format::BLOCK) * block_bytes;
         }
+        // The first tokens decode as they multiply, so that memory and the multiplier are busy together.
+        const auto decoding = [&](int i, int p) {
+            prefetch(blocks[p], (within + i) * LANES + PREFETCH_BYTES / 2);
+            return weights[i][p] = Format::decode(blocks[p], within + i);
+        };
         for (int64_t token = 0; token < tokens; token += TOKENS_IN_REGISTERS) {
-            const int64_t tile = token / TILE_TOKENS * TILE_TOKENS, stride = std::min<int64_t>(TILE_TOKENS, tokens - tile);
+            const int64_t tile = token / TILE_TOKENS * TILE_TOKENS;
+            const int64_t stride = std::min<int64_t>(TILE_TOKENS, tokens - tile);
             const int32_t* x = product.tiles + (first_token + tile) * depth + k * stride + token - tile;
-            add_decoded(weights, x, stride, tokens - token, totals + token);
+            if (token == 0) add_products(decoding, x, stride, tokens, totals);
+            else add_products([&](int i, int p) { return weights[i][p]; }, x, stride, tokens - token, totals + token);
         }
     }
     for (int64_t token = 0; token < tokens; token++) {
