@@ -1,20 +1,31 @@
-"""GemLite's int4 kernels from its own package, with its default packing. Give this file to --kernel-file."""
+"""The built-in GemLite adapters, declared as a user's would be, which gives them the checks that need no GPU."""
 
-import torch
-from gemlite import helper
+import triton
+import triton.language as tl
+from gemlite import quant_utils
 
 import quantbench
-from quantbench.formats.elements import unpack_nibbles
+from quantbench.kernels.registry import load_kernels
 
 
-@quantbench.kernel(
-    formats=["int4"], targets=["sm120"], dtype=torch.float16, accumulate="float16", zero_points="premultiplied"
-)
-def gemlite_int4(layer):
-    n = layer.out_features
-    if layer.in_features % 256 or (n % 512 and n & (n - 1)):
-        raise quantbench.Unsupported("needs whole tiles: it loads the scales of a ragged one without a mask")
-    weights = [part.weight for part in layer.parts]
-    codes = torch.cat([unpack_nibbles(weight.codes) for weight in weights])
-    scales, zeros = (torch.cat([getattr(weight, name) for weight in weights]).half() for name in ("scales", "zeros"))
-    return helper.A16W4_HQQ_INT(device=codes.device, dtype=torch.float16).from_weights(codes, scales, zeros)
+@triton.jit
+def round_half_up(values):
+    return tl.floor(values + 0.5)
+
+
+if triton.knobs.runtime.interpret:  # which cannot run the libdevice call that GemLite rounds INT8 with
+    quant_utils.round_triton = round_half_up
+
+
+def declare(built_in):
+    def prepare(layer):
+        return built_in.function(layer)
+
+    prepare.__name__ = built_in.name
+    arithmetic = vars(built_in.arithmetic_on(built_in.targets[0]))
+    quantbench.kernel(formats=built_in.formats, targets=built_in.targets, **arithmetic)(prepare)
+
+
+for kernel in load_kernels():
+    if kernel.backend.name == "gemlite":
+        declare(kernel)

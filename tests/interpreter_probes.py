@@ -106,13 +106,32 @@ PROBES = {
 
 
 def fused_bytes_match():
-    from quantbench.kernels.triton_kernels import tokens
+    from quantbench.kernels.triton_kernels import rotations, tokens
     from samples import make_layer
 
-    rotations, x = tokens.Rotations(make_layer("paro_mxfp4", 2112, 8, 8)), torch.randn(2, 2112).bfloat16()
-    fused = tokens.rotate_and_quantize(x, rotations)
-    two_pass = tokens.quantize_per_token(tokens.rotate(x, rotations, as_bf16_bits=True), "fp8")
+    rotation, x = rotations.Rotations(make_layer("paro_mxfp4", 2112, 8, 8)), torch.randn(2, 2112).bfloat16()
+    rotation.rotate_and_quantize(-x)  # it must leave its counters at zero
+    fused = rotation.rotate_and_quantize(x)
+    two_pass = tokens.quantize_per_token(rotation.rotate(x, as_bf16_bits=True), "fp8")
     return torch.equal(fused.values, two_pass.values) and torch.equal(fused.scales, two_pass.scales)
+
+
+def vendor_orders_match():
+    """With rows in a second tile of 128, blocks that need padding, and a row too long for registers."""
+    from fake_vendors import FakeTritonSteps
+    from quantbench.kernels.triton_kernels import tokens
+
+    x, fake = torch.randn(130, 96, generator=torch.Generator().manual_seed(0)), FakeTritonSteps()
+    ours, theirs = (steps.quantize_per_block(x, "mxfp4", order="swizzled") for steps in (tokens, fake))
+    written = fake.quantize_per_block(torch.ones(130, 128), "mxfp4", order="swizzled").scales != 0
+    matches = [ours.scales.shape == theirs.scales.shape, torch.equal(ours.scales[written], theirs.scales[written])]
+    x = x.view(-1)[: 3 * 384].view(3, 384)
+    ours, theirs = (steps.quantize_per_block(x, "fp8", order="columns", row_multiple=4) for steps in (tokens, fake))
+    matches += [ours.scales[0].stride() == (1, 4), torch.equal(ours.scales[:, :3], theirs.scales[:, :3])]
+    matches.append(torch.equal(ours.values[:, :3], theirs.values[:, :3]))
+    x = torch.linspace(0, 1, 40_000).view(1, 1, -1)
+    ours, theirs = (steps.quantize_per_token(x, "int8") for steps in (tokens, fake))
+    return all(matches) and torch.equal(ours.values, theirs.values) and torch.equal(ours.scales, theirs.scales)
 
 
 def is_right_unmended(probe):
@@ -125,4 +144,5 @@ def is_right_unmended(probe):
 unmended = {name: is_right_unmended(probe) for name, probe in PROBES.items()}
 interpreting.Interpreter()
 mended = {name: probe() for name, probe in PROBES.items()} | {"fused bytes": fused_bytes_match()}
+mended["vendor orders"] = vendor_orders_match()
 print(json.dumps({"unmended": unmended, "mended": mended}))

@@ -32,3 +32,7 @@ def test_our_integer_encoders_round_every_float16_to_nearest_even(is_right, enco
 
 def test_fused_and_two_pass_give_identical_bytes(is_right):
     assert is_right["mended"]["fused bytes"]
+
+
+def test_the_quantizers_write_scales_in_the_orders_that_vendors_take(is_right):
+    assert is_right["mended"]["vendor orders"]

@@ -199,6 +199,13 @@ def interpret():
         ("triton_int8", "sm80", "int8:block"),
         ("triton_int8_weight_only", "sm70", "int8:tensor"),
         ("triton_paro_int4", "sm90", "paro_int4:g32:r32"),
+        # These have torch's real product, on the CPU, between our launches.
+        *(
+            ("torch_decode_cublas", "sm90", each)
+            for each in ("int4:g16", "int4:channel", "mxfp4", "nvfp4", "paro_int4")
+        ),
+        ("torch_scaled_mm_fp8_tensor", "sm90", "fp8:tensor"),
+        ("torch_int_mm", "sm90", "int8"),
     ],
 )
 def test_our_kernels_take_the_other_variants(interpret, kernel, target, request_):

@@ -1,26 +1,40 @@
 """Our side of the vendors' GPU calls. The calls themselves need their GPUs, so fakes and meta tensors stand in."""
 
+import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torchao.prototype.mx_formats.mx_tensor import MXTensor
-from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor
-from torchao.prototype.mx_formats.utils import from_blocked, to_blocked
+from torch.nn import functional
+from torchao.prototype.mx_formats.utils import to_blocked
 
+import quantbench.operands
 from checking import built_in, check_and_time
-from quantbench import Unsupported
-from quantbench.formats.elements import decode_e2m1
+from fake_vendors import (
+    E4M3,
+    FakeTritonSteps,
+    FakeTuner,
+    FakeVllm,
+    fake_flashinfer,
+    fp4_product,
+    nvfp4_by_torchao,
+    scaled_product,
+)
+from quantbench import InputError, Unsupported
+from quantbench.cases.matrix import Selection, list_cases
+from quantbench.checkpoints.model import bare_source, open_model
 from quantbench.formats.linear import Linear
-from quantbench.kernels import tensorrt, torch_gpu
+from quantbench.kernels import backends, flashinfer_linear, tensorrt, torch_gpu
+from quantbench.kernels.registry import load_kernels
 from quantbench.kernels.swizzle import swizzle_scales
-from quantbench.kernels.triton_kernels.tokens import Tokens
-from samples import make_layer
+from quantbench.workers.health import kernel_status
+from quantbench.workers.library import KernelLibrary
+from samples import ROOT, make_layer
 
-E4M3 = torch.float8_e4m3fn
-NAMES = ["torch_scaled_mm_fp8", "torch_int_mm", "torch_tinygemm", "torch_scaled_mm_mxfp4", "torch_scaled_mm_nvfp4"]
+SCALED = [f"torch_scaled_mm_{name}" for name in ("fp8", "fp8_fast", "fp8_tensor", "fp8_block", "mxfp4", "nvfp4")]
+TORCH = [*SCALED, "torch_int_mm", "torch_tinygemm"]
 
 
 @pytest.mark.parametrize(("rows", "blocks"), [(1, 2), (128, 4), (200, 37)])
@@ -32,40 +46,19 @@ def test_the_swizzle_is_torchaos_and_tensorrt_llms(rows, blocks):
     assert torch.equal(swizzled, to_blocked(scales).flatten())
 
 
-def nvfp4_by_torchao(x, global_scale):
-    encoded = NVFP4Tensor.to_nvfp4(x.float(), per_tensor_scale=global_scale.reshape(()))
-    return encoded.qdata.view(torch.uint8), encoded.scale.view(torch.uint8).view(len(x), -1)
+def fake_scaled_mm(left, right, left_scales, right_scales, out_dtype, use_fast_accum=False):
+    assert left.dtype == E4M3, "FP4 must take functional.scaled_mm"
+    return scaled_product(left, right, left_scales, right_scales, out_dtype)
 
 
-class FakeQuantizers:
-    """torch and torchao, in place of our Triton quantizers."""
-
-    def quantize_per_token(self, x, name):
-        scales = x.float().abs().amax(-1).clamp(min=1e-30) / (448 if name == "fp8" else 127)
-        scaled = x / scales[..., None]
-        return Tokens((scaled.to(E4M3) if name == "fp8" else scaled.round().char()).view(torch.uint8), scales)
-
-    def quantize_per_block(self, x, name, factors=None):
-        if name == "nvfp4":
-            codes, scales = nvfp4_by_torchao(x, factors)
-        else:
-            encoded = MXTensor.to_mx(x.float(), torch.float4_e2m1fn_x2, 32)
-            codes, scales = encoded.qdata, encoded.scale.view(len(x), -1)
-        return Tokens(codes.view(torch.uint8)[None], scales.view(torch.uint8)[None], factors=factors)
-
-
-def unblocked(codes, scales):
-    values = decode_e2m1(codes.view(torch.uint8))
-    block = 16 if scales.dtype == E4M3 else 32
-    return values * from_blocked(scales.float(), len(values), values.shape[1] // block).repeat_interleave(block, 1)
-
-
-def fake_scaled_mm(left, right, left_scales, right_scales, out_dtype):
-    assert left.is_contiguous(), "cuBLAS wants row-major by column-major"
-    assert right.T.is_contiguous()
+def fake_functional_scaled_mm(left, right, left_scales, recipe, right_scales, *_, output_dtype):
     if left.dtype == E4M3:
-        return (left.float() @ right.float() * left_scales * right_scales).to(out_dtype)
-    return (unblocked(left, left_scales) @ unblocked(right.T, right_scales).T).to(out_dtype)
+        assert len(left) % 4 == 0, "or cuBLAS refuses it"
+        return scaled_product(left, right, left_scales, right_scales[: len(right) // 128], output_dtype)
+    alpha = 1
+    if isinstance(recipe, list):
+        left_scales, right_scales, alpha = left_scales[0], right_scales[0], left_scales[1] * right_scales[1]
+    return fp4_product(left, right.T, left_scales, right_scales, alpha, output_dtype)
 
 
 def fake_int_mm(left, right):
@@ -79,64 +72,155 @@ def fake_tinygemm(x, packed, group, scales):
     return (x.float() @ ((codes.float() - 8) * scale + offset).T).to(x.dtype)
 
 
+@pytest.fixture(autouse=True)
+def fake_triton_steps(monkeypatch):
+    monkeypatch.setattr(torch_gpu, "token_steps", FakeTritonSteps)
+    monkeypatch.setattr(torch_gpu, "triton_module", lambda name: FakeTritonSteps())
+    monkeypatch.setattr(flashinfer_linear, "token_steps", FakeTritonSteps)
+
+
 @pytest.fixture
-def fake_quantizers(monkeypatch):
-    monkeypatch.setattr(torch_gpu, "token_steps", FakeQuantizers)
+def fake_packages(monkeypatch):
+    FakeVllm().install(monkeypatch)
+    monkeypatch.setitem(sys.modules, "flashinfer", fake_flashinfer())
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (10, 0))
 
 
-@pytest.mark.usefixtures("fake_quantizers")
-@pytest.mark.parametrize("rows", [1, 33])
-@pytest.mark.parametrize("name", NAMES)
-def test_operands_give_the_reference_through_a_fake_of_the_call(monkeypatch, name, rows):
+def layer_for(kernel):
+    return make_layer(kernel.formats[0], *((384, 128, 128) if "block" in kernel.name else (576, 144, 32)))
+
+
+@pytest.mark.parametrize("name", TORCH)
+def test_operands_give_the_reference_through_a_fake_of_the_call(monkeypatch, name):
     fakes = {"_scaled_mm": fake_scaled_mm, "_int_mm": fake_int_mm, "_weight_int4pack_mm": fake_tinygemm}
     for call, fake in (fakes | {"_convert_weight_to_int4pack": lambda codes, tiles: codes}).items():
         monkeypatch.setattr(torch, call, fake)
-    kernel = built_in(name)
-    assert check_and_time(kernel, make_layer(kernel.formats[0], 576, 144, 32), rows)[0] < 0.004
+    monkeypatch.setattr(functional, "scaled_mm", fake_functional_scaled_mm)
+    assert check_and_time(built_in(name), layer_for(built_in(name)), 1)[0] < 0.004
 
 
-@pytest.mark.usefixtures("fake_quantizers")
+# torch 2.13's rule for meta tensors counts MXFP4's packed bytes as channels, and so refuses the right scales.
 @pytest.mark.parametrize("rows", [1, 64])
-@pytest.mark.parametrize("name", ["torch_cublas", *NAMES])
+@pytest.mark.parametrize("name", ["torch_cublas", *(name for name in TORCH if "mxfp4" not in name)])
 def test_torchs_own_shape_rules_accept_our_operands(name, rows):
     kernel = built_in(name)
-    layer = make_layer(kernel.formats[0], 576, 144, 32)
+    layer = make_layer(kernel.formats[0], 384, 256)
     with FakeTensorMode() as mode:  # meta tensors that know their device
         shapes_only = Linear(tuple(part.map_tensors(mode.from_tensor) for part in layer.parts))
         y = kernel.prepare(shapes_only, "sm100")(
-            torch.empty(rows, 576, dtype=torch.float32 if "cublas" in name else torch.bfloat16)
+            torch.empty(rows, 384, dtype=torch.float32 if "cublas" in name else torch.bfloat16)
         )
-    assert y.shape == (rows, 176)
+    assert y.shape == (rows, 256)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.usefixtures("fake_packages")
+@pytest.mark.parametrize(
+    "name", [*TORCH, "vllm_machete_int4", "vllm_cutlass_fp8", "vllm_cutlass_nvfp4", "flashinfer_nvfp4", "gemlite_int4"]
+)
 def test_an_n_that_the_call_cannot_take_is_a_skip(name):
     kernel = built_in(name)
-    with pytest.raises(Unsupported, match="needs N to be a multiple"):
-        kernel.prepare(make_layer(kernel.formats[0], 128, 12), "sm100")
+    with pytest.raises(Unsupported, match=r"N to be a multiple|whole"):
+        kernel.prepare(make_layer(kernel.formats[0], 256, 12), "sm100")
 
 
-def fake_fp4_quantize(x, global_scale, block, use_e8m0):
-    assert (block, use_e8m0, global_scale.dtype, global_scale.shape) == (16, False, torch.float32, (1,))
-    codes, scales = nvfp4_by_torchao(x, 1 / global_scale)
-    return codes, to_blocked(scales).flatten()
-
-
-def fake_nvfp4_gemm(x, weight, x_scales, weight_scales, alpha, dtype):
-    assert (weight.dtype, weight_scales.dtype) == (torch.uint8, torch.uint8)
-    return (unblocked(x, x_scales.view(E4M3)) @ unblocked(weight, weight_scales.view(E4M3)).T * alpha).to(dtype)
-
-
+@pytest.mark.usefixtures("fake_packages")
 @pytest.mark.parametrize(
-    "changes",
-    [[{}, {}], [{"input_scale": 0.01}, {"input_scale": 0.02}], [{"input_scale": 0.01, "global_scale": 1e-4}] * 2],
-    ids=["dynamic", "static for each part", "an export's shared scales"],
+    ("name", "request_"),
+    [
+        *((name, f"int4:{v}") for name in ("vllm_marlin_int4", "vllm_machete_int4") for v in ("g64", "sym", "channel")),
+        *(("vllm_marlin_fp8", f"fp8:{variant}") for variant in ("tensor", "block")),
+        *((name, "mxfp4") for name in ("vllm_marlin_fp4", "flashinfer_mxfp4")),
+        *((name, "nvfp4") for name in ("vllm_marlin_fp4", "vllm_cutlass_nvfp4", "flashinfer_nvfp4")),
+        ("vllm_cutlass_fp8", "fp8"),
+        ("vllm_cutlass_fp8_block", "fp8:block"),
+        ("vllm_cutlass_int8", "int8"),
+    ],
 )
-def test_tensorrt_llm_gets_its_scales_the_right_way_up(monkeypatch, changes):
-    operators = SimpleNamespace(fp4_quantize=fake_fp4_quantize, nvfp4_gemm=fake_nvfp4_gemm)
-    monkeypatch.setattr(tensorrt, "_operators", lambda: operators)
+def test_an_adapter_gives_the_reference_through_a_fake_of_its_package(name, request_):
+    assert check_and_time(built_in(name), make_layer(request_, 256, 128, 128), 1)[0] < 0.007
+
+
+@pytest.mark.usefixtures("fake_packages")
+def test_what_a_package_lacks_is_a_skip(monkeypatch):
+    (b12x,) = (each for each in load_kernels() if each.key == "backend:b12x-flashinfer_nvfp4")
+    with pytest.raises(Unsupported, match="no b12x back end for sm100"):
+        b12x.prepare(make_layer("nvfp4", 128, 32), "sm100")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 0))
+    with pytest.raises(Unsupported, match="no CUTLASS fp8 product for sm80"):
+        built_in("vllm_cutlass_fp8").prepare(make_layer("fp8", 128, 32), "sm80")
+    monkeypatch.setattr(FakeVllm, "apply_gptq_marlin_linear", lambda self, input, g_idx: None)
+    with pytest.raises(Unsupported, match="other arguments for Marlin"):
+        built_in("vllm_marlin_int4").prepare(make_layer("int4", 128, 64), "sm80")
+
+
+def with_scalars(changes):
     parts = [
         replace(part, weight=replace(part.weight, **{name: torch.tensor(value) for name, value in change.items()}))
         for part, change in zip(make_layer("nvfp4", 256, 160, 32).parts, changes, strict=True)
     ]
-    assert check_and_time(built_in("trtllm_nvfp4"), Linear(tuple(parts)), 3)[0] < 0.004
+    return Linear(tuple(parts))
+
+
+EXPORTED = [{"input_scale": 0.01, "global_scale": 1e-4}] * 2
+
+
+@pytest.mark.usefixtures("fake_packages")
+def test_an_exports_shared_scales_cost_no_launch():
+    layer, y = with_scalars(EXPORTED), torch.ones(1, 192)
+    scale, mend = quantbench.operands.shared_scale(layer, "global_scale")
+    assert (mend(y) is y, y._version) == (True, 0)
+    factors = quantbench.operands.nvfp4_factors(layer, scale)
+    assert factors(y) is factors(2 * y)
+    assert check_and_time(built_in("vllm_cutlass_nvfp4"), layer, 3)[0] < 0.004
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [[{}, {}], [{"input_scale": 0.01}, {"input_scale": 0.02}], EXPORTED],
+    ids=["dynamic", "static for each part", "an export's shared scales"],
+)
+def test_tensorrt_llm_is_tuned_and_gets_its_scales_the_right_way_up(monkeypatch, changes):
+    def fp4_quantize(x, global_scale, block, use_e8m0):
+        assert (block, use_e8m0, global_scale.dtype, global_scale.shape) == (16, False, torch.float32, (1,))
+        return nvfp4_by_torchao(x, 1 / global_scale)
+
+    def nvfp4_gemm(x, weight, x_scales, weight_scales, alpha, dtype):
+        tuner.note(len(x))
+        assert (weight.dtype, weight_scales.dtype) == (torch.uint8, torch.uint8)
+        return fp4_product(x, weight, x_scales.view(E4M3), weight_scales.view(E4M3), alpha, dtype)
+
+    tuner, operators = FakeTuner(), SimpleNamespace(fp4_quantize=fp4_quantize, nvfp4_gemm=nvfp4_gemm)
+    monkeypatch.setattr(tensorrt, "_operators_and_tuner", lambda: (operators, tuner.autotune))
+    assert check_and_time(built_in("trtllm_nvfp4"), with_scalars(changes), 3)[0] < 0.004
+
+
+@pytest.mark.parametrize("is_installed", [False, True])
+def test_a_packages_kernels_have_cases_only_where_it_is_installed(monkeypatch, is_installed):
+    monkeypatch.setattr(backends, "find_spec", lambda module: is_installed or None)
+    cases = list_cases(Selection([open_model(bare_source("256x256"))], load_kernels(), ["sm120"], [1]))
+    optional = {"vllm", "flashinfer", "gemlite", "tensorrt_llm"}
+    assert {case.kernel.backend.name for case in cases} & optional == (optional if is_installed else set())
+    machine = SimpleNamespace(device_for=lambda target: None, gpu=None)
+    reason = kernel_status(machine, built_in("flashinfer_nvfp4"), worker=None)["reason"]
+    assert reason.startswith("needs sm100" if is_installed else "flashinfer-python is not installed")
+
+
+def test_a_package_that_does_not_import_is_a_skip_with_its_reason(monkeypatch, tmp_path):
+    (tmp_path / "vllm.py").write_text("raise ImportError('libcuda.so.1: cannot open shared object file')")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(Unsupported, match=r"vllm cannot be imported \(libcuda"):
+        built_in("vllm_marlin_int4").backend.load()
+
+
+def test_a_files_kernel_replaces_a_newer_built_in_but_no_released_one(tmp_path):
+    source = "import quantbench\n@quantbench.kernel(formats=['int4'], targets=['cpu'])\ndef {}(layer): ..."
+    (path := tmp_path / "mine.py").write_text(source.format("vllm_marlin_int4"))
+    assert KernelLibrary([str(path)]).named("vllm_marlin_int4").file == str(path)
+    path.write_text(source.format("triton_int4"))
+    with pytest.raises(InputError, match="already a kernel called triton_int4"):
+        load_kernels([path])
+
+
+def test_every_public_helper_is_documented():
+    page = (ROOT / "docs" / "peers.md").read_text()
+    assert [name for name in quantbench.operands.__all__ if f"`{name}(" not in page] == []

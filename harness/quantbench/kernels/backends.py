@@ -65,5 +65,8 @@ BUILT_IN = {
     "triton_kernels": Backend("triton", ("triton",), _importing("triton"), compiler="triton"),
     "torch_gpu": _TORCH,
     "tensorrt": _optional("tensorrt_llm", "tensorrt_llm"),
+    "vllm_kernels": _optional("vllm", "vllm"),
+    "flashinfer_linear": _FLASHINFER,
+    "gemlite_linear": _optional("gemlite", "gemlite"),
 }
-BACKENDS = {backend.name: backend for backend in (*BUILT_IN.values(), _FLASHINFER, OUTSIDE)}
+BACKENDS = {backend.name: backend for backend in (*BUILT_IN.values(), OUTSIDE)}

@@ -20,6 +20,24 @@ def stacked(layer: Linear, tensor: str) -> Tensor:
     return torch.cat(tensors) if len(tensors) > 1 else tensors[0]
 
 
+def by_row(layer: Linear, scalar: str) -> Tensor:
+    """[N]: a number that each part's weight has one of, such as "global_scale", for each of its rows"""
+    return torch.cat([getattr(part.weight, scalar).reshape(1).expand(part.weight.shape[0]) for part in layer.parts])
+
+
+def shared_scale(layer: Linear, scalar: str) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """For a product that takes one scale for all of W: that scale, float32 [1], and what mends its output in place.
+
+    Where the parts agree, as those of an engine's checkpoint do, there is nothing to mend. Otherwise it costs a launch.
+    """
+    scales = by_row(layer, scalar)
+    largest = scales.amax(0, keepdim=True)
+    if len(layer.parts) == 1 or bool((scales == largest).all()):
+        return largest, lambda y: y
+    shares = scales / largest
+    return largest, lambda y: y.mul_(shares)
+
+
 def scales_by_row(layer: Linear) -> Tensor:
     """float32 [N, column blocks]: an 8-bit layer's scales, repeated for each row under them"""
     require_like_parts(layer)
@@ -36,6 +54,14 @@ def channel_scales(layer: Linear) -> Tensor:
     if layer.parts[0].scheme.block[1] != WHOLE:
         raise Unsupported("takes one scale per tensor or channel, not per block")
     return scales_by_row(layer)[:, 0]
+
+
+def block_scales(layer: Linear) -> Tensor:
+    """float32 [N / 128, K / 128]"""
+    shapes = [part.weight.shape for part in layer.parts]
+    if layer.parts[0].scheme.block != (128, 128) or any(length % 128 for shape in shapes for length in shape):
+        raise Unsupported("needs K, and the N of every part, to be whole blocks of 128")
+    return stacked(layer, "scales")
 
 
 def int4_groups(layer: Linear, size: int) -> tuple[Tensor, Tensor]:
@@ -99,6 +125,28 @@ def nvfp4_input_scales(layer: Linear) -> Callable[[Tensor], Tensor]:
     scales = torch.stack(stored)
     scales = scales[:1] if (scales == scales[0]).all() else scales
     return lambda x: scales
+
+
+def nvfp4_factors(layer: Linear, weight_scale: Tensor) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+    """x -> what it is multiplied by before it is quantized, and alpha, which undoes both global scales. Each is [1]."""
+    input_scale = nvfp4_input_scale(layer)
+
+    def factors(x: Tensor) -> tuple[Tensor, Tensor]:
+        scale = input_scale(x)
+        return scale.reciprocal(), scale * weight_scale
+
+    if layer.parts[0].weight.input_scale is None:
+        return factors
+    fixed = factors(weight_scale)  # a stored scale does not depend on x
+    return lambda x: fixed
+
+
+def nvfp4_input_scale(layer: Linear) -> Callable[[Tensor], Tensor]:
+    """x -> its one global scale, [1]"""
+    stored = (part.weight.input_scale for part in layer.parts)
+    if len({None if scale is None else float(scale) for scale in stored}) > 1:
+        raise Unsupported("needs one input scale for all parts")
+    return nvfp4_input_scales(layer)
 
 
 def require_like_parts(layer: Linear) -> None:

@@ -1,32 +1,31 @@
 """TensorRT-LLM's NVFP4 operators. Written against its source, and never run."""
 
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from quantbench.errors import Unsupported, first_line
+from quantbench.errors import Unsupported
 from quantbench.formats.linear import Linear
 from quantbench.kernels.merging import nvfp4_input_scales
 from quantbench.kernels.registry import Call, kernel
 from quantbench.kernels.swizzle import swizzle_scales
+from quantbench.kernels.tuning import tuned_for_each_m
 
 _ALIGNMENT = 32
 _BLOCK = 16
 
 
-def _operators() -> Any:
-    try:
-        import_module("tensorrt_llm")  # registers them
-    except ImportError as error:
-        raise Unsupported(f"TensorRT-LLM cannot be imported ({first_line(error)})") from None
-    return torch.ops.trtllm
+def _operators_and_tuner() -> tuple[Any, Callable]:
+    autotuner = import_module("tensorrt_llm._torch.autotuner")  # the package registers the operators
+    return torch.ops.trtllm, autotuner.autotune
 
 
 @kernel(formats=["nvfp4"], targets=["sm100", "sm120"], activations="nvfp4")
 def trtllm_nvfp4(layer: Linear) -> Call:
-    operators, input_scales = _operators(), nvfp4_input_scales(layer)
+    (operators, autotune), input_scales = _operators_and_tuner(), nvfp4_input_scales(layer)
     # One call takes one global scale, so parts are joined only if theirs agree, as an export's do.
     weights: list[Any] = [part.weight for part in layer.parts]
     scalars = {(float(w.global_scale), w.input_scale is None or float(w.input_scale)) for w in weights}
@@ -54,4 +53,4 @@ def trtllm_nvfp4(layer: Linear) -> Call:
             outputs.append(operators.nvfp4_gemm(x_codes, codes, x_scales, scales, alpha, x.dtype))
         return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]
 
-    return call
+    return tuned_for_each_m(call, autotune)

@@ -31,10 +31,14 @@ _paro_mxfp4 = _on_every_gpu(formats=["paro_mxfp4"], activations="bf16:e4m3/token
 
 
 def token_steps() -> Any:
-    """The module `tokens`, which the vendor kernels use too."""
+    """The quantizers of x, which the vendor kernels use too."""
+    return triton_module("tokens")
+
+
+def triton_module(name: str) -> Any:
     if not find_spec("triton"):
         raise Unsupported("Triton is not installed: it is built for Linux only")
-    return import_module(f"{__name__}.tokens")
+    return import_module(f"{__name__}.{name}")
 
 
 def _prepare(layer: Linear, target: str, path: str = "decoded") -> tuple[Any, "TiledLayer"]:
@@ -109,18 +113,18 @@ def triton_nvfp4_w4a4(layer: Linear, target: str) -> Call:
 @_on_every_gpu(formats=["paro_int4"])
 def triton_paro_int4(layer: Linear, target: str) -> Call:
     steps, tiled = _prepare(layer, target)
-    rotations = steps.Rotations(layer)
-    return lambda x: tiled.multiply(steps.Tokens(steps.rotate(x, rotations)))
+    rotations = triton_module("rotations").Rotations(layer)
+    return lambda x: tiled.multiply(steps.Tokens(rotations.rotate(x)))
 
 
 @paro_role("two-pass")
 @_paro_mxfp4
 def triton_paro_mxfp4_two_pass(layer: Linear, target: str) -> Call:
     steps, tiled = _prepare(layer, target)
-    rotations = steps.Rotations(layer)
+    rotations = triton_module("rotations").Rotations(layer)
 
     def call(x: Tensor) -> Tensor:
-        rotated = steps.rotate(x, rotations, as_bf16_bits=True)
+        rotated = rotations.rotate(x, as_bf16_bits=True)
         return tiled.multiply_part_by_part(steps.quantize_per_token(rotated, "fp8"))
 
     return call
@@ -129,14 +133,14 @@ def triton_paro_mxfp4_two_pass(layer: Linear, target: str) -> Call:
 @paro_role("fused")
 @_paro_mxfp4
 def triton_paro_mxfp4_fused(layer: Linear, target: str) -> Call:
-    steps, tiled = _prepare(layer, target)
-    rotations = steps.Rotations(layer)
-    return lambda x: tiled.multiply_part_by_part(steps.rotate_and_quantize(x, rotations))
+    _, tiled = _prepare(layer, target)
+    rotations = triton_module("rotations").Rotations(layer)
+    return lambda x: tiled.multiply_part_by_part(rotations.rotate_and_quantize(x))
 
 
 @paro_role("single")
 @_paro_mxfp4
 def triton_paro_mxfp4_single(layer: Linear, target: str) -> Call:
-    steps, tiled = _prepare(layer, target)
-    rotations = steps.Rotations(layer)
-    return lambda x: tiled.multiply(steps.rotate_and_quantize(x, rotations))
+    _, tiled = _prepare(layer, target)
+    rotations = triton_module("rotations").Rotations(layer)
+    return lambda x: tiled.multiply(rotations.rotate_and_quantize(x))

@@ -1,4 +1,4 @@
-"""Launch settings for each target. They compile without spills, and have not been tuned on a device."""
+"""Launch settings for each target. Stages and programs are the best of a sweep on an H100; others borrow them."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ class Settings:
     has_tensor_cores: bool = True  # Triton has dropped Volta's
     tile_rows: int = 64
     row_bytes: int = 64  # of one weight row, in a tile that is decoded before it is multiplied
-    stages: int = 4
+    most_stages: int = 3
     tokens_for_four_warps: int = MOST_TOKENS  # a larger tile takes eight, or it would spill
 
     def tile_tokens(self, m: int) -> int:
@@ -25,19 +25,24 @@ class Settings:
     def warps(self, tile_tokens: int) -> int:
         return 4 if tile_tokens <= self.tokens_for_four_warps else 8
 
-    def splits(self, row_tiles: int, k: int) -> int:
-        """Cut K until there are two programs for each processor, while the pieces stay worth a program."""
-        return max(1, min(blocks_along(2 * self.processors, row_tiles), _MOST_SPLITS, k // _LEAST_K_PER_SPLIT))
+    def stages(self, decodes: bool) -> int:
+        """Decoding bounds a kernel that does it, so more programs at once gain it more than a deeper prefetch."""
+        return min(self.most_stages, 2 if decodes else 3)
+
+    def splits(self, tiles: int, k: int, m: int, decodes: bool) -> int:
+        """Cut K until each processor has several programs, while the pieces stay worth a program."""
+        programs = self.processors * (4 if decodes or m <= 16 else 2)
+        return max(1, min(blocks_along(programs, tiles), _MOST_SPLITS, k // _LEAST_K_PER_SPLIT))
 
 
 SETTINGS = {
     "sm70": Settings(
-        processors=80, has_tensor_cores=False, tile_rows=128, row_bytes=16, stages=1, tokens_for_four_warps=16
+        processors=80, has_tensor_cores=False, tile_rows=128, row_bytes=16, most_stages=1, tokens_for_four_warps=16
     ),
     "sm80": Settings(processors=108),
-    "sm89": Settings(processors=128, stages=3),
+    "sm89": Settings(processors=128),
     "sm90": Settings(processors=132),
     "sm100": Settings(processors=148),
-    "sm120": Settings(processors=170, stages=3, tokens_for_four_warps=32),
-    "gfx1201": Settings(processors=64, stages=2),
+    "sm120": Settings(processors=170, tokens_for_four_warps=32),
+    "gfx1201": Settings(processors=64, most_stages=2),
 }

@@ -89,7 +89,8 @@ class TiledLayer:
         n, row_tiles = (bounds[end_part] - bounds[first_part] for bounds in (self._columns, self._tiles))
         tile_tokens = settings.tile_tokens(m)
         token_tiles = blocks_along(m, tile_tokens)
-        k_tiles_per_split = blocks_along(self._k_tiles, settings.splits(row_tiles * token_tiles, self._k))
+        decodes = self._path == "decoded"
+        k_tiles_per_split = blocks_along(self._k_tiles, settings.splits(row_tiles * token_tiles, self._k, m, decodes))
         splits = blocks_along(self._k_tiles, k_tiles_per_split)
         y = self._codes.new_empty(m, n, dtype=self._dtype)
         partials = y if splits == 1 else y.new_empty(splits, m, n, dtype=torch.float32)
@@ -109,7 +110,7 @@ class TiledLayer:
             TOKENS=tile_tokens,
             DTYPE=tl.bfloat16 if settings.has_tensor_cores else tl.float32,
             num_warps=settings.warps(tile_tokens),
-            num_stages=settings.stages,
+            num_stages=settings.stages(decodes),
         )
         if splits > 1:
             add_splits[(blocks_along(m * n, _ADDED_PER_PROGRAM),)](partials, y, m * n, splits, _ADDED_PER_PROGRAM)
