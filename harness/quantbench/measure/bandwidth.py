@@ -10,19 +10,21 @@ from torch import Tensor
 
 from quantbench.errors import InputError, KernelFault, Unsupported
 from quantbench.kernels.native.library import default_core, read_all, threads_for
+from quantbench.measure.bare_read import bare_reads
 from quantbench.measure.devices import Device
 from quantbench.measure.timers import Copies, Timing, make_timer
 
 IMPOSSIBLE_SHARE = 1.5
 _CACHE_MULTIPLE = 8
 _LEAST_BYTES = 2**28
+_LEAST_GPU_BYTES = 2**30  # a launch costs a few microseconds, which is then under 1% of the read
 _COLUMNS = 4096
 _REPEATS = 5
 
 Probe = Callable[[Tensor], object]  # reads all of a float32 [rows, 4096] once
 
 
-def _probes(device: Device) -> dict[str, Probe]:
+def _probes(device: Device, size: int) -> dict[str, Probe]:
     vector = torch.ones(_COLUMNS, device=device.torch_device)
     probes: dict[str, Probe] = {
         "sum": torch.sum,
@@ -30,7 +32,9 @@ def _probes(device: Device) -> dict[str, Probe]:
         "dot": lambda matrix: torch.dot(*matrix.view(2, -1)),
         "mv": lambda matrix: matrix @ vector,
     }
-    if not device.is_gpu:
+    if device.is_gpu:
+        probes |= bare_reads(device, size)
+    else:
         with suppress(Unsupported, InputError):  # the native cases say why there is no core
             threads_for(default_core())
             probes |= {f"native x{streams}": partial(read_all, streams=streams) for streams in (2, 4, 8)}
@@ -58,12 +62,13 @@ class Ceiling:
 
     def _measure(self) -> None:
         device = self._device
-        rows = max(_LEAST_BYTES, _CACHE_MULTIPLE * device.cache_bytes) // (8 * _COLUMNS) * 2
+        least = _LEAST_GPU_BYTES if device.is_gpu else _LEAST_BYTES
+        rows = max(least, _CACHE_MULTIPLE * device.cache_bytes) // (8 * _COLUMNS) * 2
         # numpy asks for huge pages, as the fastest kernel might. Random, since hardware can compress constants.
         values = np.empty((rows, _COLUMNS), dtype=np.float32)
         values[:] = np.random.default_rng(0).random(_COLUMNS, dtype=np.float32)
         matrix = torch.from_numpy(values).to(device.torch_device)
-        for name, probe in _probes(device).items():
+        for name, probe in _probes(device, matrix.nbytes).items():
             gbps = matrix.nbytes / self._best_seconds(probe, matrix) / 1e9
             if gbps > self.gbps:
                 self.gbps, self.probe = gbps, name

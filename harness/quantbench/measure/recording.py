@@ -25,6 +25,7 @@ class Findings:
     copies: int
     ceiling_gbps: float
     ceiling_probe: str
+    bare_read_seconds: float | None = None
 
 
 def conditions_of(case: Case, device: Device, timing: Timing) -> Conditions:
@@ -79,4 +80,5 @@ def kernel_result(case: Case, measurement: Measurement, findings: Findings) -> K
         paro_role=case.kernel.paro_role,
         noise=noise(measurement.samples),
         copies=findings.copies,
+        bare_read_seconds=findings.bare_read_seconds,
     )

@@ -10,6 +10,7 @@ from quantbench.cases.case import Case
 from quantbench.errors import DeviceLost, InputError, KernelFault, Unsupported, first_line
 from quantbench.kernels.registry import Call
 from quantbench.measure.bandwidth import Ceiling
+from quantbench.measure.bare_read import bare_read_seconds
 from quantbench.measure.devices import Device, kernel_threads, torch_threads
 from quantbench.measure.prepared import RAGGED_SIZES, PreparedKernel, draw_trials, prepare_copies
 from quantbench.measure.timers import Copies, Timing
@@ -123,6 +124,13 @@ class Workbench:
             if not self.timing.hot:
                 self._ceilings[device].admit(self.operands(case).bytes_read(case.rows) / max(seconds, 1e-12) / 1e9)
         return self._ceilings[device]
+
+    def bare_read(self, device: Device, size: int) -> float | None:
+        """The seconds of a launch that only reads so many bytes, if cases are timed cold in a GPU's graph."""
+        if not device.is_gpu or self.timing.hot or self.timing.eager:
+            return None
+        with self._surviving_the_gpu(device):
+            return bare_read_seconds(device, size)
 
     @contextmanager
     def _surviving_the_gpu(self, device: Device) -> Iterator[None]:

@@ -67,6 +67,7 @@ class KernelResult:
     paro_role: str | None = None
     noise: float | None = None
     copies: int | None = None
+    bare_read_seconds: float | None = None  # of a launch that only reads the same bytes
 
 
 @dataclass(frozen=True)

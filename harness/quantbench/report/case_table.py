@@ -51,7 +51,9 @@ def _sheet(records: list[Record], dense: dict[str, list[Record]]) -> Sheet:
     # A 16-bit product is what a format replaces, and may be twice as fast.
     is_float32_only = bool(peers) and all(peer.conditions.dtype == "float32" for peer in peers)
     versus = "vs\nfp32" if is_float32_only else "vs\ndense"
-    headers = ["<shape", *records[0].conditions.dimensions, "M", "<format", "<kernel", *_FIGURES, versus, *_ERRORS]
+    has_reads = any(record.result.bare_read_seconds for record in records)
+    figures = [*_FIGURES, "of\nread"] if has_reads else _FIGURES
+    headers = ["<shape", *records[0].conditions.dimensions, "M", "<format", "<kernel", *figures, versus, *_ERRORS]
     rows = []
     for site in grouped(records, lambda record: record.result.shape).values():
         for own in grouped(sorted(site, key=lambda r: (r.result.M, r.seconds)), lambda r: r.result.M).values():
@@ -60,7 +62,7 @@ def _sheet(records: list[Record], dense: dict[str, list[Record]]) -> Sheet:
                 if not is_float32_only and all(peer.conditions.dtype == "float32" for peer in rivals):
                     rivals = []
                 place = _place(record) if record is own[0] else [""] * len(_place(record))
-                rows.append(place + _figures(record, rivals))
+                rows.append(place + _figures(record, rivals, has_reads))
     if not any(record.verdict for record in records):
         rows = [row[:-1] for row in rows]
     else:
@@ -92,14 +94,16 @@ def _place(record: Record) -> list[str]:
     return [result.shape, *map(str, conditions.dimensions.values()), batch]
 
 
-def _figures(record: Record, dense: list[Record]) -> list[str]:
+def _figures(record: Record, dense: list[Record], has_reads: bool) -> list[str]:
     result, ratio = record.result, record.verdict and record.verdict.ratio
+    of_read = f"{result.bare_read_seconds / record.seconds:.0%}" if result.bare_read_seconds else "-"
     return [
         str(record.conditions.scheme),
         record.kernel_label,
         duration(record.seconds),
         f"{result.gbps:.{0 if result.gbps >= 100 else 1}f}",
         f"{result.bandwidth_share:.0%}",
+        *([of_read] if has_reads else []),
         f"{min(each.seconds for each in dense) / record.seconds:.2f}x" if dense else "-",
         f"{result.rel_error:.0e}",
         "-" if result.format_error is None else f"{result.format_error:.1%}",

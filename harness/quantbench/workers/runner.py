@@ -91,7 +91,8 @@ class Runner:
         ceiling = self._workbench.ceiling(case, self._device, seconds)
         work = operands.bytes_and_flop(case.rows, case.kernel.dtype_on(case.target))
         errors = self._rel_error, operands.format_error
-        return asdict(Findings(*errors, operands.bits_per_weight, *work, self._copy_count, ceiling.gbps, ceiling.probe))
+        floors = ceiling.gbps, ceiling.probe, self._workbench.bare_read(self._device, work[0])
+        return asdict(Findings(*errors, operands.bits_per_weight, *work, self._copy_count, *floors))
 
     def release(self) -> Message:
         """Lets go of the kernel, and says whether it has left a thread at work."""
