@@ -5,6 +5,7 @@ from quantbench.measure.devices import torch_threads
 from quantbench.measure.prepared import RAGGED_SIZES, PreparedKernel, draw_trials, prepare_copies
 from quantbench.measure.timers import Timing
 from quantbench.operations.linear.operands import LinearOperands
+from quantbench.operations.operation import Operands
 from samples import FAKE_SMALL_CACHE_CPU
 
 BRIEF = Timing(max_seconds=0, min_samples=12)
@@ -20,8 +21,9 @@ def as_kernel(function, dtype, activations=None, **declared):
 
 
 def check_and_time(kernel, layer, rows, device=FAKE_SMALL_CACHE_CPU, timing=BRIEF):
+    """`layer` may also be another operation's operands."""
     arithmetic = kernel.arithmetic_on(device.target)
-    operands = LinearOperands(layer).cast(arithmetic.dtype)
+    operands = (layer if isinstance(layer, Operands) else LinearOperands(layer)).cast(arithmetic.dtype)
     ragged = [size for size in RAGGED_SIZES if size != rows]
     trials = draw_trials(operands, arithmetic, [rows], ragged)
     copies = prepare_copies(kernel.prepare, operands, device, timing.hot)

@@ -64,6 +64,18 @@ class Quantizer:
         scale_jumps = scale_bounds[1] > scale_bounds[0] * (1 + 2.0**-12)
         return blockwise(torch.logical_or, codes[0] != codes[1], scale_jumps, block)
 
+    def leeway(self, x: Tensor, doubt: Tensor, weight: Weight) -> Tensor:
+        """[M, K]: how far from `apply` a right kernel's values can be, if it knows x only to within `doubt`."""
+        block, usual, farthest = self._block(weight), self.apply(x, weight), torch.zeros_like(x)
+        moved = [self._hold(x + sign * doubt) for sign in (-1, 1)]
+        for sign in (-1, 1):
+            scales = self._scales(self._hold(block_amax((x.abs() + sign * doubt).clamp(min=0), block)), x, weight)
+            for values in moved:
+                codes = self.to_grid(blockwise(torch.div, values, scales, block))
+                found = blockwise(torch.mul, codes, self._stored(scales), block)
+                torch.maximum(farthest, found.sub_(usual).abs_(), out=farthest)
+        return farthest
+
     def _block(self, weight: Weight) -> Tile:
         return self.block or (1, activation_group(weight))
 

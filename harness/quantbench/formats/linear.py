@@ -60,7 +60,8 @@ class Part:
         for name, tile in self.weight.tiles().items():
             tensor = getattr(self.weight, name)
             rows, columns = (blocks_along(*each) - has for *each, has in zip(shape, tile, tensor.shape, strict=True))
-            grown[name] = torch.nn.functional.pad(tensor, (0, columns, 0, rows))
+            # Under act-order, a tile that spans K has a column for each group.
+            grown[name] = torch.nn.functional.pad(tensor, (0, max(columns, 0), 0, rows))
         return Part(replace(self.weight, **grown), self.rotation, sections)
 
     def shard(self, axis: str, rank: int, world: int) -> "Part":

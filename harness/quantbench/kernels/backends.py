@@ -64,6 +64,7 @@ BUILT_IN = {
     "cuda_overlapped": Backend("cuda_overlapped", _CUDA_PACKAGES, compiler="cuda", is_opt_in=True),
     "triton_kernels": Backend("triton", ("triton",), _importing("triton"), compiler="triton"),
     "torch_gpu": _TORCH,
+    "torch_moe": _TORCH,
     "tensorrt": _optional("tensorrt_llm", "tensorrt_llm"),
     "vllm_kernels": _optional("vllm", "vllm"),
     "flashinfer_linear": _FLASHINFER,

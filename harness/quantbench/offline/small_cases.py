@@ -22,7 +22,7 @@ class SmallCase(Case):
     def of(cls, case: Case, small: SmallProblem) -> "SmallCase":
         operation, model = case.operation, open_model(small.model)
         request = small.request or operation.synthetic_request(case.problem)
-        problem = Problem(operation, model, 1, operation.sites(model)[0], request, small.options)
+        problem = Problem(operation, model, small.world, operation.sites(model)[0], request, small.options)
         return cls(case.target, problem, case.kernel, small.batch, small.label)
 
     @property

@@ -2,6 +2,7 @@
 
 from quantbench.errors import InputError
 from quantbench.operations.linear import LinearOperation
+from quantbench.operations.moe import MoeOperation
 from quantbench.operations.operation import Operation
 from quantbench.operations.options import Option
 
@@ -25,3 +26,4 @@ def operation_options() -> list[Option]:
 
 
 register(LinearOperation())
+register(MoeOperation())

@@ -63,6 +63,7 @@ class SmallProblem:
     request: str | None = None  # None: the case's own
     is_for_any_batch: bool = False  # then several M that compile to the same launch share one check
     options: OptionValues = ()
+    world: int = 1
 
 
 @dataclass(frozen=True)

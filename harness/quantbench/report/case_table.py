@@ -55,7 +55,7 @@ def _sheet(records: list[Record], dense: dict[str, list[Record]]) -> Sheet:
     figures = [*_FIGURES, "of\nread"] if has_reads else _FIGURES
     headers = ["<shape", *records[0].conditions.dimensions, "M", "<format", "<kernel", *figures, versus, *_ERRORS]
     rows = []
-    for site in grouped(records, lambda record: record.result.shape).values():
+    for site in grouped(records, lambda r: (r.result.shape, str(r.conditions.dimensions))).values():
         for own in grouped(sorted(site, key=lambda r: (r.result.M, r.seconds)), lambda r: r.result.M).values():
             for record in own:
                 rivals = dense.get(_work(record), [])

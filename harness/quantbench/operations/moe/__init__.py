@@ -1,0 +1,123 @@
+"""A layer's routed experts: x [M, H], int32 ids [M, top_k], float32 weights [M, top_k] -> [M, H]"""
+
+import math
+from collections.abc import Sequence
+
+from quantbench.checkpoints.model import Model
+from quantbench.errors import InputError
+from quantbench.formats.schemes import FORMATS, is_variant_of, nearest_request, parse_request
+from quantbench.formats.splits import require_split
+from quantbench.operations.moe.loading import drawn_experts, stored_experts
+from quantbench.operations.moe.operands import MoeOperands
+from quantbench.operations.moe.routing import Router
+from quantbench.operations.moe.sites import MoeSite, activation_of, moe_sites
+from quantbench.operations.moe.small import small_model, small_problem, tiled_problems
+from quantbench.operations.moe.splitting import Split
+from quantbench.operations.operation import Operation, Problem, SmallProblem, Tiling
+from quantbench.operations.options import Option
+
+EXPERT_PARALLEL = Option(
+    "expert_parallel", "ep", "for --op=moe, give each rank whole experts (default: a part of each)"
+)
+_EXAMPLE_MODEL = "qwen3-30b-a3b"
+_SMALL_LAYER_WEIGHTS = 2**24  # on a rank
+_LARGEST_SUGGESTED_WORLD = 256
+
+
+class MoeOperation(Operation):
+    name = "moe"
+    formats = FORMATS
+    options = (EXPERT_PARALLEL,)
+    probe_model = small_model(4, 2, 256, 256)
+    small_problems = (
+        small_problem(1, 4, 2, 256, 128),  # what every kernel should take
+        small_problem(5, 5, 3, 128, 64),  # nothing a power of two, and an expert narrower than a tile
+    )
+
+    def sites(self, model: Model) -> list[MoeSite]:
+        return [site for site in moe_sites(model) if not site.is_absent]
+
+    def dimensions(self, problem: Problem) -> dict[str, int]:
+        site, split = problem.site, _split(problem, problem.world)
+        return {"E": len(split.experts(0)), "top": site.routing.top_k, "H": site.hidden, "I": split.width}
+
+    def load(self, problem: Problem) -> MoeOperands:
+        model, site, split, activation = (
+            problem.model,
+            problem.site,
+            _split(problem, problem.world),
+            _activation(problem),
+        )
+        if model.checkpoint:
+            originals = stored_experts(model, site, split)
+        else:
+            originals = drawn_experts(site, split, has_biases=activation == "gpt_oss")
+        other_worlds = {
+            world: _size(_split(problem, world)) / _size(split)
+            for world in range(problem.world + 1, _LARGEST_SUGGESTED_WORLD + 1)
+            if not _obstacle(problem, world)
+        }
+        return MoeOperands(originals, Router(site.routing.top_k, split), activation, other_worlds)
+
+    def require_request(self, request: str) -> None:
+        parse_request(request)
+
+    def requests(self, site: MoeSite, asked: Sequence[str]) -> Sequence[str]:
+        requests = super().requests(site, asked)
+        if site.stored is None:
+            return requests
+        is_selected = any(is_variant_of(site.stored.label, request) for request in requests)
+        return [site.projections[0].tag or site.stored.format] if is_selected else []
+
+    def require_models(self, models: Sequence[Model], asked: Sequence[str]) -> None:
+        if not any(map(self.sites, models)):
+            names = " and ".join(model.name for model in models)
+            raise InputError(
+                f"there are no routed experts in {names}, so --op=moe has no cases: "
+                f"name a mixture of experts, such as --model={_EXAMPLE_MODEL}"
+            )
+
+    def refusal(self, problem: Problem) -> str | None:
+        try:
+            _activation(problem)
+            require_split(problem.model.name, problem.world, lambda world: _obstacle(problem, world))
+        except InputError as error:
+            return str(error)
+        return None
+
+    def scheme(self, problem: Problem) -> str:
+        return problem.site.scheme(problem.request).label
+
+    def synthetic_request(self, problem: Problem) -> str:
+        return nearest_request(problem.site.stored) if problem.site.stored else problem.request
+
+    def is_small(self, problem: Problem) -> bool:
+        site = problem.site
+        return math.prod((3, site.routing.experts, site.hidden, site.width)) <= _SMALL_LAYER_WEIGHTS * problem.world
+
+    def tiled_problems(self, problems: Sequence[Problem], rows: int, tiling: Tiling) -> list[list[SmallProblem]]:
+        first = problems[0]
+        return tiled_problems(first.site.scheme(first.request), _activation(first), rows, tiling, first.options)
+
+    def layers_by_site(self, model: Model) -> dict[str, int]:
+        """With those that the checkpoint lacks."""
+        return {site.key: len(site.layers) for site in moe_sites(model)}
+
+
+def _split(problem: Problem, world: int) -> Split:
+    return problem.site.split(problem.request, world, bool(problem.option(EXPERT_PARALLEL)))
+
+
+def _size(split: Split) -> int:
+    return len(split.experts(0)) * split.width
+
+
+def _obstacle(problem: Problem, world: int) -> str | None:
+    """Under expert parallelism the other layers may be data-parallel, so they need not divide."""
+    split = _split(problem, world)
+    return split.obstacle or (None if split.by_expert else problem.model.obstacle(world))
+
+
+def _activation(problem: Problem) -> str:
+    assert problem.model.config
+    return activation_of(problem.model.config)

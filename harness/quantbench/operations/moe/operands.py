@@ -1,0 +1,146 @@
+"""One rank's experts, loaded."""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from quantbench.errors import Unsupported
+from quantbench.formats.activations import quantizer_named
+from quantbench.formats.encoding import format_error
+from quantbench.formats.linear import Linear
+from quantbench.operations.inputs import Draw, draw_input
+from quantbench.operations.linear.operands import LinearOperands
+from quantbench.operations.linear.settling import settle
+from quantbench.operations.memory import host_bytes, room_on
+from quantbench.operations.moe.layer import Expert, MoeLayer
+from quantbench.operations.moe.loading import Originals
+from quantbench.operations.moe.reference import make_trials
+from quantbench.operations.moe.routing import LEAST_ROUTINGS, Router, load_of
+from quantbench.operations.operation import Operands
+from quantbench.operations.trial import Arithmetic, Inputs, Trial
+from quantbench.phrases import figure
+
+_DISTINCT_ROWS = 251  # a longer input repeats its rows, at a distance that divides no tile
+_COPIES_AT_ONCE = 3  # two that are prepared, and what the second is prepared from
+_LARGEST_FLOAT16_INPUT = 250.0  # gate times up squares it
+
+
+@dataclass(frozen=True, eq=False)
+class MoeOperands(Operands):
+    originals: Originals
+    router: Router
+    activation: str
+    other_worlds: Mapping[int, float] = field(default_factory=dict)  # each larger --tp -> the share that it leaves
+
+    @cached_property
+    def _first(self) -> Expert:
+        return self.originals.load(0)
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.router.local_experts * self._first.stored_bytes
+
+    @property
+    def bits_per_weight(self) -> float:
+        return 8 * self._first.stored_bytes / self._first.weights
+
+    @property
+    def bytes_between_reads(self) -> int:
+        """The routings share no expert, unless each hits more than this share of them."""
+        return self.stored_bytes // LEAST_ROUTINGS
+
+    def bytes_read(self, rows: int) -> int:
+        return self._timed_load(rows)[0] * self._first.stored_bytes
+
+    def bytes_and_flop(self, rows: int, dtype: torch.dtype) -> tuple[int, int]:
+        tokens = rows * (2 * self._first.down.out_features * dtype.itemsize + 8 * self.router.top_k)
+        return self.bytes_read(rows) + tokens, 2 * self._timed_load(rows)[1] * self._first.weights
+
+    @cached_property
+    def format_error(self) -> float | None:
+        """Of the first expert."""
+        if self.originals.load_float is None:
+            return None
+        source = self.originals.load_float(0)
+        errors = format_error(self._first.gate_up, source.gate_up), format_error(self._first.down, source.down)
+        return math.sqrt(statistics.fmean((error**2 for error in errors), weights=(2, 1)))
+
+    def require_room(self, device: torch.device) -> None:
+        kept = int(self.originals.is_kept)
+        places = [("host", kept + _COPIES_AT_ONCE, host_bytes())]
+        if device.type != "cpu":
+            places = [("host", kept, host_bytes()), ("GPU", _COPIES_AT_ONCE, room_on(device))]
+        place, copies, room = max(places, key=lambda each: each[1] / each[2])
+        if (needed := copies * self.stored_bytes) > room:
+            world = next((world for world, share in self.other_worlds.items() if needed * share <= room), None)
+            raise Unsupported(
+                f"its copies of the experts need {figure(needed / 1e9)} GB of {place} memory, and there is room for "
+                f"{figure(room / 1e9)}: " + (f"--tp={world} would fit" if world else "no --tp would fit")
+            )
+
+    def cast(self, dtype: torch.dtype) -> Self:
+        if self._first.down.format != "dense":
+            return self
+
+        def load(number: int) -> Expert:
+            expert = self.originals.load(number)
+            gate_up, down = (LinearOperands(each).cast(dtype).layer for each in (expert.gate_up, expert.down))
+            return replace(expert, gate_up=gate_up, down=down)
+
+        return replace(self, originals=replace(self.originals, load=load))
+
+    def copy(self, device: torch.device, number: int) -> MoeLayer:
+        """Copies differ in the order of down's rows. That takes the same time, and needs no new reference."""
+        count, experts = self.originals.count, {}
+        for first in range(count):
+            original = self.originals.load(first)
+            for steps, index in enumerate(range(first, self.router.local_experts, count)):
+                gate_up, gate_up_bias = _moved(original.gate_up, original.gate_up_bias, steps, device)
+                down, down_bias = _moved(original.down, original.down_bias, steps + number, device)
+                experts[index] = Expert(gate_up, down, gate_up_bias, down_bias)
+        in_order = tuple(experts[index] for index in sorted(experts))
+        return MoeLayer(in_order, self.router.top_k, self.activation, self.router.split.global_experts)
+
+    def shifted(self, output: Tensor, steps: int) -> Tensor:
+        return self._first.down.parts[0].weight.roll_rows(output, steps, 1)
+
+    def draw(self, draw: Draw, arithmetic: Arithmetic) -> Inputs:
+        self._require_scales_of_one_token(arithmetic.activations)
+        rows, draw = torch.arange(draw.rows) % _DISTINCT_ROWS, replace(draw, rows=min(draw.rows, _DISTINCT_ROWS))
+        x = draw_input(draw, self._first.gate_up.in_features, arithmetic.dtype)
+        if arithmetic.dtype == torch.float16 or arithmetic.accumulate == "float16":
+            x.clamp_(-_LARGEST_FLOAT16_INPUT, _LARGEST_FLOAT16_INPUT)
+        x = settle(x, self._first.gate_up, arithmetic.activations, replace(draw, number=-1 - draw.number).generator())
+        return x[rows], self.router.ids(draw)[rows], self.router.weights(draw)[rows]
+
+    def variations(self, timed: Inputs) -> list[Inputs]:
+        x, ids, weights = timed
+        return [(x, varied, weights) for varied in self.router.variations(ids)]
+
+    def trials(self, inputs: Sequence[Inputs], arithmetic: Arithmetic) -> list[Trial]:
+        distinct = [tuple(tensor[:_DISTINCT_ROWS] for tensor in each) for each in inputs]
+        trials = make_trials(self.originals, self.activation, distinct, arithmetic)
+        return [replace(trial.repeated(len(each[0])), inputs=each) for trial, each in zip(trials, inputs, strict=True)]
+
+    def _timed_load(self, rows: int) -> tuple[int, int]:
+        ids = self.router.ids(Draw(min(rows, _DISTINCT_ROWS), "outliers"))
+        return load_of(ids[torch.arange(rows) % _DISTINCT_ROWS])
+
+    def _require_scales_of_one_token(self, activations: str | None) -> None:
+        is_calibrated = activations == "nvfp4" and self._first.down.parts[0].weight.input_scale is not None
+        if activations and not (quantizer_named(activations).rows_are_independent or is_calibrated):
+            raise Unsupported(
+                f"{activations} takes a scale from many tokens, and which of them an expert sees is the kernel's "
+                "choice: declare scales for each token or block, or static ones"
+            )
+
+
+def _moved(layer: Linear, bias: Tensor | None, steps: int, device: torch.device) -> tuple[Linear, Tensor | None]:
+    operands = LinearOperands(layer)
+    return operands.copy(device, steps), None if bias is None else operands.shifted(bias[None], steps)[0].to(device)

@@ -1,0 +1,181 @@
+"""The right answer of a layer's experts, and the error that is allowed in it. docs/moe.md derives it.
+
+Each value is carried with the variance of the error that a right kernel may have in it by then.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from quantbench.formats.activations import FLOAT32_DOUBT, quantizer_named
+from quantbench.formats.int4 import Int4Weight
+from quantbench.formats.linear import Linear, Part
+from quantbench.operations.linear.reference import limits_for
+from quantbench.operations.moe.layer import GATINGS, Expert, Gating
+from quantbench.operations.moe.loading import Originals
+from quantbench.operations.trial import Arithmetic, Inputs, Limits, Trial, rounding_error
+
+_GATING_ROUNDINGS = 3  # of the sigmoid and of two products
+_WEIGHTING_ROUNDINGS = 2  # of the routing weight and of its product
+_OFFSET_ROUNDINGS = 2
+_GATE_SLOPE = 2  # the most by which a gating magnifies a relative error of a gate that is not far below zero
+_SLOPE_REACH = 3  # in allowed errors: how far a gating's slope is followed, since gpt-oss's has corners
+_DOUBT = 1.5  # in allowed errors, which are over twice the usual ones: how near a rounding boundary is too near
+_QUANTIZER_DOUBT = FLOAT32_DOUBT / 3  # on each of a value and its scale, so that a settled x stays clear
+_FLIP_MARGIN = 1.25  # a code that flips is off by its whole step, and not in the mean
+
+
+@dataclass(frozen=True)
+class _Values:
+    exact: Tensor  # float64 [rows, columns]
+    variance: Tensor  # float32, the same shape
+
+    def __getitem__(self, rows: Tensor) -> "_Values":
+        return _Values(self.exact[rows], self.variance[rows])
+
+
+def make_trials(originals: Originals, activation: str, inputs: Sequence[Inputs], arithmetic: Arithmetic) -> list[Trial]:
+    """Decodes each original once, for all inputs and all the experts that are made from it."""
+    x, ids, weights = (torch.cat(tensors) for tensors in zip(*inputs, strict=True))
+    reference = _Reference(originals.load(0), x, GATINGS[activation], arithmetic)
+    for number in range(originals.count):
+        tokens, slots = ((ids >= 0) & (ids % originals.count == number)).nonzero().T
+        if len(tokens):
+            steps, order = (ids[tokens, slots] // originals.count).sort(stable=True)
+            reference.add(originals.load(number), tokens[order], steps, weights[tokens, slots][order])
+    return reference.trials(inputs)
+
+
+class _Reference:
+    def __init__(self, first: Expert, x: Tensor, gating: Gating, arithmetic: Arithmetic) -> None:
+        self._gating, self._arithmetic = gating, arithmetic
+        self._gate_up_limits, self._down_limits = (_limits(each, arithmetic) for each in (first.gate_up, first.down))
+        self._x = _Values(x.double(), torch.zeros(x.shape))
+        self._first_gate = first.gate_up.parts[0]
+        self._usual_operand = self._operand(self._first_gate, self._x)
+        self._sum = _Values(torch.zeros_like(self._x.exact), torch.zeros(x.shape))
+        self._squares = torch.zeros(x.shape)  # of the terms of that sum
+        self._power, self._gain_variance = torch.zeros(2, len(x), dtype=torch.float64)
+
+    def add(self, original: Expert, tokens: Tensor, steps: Tensor, weights: Tensor) -> None:
+        """Each of [pairs]: a token, by how much the original's rows are moved for it (in order), and its weight."""
+        biases = (None, None) if original.gate_up_bias is None else original.gate_up_bias.chunk(2)
+        gate, up = (
+            _moved(self._product(part, self._tokens_for(part, tokens), bias, self._gate_up_limits), part, steps)
+            for part, bias in zip(original.gate_up.parts, biases, strict=True)
+        )
+        down = original.down.parts[0]
+        operand = self._operand(down, self._gated(gate, up))
+        output = _moved(self._product(down, operand, original.down_bias, self._down_limits), down, steps)
+
+        terms, squared_weights = output.exact * weights[:, None], weights.square()
+        self._sum.exact.index_add_(0, tokens, terms)
+        self._sum.variance.index_add_(0, tokens, output.variance * squared_weights[:, None])
+        self._squares.index_add_(0, tokens, terms.float().square_())
+        # An error in a few large channels moves the whole output along itself, as a common factor would.
+        power = operand.exact.square() * squared_weights[:, None]
+        self._power.index_add_(0, tokens, power.sum(1))
+        self._gain_variance.index_add_(0, tokens, (power * operand.variance).sum(1) * squared_weights)
+
+    def trials(self, inputs: Sequence[Inputs]) -> list[Trial]:
+        dtype, top_k = self._arithmetic.dtype, inputs[0][1].shape[1]
+        weighting, summing = rounding_error(dtype, _WEIGHTING_ROUNDINGS), rounding_error(dtype, top_k)
+        expected, first, second = self._sum.exact, self._gate_up_limits, self._down_limits
+        partial_sums = (self._squares + expected.float().square()) / 2
+        variance = self._sum.variance + weighting**2 * self._squares + summing**2 * partial_sums
+        # What that comes to for an element of the usual size. The sizes are scaled to it.
+        rms = math.hypot(first.rms, first.rms, rounding_error(dtype, _GATING_ROUNDINGS), second.rms, weighting, summing)
+        magnitude = variance.sqrt_().double().div_(rms).clamp_(min=torch.finfo(dtype).tiny)
+        bias = math.hypot(_GATE_SLOPE * first.bias, first.bias, second.bias, weighting)
+        gains = 2 * (self._gain_variance.sqrt() / self._power).nan_to_num(0)
+
+        trials, start = [], 0
+        for each in inputs:
+            rows = slice(start, start := start + len(each[0]))
+            limits = Limits(rms, bias + float(gains[rows].max()))
+            trials.append(Trial(each, dtype, expected[rows], magnitude[rows], limits))
+        return trials
+
+    def _tokens_for(self, part: Part, tokens: Tensor) -> _Values:
+        if _take_the_same_operand(part, self._first_gate):
+            return self._usual_operand[tokens]
+        return self._operand(part, self._x[tokens])
+
+    def _operand(self, part: Part, values: _Values) -> _Values:
+        """What the part's weight is multiplied with: the values, rotated and then quantized as declared."""
+        exact, variance = values.exact, values.variance
+        if rotation := part.rotation:
+            exact = rotation.apply(exact)
+            variance = _group_means(variance * rotation.channel_scales.float().square(), rotation.group_size)
+        if self._arithmetic.activations is None:
+            return _Values(exact, variance)
+        size = exact.abs()
+        if rotation:
+            size += _group_means(exact.square(), rotation.group_size).sqrt()
+        # An intermediate value cannot be kept off the rounding boundaries, as x is. Near one, either code is right.
+        quantizer = quantizer_named(self._arithmetic.activations)
+        leeway = quantizer.leeway(exact, _DOUBT * variance.sqrt() + _QUANTIZER_DOUBT * size, part.weight)
+        return _Values(quantizer.apply(exact, part.weight), (_FLIP_MARGIN * leeway).float().square_())
+
+    def _product(self, part: Part, operand: _Values, bias: Tensor | None, limits: Limits) -> _Values:
+        """It allows what a linear layer's limit does, and passes on the operand's own errors."""
+        squares = operand.exact.float().square_()
+        if part.rotation:  # a rotated value errs by the size of its neighbours, even where it is small itself
+            squares = torch.maximum(squares, _group_means(squares, part.rotation.group_size))
+        of_terms = torch.add(operand.variance, squares, alpha=limits.rms**2 / 2)
+        products, variances = [], []
+        for chunk, weight, product in part.products(operand.exact):
+            products.append(product)
+            variances.append(of_terms @ chunk.term_sizes(weight).square().T)
+            if self._arithmetic.zero_points == "premultiplied" and isinstance(chunk, Int4Weight):
+                offsets = chunk.offsets() * rounding_error(self._arithmetic.dtype, _OFFSET_ROUNDINGS)
+                variances[-1] += squares @ offsets.square().T
+        exact, variance = torch.cat(products, dim=1), torch.cat(variances, dim=1)
+        sizes = exact.float().square_()
+        if bias is not None:
+            exact += bias
+            sizes += bias.square()
+        return _Values(exact, variance.add_(sizes, alpha=limits.rms**2 / 2))
+
+    def _gated(self, gate: _Values, up: _Values) -> _Values:
+        exact, dtype = self._gating(gate.exact, up.exact), self._arithmetic.dtype
+        gate_reach, up_reach = (_SLOPE_REACH * each.variance.sqrt() for each in (gate, up))
+        by_gate = (self._gating(gate.exact + sign * gate_reach, up.exact) for sign in (-1, 1))
+        by_up = (self._gating(gate.exact, up.exact + sign * up_reach) for sign in (-1, 1))
+        passed_on = (
+            torch.maximum(*((each - exact).abs() for each in moved)) / _SLOPE_REACH for moved in (by_gate, by_up)
+        )
+        own = exact.abs().clamp(min=torch.finfo(dtype).tiny) * rounding_error(dtype, _GATING_ROUNDINGS)
+        return _Values(exact, torch.hypot(torch.hypot(*passed_on), own).float().square_())
+
+
+def _limits(layer: Linear, arithmetic: Arithmetic) -> Limits:
+    """A rotation ahead of a quantizer is in float32, or its codes would not be the declared ones."""
+    return limits_for(Linear((Part(layer.parts[0].weight),)) if arithmetic.activations else layer, arithmetic)
+
+
+def _moved(values: _Values, part: Part, steps: Tensor) -> _Values:
+    """The outputs of the experts whose rows are the part's, moved by so many steps."""
+    amounts, counts = (each.tolist() for each in steps.unique_consecutive(return_counts=True))
+
+    def move(tensor: Tensor) -> Tensor:
+        pieces = zip(tensor.split(counts), amounts, strict=True)
+        return torch.cat([part.weight.roll_rows(piece, amount, 1) for piece, amount in pieces])
+
+    return _Values(move(values.exact), move(values.variance)) if any(amounts) else values
+
+
+def _group_means(values: Tensor, size: int) -> Tensor:
+    return values.unflatten(1, (-1, size)).mean(-1).repeat_interleave(size, dim=1)
+
+
+def _take_the_same_operand(first: Part, second: Part) -> bool:
+    def tensors(part: Part) -> list[Tensor]:
+        rotation = part.rotation
+        turns = [rotation.theta, rotation.pairs, rotation.channel_scales] if rotation else []
+        return turns if part.weight.input_scale is None else [*turns, part.weight.input_scale]
+
+    return len(tensors(first)) == len(tensors(second)) and all(map(torch.equal, tensors(first), tensors(second)))

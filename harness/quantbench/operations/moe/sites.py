@@ -1,0 +1,99 @@
+"""Where a model has routed experts, and what its config says of them."""
+
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+from quantbench.architectures.config import Config
+from quantbench.architectures.shapes import Routing
+from quantbench.checkpoints.model import Model, Site
+from quantbench.errors import InputError
+from quantbench.formats.schemes import Scheme, choose_scheme
+from quantbench.operations.moe.layer import GPT_OSS_LIMIT
+from quantbench.operations.moe.splitting import Split
+
+_ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
+
+
+@dataclass(frozen=True)
+class MoeSite:
+    """The layers whose experts are stored alike. The first of them is measured for all."""
+
+    projections: tuple[Site, ...]  # the linear sites of one expert, with down last
+    layers: tuple[int, ...]
+    tag: str = ""  # tells apart the sites of a mixed-precision checkpoint
+    name = shape_class = "moe"
+
+    @property
+    def key(self) -> str:
+        return f"{self.name}/{self.tag}" if self.tag else self.name
+
+    @property
+    def routing(self) -> Routing:
+        assert self.projections[0].shape.routing
+        return self.projections[0].shape.routing
+
+    @property
+    def hidden(self) -> int:
+        return self.projections[0].shape.in_features
+
+    @property
+    def width(self) -> int:
+        return self.projections[-1].shape.in_features
+
+    @property
+    def is_absent(self) -> bool:
+        return any(site.is_absent for site in self.projections)
+
+    @property
+    def stored(self) -> Scheme | None:
+        return self.projections[0].stored
+
+    def scheme(self, request: str) -> Scheme:
+        """One for all three projections, since a kernel declares one."""
+        if len(labels := dict.fromkeys(site.stored.label for site in self.projections if site.stored)) > 1:
+            raise InputError(f"an expert's projections are {' and '.join(labels)}: measure them with --op=linear")
+        for site in self.projections:
+            site.scheme(request)  # which refuses a K that the format does not fit
+        return self.stored or choose_scheme(request, math.gcd(self.hidden, self.width))
+
+    def split(self, request: str, world: int, by_expert: bool) -> Split:
+        return Split(self.routing.experts, self.width, self.scheme(request), world, by_expert)
+
+
+def moe_sites(model: Model) -> list[MoeSite]:
+    """With those that the checkpoint lacks."""
+    by_layer = defaultdict(list)
+    for site in sorted((site for site in model.sites if site.shape.routing), key=lambda site: site.shape.axis == "row"):
+        for layer in site.layers:
+            by_layer[layer].append(site)
+    alike = defaultdict(list)
+    for layer, projections in sorted(by_layer.items()):
+        alike[tuple(projections)].append(layer)
+    labels = {projections: _label(projections) for projections in alike}
+    is_mixed, counts = len(set(labels.values()) - {"absent"}) > 1, Counter(labels.values())
+    sites = []
+    for projections, layers in alike.items():
+        label = labels[projections]
+        tag = label if is_mixed or (label == "absent" and len(counts) > 1) else ""
+        sites.append(MoeSite(projections, tuple(layers), f"{tag}.{layers[0]}" if counts[label] > 1 else tag))
+    return sites
+
+
+def _label(projections: tuple[Site, ...]) -> str:
+    if any(site.is_absent for site in projections):
+        return "absent"
+    return "+".join(dict.fromkeys(site.stored.label for site in projections if site.stored))
+
+
+def activation_of(config: Config) -> str:
+    if config.blocks:
+        raise config.error("its experts have no gate, and those of --op=moe do: use --op=linear")
+    limit = config.fields.get("swiglu_limit")
+    if config.model_type == "gpt_oss" and limit in (None, GPT_OSS_LIMIT):
+        return "gpt_oss"  # its hidden_act says silu
+    name = str(config.fields.get("hidden_activation") or config.fields.get("hidden_act") or "silu").lower()
+    if limit or name not in _ACTIVATIONS:
+        clamp = f" with a limit of {limit}" if limit else ""
+        raise config.error(f"its experts use {name}{clamp}, which --op=moe does not have: use --op=linear")
+    return _ACTIVATIONS[name]

@@ -1,0 +1,52 @@
+"""The layers that kernels are interpreted on: small, since that is slow, and awkward on purpose."""
+
+import math
+from dataclasses import replace
+from itertools import product
+
+from quantbench.checkpoints.model import inline_source
+from quantbench.formats.schemes import Scheme, blocks_along, nearest_request
+from quantbench.operations.operation import SmallProblem, Tiling
+from quantbench.operations.options import OptionValues
+
+_EDGE_ROWS = 3
+_USUAL_MULTIPLE = 256  # of H and I: what nearly every kernel takes
+
+
+def small_model(experts: int, top_k: int, hidden: int, width: int, activation: str = "silu") -> str:
+    """For `open_model`."""
+    return inline_source(
+        model_type="gpt_oss" if activation == "gpt_oss" else "mixtral",
+        hidden_act="gelu_pytorch_tanh" if activation == "gelu_tanh" else "silu",
+        num_local_experts=experts,
+        num_experts_per_tok=top_k,
+        hidden_size=hidden,
+        intermediate_size=width,
+        num_hidden_layers=1,
+        num_attention_heads=8,
+        head_dim=32,
+    )
+
+
+def small_problem(m: int, experts: int, top_k: int, hidden: int, width: int, activation: str = "silu") -> SmallProblem:
+    label = f"M{m}-E{experts}-top{top_k}-H{hidden}-I{width}-{activation}"
+    return SmallProblem(label, small_model(experts, top_k, hidden, width, activation), m)
+
+
+def tiled_problems(
+    scheme: Scheme, activation: str, rows: int, tiling: Tiling, options: OptionValues
+) -> list[list[SmallProblem]]:
+    """Two tiles and an edge along H and I, with the case's own M and then with two tiles and an edge for one expert."""
+    # H and I are each the columns of one product and the depth of the other.
+    block = math.lcm(scheme.row_alignment, scheme.column_alignment, 8)
+    tile = max(tiling.columns, tiling.depth, block)
+    edges = (blocks_along(2 * tile + edge, block) * block for edge in (8, 32, 64))
+    lengths = list(dict.fromkeys([*edges, 2 * tile, blocks_along(2 * tile, _USUAL_MULTIPLE) * _USUAL_MULTIPLE]))
+    sizes = sorted(product(lengths, lengths), key=lambda size: sum(map(lengths.index, size)))
+    request, world = nearest_request(scheme), 2 if options else 1
+
+    def problems(m: int, experts: int, top_k: int) -> list[SmallProblem]:
+        found = (small_problem(m, experts * world, top_k, *size, activation) for size in sizes)
+        return [replace(each, request=request, options=options, world=world) for each in found]
+
+    return [problems(min(rows, 64), 3, 2), problems((2 * tiling.rows + _EDGE_ROWS) * world * world, 1, 1)]
