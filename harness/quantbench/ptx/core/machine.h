@@ -1,0 +1,216 @@
+// The state of a launch. library.py mirrors the structs that cross to Python.
+#pragma once
+
+#include <array>
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "numbers.h"
+
+constexpr u32 ALL_LANES = ~0u;
+
+#define FOR_LANES(lane, mask) for (u32 rest_ = (mask), lane; rest_ && (lane = __builtin_ctz(rest_), true); rest_ &= rest_ - 1)
+
+// Bits 40 and up of a generic address say what it points into. Each starts in the middle of its range, so that an
+// address on either side of a tensor still names it.
+enum Space { GENERIC, SHARED, LOCAL, CONSTANT, GLOBAL, FIRST_REGION = 256 };
+constexpr u64 start_of(u64 space) { return space << 40 | 1ull << 39; }
+
+enum Flag : u16 {
+    GUARD_NEGATED = 1, FLUSHES = 2, SATURATES = 4, RELU = 8, STAYS_FINITE = 16, KEEPS_NAN = 32, TO_INTEGER = 64,
+    ORDERS = 128,  // a volatile, acquiring or releasing access
+    POLLS = 256,   // a load that passes by L1, as one that waits for another block must
+    TRANSPOSED = 512,
+};
+
+struct Step;
+using Handler = void (*)(Step&);
+
+struct Instruction {
+    Handler run;
+    i64 offset;
+    int guard, first_operand, mode;
+    u16 flags;
+    u8 count;
+    Rounding rounding;
+    Type types[4];
+};
+
+struct Region {  // a tensor, a __device__ variable or a __shared__ one
+    u8* data;
+    u64 address;
+    i64 size;
+};
+
+struct Launch {
+    const Instruction* code;
+    const int* operands;
+    const u64* initial_values;  // [registers]
+    const Region *regions, *shared_variables;
+    u8* constants;  // the parameters, then the __constant__ variables
+    i64 registers, region_count, shared_variable_count, constant_bytes, local_bytes;
+    i64 grid[3], block[3], cluster[3];
+    i64 patience;  // instructions, after which a cluster is taken to loop forever
+};
+
+// A fault, which is thrown, or a doubtful read of shared memory.
+struct Finding {
+    const char* kind = nullptr;
+    i64 pc = 0, block = 0, thread = 0;
+    u64 address = 0;
+    i64 size = 0, other_pc = -1, other_thread = -1;
+};
+
+// One thread's access to some of the 16 bytes of a Chunk.
+struct Access {
+    u16 thread;      // within the cluster
+    u16 bytes;       // a mask
+    u16 contested;   // bytes of this write that another replaced, with nothing to say which came first
+    bool is_atomic;
+    u32 time;        // of its warp
+    u32 serial;      // a read's place among its thread's reads, or a cp.async's group
+    int pc;
+};
+
+struct Chunk {
+    u8 values[16] = {}, previous[16] = {};
+    u16 declared = 0, written = 0, has_previous = 0;
+    std::vector<Access> writes, reads;
+};
+
+// A vector clock. Each warp counts its own synchronizations, and knows up to which count every other warp's accesses
+// come before its own.
+using Clock = std::vector<u32>;
+
+inline void join(Clock& into, const Clock& from) {
+    into.resize(std::max(into.size(), from.size()));
+    for (size_t warp = 0; warp < from.size(); warp++) into[warp] = std::max(into[warp], from[warp]);
+}
+
+struct Block;
+struct Cluster;
+struct Register { u64 lanes[32]; };
+struct Copy { Chunk* chunk; u32 group; };
+
+struct Warp {
+    Block* block;
+    int index;  // within the cluster
+    std::vector<Register> registers;
+    std::vector<u8> local;  // [32, local_bytes]
+    int pcs[32] = {};
+    Clock clock;
+
+    // Masks of lanes.
+    u32 live = 0;
+    u32 parked = 0, at_syncwarp = 0;  // until other lanes reach a warp-wide instruction
+    u32 at_barrier = 0, at_cluster_barrier = 0, arrived_in_cluster = 0, passed_in_cluster = 0;
+    u32 polled = 0, spinning = 0;
+
+    int last_poll = 0;  // a pc
+
+    int barrier = 0, barrier_threads = 0, votes = 0;
+    bool only_arrives = false, has_arrived = false;
+
+    u32 reads[32] = {}, groups[32] = {};
+    std::vector<Copy> copies[32];  // in flight
+
+    u32 runnable() const { return live & ~(parked | at_barrier | at_cluster_barrier | spinning); }
+    void synchronize() { clock[index]++; }
+    void release(Clock& into) { synchronize(), join(into, clock); }
+};
+
+struct Barrier {
+    int warps = 0, threads = 0, votes = 0;
+    Clock clock;
+};
+
+struct Block {
+    Cluster* cluster;
+    i64 index;  // within the grid
+    int live_warps;
+    std::vector<Warp> warps;
+    std::vector<Chunk> shared;
+    Barrier barriers[16];
+    Clock exited;
+};
+
+struct Cluster {
+    std::vector<Block> blocks;
+    Clock fenced, arriving, passed;
+    i64 instructions = 0;
+};
+
+struct LateWrite { int pc; u16 bytes; u8 values[16]; };
+
+// What the first run of a launch learns, for the runs that follow.
+struct Doubts {
+    std::map<int, Finding> by_pc;
+    std::map<std::array<i64, 3>, LateWrite> late_writes;  // by the block, thread and serial of the read that they raced
+};
+
+// Doubtful reads from `first_pc` to `last_pc` see the other value that they could have, or `filler` if there is none.
+struct Alteration { int first_pc = 0, last_pc = -1; u8 filler = 0; };
+
+struct Run {
+    const Launch& launch;
+    Doubts& doubts;
+    Alteration alteration;
+    i64 instructions = 0, last_progress = 0;
+
+    bool is_first() const { return alteration.last_pc < 0; }
+    bool alters(int pc) const { return alteration.first_pc <= pc && pc <= alteration.last_pc; }
+    void progress() { last_progress = instructions; }
+};
+
+// One instruction, for the lanes of one warp that are at it and whose guard holds.
+struct Step {
+    Run& run;
+    Warp& warp;
+    const Instruction& in;
+    int pc;
+    u32 lanes;
+    u32 diverted = 0;  // lanes that do not simply go on to the next instruction
+
+    u64* operator[](int operand) const { return warp.registers[run.launch.operands[in.first_operand + operand]].lanes; }
+    Type type(int which = 0) const { return in.types[which]; }
+    bool has(Flag flag) const { return in.flags & flag; }
+    Block& block() const { return *warp.block; }
+    Cluster& cluster() const { return *warp.block->cluster; }
+    int thread(int lane) const { return 32 * warp.index + lane; }
+    int first_lane() const { return __builtin_ctz(lanes); }
+
+    void poll() { warp.polled |= lanes, warp.last_poll = pc; }
+
+    void send(u32 mask, int to) {
+        FOR_LANES(lane, mask) warp.pcs[lane] = to;
+        diverted |= mask;
+    }
+
+    template <class F> void each(F body) const {
+        if (lanes != ALL_LANES) {
+            FOR_LANES(lane, lanes) body(lane);
+            return;
+        }
+#pragma GCC ivdep
+        for (int lane = 0; lane < 32; lane++) body(lane);
+    }
+
+    Finding finding(const char* kind, int lane, u64 address = 0, i64 size = 0) const {
+        return {kind, pc, block().index, 32 * (&warp - block().warps.data()) + lane, address, size};
+    }
+};
+
+// Handlers register themselves under the names that the Python side emits.
+struct Named {
+    const char* name;
+    Handler handler;
+    const Named* next;
+    static inline const Named* first = nullptr;
+    Named(const char* name, Handler handler) : name(name), handler(handler), next(first) { first = this; }
+};
+
+#define HANDLER(name)                                      \
+    static void run_##name(Step&);                         \
+    static const Named named_##name(#name, run_##name);    \
+    static void run_##name(Step& s)

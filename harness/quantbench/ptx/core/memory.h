@@ -1,0 +1,159 @@
+// Loads, stores, atomics and cp.async. Operand 0 is the address, and the mode is its Space.
+#pragma once
+
+#include "arithmetic.h"
+#include "shared.h"
+
+inline u64 generic_address(int space, u64 address) {
+    return space == GENERIC || space == GLOBAL ? address : start_of(space) + int(address);
+}
+
+inline u64 address_of(const Step& s, int lane) { return generic_address(s.in.mode, s[0][lane] + s.in.offset); }
+
+inline bool is_shared(int space, u64 address) { return space != GLOBAL && address >> 40 == SHARED; }
+
+inline bool holds(u64 start, i64 length, u64 address, int size) {
+    return length >= size && address - start <= u64(length - size);
+}
+
+// Anywhere but in shared memory.
+inline u8* find_bytes(Step& s, int lane, int space, u64 address, int size, int alignment, bool writes) {
+    const Launch& launch = s.run.launch;
+    const u64 into = address >> 40;
+    Region found{};
+    if (into - FIRST_REGION < u64(launch.region_count)) found = launch.regions[into - FIRST_REGION];
+    else if (into == LOCAL && space != GLOBAL) found = {s.warp.local.data() + lane * launch.local_bytes, start_of(LOCAL), launch.local_bytes};
+    else if (into == CONSTANT && space != GLOBAL && !writes) found = {launch.constants, start_of(CONSTANT), launch.constant_bytes};
+    else  // from a table of pointers, which holds addresses on the host
+        for (const Region* each = launch.regions; each < launch.regions + launch.region_count; each++)
+            if (holds(u64(each->data), each->size, address, size)) found = {each->data, u64(each->data), each->size};
+    if (!holds(found.address, found.size, address, size)) throw s.finding("stray", lane, address, size);
+    if (address & (alignment - 1)) throw s.finding("misaligned", lane, address, alignment);
+    return found.data + (address - found.address);
+}
+
+inline void read_memory(Step& s, int lane, u8* to, int size, bool is_atomic = false) {
+    const u64 address = address_of(s, lane);
+    if (is_shared(s.in.mode, address)) read_shared(s, lane, find_shared(s, lane, address, size), to, is_atomic);
+    else memcpy(to, find_bytes(s, lane, s.in.mode, address, size, size, false), size);
+}
+
+inline void write_memory(Step& s, int lane, const u8* from, int size, Write how = Write::PLAIN) {
+    const u64 address = address_of(s, lane);
+    if (is_shared(s.in.mode, address)) return write_shared(s, lane, find_shared(s, lane, address, size), from, how);
+    u8* const to = find_bytes(s, lane, s.in.mode, address, size, size, true);
+    if (!memcmp(to, from, size)) return;
+    memcpy(to, from, size);
+    if (address >> 40 != LOCAL) s.run.progress();
+}
+
+// All fences of a cluster are taken to pair with each other, whatever flag they guard. That may hide a race, but never
+// invents one.
+inline void fence(Step& s) {
+    s.warp.release(s.cluster().fenced);
+    join(s.warp.clock, s.cluster().fenced);
+}
+
+struct Fenced {
+    Step& s;
+    explicit Fenced(Step& s) : s(s) { if (s.has(ORDERS)) fence(s); }
+    ~Fenced() { if (s.has(ORDERS)) fence(s); }
+};
+
+HANDLER(fence) { fence(s); }
+
+HANDLER(load) {
+    const Fenced fenced(s);
+    const Type type = s.type();
+    u8 bytes[40] = {};
+    FOR_LANES(lane, s.lanes) {
+        read_memory(s, lane, bytes, s.in.count * type.bytes());
+        for (int i = 0; i < s.in.count; i++) {
+            u64 value;
+            memcpy(&value, bytes + i * type.bytes(), 8);
+            s[1 + i][lane] = type.extend(value);
+        }
+    }
+    if (s.has(ORDERS) || s.has(POLLS)) s.poll();
+}
+
+HANDLER(store) {
+    const Fenced fenced(s);
+    u8 bytes[40];
+    FOR_LANES(lane, s.lanes) {
+        for (int i = 0; i < s.in.count; i++) memcpy(bytes + i * s.type().bytes(), &s[1 + i][lane], 8);
+        write_memory(s, lane, bytes, s.in.count * s.type().bytes());
+    }
+}
+
+// address, then `count` each of the results, the bs and the cs.
+inline void atomically(Step& s, u64 (*update)(const Step&, Type, u64, u64, u64)) {
+    const Fenced fenced(s);
+    const Type type = s.type();
+    const int count = s.in.count, size = type.bytes();
+    FOR_LANES(lane, s.lanes) {
+        u8 bytes[32];
+        read_memory(s, lane, bytes, count * size, true);
+        for (int i = 0; i < count; i++) {
+            u64 old = 0;
+            memcpy(&old, bytes + i * size, size);
+            const u64 b = type.extend(s[1 + count + i][lane]), c = s[1 + 2 * count + i][lane];
+            const u64 updated = update(s, type, type.extend(old), b, c);
+            memcpy(bytes + i * size, &updated, size);
+            s[1 + i][lane] = old;
+        }
+        write_memory(s, lane, bytes, count * size, Write::ATOMIC);
+    }
+    s.poll();
+}
+
+// Of the elements of type 1 that are packed in type 0.
+inline u64 on_packed(const Step& s, u64 a, u64 b, double (*function)(const Step&, double, double)) {
+    const Type type = s.type(1);
+    u64 result = 0;
+    for (int shift = 0; shift < s.type().bits; shift += type.bits)
+        result |= type.encode(function(s, type.decode(a >> shift), type.decode(b >> shift))) << shift;
+    return result;
+}
+
+#define ATOMIC(name, result) \
+    HANDLER(atomic_##name) { atomically(s, [](const Step& s, Type type, u64 a, u64 b, u64 c) -> u64 { return result; }); }
+#define FLOAT_ATOMIC(name, result) \
+    ATOMIC(float_##name, on_packed(s, a, b, [](const Step& s, double a, double b) { return result; }))
+
+ATOMIC(add, a + b)
+ATOMIC(and, a & b)
+ATOMIC(or, a | b)
+ATOMIC(xor, a ^ b)
+ATOMIC(min, type.less(a, b) ? a : b)
+ATOMIC(max, type.less(a, b) ? b : a)
+ATOMIC(inc, a >= b ? 0 : a + 1)
+ATOMIC(dec, a == 0 || a > b ? b : a - 1)
+ATOMIC(exch, b)
+ATOMIC(cas, a == b ? c : a)
+FLOAT_ATOMIC(add, a + b)
+FLOAT_ATOMIC(min, extreme(s, a, b, true))
+FLOAT_ATOMIC(max, extreme(s, a, b, false))
+
+// to, from, and how many of the `count` bytes are read. The rest are zero.
+HANDLER(copy_async) {
+    FOR_LANES(lane, s.lanes) {
+        u8 bytes[16] = {};
+        const u32 size = s[2][lane];
+        if (size > s.in.count) throw s.finding("operand", lane);
+        if (size) memcpy(bytes, find_bytes(s, lane, GLOBAL, s[1][lane], size, s.in.count, false), size);
+        write_memory(s, lane, bytes, s.in.count, Write::ASYNCHRONOUS);
+    }
+}
+
+HANDLER(commit_copies) { FOR_LANES(lane, s.lanes) s.warp.groups[lane]++; }
+
+HANDLER(await_copies) { FOR_LANES(lane, s.lanes) land_copies(s, lane, s[0][lane]); }
+
+// d, an address in shared memory, and the rank of the block whose copy of it is wanted.
+HANDLER(map_to_block) {
+    FOR_LANES(lane, s.lanes) {
+        const u32 rank = s[2][lane];
+        s[0][lane] = (s[1][lane] & ~0xFF000000ull) | (std::min(rank, 126u) + 1) << 24;
+    }
+}

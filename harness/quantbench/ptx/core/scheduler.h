@@ -1,0 +1,164 @@
+// One run of a grid. Clusters run one after another, unless those that have started wait for those that have not.
+// Warps take turns, and each runs until it must wait. Within a warp, the lanes that are furthest behind go first.
+#pragma once
+
+#include <climits>
+#include <list>
+
+#include "matrix.h"
+
+constexpr i64 MOST_RESIDENT_WARPS = 64 * 256;  // more than any GPU holds
+
+// The first registers, as program.py names them. Register 0 is written by instructions whose result is not wanted.
+enum SpecialRegister { THREAD = 1, BLOCK = 4, CLUSTER = 7, BLOCK_IN_CLUSTER = 10, RANK = 13, LANE, WARP };
+
+inline i64 product_of(const i64 (&sizes)[3]) { return sizes[0] * sizes[1] * sizes[2]; }
+
+inline std::array<i64, 3> coordinates(i64 index, const i64 (&sizes)[3]) {
+    return {index % sizes[0], index / sizes[0] % sizes[1], index / sizes[0] / sizes[1]};
+}
+
+class Scheduler {
+    Run& run;
+    const Launch& launch = run.launch;
+    const i64 clusters[3] = {launch.grid[0] / launch.cluster[0], launch.grid[1] / launch.cluster[1], launch.grid[2] / launch.cluster[2]};
+    const int warps_per_block = (product_of(launch.block) + 31) / 32;
+    std::list<Cluster> resident;
+    std::vector<std::vector<Register>> spare_registers;  // fresh pages cost more than most warps' instructions
+
+public:
+    explicit Scheduler(Run& run) : run(run) {}
+
+    void finish() {
+        for (i64 started = 0, round = 0; started < product_of(clusters) || !resident.empty(); round++) {
+            const i64 before = run.instructions;
+            any_polls = false;
+            for (auto cluster = resident.begin(); cluster != resident.end();)
+                cluster = give_turns(*cluster) ? std::next(cluster) : retire(cluster);
+            // Some loops store while they wait, so others start now and then in any case.
+            const bool may_wait = any_polls && (run.last_progress <= before || round % 64 == 0);
+            const bool has_room = i64(resident.size()) * product_of(launch.cluster) * warps_per_block < MOST_RESIDENT_WARPS;
+            if (started < product_of(clusters) && (resident.empty() || (may_wait && has_room))) start(started++), run.progress();
+            if (may_wait && run.instructions - run.last_progress > launch.patience / 10) throw last_poll;
+        }
+    }
+
+private:
+    bool any_polls = false;
+    Finding last_poll;
+
+    void start(i64 index) {
+        Cluster& cluster = resident.emplace_back();
+        cluster.blocks.resize(product_of(launch.cluster));
+        const auto place = coordinates(index, clusters);
+        for (size_t rank = 0; rank < cluster.blocks.size(); rank++) {
+            Block& block = cluster.blocks[rank];
+            const auto within = coordinates(rank, launch.cluster);
+            u64 special[WARP] = {};
+            special[RANK] = rank;
+            for (int axis = 0; axis < 3; axis++) {
+                special[BLOCK + axis] = place[axis] * launch.cluster[axis] + within[axis];
+                special[CLUSTER + axis] = place[axis], special[BLOCK_IN_CLUSTER + axis] = within[axis];
+            }
+            block.cluster = &cluster, block.live_warps = warps_per_block;
+            block.index = special[BLOCK] + launch.grid[0] * (special[BLOCK + 1] + launch.grid[1] * special[BLOCK + 2]);
+            declare_shared(block);
+            block.warps.resize(warps_per_block);
+            for (int warp = 0; warp < warps_per_block; warp++) start_warp(block, warp, special);
+        }
+    }
+
+    void declare_shared(Block& block) {
+        for (i64 i = 0; i < launch.shared_variable_count; i++) {
+            const Region& variable = launch.shared_variables[i];  // in order, each from the start of a chunk
+            block.shared.resize((variable.address + variable.size + 15) / 16);
+            for (i64 byte = 0; byte < variable.size; byte += 16)
+                block.shared[(variable.address + byte) / 16].declared = low_bits(variable.size - byte);
+        }
+    }
+
+    void start_warp(Block& block, int index, const u64 (&special)[WARP]) {
+        Warp& warp = block.warps[index];
+        warp.block = &block, warp.index = special[RANK] * warps_per_block + index;
+        warp.live = low_bits(product_of(launch.block) - 32 * index);
+        warp.clock.resize(block.cluster->blocks.size() * warps_per_block);
+        warp.local.assign(32 * launch.local_bytes, 0xFF);
+        if (!spare_registers.empty()) warp.registers = std::move(spare_registers.back()), spare_registers.pop_back();
+        warp.registers.resize(launch.registers);
+        for (i64 i = 0; i < launch.registers; i++)
+            std::fill_n(warp.registers[i].lanes, 32, i < WARP ? special[i] : launch.initial_values[i]);
+        for (int lane = 0; lane < 32; lane++) {
+            const auto thread = coordinates(32 * index + lane, launch.block);
+            for (int axis = 0; axis < 3; axis++) warp.registers[THREAD + axis].lanes[lane] = thread[axis];
+            warp.registers[LANE].lanes[lane] = lane, warp.registers[WARP].lanes[lane] = index;
+        }
+    }
+
+    std::list<Cluster>::iterator retire(std::list<Cluster>::iterator cluster) {
+        for (Block& block : cluster->blocks)
+            for (Warp& warp : block.warps) spare_registers.push_back(std::move(warp.registers));
+        return resident.erase(cluster);
+    }
+
+    // Whether any thread is left.
+    bool give_turns(Cluster& cluster) {
+        const i64 before = run.instructions;
+        bool is_alive = false;
+        for (Block& block : cluster.blocks)
+            for (Warp& warp : block.warps) {
+                while (warp.runnable()) run_stretch(warp);
+                if (warp.spinning) any_polls = true, last_poll = finding_at("spins", warp, warp.spinning, warp.last_poll);
+                warp.spinning = 0, is_alive |= warp.live != 0;
+            }
+        if (is_alive && run.instructions == before) throw deadlock_in(cluster);
+        return is_alive;
+    }
+
+    // Until the lanes part, or catch up with others.
+    void run_stretch(Warp& warp) {
+        int pc = INT_MAX, others_pc = INT_MAX;
+        u32 active = 0;
+        FOR_LANES(lane, warp.runnable()) pc = std::min(pc, warp.pcs[lane]);
+        FOR_LANES(lane, warp.runnable() | warp.parked) {
+            if (warp.pcs[lane] == pc) active |= 1u << lane;
+            else if (warp.pcs[lane] > pc) others_pc = std::min(others_pc, warp.pcs[lane]);
+        }
+        warp.parked &= ~active;
+        u32 diverted = 0;
+        for (; !diverted && pc < others_pc; pc++) {
+            const Instruction& in = launch.code[pc];
+            Step step{run, warp, in, pc, in.guard ? active & guard_of(warp, in) : active};
+            run.instructions++, warp.block->cluster->instructions++;
+            if (step.lanes) in.run(step);
+            diverted = step.diverted;
+        }
+        FOR_LANES(lane, active & ~diverted) warp.pcs[lane] = pc;
+    }
+
+    static u32 guard_of(const Warp& warp, const Instruction& in) {
+        u64 holds = 0;
+        for (u64 lane = 0; lane < 32; lane++) holds |= (warp.registers[in.guard].lanes[lane] & 1) << lane;
+        return in.flags & GUARD_NEGATED ? ~holds : holds;
+    }
+
+    static Finding finding_at(const char* kind, const Warp& warp, u32 lanes, int pc) {
+        return {kind, pc, warp.block->index, 32 * (&warp - warp.block->warps.data()) + __builtin_ctz(lanes)};
+    }
+
+    // Where the first thread waits, and the first that waits somewhere else.
+    Finding deadlock_in(const Cluster& cluster) const {
+        Finding found;
+        for (const Block& block : cluster.blocks)
+            for (const Warp& warp : block.warps)
+                FOR_LANES(lane, warp.live) {
+                    const Finding here = finding_at("deadlock", warp, 1u << lane, warp.pcs[lane] - (warp.at_barrier >> lane & 1));
+                    if (!found.kind) found = here;
+                    if (here.pc == found.pc) continue;
+                    found.other_pc = here.pc, found.other_thread = here.thread;
+                    // From Volta on, lanes may meet in two copies of one shuffle or vote.
+                    if (warp.parked == warp.live && launch.code[here.pc].run == launch.code[found.pc].run) found.kind = "split";
+                    return found;
+                }
+        return found;
+    }
+};

@@ -1,0 +1,143 @@
+// Shared memory, which remembers who touched each byte and when.
+//
+// A read is doubtful if the byte was never written, if a cp.async to it has not been waited for, or if another thread
+// writes it with no barrier in between. Right kernels make such reads too, of padding and of stages past the last, and
+// discard them. So a doubt is only noted here. core.cpp decides whether it matters.
+#pragma once
+
+#include "machine.h"
+
+constexpr u32 IN_FLIGHT = ~0u;
+constexpr size_t MOST_READS = 256;  // remembered for a chunk
+
+struct SharedPlace {
+    Chunk& chunk;
+    u32 address;
+    int size;
+
+    int first() const { return address % 16; }
+    u16 bytes() const { return low_bits(size) << first(); }
+};
+
+// The top byte of an address is 0 for the thread's own block, and otherwise 1 + the rank of a block of its cluster.
+inline SharedPlace find_shared(Step& s, int lane, u32 address, int size) {
+    auto fault = [&](const char* kind) { return s.finding(kind, lane, start_of(SHARED) + int(address), size); };
+    const u32 rank = address >> 24, offset = address & 0xFFFFFF;
+    if (rank > s.cluster().blocks.size()) throw fault("stray");
+    Block& block = rank ? s.cluster().blocks[rank - 1] : s.block();
+    address = offset;
+    if (!block.live_warps) throw fault("exited");
+    if (offset / 16 >= block.shared.size() || size > 16) throw fault("stray");
+    const SharedPlace place{block.shared[offset / 16], offset, size};
+    if (place.bytes() & ~place.chunk.declared) throw fault("stray");
+    if (offset & (size - 1)) throw fault("misaligned");
+    return place;
+}
+
+inline bool comes_before(const Access& access, const Step& s, int lane, bool is_atomic) {
+    if (access.time == IN_FLIGHT) return false;
+    return access.thread == s.thread(lane) || access.time <= s.warp.clock[access.thread / 32] ||
+           (is_atomic && access.is_atomic);
+}
+
+inline Access access_by(const Step& s, int lane, u16 bytes, bool is_atomic, u32 serial) {
+    return {u16(s.thread(lane)), bytes, 0, is_atomic, s.warp.clock[s.warp.index] + 1, serial, s.pc};
+}
+
+inline int thread_in_block(const Step& s, const Access& access) { return access.thread % (32 * s.block().warps.size()); }
+
+inline void drop_spent(std::vector<Access>& accesses) {
+    auto is_spent = [](const Access& each) { return !(each.bytes | each.contested); };
+    accesses.erase(std::remove_if(accesses.begin(), accesses.end(), is_spent), accesses.end());
+}
+
+inline void note_doubt(Step& s, int lane, const SharedPlace& place, u16 doubtful) {
+    if (!s.run.is_first() || s.run.doubts.by_pc.count(s.pc)) return;
+    Finding doubt = s.finding("unwritten", lane, start_of(SHARED) + place.address, place.size);
+    for (const Access& write : place.chunk.writes) {
+        if (!((write.bytes | write.contested) & doubtful)) continue;
+        doubt.kind = write.time == IN_FLIGHT ? "in flight" : write.contested & doubtful ? "contested" : "early read";
+        doubt.other_pc = write.pc, doubt.other_thread = thread_in_block(s, write);
+        break;
+    }
+    s.run.doubts.by_pc[s.pc] = doubt;
+}
+
+inline void alter_read(Step& s, int lane, const SharedPlace& place, u16 doubtful, u32 serial, u8* to) {
+    const Chunk& chunk = place.chunk;
+    FOR_LANES(i, doubtful) to[i - place.first()] = chunk.has_previous >> i & 1 ? chunk.previous[i] : s.run.alteration.filler;
+    const auto& late_writes = s.run.doubts.late_writes;
+    const auto late = late_writes.find({s.cluster().blocks[0].index, s.thread(lane), serial});
+    if (late == late_writes.end() || late->second.pc != s.pc) return;
+    FOR_LANES(i, late->second.bytes & place.bytes() & ~doubtful) to[i - place.first()] = late->second.values[i];
+}
+
+inline void read_shared(Step& s, int lane, const SharedPlace& place, u8* to, bool is_atomic = false) {
+    Chunk& chunk = place.chunk;
+    u16 settled = 0, contested = 0;
+    for (const Access& write : chunk.writes) {
+        if (comes_before(write, s, lane, is_atomic)) settled |= write.bytes;
+        contested |= write.contested;
+    }
+    const u16 doubtful = place.bytes() & (~settled | contested);
+    const u32 serial = s.warp.reads[lane]++;
+    memcpy(to, chunk.values + place.first(), place.size);
+    if (doubtful) note_doubt(s, lane, place, doubtful);
+    if (s.run.alters(s.pc)) alter_read(s, lane, place, doubtful, serial, to);
+    if (!s.run.is_first() || is_atomic) return;
+    if (chunk.reads.size() == MOST_READS) chunk.reads.erase(chunk.reads.begin(), chunk.reads.begin() + MOST_READS / 2);
+    chunk.reads.push_back(access_by(s, lane, place.bytes(), false, serial));
+}
+
+// The read has already happened, so it is noted for the next run.
+inline void note_late_write(Step& s, int lane, const SharedPlace& place, const Access& read, u16 raced) {
+    LateWrite& late = s.run.doubts.late_writes[{s.cluster().blocks[0].index, read.thread, read.serial}];
+    late.pc = read.pc, late.bytes |= raced;
+    FOR_LANES(i, raced) late.values[i] = place.chunk.values[i];
+    Finding& doubt = s.run.doubts.by_pc[read.pc];
+    if (doubt.other_pc >= 0) return;
+    const Finding write = s.finding("late write", lane, start_of(SHARED) + place.address, place.size);
+    const Block& readers = s.cluster().blocks[read.thread / 32 / s.block().warps.size()];
+    doubt = {write.kind, read.pc, readers.index, thread_in_block(s, read), write.address, write.size, s.pc, write.thread};
+}
+
+enum class Write { PLAIN, ATOMIC, ASYNCHRONOUS };
+
+// A byte that keeps its value races with nothing. Its earlier writers stay on record, and any of them will do.
+inline void write_shared(Step& s, int lane, const SharedPlace& place, const u8* from, Write how = Write::PLAIN) {
+    Chunk& chunk = place.chunk;
+    const bool is_atomic = how == Write::ATOMIC;
+    u16 changed = place.bytes() & ~chunk.written, settled = 0;
+    FOR_LANES(i, place.bytes()) changed |= (chunk.values[i] != from[i - place.first()]) << i;
+    FOR_LANES(i, changed) chunk.previous[i] = chunk.values[i], chunk.values[i] = from[i - place.first()];
+    chunk.has_previous |= changed & chunk.written, chunk.written |= changed;
+    if (changed) s.run.progress();
+
+    for (Access& read : chunk.reads) {
+        if (!(read.bytes & changed)) continue;
+        if (!comes_before(read, s, lane, false)) note_late_write(s, lane, place, read, read.bytes & changed);
+        read.bytes &= ~changed;
+    }
+    for (Access& write : chunk.writes) {
+        if (comes_before(write, s, lane, is_atomic)) settled |= write.bytes & ~changed, write.contested &= ~place.bytes();
+        else if (write.pc != s.pc) write.contested |= write.bytes & changed;  // at one line, any winner may be meant
+        write.bytes &= ~changed;
+    }
+    drop_spent(chunk.reads), drop_spent(chunk.writes);
+    if (settled == place.bytes()) return;
+    chunk.writes.push_back(access_by(s, lane, place.bytes() & ~settled, is_atomic, s.warp.groups[lane]));
+    if (how != Write::ASYNCHRONOUS) return;
+    chunk.writes.back().time = IN_FLIGHT;
+    s.warp.copies[lane].push_back({&chunk, s.warp.groups[lane]});
+}
+
+// All but the `pending` latest groups of a thread's cp.async become its own ordinary writes.
+inline void land_copies(Step& s, int lane, u32 pending) {
+    std::vector<Copy>& copies = s.warp.copies[lane];
+    auto copy = copies.begin();
+    for (; copy != copies.end() && copy->group + pending < s.warp.groups[lane]; ++copy)
+        for (Access& write : copy->chunk->writes)
+            if (write.time == IN_FLIGHT && write.thread == s.thread(lane) && write.serial == copy->group)
+                write.time = s.warp.clock[s.warp.index] + 1;
+    copies.erase(copies.begin(), copy);
+}
