@@ -72,8 +72,6 @@ TYPES = {
     **{f"{name}x2": Type(*fields, count=2) for name, fields in _FLOATS.items()},
 }
 PRED, U16, U32, U64, S32, S64, F32 = map(TYPES.__getitem__, ["pred", "u16", "u32", "u64", "s32", "s64", "f32"])
-    TYPES[name] for name in ["pred", "u8", "u16", "u32", "u64", "s32", "s64", "f32"]
-)
 
 BITS = ("b16", "b32", "b64")
 SIGNED = ("s16", "s32", "s64")
