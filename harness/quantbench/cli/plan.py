@@ -9,7 +9,7 @@ from typer import Option
 
 
 def plan(
-    config: Annotated[str | None, Option(help="A config.json, a checkpoint folder or a built-in name.")] = None,
+    config: Annotated[str | None, Option(help="A config.json, checkpoint, GGUF, hub id or built-in name.")] = None,
     params: Annotated[str | None, Option(help="Parameters, such as 8B or 8.03e9. Overrides --config's count.")] = None,
     layers: Annotated[int | None, Option(help="Attention layers, without --config.")] = None,
     kv_heads: Annotated[int | None, Option(help="KV heads, without --config.")] = None,
@@ -19,8 +19,12 @@ def plan(
     tp: Annotated[int, Option(help="Cards, in tensor parallel.")] = 1,
     overhead_gib: Annotated[float, Option(help="GiB a card for activations, graphs and the runtime.")] = 0,
     context_len: Annotated[int, Option(help="Tokens in one request.")] = 8192,
-    weights: Annotated[list[str] | None, Option(help="Weight formats, such as bf16,int8,int4:g32,q8_0.")] = None,
+    weights: Annotated[list[str] | None, Option(help="Weight formats, such as bf16,int8,int4:g32,stored.")] = None,
     kv: Annotated[list[str] | None, Option(help="KV formats: bf16, fp16, fp8, nvfp4, q8_0, q4_0.")] = None,
+    engine: Annotated[str | None, Option(help="Size the cache as vllm, sglang or llamacpp does.")] = None,
+    batch_tokens: Annotated[
+        int | None, Option(help="vLLM's max_num_batched_tokens, or llama.cpp's n_ubatch. [default: the engine's]")
+    ] = None,
     engine_log: Annotated[Path | None, Option(help="A vLLM, SGLang or llama.cpp log to compare with.")] = None,
     save: Annotated[Path | None, Option(help="Write the JSON to this file, for `quantbench report`.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON only.")] = False,
@@ -30,11 +34,12 @@ def plan(
     from quantbench.report.rendering import as_text
     from quantbench.saving import require_writable_file, write_atomically
     from quantbench.serving.engine_log import read_engine_log
+    from quantbench.serving.engines import engine_name
     from quantbench.serving.footprint import describe_model
     from quantbench.serving.limits import listed
     from quantbench.serving.plan import Deployment, make_plan
 
-    deployment = Deployment(vram, util, tp, overhead_gib, context_len)
+    deployment = Deployment(vram, util, tp, overhead_gib, context_len, engine and engine_name(engine), batch_tokens)
     model = describe_model(config, params, layers, kv_heads, head_dim, tp)
     logged = read_engine_log(engine_log) if engine_log else None
     result = make_plan(model, deployment, listed("--weights", weights or []), listed("--kv", kv or []), logged)

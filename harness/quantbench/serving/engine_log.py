@@ -1,7 +1,8 @@
 """The KV cache that an engine says it allocated, from its start-up log."""
 
 import re
-from dataclasses import dataclass
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from quantbench.errors import InputError
@@ -9,6 +10,7 @@ from quantbench.errors import InputError
 MAX_BYTES = 256 * 2**20
 
 _COUNT, _SIZE = r"([1-9][\d,]{0,18})", r"(\d{1,9}\.\d+)"
+_BANNER = r"Initializing an? (?:V\d )?LLM engine|server_args=|llama_context: constructing"
 _KV_NAMES = {"f16": "fp16", "float16": "fp16", "bfloat16": "bf16", "float8_e4m3fn": "fp8", "float8_e5m2": "fp8"}
 
 
@@ -21,61 +23,97 @@ class Allocation:
     kv_bytes: int | None = None
     kv: str | None = None  # its format
     context_len: int | None = None
+    warnings: tuple[str, ...] = ()
 
 
 def read_engine_log(path: Path) -> Allocation:
     """Of the last start in the log."""
     try:
         with path.open("rb") as file:
-            text = file.read(MAX_BYTES).decode(errors="replace")
+            content = file.read(MAX_BYTES)
             if file.read(1):
                 raise InputError(f"{path} is over the {MAX_BYTES >> 20} MiB limit for a log: keep its start-up lines")
     except OSError as error:
         raise InputError(f"cannot read {path} ({error.strerror}): check the path and its permissions") from None
-    if found := _vllm(text) or _sglang(text) or _llamacpp(text):
-        return found
+    text = content.decode("utf-16" if content.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8", errors="replace")
+    # A start reaches from one banner to the next. A log that was cut down to its KV lines has none.
+    found = [each for start in re.split(_BANNER, text) for each in _allocations(start)]
+    if found:
+        last = found[-1]
+        if others := {each.engine for each in found} - {last.engine}:
+            warning = f"the log also has an earlier start of {' and '.join(sorted(others))}: only the last is used"
+            return replace(last, warnings=(*last.warnings, warning))
+        return last
     raise InputError(
         f"{path} has no KV line: it needs vLLM's 'KV cache size: N tokens', SGLang's 'max_total_num_tokens=N' "
         "or llama.cpp's 'size = N MiB (N cells', which llama-server prints with -lv 4"
     )
 
 
-def _last(pattern: str, text: str) -> tuple[str, ...]:
-    return next((match.groups() for match in reversed(list(re.finditer(pattern, text)))), ())
+def _allocations(text: str) -> list[Allocation]:
+    """The last of each engine, in the order of the log."""
+    found = filter(None, (read(text) for read in (_vllm, _sglang, _llamacpp)))
+    return [allocation for _, allocation in sorted(found, key=lambda each: each[0])]
 
 
-def _count(pattern: str, text: str) -> int | None:
-    return int(found[0].replace(",", "")) if (found := _last(pattern, text)) else None
+def _last(pattern: str, text: str, start: int = 0) -> re.Match[str] | None:
+    return next(reversed(list(re.compile(pattern).finditer(text, start))), None)
 
 
-def _vllm(text: str) -> Allocation | None:
-    if not (tokens := _count(rf"KV cache size: {_COUNT} tokens", text)):
+def _whole(count: str) -> int:
+    return int(count.replace(",", ""))
+
+
+def _vllm(text: str) -> tuple[int, Allocation] | None:
+    if not (lines := list(re.finditer(rf"KV cache size: {_COUNT} tokens", text))):
         return None
-    memory = _last(rf"Available KV cache memory: {_SIZE} GiB", text)
-    context = _count(rf"Maximum concurrency for {_COUNT} tokens per request", text)
-    return Allocation("vllm", tokens, round(float(memory[0]) * 2**30) if memory else None, None, context)
+    last, tokens = lines[-1], _whole(lines[-1][1])
+    start = max((line.end() for line in lines if line[1] != last[1]), default=0)  # each rank may repeat the line
+    # The available memory is provisional where the cache is extended after the warm-up.
+    memory = _last(rf"(?:Available KV cache memory: |Extended KV cache to [\d,]+ blocks \(){_SIZE} GiB", text, start)
+    fits = _last(rf"Maximum concurrency for {_COUNT} tokens per request(?:: {_SIZE}x)?", text, start)
+    found = Allocation("vllm", tokens, memory and round(float(memory[1]) * 2**30), None, fits and _whole(fits[1]))
+    if fits and fits[2] and found.context_len:
+        by_concurrency = round(float(fits[2]) * found.context_len)
+        if by_concurrency and abs(by_concurrency - tokens) > 0.01 * (found.context_len + tokens):
+            warning = (
+                f"the log's two lines disagree, as they do for hybrid models: it says {tokens:,} tokens, and "
+                f"{fits[2]} requests of {found.context_len:,}. The second is used"
+            )
+            found = replace(found, tokens=by_concurrency, warnings=(warning,))
+    return last.start(), found
 
 
-def _sglang(text: str) -> Allocation | None:
-    pool = rf"KV Cache is allocated\. (?:dtype: torch\.(\w+), )?#tokens: {_COUNT}, KV? size: {_SIZE} GB"
-    dtype, pooled, keys, values = _last(rf"{pool}(?:, V size: {_SIZE} GB)?", text) or ("", "0", "0", "")
-    in_pool = int(pooled.replace(",", ""))
-    if not (tokens := _count(rf"max_total_num_tokens={_COUNT}", text) or in_pool):
+def _sglang(text: str) -> tuple[int, Allocation] | None:
+    # Where it sizes the pool again after capturing its graphs, the first line says "VA upper bound".
+    heading = r"(KV Cache is allocated|KV Cache VA upper bound|Post-capture KV sizing: KV cache allocated)\. "
+    sizes = rf"#tokens: {_COUNT}, KV? size: {_SIZE} GB(?:, V size: {_SIZE} GB)?"
+    pool = _last(rf"{heading}(?:dtype: torch\.(\w+), )?{sizes}", text)
+    total = _last(rf"max_total_num_tokens={_COUNT}", text)
+    context = _last(rf"\bcontext_len={_COUNT}", text)
+    if pool and "upper bound" in pool[1]:
+        pool = None
+    is_final = pool and (not total or pool[1].startswith("Post") or pool.start() > total.start())
+    if not (line := pool if is_final else total):
         return None
+    tokens = _whole(line[3] if is_final else line[1])
     # Its GB are GiB. A model with windows has two pools, and the size of one says nothing of the whole.
-    size = round((float(keys) + float(values or 0)) * 2**30) if in_pool == tokens else None
-    return Allocation("sglang", tokens, size, _KV_NAMES.get(dtype), _count(rf"\bcontext_len={_COUNT}", text))
+    size = round((float(pool[4]) + float(pool[5] or 0)) * 2**30) if pool and _whole(pool[3]) == tokens else None
+    return line.start(), Allocation(
+        "sglang", tokens, size, pool and _KV_NAMES.get(pool[2]), context and _whole(context[1])
+    )
 
 
-def _llamacpp(text: str) -> Allocation | None:
-    line = rf"size = +{_SIZE} MiB \( *{_COUNT} cells, +\d+ layers, +\d+(?:/(\d{{1,4}}))? seqs\)"
-    caches = re.findall(rf"{line}, K \((\w+)\):[^,\n]*, V \((\w+)\)", text)
-    if not caches:
+def _llamacpp(text: str) -> tuple[int, Allocation] | None:
+    line = rf"size = +{_SIZE} MiB \( *{_COUNT} cells, +\d+ layers, +\d+(?:/(\d{{1,4}}))? seqs[^)\n]*\)"
+    if not (caches := list(re.finditer(rf"{line}, K \((\w+)\):[^,\n]*, V \((\w+)\)", text))):
         return None
     # A model with windows has two caches, the full one first.
-    caches = caches[-2:] if "non-SWA KV cache" in text else caches[-1:]
-    _, cells, streams, keys, values = caches[0]
-    context = int(cells.replace(",", ""))  # of one stream; slots share a stream or have one each
-    size = round(sum(float(cache[0]) for cache in caches) * 2**20)
+    has_two = len(caches) > 1 and " SWA KV cache" in text[caches[-2].end() : caches[-1].start()]
+    caches = caches[-2:] if has_two else caches[-1:]
+    _, cells, streams, keys, values = caches[0].groups()
+    context = _whole(cells)  # of one stream; slots share a stream or have one each
+    states = _last(rf"{line}, R \(", text, caches[-1].end())
+    size = round(sum(float(cache[1]) for cache in [*caches, states] if cache) * 2**20)
     kv = _KV_NAMES.get(keys, keys) if keys == values else None
-    return Allocation("llamacpp", context * max(int(streams or 1), 1), size, kv, context)
+    return caches[-1].start(), Allocation("llamacpp", context * max(int(streams or 1), 1), size, kv, context)

@@ -2,46 +2,38 @@
 
 import math
 import re
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from quantbench.architectures.config import MAX_DIMENSION, MAX_LAYERS, Config
-from quantbench.architectures.decoder import built_in_models, model_name, shape_classes
+from quantbench.architectures.decoder import model_name, shape_classes
 from quantbench.architectures.kv import KvLayout, kv_layout, plain_layout
-from quantbench.architectures.parameters import Matrices, Parameters, count_parameters
-from quantbench.architectures.shapes import ShapeClass
-from quantbench.checkpoints.locations import TensorInfo, locate
-from quantbench.checkpoints.store import TensorStore
+from quantbench.architectures.parameters import Matrices, Parameters, count_parameters, matrices_of
+from quantbench.architectures.shapes import ShapeClass, single
+from quantbench.architectures.unread import unread_note
+from quantbench.checkpoints.gguf_header import is_gguf, read_gguf_header
 from quantbench.errors import InputError
-from quantbench.formats.schemes import DENSE, FORMATS, FP8, INT4, INT8, NVFP4, Scheme, choose_scheme
-from quantbench.formats.splits import require_split, split_obstacle
-from quantbench.jsonfile import read_object
+from quantbench.formats.schemes import DENSE, FORMATS, Scheme, choose_scheme
+from quantbench.formats.splits import Section, require_split, split_obstacle
+from quantbench.serving.caches import Q8_0
+from quantbench.serving.declared import Declared
+from quantbench.serving.gguf_cache import gguf_layout
 from quantbench.serving.limits import require_within
+from quantbench.serving.sources import Source, open_source
 
 STORED = "stored"
-Q8_0 = replace(INT8, scale_bits=16, block=(1, 32))  # llama.cpp's
-KV_FORMATS = {
-    "bf16": DENSE,
-    "fp16": DENSE,
-    "fp8": FP8,
-    "nvfp4": NVFP4,
-    "q8_0": Q8_0,
-    "q4_0": replace(INT4, block=(1, 32), zero_bits=0),
-}
 _FIXED_SCHEMES = {"bf16": DENSE, "fp16": DENSE, "q8_0": Q8_0}
 WEIGHT_FORMATS = (*_FIXED_SCHEMES, *(name for name in FORMATS if name != "dense"), STORED)
 
 _TYPICAL_WIDTH = 4096  # for the share of scales, where no layer's shape is known
-_OTHER_TOWERS = re.compile(r"visual|vision|audio|multi_modal|mtp")
+_OTHER_TOWERS = re.compile(r"visual|vision|audio|multi_modal|mm_projector|mtp")
+_LAYER_NUMBER = re.compile(r"(?:^|\.)layers\.(\d{1,9})\.")
+_LLAMACPP_MIX = re.compile(r"(ud-)?[it]?q\d(_\w+)+|mxfp4_moe")
+_STORED_MERGED = {"phi3": ("attn_qkv", "mlp_gate_up"), "qwen3_next": ("gdn_in",)}
 _MULTIPLES = {"k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
-
-
-def kv_bits(name: str) -> float:
-    """For one element. A scale for a whole tensor or head weighs nothing beside the cache."""
-    if name not in KV_FORMATS:
-        raise InputError(f"unknown KV format {name!r}: choose from {', '.join(KV_FORMATS)}")
-    scheme = KV_FORMATS[name]
-    return scheme.code_bits + (scheme.scale_bits / scheme.block[1] if scheme.block[1] else 0)
+_NOTHING_STORED = "--weights stored needs headers or a quantization_config to read: give --config a checkpoint"
 
 
 @dataclass
@@ -53,18 +45,25 @@ class Footprint:
     kv: KvLayout
     held: Parameters | None = None  # on one card; None where only the count is known
     share: float = 1.0  # of the model, on one card
-    stored_bytes: int = 0  # in a checkpoint
-    tower_bytes: int = 0  # the part of those that is outside the language model
+    stored_bytes: int = 0  # of a checkpoint, on one card
+    stored_note: str = _NOTHING_STORED  # where those come from, or why there are none
+    tower_bytes: int = 0  # of the checkpoint's tensors that are outside the language model
+    is_gguf: bool = False
     notes: list[str] = field(default_factory=list)
 
     def weight_bytes(self, request: str) -> int:
         if request.partition(":")[0] not in WEIGHT_FORMATS:
+            if _LLAMACPP_MIX.fullmatch(request):
+                raise InputError(
+                    f"{request} has no one size: llama.cpp's quantizer chooses a type for each tensor. "
+                    "Give the .gguf file to --config, with --weights stored"
+                )
             raise InputError(f"unknown weight format {request!r}: choose from {', '.join(WEIGHT_FORMATS)}")
         if request == STORED:
             if not self.stored_bytes:
-                raise InputError("--weights stored needs headers to read: give --config a folder with .safetensors")
-            self.notes.append(f"stored is the checkpoint as it is: {self.stored_bytes:,} bytes by its headers")
-            return round(self.stored_bytes * self.share)
+                raise InputError(self.stored_note)
+            self.notes.append(self.stored_note)
+            return self.stored_bytes
         if self.held is None:
             bits = _scheme(request, _TYPICAL_WIDTH).bits_per_weight(_TYPICAL_WIDTH, _TYPICAL_WIDTH)
         else:
@@ -84,6 +83,9 @@ class Footprint:
             self.notes.append(f"{request} cannot hold {shape.name} (K={shape.in_features}), so that stays in 16 bits")
         if obstacle := _obstacle(shape, scheme, self.world):
             self.notes.append(f"an engine may pad or refuse {request} on {self.world} cards: {obstacle}")
+        if (padded := shape.padded(scheme, self.world)) is not shape:
+            self.notes.append(f"{request} counts the zeros that fill each card's share of an expert to whole blocks")
+            matrices = next(each for each in matrices_of(padded, self.world) if each.module == matrices.module)
         return scheme.stored_bits(matrices.rows, matrices.columns)
 
 
@@ -92,6 +94,7 @@ def _scheme(request: str, in_features: int) -> Scheme:
 
 
 def _obstacle(shape: ShapeClass, scheme: Scheme, world: int) -> str | None:
+    shape = shape.padded(scheme, world)
     found = (split_obstacle(scheme, rows, shape.in_features, shape.axis, world) for rows in shape.spellings[0].values())
     return next((f"in {shape.name}, {reason}" for reason in found if reason), None)
 
@@ -118,7 +121,11 @@ def describe_model(
     if config is not None:
         if given := [option for option, value in shape.items() if value is not None]:
             raise InputError(f"--config and {given[0]} both give the shape: drop one, or edit a copy of the config")
-        return _from_config(config, count, world)
+        if not is_gguf(config):
+            return _from_config(open_source(config), count, world)
+        if count:
+            raise InputError("a GGUF's header gives its exact count: drop --params")
+        return _from_gguf(Path(config).expanduser(), world)
     if count is None or layers is None or kv_heads is None or head_dim is None:
         missing = ", ".join(option for option, value in ({"--params": count} | shape).items() if value is None)
         raise InputError(f"the model's shape is not known: give --config, or else add {missing}")
@@ -136,53 +143,129 @@ def _from_count(name: str, count: int, kv: KvLayout, world: int) -> Footprint:
     return Footprint(name, count, "--params", world, kv, share=1 / world, notes=[note])
 
 
-def _from_config(source: str, count: int | None, world: int) -> Footprint:
-    name, config, tensors = _open(source)
+def _from_config(source: Source, count: int | None, world: int) -> Footprint:
+    name, config = source.name, source.config
     kv_layout(config)  # its complaints come first, since --params cannot make up for them
     try:
         whole = count_parameters(config).total
     except InputError as error:
         if count is None:
             raise InputError(f"{error}, or give the count with --params") from None
-        return _from_count(name, count, kv_layout(config, world), world)
-
-    shapes = shape_classes(config)
-    require_split(name, world, lambda size: next(filter(None, (_obstacle(s, DENSE, size) for s in shapes)), None))
-    held = count_parameters(config, world)
-    source = "--params" if count else "the config"
-    model = Footprint(name, count or whole, source, world, kv_layout(config, world), held, held.total / whole)
-    if count:
-        model.notes.append(f"the config gives {whole:,} parameters; each kind of layer is scaled to match --params")
-    if tensors:
-        sizes = {tensor: _tensor_bytes(info) for tensor, info in tensors.items()}
-        model.stored_bytes = sum(sizes.values())
-        if not count and (towers := sum(size for tensor, size in sizes.items() if _OTHER_TOWERS.search(tensor))):
-            model.tower_bytes = towers
-            model.notes.append(f"every row includes its {towers:,} bytes of vision, audio or MTP tensors")
-    elif not count and {"text_config", "num_nextn_predict_layers"} & config.fields.keys():
-        model.notes.append("only the language model is counted: give the checkpoint to include vision or MTP tensors")
+        model = _from_count(name, count, kv_layout(config, world), world)
+    else:
+        shapes = shape_classes(config)
+        require_split(name, world, lambda size: next(filter(None, (_obstacle(s, DENSE, size) for s in shapes)), None))
+        held = count_parameters(config, world)
+        origin = "--params" if count else "the config"
+        model = Footprint(name, count or whole, origin, world, kv_layout(config, world), held, held.total / whole)
+        if count:
+            model.notes.append(f"the config gives {whole:,} parameters; each kind of layer is scaled to match --params")
+        else:
+            _add_towers(model, source)
+    _add_stored(model, source)
+    model.notes += filter(None, [*source.notes, unread_note(config)])
     return model
 
 
-def _open(source: str) -> tuple[str, Config, dict[str, TensorInfo]]:
-    path, built_in = Path(source).expanduser(), built_in_models()
-    if not source or not path.exists():
-        if source.lower() not in built_in:
-            raise InputError(
-                f"there is no model {source!r}: give a config.json, a checkpoint folder or one of {', '.join(built_in)}"
+def _add_towers(model: Footprint, source: Source) -> None:
+    layers = len(source.config.layers)
+
+    def is_outside(tensor: str) -> bool:
+        number = _LAYER_NUMBER.search(tensor)  # DeepSeek and GLM store an MTP layer as one more
+        return bool(_OTHER_TOWERS.search(tensor) or (number and int(number[1]) >= layers))
+
+    model.tower_bytes = sum(size for tensor, size in source.tensor_bytes.items() if is_outside(tensor))
+    if model.tower_bytes:
+        model.notes.append(
+            f"every row includes its {model.tower_bytes:,} bytes of vision, audio or MTP tensors, as they are stored; "
+            "an engine loads an MTP layer only to speculate"
+        )
+    elif not source.tensor_bytes and any(
+        value and re.search("vision|audio|text_config|mtp|nextn", name) for name, value in source.config.given.items()
+    ):
+        model.notes.append("every row counts only the language model: give the checkpoint to add vision or MTP tensors")
+
+
+def _add_stored(model: Footprint, source: Source) -> None:
+    config, share = source.config, model.share
+    if source.quantization:
+        declared = Declared(source.quantization, config)
+        try:
+            own, whole = (_declared_bits(config, declared, world) for world in (model.world, 1))
+        except InputError as error:
+            if not source.tensor_bytes:
+                model.stored_note = str(error)
+                model.notes.append(f"there is no stored row, and no row uses the quantization_config, since {error}")
+        else:
+            share = own.total() / whole.total()
+            model.stored_bytes = round(own.total() / 8 * model.params / count_parameters(config).total)
+            model.stored_note = f"stored is what its quantization_config ({declared.method}) says: {_mix(own)}"
+            if declared.unknown:
+                model.stored_note += f". It may be wrong: quantbench does not know {', '.join(declared.unknown[:20])}"
+            model.notes.append(
+                f"only the row stored ({model.stored_bytes / 2**30:.2f} GiB) follows the quantization_config: "
+                "in any other, every linear layer has that row's format"
             )
-        path = built_in[source.lower()]
-    if path.suffix.lower() == ".gguf":
-        raise InputError(f"{path} is a GGUF file: give the config.json of the model that it was made from")
-    if not path.is_dir() and not path.name.lower().endswith((".safetensors", ".index.json")):
-        return model_name(path), Config(read_object(path), str(path)), {}
-    location, only_file = locate(path)
-    config_file = location.fetch("config.json")
-    has_weights = any(name.lower().endswith(".safetensors") for name in location.files)
-    tensors = TensorStore(location, only_file).tensors if has_weights else {}
-    return model_name(path), Config(read_object(config_file), str(config_file)), tensors
+    if size := sum(source.tensor_bytes.values()):
+        model.stored_bytes = round(size * share)
+        model.stored_note = f"stored is the checkpoint as it is: {size:,} bytes by its headers"
 
 
-def _tensor_bytes(info: TensorInfo) -> int:
-    width = re.search(r"\d+", info.dtype)  # "BF16", "F8_E4M3"; only "BOOL" has none
-    return math.prod(info.shape) * (int(width[0]) if width else 8) // 8
+def _declared_bits(config: Config, declared: Declared, world: int) -> Counter[str]:
+    """On one card, by format."""
+    bits: Counter[str] = Counter()
+
+    def add(scheme: Scheme, rows: int, columns: int, count: int) -> None:
+        label = "16-bit" if scheme == DENSE else f"{scheme.code_bits}-bit" if scheme.base == "int4" else scheme.format
+        bits[label] += count * scheme.stored_bits(rows, columns)
+
+    for shape in shape_classes(config):
+        if shape.name in _STORED_MERGED.get(config.model_type, ()):
+            shape = replace(shape, spellings=[min(shape.spellings, key=len)])
+        alike = [spelling for spelling in shape.spellings if len(spelling) == len(shape.spellings[0])]
+        for position, modules in enumerate(zip(*alike, strict=True)):
+            for scheme, layers in Counter(declared.scheme(layer, modules) for layer in shape.layers).items():
+                each = matrices_of(shape.padded(scheme, world), world)[position]
+                add(scheme, each.rows, each.columns, each.count // len(shape.layers) * layers)
+    held = count_parameters(config, world)
+    head_rows = 0 if config.get("tie_word_embeddings") else -(-config.size("vocab_size") // world)
+    if head_rows:
+        add(declared.head_scheme(), head_rows, config.hidden, 1)
+    add(DENSE, 1, 1, held.embeddings - head_rows * config.hidden + held.small)
+    return bits
+
+
+def _mix(sizes: Mapping[str, int]) -> str:
+    parts = (f"{size / sum(sizes.values()):.1%} {name}" for name, size in Counter(sizes).most_common())
+    return f"its bytes are {', '.join(parts)}"
+
+
+def _from_gguf(path: Path, world: int) -> Footprint:
+    """Over several cards llama.cpp deals out whole layers, so each has an even share of everything."""
+    header, notes = read_gguf_header(path), list[str]()
+    kv = gguf_layout(header, notes)
+    linear, embeddings, small, sizes = [], 0, 0, Counter[str]()
+    for name, tensor in header.tensors.items():
+        sizes[tensor.type] += tensor.nbytes
+        if name.endswith(("token_embd.weight", ".embed_tokens.weight")) or name == "output.weight":
+            embeddings += tensor.elements
+        elif tensor.elements and len(tensor.shape) > 1 and not re.search(r"\.bias$|gate_inp|conv|norm|ssm_[ad]$", name):
+            *experts, rows, columns = tensor.shape
+            shape = single(re.sub(r"^blk\.\d+\.|\.weight$", "", name), "replicated", name, columns, Section(rows), [0])
+            linear.append(Matrices(shape, columns, rows, math.prod(experts), name))
+        else:
+            small += tensor.elements
+    if not (held := Parameters(linear, embeddings, small)).total:
+        raise header.error("it holds no tensors: name the model's own file")
+    if world > 1:
+        notes.append(f"the layers are taken as dealt evenly over {world} cards, as llama.cpp's --split-mode layer does")
+        shared = ("elements", "sliding_elements", "index_elements", "convolution_elements", "recurrent_elements")
+        kv = replace(kv, **{name: -(-getattr(kv, name) // world) for name in (*shared, "state_bytes")})
+    name = re.sub(r"-\d{5}-of-\d{5}$", "", model_name(header.path))
+    model = Footprint(name, held.total, "its header", world, kv, held, 1 / world, is_gguf=True, notes=notes)
+    model.stored_bytes = round(sizes.total() / world)
+    model.stored_note = (
+        f"stored is the file's {sizes.total():,} bytes of tensors, {8 * sizes.total() / held.total:.2f} bits a weight; "
+        f"{_mix(sizes)}"
+    )
+    return model

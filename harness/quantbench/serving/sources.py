@@ -1,0 +1,73 @@
+"""Finding what `plan --config` names: a config, its quantization settings and, if there are weights, their headers."""
+
+import math
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from quantbench.architectures.config import Config
+from quantbench.architectures.decoder import built_in_models, model_name
+from quantbench.checkpoints.locations import Folder, Location, TensorInfo, locate
+from quantbench.checkpoints.store import TensorStore
+from quantbench.errors import InputError
+from quantbench.jsonfile import read_object
+
+_SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
+
+
+@dataclass
+class Source:
+    name: str
+    config: Config
+    quantization: dict[str, Any]
+    tensor_bytes: dict[str, int] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def open_source(source: str) -> Source:
+    path, built_in = Path(source).expanduser(), built_in_models()
+    if not source or not path.exists():
+        if source.lower() in built_in:
+            path = built_in[source.lower()]
+        elif "/" not in source:
+            raise InputError(
+                f"there is no model {source!r}: give a config.json, a checkpoint folder, a GGUF, a hub id "
+                f"or one of {', '.join(built_in)}"
+            )
+    if path.exists() and not path.is_dir() and not path.name.lower().endswith((".safetensors", ".index.json")):
+        config = Config(read_object(path), str(path))
+        # Beside NAME.json, only NAME.hf_quant_config.json is surely of the same model.
+        prefix = "" if path.name.lower() == "config.json" else f"{path.stem}."
+        return Source(model_name(path), config, _quantization(config, Folder(path.parent), prefix))
+
+    location, only_file = locate(path if path.exists() else source)
+    if "config.json" not in location.files and any(name.lower().endswith(".gguf") for name in location.files):
+        raise InputError(f"{location.name} holds GGUF files and no config.json: name one of them, on this machine")
+    config = Config(read_object(location.fetch("config.json")), f"{location.name}/config.json")
+    found = Source(model_name(path), config, _quantization(config, location, ""))
+    try:
+        if any(name.lower().endswith(".safetensors") for name in location.files):
+            found.tensor_bytes = {name: _bytes(info) for name, info in TensorStore(location, only_file).tensors.items()}
+    except InputError as error:
+        if path.exists():
+            raise
+        found.notes.append(f"only the config is used, since {error}")
+    return found
+
+
+def _quantization(config: Config, location: Location, prefix: str) -> dict[str, Any]:
+    settings = config.get("quantization_config") or config.get("compression_config") or {}
+    if not isinstance(settings, dict):
+        raise config.error("quantization_config is not an object: use the config that was saved with the weights")
+    for filename, method in _SIDE_FILES.items():
+        if prefix + filename in location.files and "quant_method" not in settings:
+            side = read_object(location.fetch(prefix + filename))
+            nested = side.get("quantization")
+            settings = {"quant_method": method, **(nested if isinstance(nested, dict) else side), **settings}
+    return settings
+
+
+def _bytes(info: TensorInfo) -> int:
+    width = re.search(r"\d+", info.dtype)  # "BF16", "F8_E4M3"; only "BOOL" has none
+    return math.prod(info.shape) * (int(width[0]) if width else 8) // 8
