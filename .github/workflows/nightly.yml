@@ -43,6 +43,7 @@ jobs:
         env:
           INDEX: ${{ vars.TORCH_CU126_INDEX }}
         run: |
+          sed -i '/^nvidia-cuda-/d' constraints.txt  # this torch pins the 12.6 wheels, which serve sm70 too
           python3 -m venv .venv
           .venv/bin/pip install --upgrade pip
           .venv/bin/pip install --constraint constraints.txt torch \

@@ -116,8 +116,7 @@ class Child:
         return reply
 
     def forget_output(self) -> None:
-        self._log.truncate(0)
-        os.lseek(self._log.fileno(), 0, os.SEEK_SET)  # the child shares this offset, and would write past a hole
+        _empty(self._log)
         self._echoed = 0
 
     def signal(self, number: signal.Signals) -> None:
@@ -141,8 +140,7 @@ class Child:
         # The watchdog's pipe closes however this process ends, and it then kills the group that it leads.
         watchdog = ["/bin/sh", "-c", "trap '' HUP INT TERM; read line; kill -s KILL 0"]
         self._processes.append(subprocess.Popen(watchdog, stdin=subprocess.PIPE, text=True, process_group=0))
-        self._stacks.truncate(0)
-        os.lseek(self._stacks.fileno(), 0, os.SEEK_SET)
+        _empty(self._stacks)
         # The package's own folder, for a checkout that was never installed. Site-packages must not come first.
         own = None if _PACKAGE.parent.name.endswith("-packages") else str(_PACKAGE.parent)
         path = os.pathsep.join(filter(None, [own, os.environ.get("PYTHONPATH")]))
@@ -187,6 +185,11 @@ class Child:
             print("\n".join(lines), flush=True)
 
 
+def _empty(file: IO[bytes]) -> None:
+    file.truncate(0)
+    os.lseek(file.fileno(), 0, os.SEEK_SET)  # the child shares this offset, and would write past a hole
+
+
 def _tail(file: IO[bytes], start: int) -> list[str]:
     start = max(start, os.fstat(file.fileno()).st_size - _MOST_ECHOED)
     return os.pread(file.fileno(), _MOST_ECHOED, start).decode(errors="replace").splitlines()
@@ -194,9 +197,9 @@ def _tail(file: IO[bytes], start: int) -> list[str]:
 
 def _is_kernels(frame: str) -> bool:
     """A line of a traceback that is not the harness's own."""
-    return f'"{_PACKAGE}/kernels/' in frame.replace("/kernels/registry.py", "") or not any(
-        place in frame for place in (f'"{_PACKAGE}/', '"<frozen ', "/contextlib.py")
-    )
+    if f'"{_PACKAGE}/kernels/' in frame:
+        return "/kernels/registry.py" not in frame
+    return not any(place in frame for place in (f'"{_PACKAGE}/', '"<frozen ', "/contextlib.py"))
 
 
 def _describe_exit(status: int) -> str:
