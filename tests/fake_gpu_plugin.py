@@ -7,7 +7,7 @@ import torch
 
 import quantbench
 from fake_cuda import FakeCuda
-from quantbench.measure import bandwidth, prepared
+from quantbench.measure import bandwidth, compute, prepared
 from quantbench.measure.clocks import Clocks
 from quantbench.measure.devices import Device
 from quantbench.plugin import suite
@@ -18,6 +18,7 @@ torch.cuda.fake = FakeCuda(patch)
 patch.setattr(suite, "gpu_device", lambda: Device("sm120", "Fake", "sm120", 2**14, "cpu"))
 patch.setattr(prepared, "read_clocks", lambda device: [Clocks(1500, 9000, 0x04)])
 patch.setattr(bandwidth.Ceiling, "_best_seconds", lambda self, probe, matrix: matrix.nbytes / 1e12)
+patch.setattr(compute.ComputeCeilings, "_best_tflops", lambda self, probe: 100.0)
 
 
 @quantbench.kernel(formats=["int4"], targets=["sm120"], dtype=torch.float32)

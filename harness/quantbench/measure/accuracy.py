@@ -2,23 +2,48 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 from quantbench.errors import KernelFault
 from quantbench.operations.trial import WORST_OVER_RMS, Trial
 
+_BLOCK_ROWS = 128
+
 
 def check_output(trial: Trial, output: object, when: str = "on one input") -> float:
     """The relative L2 error. Raises KernelFault, with where the error sits, if it is past a limit."""
-    wanted = f"{trial.dtype} {list(trial.expected.shape)}"
+    wanted = f"{trial.dtype} {[trial.rows, *trial.expected.shape[1:]]}"
     found = f"{output.dtype} {list(output.shape)}" if isinstance(output, Tensor) else type(output).__name__
     if not isinstance(output, Tensor) or found != wanted:
         raise KernelFault(f"wrong result {when}: the kernel returned {found}, not {wanted}")
-    actual, expected, magnitude = (
-        each.flatten(1) for each in (output.detach().cpu().double(), trial.expected, trial.magnitude)
-    )
+    output = output.detach() if output.is_cuda else output.detach().cpu()  # other devices may have no float64
+    trial = trial.on(output.device)
+    return (_check_rows if trial.expected_rows is None else _check_blocks)(trial, output, when)
+
+
+def _check_blocks(trial: Trial, output: Tensor, when: str) -> float:
+    """Each block of rows is held to the limits alone, so that many right ones cannot hide a wrong one."""
+    errors, first_fault = [], None
+    is_wrong = torch.zeros(len(output), dtype=torch.bool)
+    for first, block in zip(range(0, len(output), _BLOCK_ROWS), trial.blocks(_BLOCK_ROWS), strict=True):
+        rows = slice(first, first + _BLOCK_ROWS)
+        try:
+            errors.append(_check_rows(block, output[rows], when, first))
+        except KernelFault as fault:
+            first_fault, is_wrong[rows] = first_fault or str(fault), True
+    if first_fault:
+        raise KernelFault(
+            f"{first_fault}\nthat is the first wrong block of {_BLOCK_ROWS} rows. "
+            f"The wrong blocks cover {_spans('rows', is_wrong)}"
+        )
+    return max(errors)
+
+
+def _check_rows(trial: Trial, output: Tensor, when: str, first_row: int = 0) -> float:
+    actual, expected, magnitude = (each.flatten(1) for each in (output.double(), trial.expected, trial.magnitude))
     if not (is_finite := actual.isfinite()).all():
-        raise KernelFault(f"wrong result {when}: NaN or infinity in {_locate(~is_finite)}")
+        raise KernelFault(f"wrong result {when}: NaN or infinity in {_locate(~is_finite, first_row)}")
 
     difference, limits = actual - expected, trial.limits
     signed = difference / magnitude
@@ -38,8 +63,8 @@ def check_output(trial: Trial, output: object, when: str = "on one input") -> fl
     raise KernelFault(
         f"wrong result {when}: error {rms:.2g} (limit {rms_limit:.2g}), worst element {worst:.2g} "
         f"(limit {limits.worst:.2g}), relative L2 {relative:.2g}\n"
-        f"it sits in {_locate(is_wrong)}\n"
-        f"worst at [{row}, {column}]: got {actual[row, column]:.6g}, expected {expected[row, column]:.6g}"
+        f"it sits in {_locate(is_wrong, first_row)}\n"
+        f"worst at [{first_row + row}, {column}]: got {actual[row, column]:.6g}, expected {expected[row, column]:.6g}"
         + (f"\nthe output is {_factor(gain)} times the reference" if is_gain else "")
     )
 
@@ -59,14 +84,14 @@ def _factor(gain: float) -> str:
     return f"{gain:.4g}" if abs(gain - 1) > 0.005 else f"1 {'+' if gain > 1 else '-'} {abs(gain - 1):.2g}"
 
 
-def _locate(is_wrong: Tensor) -> str:
-    return f"{_spans('rows', is_wrong.any(1))} and {_spans('columns', is_wrong.any(0))}"
+def _locate(is_wrong: Tensor, first_row: int) -> str:
+    return f"{_spans('rows', is_wrong.any(1), first_row)} and {_spans('columns', is_wrong.any(0))}"
 
 
-def _spans(noun: str, is_wrong: Tensor) -> str:
-    indices = is_wrong.nonzero().flatten().tolist()
+def _spans(noun: str, is_wrong: Tensor, start: int = 0) -> str:
+    indices = (is_wrong.nonzero().flatten() + start).tolist()
     if len(indices) == len(is_wrong):
-        return f"all {noun} (0-{indices[-1]})"
+        return f"all {noun} ({start}-{indices[-1]})"
     members = set(indices)
     runs = list(
         zip((i for i in indices if i - 1 not in members), (i for i in indices if i + 1 not in members), strict=True)

@@ -29,6 +29,7 @@ class WrongResult(KernelFault):
         trial = self._trial
         weights = self._operands.copy(torch.device("cpu"), self._copy) if self.keeps_weights else None
         named = {"inputs": trial.inputs, "weights": weights, "expected": trial.expected, "actual": self._output}
+        named["expected_rows"] = trial.expected_rows
         tensors = {
             name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
             for key, value in named.items()

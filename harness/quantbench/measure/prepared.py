@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import chain
-from typing import Any, cast
+from typing import Any, Final
 
 import torch
 from torch import Tensor
@@ -32,11 +32,13 @@ from quantbench.measure.timers import (
 from quantbench.measure.yardsticks import Yardsticks
 from quantbench.operations.inputs import Draw
 from quantbench.operations.operation import Operands
-from quantbench.operations.trial import Arithmetic, Trial
+from quantbench.operations.trial import LARGEST_DECODE_BATCH, Arithmetic, Trial
 from quantbench.records.record import MachineState
 
 RAGGED_SIZES = (2, 3, 17, 65)
 
+_KINDS: Final = ("plain", "outliers", "massive", "padded")
+_ROWS_COMPARED = 1024  # at a time, since each piece is copied to be shifted
 _RAGGED_PERIOD = 7  # longer ones repeat their rows, at a distance that divides no tile
 _SPIN_SECONDS = 0.3
 _CLOCK_TICK_SECONDS = 0.01
@@ -49,7 +51,8 @@ def draw_trials(
     draws = {rows: [Draw(min(rows, _RAGGED_PERIOD), "plain", rows)] for rows in ragged}
     for rows in sizes:
         # Outliers expose the channels they are in, and hide the others.
-        draws[rows] = [Draw(rows, "plain"), Draw(rows, "outliers"), Draw(rows, "massive"), Draw(rows, "padded")]
+        distinct = min(rows, LARGEST_DECODE_BATCH) if operands.can_repeat_rows else rows
+        draws[rows] = [Draw(distinct, kind) for kind in _KINDS]
         if rows == 1:  # its one row is then the padding
             draws[rows].insert(-1, Draw(rows, "plain", 1))
     inputs = {rows: [operands.draw(draw, arithmetic) for draw in each] for rows, each in draws.items()}
@@ -57,6 +60,9 @@ def draw_trials(
     drawn = iter(operands.trials(list(chain(*inputs.values(), *varied.values())), arithmetic))
     trials = {rows: [next(drawn) for _ in each] for rows, each in draws.items()}
     for rows in varied:
+        if trials[rows][0].rows < rows:
+            pairs = zip(trials[rows], draws[rows], strict=True)
+            trials[rows] = [trial.shuffled(rows, replace(draw, rows=rows).generator()) for trial, draw in pairs]
         trials[rows][1] = replace(trials[rows][1], variations=tuple(next(drawn) for _ in varied[rows]))
         if trials[rows][2].magnitude.max() > torch.finfo(arithmetic.dtype).max / 4:  # no kernel could hold the answer
             trials[rows][2] = trials[rows][0]
@@ -130,7 +136,7 @@ class PreparedKernel:
     ) -> None:
         self.copies = copies
         self._operands = operands
-        self._trials = trials
+        self._trials = [trial.on(device.torch_device) for trial in trials]
         self._device = device
         self._timing = timing
         self.rel_error = 0.0  # the largest so far
@@ -178,7 +184,7 @@ class PreparedKernel:
         """They are no part of this case's error, and a kernel may refuse any of them."""
         rel_error = self.rel_error
         for trial in trials:
-            when = f"at M={len(trial.expected)}, which is checked beside the timed sizes"
+            when = f"at M={trial.rows}, which is checked beside the timed sizes"
             try:
                 self.check_once(trial, when)
             except BaseException as error:
@@ -220,10 +226,9 @@ class PreparedKernel:
         if isinstance(output, Tensor) and output.device != (place := self._buffers.tensors[0].device):
             raise KernelFault(f"wrong result {when}: it is on {output.device}, and x is on {place}")
         # Equal to an output that passed is the usual case, and far quicker to establish.
-        passed_on, passed_by, passed = self._passed
-        is_like_passed = passed_on is trial and isinstance(output, Tensor) and output.dtype == passed.dtype
-        if is_like_passed and torch.equal(cast(Tensor, output), self._shifted(passed, number - passed_by)):
+        if self._equals_passed(trial, number, output):
             return
+        self._passed = None, 0, None  # a prefill's is large
         own = self._of_copy(trial, number)
         try:
             self.rel_error = max(self.rel_error, check_output(own, output, when))
@@ -231,6 +236,15 @@ class PreparedKernel:
             message = str(fault) + self._sharing_hint(trial, number, output)
             raise WrongResult(message, own, output, self._operands, number) from None
         self._passed = trial, number, snapshot(output)
+
+    def _equals_passed(self, trial: Trial, number: int, output: object) -> bool:
+        passed_on, passed_by, passed = self._passed
+        if not (passed_on is trial and isinstance(output, Tensor)):
+            return False
+        if (output.dtype, output.shape) != (passed.dtype, passed.shape):
+            return False
+        pieces = zip(output.split(_ROWS_COMPARED), passed.split(_ROWS_COMPARED), strict=True)
+        return all(torch.equal(new, self._shifted(old, number - passed_by)) for new, old in pieces)
 
     def _shifted(self, output: Tensor, steps: int) -> Tensor:
         return self._operands.shifted(output, steps) if steps else output

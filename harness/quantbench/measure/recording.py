@@ -26,6 +26,8 @@ class Findings:
     ceiling_gbps: float
     ceiling_probe: str
     bare_read_seconds: float | None = None
+    compute_type: str | None = None
+    ceiling_tflops: float | None = None
 
 
 def conditions_of(case: Case, device: Device, timing: Timing) -> Conditions:
@@ -54,7 +56,7 @@ def bare_record(name: str, conditions: Conditions, measurement: Measurement) -> 
 def kernel_result(case: Case, measurement: Measurement, findings: Findings) -> KernelResult:
     problem, seconds = case.problem, measurement.seconds
     gbps = findings.moved_bytes / seconds / 1e9
-    return KernelResult(
+    result = KernelResult(
         target=case.target,
         model=problem.model.name,
         weights="checkpoint" if problem.model.checkpoint else "synthetic",
@@ -81,4 +83,8 @@ def kernel_result(case: Case, measurement: Measurement, findings: Findings) -> K
         noise=noise(measurement.samples),
         copies=findings.copies,
         bare_read_seconds=findings.bare_read_seconds,
+        phase="prefill" if case.operation.is_prefill(case.batch) else "decode",
+        compute_type=findings.compute_type,
     )
+    result.set_ceilings(findings.ceiling_gbps, findings.ceiling_tflops)
+    return result

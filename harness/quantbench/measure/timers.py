@@ -24,6 +24,7 @@ CACHE_PASSES = 4  # caches do not evict strictly in order, so one pass leaves so
 MOST_COPIES = 32
 MOST_GPU_COPIES = 128  # a graph of one call would carry the whole cost of its events
 _HOT_CALLS = 16  # between two CUDA events, whose resolution is about half a microsecond
+_MOST_OUTPUT_BYTES = 2**30  # that a graph keeps. Writing so much empties any cache, so fewer copies are as cold
 _HOLD_CYCLES = 2_000_000  # about a millisecond
 _SAMPLES_TO_JUDGE_NOISE = 10
 
@@ -157,8 +158,8 @@ class CudaTimer(Timer):
         self._calls = copies.calls * (_HOT_CALLS if copies.hot else 1)
         self._start, self._end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         self._graph: torch.cuda.CUDAGraph | None = None
-        # Compiling, tuning and lazy allocation cannot be captured, and must not be timed.
-        self._results = self._launch()
+        self._results: Sequence[object] = ()
+        self._warm_up()
         torch.cuda.synchronize()
         if not eager:
             self._capture()
@@ -184,7 +185,16 @@ class CudaTimer(Timer):
         return self._start.elapsed_time(self._end) * 1e-3 / len(results), results[checked]
 
     def copy_of_output(self, index: int) -> int:
-        return index % len(self.copies.calls)
+        return index % len(self._calls) % len(self.copies.calls)
+
+    def _warm_up(self) -> None:
+        """Compiling, tuning and lazy allocation cannot be captured, and must not be timed."""
+        output_bytes = 0
+        for count, call in enumerate(self._calls, 1):
+            output_bytes += sum(getattr(call(*inputs), "nbytes", 0) for inputs in self._variations)
+            if count > 1 and output_bytes >= _MOST_OUTPUT_BYTES:
+                self._calls = self._calls[:count]
+                return
 
     def _launch(self) -> Sequence[object]:
         if self._graph is None:

@@ -11,6 +11,7 @@ from quantbench.errors import DeviceLost, InputError, KernelFault, Unsupported, 
 from quantbench.kernels.registry import Call
 from quantbench.measure.bandwidth import Ceiling
 from quantbench.measure.bare_read import bare_read_seconds
+from quantbench.measure.compute import ComputeCeilings
 from quantbench.measure.devices import Device, kernel_threads, torch_threads
 from quantbench.measure.prepared import RAGGED_SIZES, PreparedKernel, draw_trials, prepare_copies
 from quantbench.measure.timers import Copies, Timing
@@ -18,6 +19,7 @@ from quantbench.operations.operation import Operands
 from quantbench.operations.trial import Trial
 
 _ROWS_CHECKED_TOGETHER = 128
+_ROUND_ROWS = 8
 _MOST_SETUP_THREADS = 16
 
 Value = TypeVar("Value")
@@ -59,6 +61,7 @@ class Workbench:
         self._passed_ragged: Hashable = None
         self._setup_threads = min(setup_cores, _MOST_SETUP_THREADS)  # for our own work, never for a kernel
         self._ceilings: dict[Device, Ceiling] = {}
+        self._compute_ceilings: dict[Device, ComputeCeilings] = {}
         self._batches = sorted(set(batches))
         self._loaded: Latest[Operands] = Latest()
         self._cast: Latest[Operands] = Latest()
@@ -88,6 +91,9 @@ class Workbench:
         if self._passed_ragged != _preparation(case):
             prepared.check_ragged([self._trials_by_rows(case)[rows][0] for rows in self._ragged_sizes(case)])
             self._passed_ragged = _preparation(case)
+        # Prefill often takes a path of its own, whose edge a round M never meets.
+        if (plain := self.trials(case)[0]).expected_rows is not None and case.rows % _ROUND_ROWS == 0:
+            prepared.check_ragged([plain.repeated(case.rows - 3)])
 
     def _ragged_sizes(self, case: Case) -> list[int]:
         """One that is timed has a case of its own."""
@@ -131,6 +137,12 @@ class Workbench:
             return None
         with self._surviving_the_gpu(device):
             return bare_read_seconds(device, size)
+
+    def compute_ceiling(self, case: Case, device: Device, tflops: float) -> tuple[str, float]:
+        """The type that it was measured in, and its TFLOP/s. `tflops` is what the case reached."""
+        ceilings = self._compute_ceilings.setdefault(device, ComputeCeilings(device))
+        with torch_threads(self.timing.threads), self._surviving_the_gpu(device):
+            return ceilings.best_for(case.kernel.arithmetic_on(case.target), tflops)
 
     @contextmanager
     def _surviving_the_gpu(self, device: Device) -> Iterator[None]:

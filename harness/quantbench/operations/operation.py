@@ -14,7 +14,7 @@ from quantbench.checkpoints.model import Model
 from quantbench.errors import InputError
 from quantbench.operations.inputs import Draw, stamp
 from quantbench.operations.options import Option, OptionValues
-from quantbench.operations.trial import Arithmetic, Inputs, Trial
+from quantbench.operations.trial import LARGEST_DECODE_BATCH, Arithmetic, Inputs, Trial
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,9 @@ class Tiling:
 
 class Operands(ABC):
     """What stays the same from call to call, such as a layer's weights, on the CPU."""
+
+    # True if a row's answer stays the same when rows are repeated. Prefill then needs a reference of only a few.
+    can_repeat_rows = False
 
     @property
     @abstractmethod
@@ -188,6 +191,10 @@ class Operation(ABC):
 
     def calls_per_step(self, problem: Problem, batch: int) -> float:
         return len(problem.site.layers)
+
+    def is_prefill(self, batch: int) -> bool:
+        """Where each row brings operands of its own, they are requests that decode, however many there are."""
+        return batch > LARGEST_DECODE_BATCH and not self.is_sized_by_batch
 
     def is_estimate(self, problem: Problem) -> bool:
         """Whether the rows and the calls follow from an assumed routing."""

@@ -1,6 +1,7 @@
 """One input with its right answer, and how far from that answer a kernel may be."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,6 +11,7 @@ from quantbench.errors import InputError
 
 Inputs = tuple[Tensor, ...]  # the arguments of one call, each with a row for every token
 
+LARGEST_DECODE_BATCH = 256  # a larger M is called prefill
 WORST_OVER_RMS = 4
 ACCUMULATIONS = ("float32", "split", "float16")
 ZERO_POINTS = ("exact", "premultiplied")
@@ -74,9 +76,43 @@ class Trial:
     magnitude: Tensor  # float64, of the same shape: the size that each element's error is measured against
     limits: Limits
     variations: tuple["Trial", ...] = ()  # of the timed trial: see `Operands.variations`
+    # A long input that repeats its rows keeps each answer once. This is then int64 [M]: each row's in `expected`.
+    expected_rows: Tensor | None = None
+
+    @property
+    def rows(self) -> int:
+        return len(self.expected if self.expected_rows is None else self.expected_rows)
 
     def repeated(self, rows: int) -> "Trial":
         """Its rows over and over, which needs no new reference."""
-        taken = torch.arange(rows) % len(self.expected)
+        return self._of_rows(torch.arange(rows) % self.rows)
+
+    def shuffled(self, rows: int, generator: torch.Generator) -> "Trial":
+        """Its rows, and then the same in a new order each time, so that no tile of rows can pass for another."""
+        orders = [torch.randperm(self.rows, generator=generator) for _ in range(rows // self.rows)]
+        return self._of_rows(torch.cat([torch.arange(self.rows), *orders])[:rows])
+
+    def blocks(self, rows: int) -> Iterator["Trial"]:
+        """The answers of a trial with `expected_rows`, so many rows at a time."""
+        assert self.expected_rows is not None
+        for taken in self.expected_rows.split(rows):
+            yield Trial((), self.dtype, self.expected[taken], self.magnitude[taken], self.limits)
+
+    def on(self, device: torch.device) -> "Trial":
+        """With its answers where the outputs are. Its inputs stay on the CPU."""
+        return replace(
+            self,
+            expected=self.expected.to(device),
+            magnitude=self.magnitude.to(device),
+            variations=tuple(each.on(device) for each in self.variations),
+            expected_rows=None if self.expected_rows is None else self.expected_rows.to(device),
+        )
+
+    def _of_rows(self, taken: Tensor) -> "Trial":
         inputs = tuple(each[taken] for each in self.inputs)
-        return replace(self, inputs=inputs, expected=self.expected[taken], magnitude=self.magnitude[taken])
+        if self.expected_rows is not None:
+            taken = self.expected_rows[taken]
+        if len(taken) > LARGEST_DECODE_BATCH:
+            return replace(self, inputs=inputs, expected_rows=taken)
+        expected, magnitude = self.expected[taken], self.magnitude[taken]
+        return replace(self, inputs=inputs, expected=expected, magnitude=magnitude, expected_rows=None)

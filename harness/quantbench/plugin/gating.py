@@ -25,7 +25,7 @@ from quantbench.plugin.options import as_usage_error
 from quantbench.plugin.suite import case_of, suite_of, target_of
 from quantbench.records.conditions import Conditions
 from quantbench.records.files import read_run
-from quantbench.records.record import Record, kernel_records
+from quantbench.records.record import Record, grouped, kernel_records
 from quantbench.records.run import Commit, CompilerChange, Failure, Run
 from quantbench.records.verdict import Verdict, doubt_about
 from quantbench.resources import BENCH
@@ -206,10 +206,11 @@ class Gate:
         self._has_finished = True
         # At the end, because a ceiling rises when a kernel outruns it and the probes then do better.
         ceilings = {device.key: findings.ceiling_gbps for device, findings in self._ceilings.items()}
-        for record in kernel_records(self.records):
-            result = record.result
-            result.ceiling_gbps = ceilings.get(str(record.conditions.device), result.ceiling_gbps)
-            result.bandwidth_share = result.gbps / result.ceiling_gbps
+        by_type = grouped(kernel_records(self.records), lambda r: (str(r.conditions.device), r.result.compute_type))
+        for (device_key, _), alike in by_type.items():
+            tflops = max(record.result.ceiling_tflops or 0 for record in alike) or None
+            for record in alike:
+                record.result.set_ceilings(ceilings.get(device_key, record.result.ceiling_gbps), tflops)
         if not (self.is_comparing or self._to.any):
             return
         with uninterrupted():

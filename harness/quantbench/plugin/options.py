@@ -16,7 +16,7 @@ from quantbench.operations import OPERATIONS, operation_options
 from quantbench.targets import TARGETS
 from quantbench.workers.process import CASE_TIMEOUT, require_timeout
 
-MAX_BATCH = 2048
+MAX_BATCH = 16384
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -28,7 +28,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     models = f"{', '.join(built_in_models())}, a config.json, a checkpoint or a hub id"
     repeatable("--model", "MODEL", f"{models}; repeatable (default: {DEFAULT_MODEL})")
     repeatable("--tp", "N,...", "tensor-parallel world sizes (default: 2 if the model can be split, else 1)")
-    repeatable("--batch", "M,...", f"tokens per decode step, up to {MAX_BATCH} (default: 1,8,16,64)")
+    repeatable("--batch", "M,...", f"tokens in a step: decode, or prefill up to {MAX_BATCH} (default: 1,8,16,64)")
     repeatable("--format", "NAME,...", f"{', '.join(FORMATS)}, or a variant such as fp8:block or int4:g32:sym")
     repeatable(
         "--shape", "CLASS,...", "shape classes such as mlp_down, or layers of your own as KxN (default: all classes)"

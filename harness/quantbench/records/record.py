@@ -68,6 +68,16 @@ class KernelResult:
     noise: float | None = None
     copies: int | None = None
     bare_read_seconds: float | None = None  # of a launch that only reads the same bytes
+    phase: str = "decode"  # or "prefill"
+    compute_type: str | None = None  # that `ceiling_tflops` was measured in
+    ceiling_tflops: float | None = None
+    roofline_share: float | None = None
+
+    def set_ceilings(self, gbps: float, tflops: float | None) -> None:
+        """The roofline is the time that memory or arithmetic needs, whichever is longer."""
+        self.ceiling_gbps, self.ceiling_tflops = gbps, tflops
+        self.bandwidth_share = self.gbps / gbps
+        self.roofline_share = max(self.bandwidth_share, self.tflops / tflops) if tflops else None
 
 
 @dataclass(frozen=True)

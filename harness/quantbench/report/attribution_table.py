@@ -23,7 +23,8 @@ def attribution_sheets(records: Sequence[Record]) -> list[Sheet]:
             headers = ["<shape", *arms[0].conditions.dimensions, "M", *_HEADERS]
             sheets.append(Sheet(title, headers, _calls(arms), lead=["us per call"]))
             if arms[0].result.model_sites:
-                sheets.append(Sheet("ms per decode step", ["M", *_HEADERS, "<"], _steps(arms)))
+                for phase, own in grouped(arms, lambda record: record.result.phase).items():
+                    sheets.append(Sheet(f"ms per {phase} step", ["M", *_HEADERS, "<"], _steps(own)))
     return sheets
 
 

@@ -7,19 +7,17 @@ from quantbench.phrases import counted, duration, figure
 from quantbench.records.record import Record, grouped
 from quantbench.report.sheet import Sheet
 
-_FIGURES = [
-    "time",
-    "GB/s",
-    "of\nbw",
-]
 _ERRORS = ["kernel\nerror", "format\nerror"]
 
 
 def by_table(records: Sequence[Record]) -> list[list[Record]]:
     """Kernel records that can stand side by side."""
-    return list(
-        grouped(records, lambda r: (r.conditions.timing, r.conditions.op_label, r.result.model, r.result.tp)).values()
-    )
+
+    def table(record: Record) -> tuple:
+        result = record.result
+        return record.conditions.timing, record.conditions.op_label, result.model, result.tp, result.phase
+
+    return list(grouped(records, table).values())
 
 
 def case_sheets(records: Sequence[Record]) -> list[Sheet]:
@@ -33,8 +31,9 @@ def describe_setting(records: Sequence[Record]) -> tuple[str, str]:
     result, conditions = records[0].result, records[0].conditions
     threads = f", threads {conditions.threads}" if conditions.threads else ""
     bandwidth = f"measured bandwidth {figure(result.ceiling_gbps)} GB/s"
+    phase = " prefill" if result.phase == "prefill" else ""
     return (
-        f"{result.model} {conditions.op_label} ({result.weights} weights), "
+        f"{result.model} {conditions.op_label}{phase} ({result.weights} weights), "
         f"rank 0 of TP={result.tp}, on {conditions.device}",
         f"{conditions.timer} timer, {conditions.cache} cache{threads}, {bandwidth}",
     )
@@ -52,7 +51,7 @@ def _sheet(records: list[Record], dense: dict[str, list[Record]]) -> Sheet:
     is_float32_only = bool(peers) and all(peer.conditions.dtype == "float32" for peer in peers)
     versus = "vs\nfp32" if is_float32_only else "vs\ndense"
     has_reads = any(record.result.bare_read_seconds for record in records)
-    figures = [*_FIGURES, "of\nread"] if has_reads else _FIGURES
+    figures = ["time", *_rates(records[0], has_reads)]
     headers = ["<shape", *records[0].conditions.dimensions, "M", "<format", "<kernel", *figures, versus, *_ERRORS]
     rows = []
     for site in grouped(records, lambda r: (r.result.shape, str(r.conditions.dimensions))).values():
@@ -67,12 +66,20 @@ def _sheet(records: list[Record], dense: dict[str, list[Record]]) -> Sheet:
         rows = [row[:-1] for row in rows]
     else:
         headers.append("time/\nbase")
-    sheet = Sheet(title, headers, rows, lead=[how, *_layers(records[0]), *_clocks(records)])
+    sheet = Sheet(
+        title, headers, rows, lead=[how, *_compute_ceilings(records), *_layers(records[0]), *_clocks(records)]
+    )
     if any(record.result.routing_estimated for record in records):
         sheet.notes.append("M~R: one expert, timed on the R rows that it is estimated to see at batch size M.")
     if is_float32_only:
         sheet.notes.append("vs fp32: no 16-bit dense kernel was timed, and one may be faster. Name it with -k to see.")
     return sheet
+
+
+def _compute_ceilings(records: list[Record]) -> list[str]:
+    by_type = {r.result.compute_type: r.result.ceiling_tflops for r in records if r.result.phase == "prefill"}
+    listed = ", ".join(f"{name} {figure(tflops)}" for name, tflops in by_type.items() if tflops)
+    return [f"measured TFLOP/s: {listed}"] if listed else []
 
 
 def _layers(record: Record) -> list[str]:
@@ -94,16 +101,24 @@ def _place(record: Record) -> list[str]:
     return [result.shape, *map(str, conditions.dimensions.values()), batch]
 
 
+def _rates(record: Record, has_reads: bool) -> dict[str, str]:
+    """By their headers. Memory bounds decode, and arithmetic bounds prefill."""
+    result = record.result
+    if result.phase == "prefill":
+        return {"TFLOP/s": figure(result.tflops), "of\nroofline": f"{result.roofline_share or 0:.0%}"}
+    rates = {"GB/s": f"{result.gbps:.{0 if result.gbps >= 100 else 1}f}", "of\nbw": f"{result.bandwidth_share:.0%}"}
+    if has_reads:
+        rates["of\nread"] = f"{result.bare_read_seconds / record.seconds:.0%}" if result.bare_read_seconds else "-"
+    return rates
+
+
 def _figures(record: Record, dense: list[Record], has_reads: bool) -> list[str]:
     result, ratio = record.result, record.verdict and record.verdict.ratio
-    of_read = f"{result.bare_read_seconds / record.seconds:.0%}" if result.bare_read_seconds else "-"
     return [
         str(record.conditions.scheme),
         record.kernel_label,
         duration(record.seconds),
-        f"{result.gbps:.{0 if result.gbps >= 100 else 1}f}",
-        f"{result.bandwidth_share:.0%}",
-        *([of_read] if has_reads else []),
+        *_rates(record, has_reads).values(),
         f"{min(each.seconds for each in dense) / record.seconds:.2f}x" if dense else "-",
         f"{result.rel_error:.0e}",
         "-" if result.format_error is None else f"{result.format_error:.1%}",

@@ -24,6 +24,8 @@ class LinearOperands(Operands):
     layer: Linear
     source: Linear | None = None  # the same shard in float
 
+    can_repeat_rows = True
+
     @property
     def stored_bytes(self) -> int:
         return round(self.bits_per_weight * self.layer.out_features * self.layer.in_features / 8)

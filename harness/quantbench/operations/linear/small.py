@@ -9,6 +9,7 @@ from quantbench.formats.schemes import Scheme, blocks_along, nearest_request
 from quantbench.operations.operation import SmallProblem, Tiling
 
 _EDGE_ROWS = 3
+_MOST_ROWS = 2048  # more would only be more of the same tiles, and take minutes
 _USUAL_MULTIPLE = 256  # of K and N: what nearly every kernel takes
 _LEAST_LONG_K = 8192  # by here, a float16 accumulator errs by several times the limit
 
@@ -20,6 +21,7 @@ def small_problem(m: int, k: int, *part_rows: int) -> SmallProblem:
 
 def tiled_problems(scheme: Scheme, rows: int, tiling: Tiling, longest_k: int) -> list[list[SmallProblem]]:
     """Two tiles and an edge along each of M, N and K, and then one tile of a long K."""
+    rows = min(rows, _MOST_ROWS)
     # A block of scales is a tile too.
     n_tile, k_tile = (
         max(tiling.columns, scheme.row_alignment),

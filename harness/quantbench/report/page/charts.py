@@ -77,16 +77,13 @@ def _time_against_batch(records: list[Record]) -> Drawn:
 @chart
 def _bandwidth_shares(records: list[Record]) -> Drawn:
     labels, sites = list(strokes(records)), grouped(records, _site)
-    batches = sorted({each.result.M for each in records})
+    batches, is_prefill = sorted({each.result.M for each in records}), records[0].result.phase == "prefill"
     figure, axes = panels(len(sites), 6 if len(batches) <= 4 else 2, 0.25 * len(labels) + 0.8, sharey=True)
     for axis, (site, own) in zip(axes, sites.items(), strict=True):
         shares = np.full((len(labels), len(batches)), np.nan)
         for record in own:
-            row, column, share = (
-                labels.index(label_of(record)),
-                batches.index(record.result.M),
-                record.result.bandwidth_share,
-            )
+            row, column = labels.index(label_of(record)), batches.index(record.result.M)
+            share = (record.result.roofline_share or 0) if is_prefill else record.result.bandwidth_share
             shares[row, column] = share
             axis.text(column, row, f"{share * 100:.0f}", ha="center", va="center", color="w" if share > 0.6 else "k")
         axis.pcolormesh(
@@ -96,6 +93,8 @@ def _bandwidth_shares(records: list[Record]) -> Drawn:
         axis.set_xticks(range(len(batches)), list(map(str, batches)))
         axis.set_yticks(range(len(labels)), labels)
         axis.tick_params(length=0)
+    if is_prefill:
+        return "Share of the roofline", "Percent of the measured rate for each kernel's type of arithmetic.", figure
     ceilings = dict.fromkeys(map(three_digits, sorted(each.result.ceiling_gbps for each in records)))
     caption = (
         f"Percent of the measured {' or '.join(ceilings)} GB/s. A low share at large M means that compute is the limit."
@@ -125,7 +124,7 @@ def _decode_step(records: list[Record]) -> Drawn:
         axis.set_yticks(range(len(labels)), labels)
     legend_below(figure, handles, 6)
     caption = "Time x calls per step, in these layers only. A star marks a sum that lacks a shape class."
-    return "One decode step, by shape class", caption, figure
+    return f"One {records[0].result.phase} step, by shape class", caption, figure
 
 
 @chart
@@ -152,7 +151,7 @@ def _error_against_speed(records: list[Record]) -> Drawn:
         axis.set_xlabel(
             f"ms in {most_sites} of a step's {most_sites + len(lacking)} shape classes"
             if lacking
-            else "ms per decode step"
+            else f"ms per {records[0].result.phase} step"
         )
         plain_log_ticks(axis.xaxis)
         axis.grid()
