@@ -104,11 +104,45 @@ MODELS = {
     "phi3": ({}, [_PHI3 | _OUTPUT | _norms("attn", "ffn")] * 2),
     "gpt-oss": (_ROUTING | _WINDOW, [_GPT_OSS | _norms("attn", "post_attention")] * 2),
 }
+# Of these only the linear layers are read.
+_MLA = {
+    "attn_q.weight": (4 * 2 * HEAD, HIDDEN),
+    "attn_kv_a_mqa.weight": (64 + HEAD, HIDDEN),
+    "attn_k_b.weight": (4, 64, HEAD),
+    "attn_v_b.weight": (4, HEAD, 64),
+}
+_LEADING = _ROUTING | {"leading_dense_block_count": 1, "expert_shared_count": 1}
+_MLA_SETTINGS = {
+    "attention.head_count_kv": 1,
+    "attention.kv_lora_rank": 64,
+    "attention.key_length_mla": 2 * HEAD,
+    "attention.value_length_mla": HEAD,
+    "rope.dimension_count": HEAD,
+}
+_GEMMA4_SETTINGS = {
+    "attention.sliding_window_pattern": [True, False],
+    "attention.head_count_kv": [2, 1],
+    "attention.key_length": 2 * HEAD,
+    "attention.key_length_swa": HEAD,
+}
+_GLOBAL = {"attn_q.weight": (256, HIDDEN), "attn_k.weight": (64, HIDDEN), "attn_output.weight": (HIDDEN, 256)}
+TIMED_MODELS = MODELS | {
+    "deepseek2": (_LEADING | _MLA_SETTINGS, [_MLA | _OUTPUT | mlp for mlp in (_mlp(), _ROUTED | _mlp("_shexp"))]),
+    "glm4moe": (_LEADING, [_LLAMA, _ATTENTION | _ROUTED | _mlp("_shexp")]),
+    "llama4": (_ROUTING | {"interleave_moe_layer_step": 2}, [_LLAMA, _ATTENTION | _ROUTED | _mlp("_shexp")]),
+    "gemma4": (_GEMMA4_SETTINGS | _WINDOW, [_LLAMA, _GLOBAL | _mlp()]),
+    "minimax-m2": MODELS["qwen3moe"],
+    "cohere2": (_WINDOW, [_LLAMA] * 2),
+    "qwen2vl": MODELS["qwen2"],
+    "qwen3vl": MODELS["qwen3"],
+    "qwen3vlmoe": MODELS["qwen3moe"],
+    "qwen3next": MODELS["qwen35moe"],
+}
 
 
 def write_model(path, model="llama", types=(), settings=(), more=(), **options):
     """`types` maps a part of a tensor's name to its type, and the first that fits wins. The rest is F32."""
-    architecture, (own_settings, layers) = model.partition("/")[0], MODELS[model]
+    architecture, (own_settings, layers) = model.partition("/")[0], TIMED_MODELS[model]
     writer = gguf.GGUFWriter(path, architecture, **options)
     for key, value in (_SETTINGS | own_settings | dict(settings)).items():
         add = {int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}[type(value)]

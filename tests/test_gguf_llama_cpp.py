@@ -8,9 +8,11 @@ import torch
 
 from gguf_conversion import llama_quantize, program
 from gguf_samples import HEAD, MODELS, write_model
+from quantbench import open_checkpoint
 from quantbench.checkpoints.gguf_header import read_gguf_header
 from quantbench.checkpoints.gguf_names import FAMILIES, config_fields
 from quantbench.checkpoints.gguf_weights import decoded_weights
+from samples import relative_error
 
 pytestmark = pytest.mark.slow
 
@@ -82,3 +84,21 @@ def test_a_scale_beside_a_weight_multiplies_it(tmp_path):
 def test_a_file_from_its_quantizer_gives_its_logits(tmp_path, label):
     # llama.cpp also rounds the activations of a quantized product to 8 bits.
     assert logit_error(llama_quantize(write_model(tmp_path / "m.gguf"), tmp_path / "q.gguf", label)) < 0.03
+
+
+@pytest.mark.parametrize(
+    ("label", "projection", "stored", "error"),
+    [
+        ("Q4_0", "mlp.shared_expert.up_proj", "int4:g32:sym", 0.1),
+        ("Q8_0", "linear_attn.out_proj", "int8:1x32", 0.007),
+        ("MXFP4_MOE", "mlp.experts.3.down_proj", "mxfp4", 0.13),
+    ],
+)
+def test_what_its_quantizer_stores_is_read_as_it_decodes_it(tmp_path, label, projection, stored, error):
+    source, name = write_model(tmp_path / "m.gguf", "qwen35moe"), f"model.layers.0.{projection}"
+    quantized = llama_quantize(source, tmp_path / "q.gguf", label)
+    decoded = llama_quantize(quantized, tmp_path / "f.gguf", "F32", "--allow-requantize")
+    layer = open_checkpoint(quantized).linear(name)
+    assert layer.parts[0].scheme.label == stored
+    assert torch.equal(layer.dequantize(), open_checkpoint(decoded).linear(name).dequantize())
+    assert 0.5 * error < relative_error(layer.dequantize(), open_checkpoint(source).linear(name).dequantize()) < error

@@ -14,6 +14,8 @@ from quantbench.formats.schemes import MXFP4, MXFP4_RULES, choose_scheme
 from quantbench.kernels.onnx_runtime import nbits4_initializers
 from samples import DOWN_PROJ, GOLDEN, edited_golden, expected_of, relative_error
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*gptq_v1_zero_wrap.* are ambiguous")
+
 CHECKPOINTS = sorted(p.name for p in GOLDEN.iterdir() if p.is_dir() and not p.name.startswith(("mxfp4_torchao", "ort")))
 
 

@@ -21,7 +21,9 @@ def built_in_models() -> dict[str, Path]:
 def model_name(path: Path) -> str:
     """A model's own name, never the place where it is kept."""
     path = Path(os.path.abspath(path))  # noqa: PTH100 - resolve() would follow the hub cache's links to a hash
-    if path.is_file():
+    if path.suffix.lower() == ".gguf":  # several types of one model share a folder
+        path = path.with_name(re.sub(r"-\d{5}-of-\d{5}$", "", path.stem) or "model")
+    elif path.is_file():
         path = path.parent if path.name.lower().startswith(("config.", "model.", "model-")) else path.with_suffix("")
     name = path.parents[1].name.rpartition("--")[2] if path.parent.name == "snapshots" else path.name
     return re.sub(r"[^A-Za-z0-9_.+-]+", "_", name) or "model"

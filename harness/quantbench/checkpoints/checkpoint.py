@@ -1,7 +1,10 @@
 """Opening a checkpoint, and reading its linear layers by name."""
 
+import math
 import re
-from collections.abc import Sequence
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -10,38 +13,56 @@ from typing import Any
 
 from quantbench.architectures.config import Config
 from quantbench.architectures.decoder import shape_classes
-from quantbench.checkpoints.layouts import BY_QUANT_METHOD, plain
-from quantbench.checkpoints.locations import Location, locate
-from quantbench.checkpoints.module import Module, Stored
-from quantbench.checkpoints.store import TensorStore
+from quantbench.checkpoints.fields import review_settings, review_tensor
+from quantbench.checkpoints.gguf_header import is_gguf, read_gguf_header
+from quantbench.checkpoints.gguf_names import config_fields
+from quantbench.checkpoints.gguf_store import GgufStore
+from quantbench.checkpoints.layouts import BY_QUANT_METHOD, ggml, plain
+from quantbench.checkpoints.locations import locate
+from quantbench.checkpoints.module import FLOATS, Module, Stored
+from quantbench.checkpoints.settings import quantization_settings
+from quantbench.checkpoints.store import Store, TensorStore
 from quantbench.errors import InputError, first_line
 from quantbench.formats.linear import Linear, Part
 from quantbench.formats.splits import Section
 from quantbench.jsonfile import read_object
+from quantbench.phrases import printable
 
-_WEIGHT_SUFFIXES = (".weight", ".qweight", ".weight_packed", "_blocks")
-# Older exports keep their settings beside config.json: file name -> quant_method.
-_SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
+_WEIGHT_SUFFIXES = (".weight", ".qweight", ".weight_packed", ".codes", "_blocks")
 
 
 def open_checkpoint(path_or_hub_id: str | Path) -> "Checkpoint":
-    """Open a folder, one .safetensors file or a hub id. Reads only the config and the headers."""
-    return Checkpoint(*locate(path_or_hub_id))
+    """Open a folder, a .safetensors or GGUF file, or a hub id. Reads only the config and the headers."""
+    checkpoint = open_quietly(path_or_hub_id)
+    for warning in checkpoint.warnings:
+        warnings.warn(warning, stacklevel=2)
+    return checkpoint
+
+
+def open_quietly(path_or_hub_id: str | Path) -> "Checkpoint":
+    """For a caller that prints the checkpoint's `warnings` itself."""
+    if is_gguf(path_or_hub_id):
+        header = read_gguf_header(path_or_hub_id)
+        origin, store = str(header.path), GgufStore(header)
+        config = Config(config_fields(header), origin)
+        return Checkpoint(origin, config, {} if store.is_float else {"quant_method": "gguf"}, store)
+    location, only_file = locate(path_or_hub_id)
+    fields = read_object(location.fetch("config.json")) if "config.json" in location.files else {}
+    config = Config(fields, f"{location.name}/config.json")
+    settings = quantization_settings(config, location)
+    if settings and settings["quant_method"] not in BY_QUANT_METHOD:
+        raise InputError(
+            f"{location.name}: unknown quant_method {settings['quant_method']!r}: "
+            f"use a float checkpoint or one of {', '.join(BY_QUANT_METHOD)}"
+        )
+    return Checkpoint(location.name, config, settings, TensorStore(location, only_file))
 
 
 class Checkpoint:
-    def __init__(self, location: Location, only_file: str | None) -> None:
-        self.origin = location.name
-        fields = read_object(location.fetch("config.json")) if "config.json" in location.files else {}
-        self.config = Config(fields, f"{self.origin}/config.json")
-        self._settings = _quantization_settings(self.config, location)
-        self.quant_method = str(self._settings.get("quant_method", "")).lower()
-        if self._settings and self.quant_method not in BY_QUANT_METHOD:
-            raise InputError(
-                f"{self.origin}: unknown quant_method {self.quant_method!r}: "
-                f"use a float checkpoint or one of {', '.join(BY_QUANT_METHOD)}"
-            )
-        self.store = TensorStore(location, only_file)
+    def __init__(self, origin: str, config: Config, settings: Mapping[str, Any], store: Store) -> None:
+        self.origin, self.config, self.store, self._settings = origin, config, store, settings
+        self.quant_method: str = settings.get("quant_method", "")
+        self.warnings = review_settings(origin, settings) if settings else []
 
     def linear(self, name: str, *more_names: str) -> Linear:
         """Load one projection, or several merged along N."""
@@ -51,7 +72,35 @@ class Checkpoint:
             mine, theirs = (f"{s.scheme.format} with K={s.shape[1]}" for s in (described[0], stored))
             if mine != theirs:
                 raise InputError(f"{names[0]} is {mine} and {other} is {theirs}: load them one by one")
+        for warning in self.doubts(*names):
+            warnings.warn(warning, stacklevel=2)
         return Linear(tuple(self._load(module, stored) for module, stored in zip(names, described, strict=True)))
+
+    def doubts(self, *names: str) -> list[str]:
+        """What in these projections' tensors may be read wrongly."""
+        found = []
+        for name in names:
+            found += [*self._review_tensors(name), self._require(name).doubt()]
+        return list(dict.fromkeys(filter(None, found)))
+
+    def is_unheld(self, name: str) -> bool:
+        """Whether a projection is in a GGUF type that no format of ours holds."""
+        info = self.store.tensors.get(f"{name}.weight") if self.quant_method == "gguf" else None
+        return info is not None and info.dtype not in (*FLOATS, *ggml.SCHEMES)
+
+    def unheld_types(self) -> str:
+        """Such as "Q4_1 (down_proj, 2.0% of the weights)". Empty if there are none."""
+        sizes = {name: math.prod(info.shape) for name, info in self.store.tensors.items()}
+        by_type: dict[str, list[str]] = defaultdict(list)
+        for name, info in self.store.tensors.items():
+            if self.is_unheld(name.removesuffix(".weight")):
+                by_type[info.dtype].append(name)
+        phrases = []
+        for kind, names in by_type.items():
+            modules = dict.fromkeys(name.removesuffix(".weight").rpartition(".")[2] for name in names)
+            share = sum(map(sizes.__getitem__, names)) / (sum(sizes.values()) or 1)
+            phrases.append(f"{kind} ({', '.join(modules)}; {share:.1%} of the weights)")
+        return printable(", ".join(phrases))
 
     def describe(self, name: str) -> Stored | None:
         """What the headers say of a projection, or None if the checkpoint has none of that name."""
@@ -63,6 +112,7 @@ class Checkpoint:
             return plain.describe(found)
         if not self._settings:
             raise found.error("is not float, and there is no quantization config: put its config.json beside it")
+        self._review_tensors(name)
         try:
             return BY_QUANT_METHOD[self.quant_method](found)
         # Layouts index into a user's JSON, where any field can be absent or of another type.
@@ -71,6 +121,10 @@ class Checkpoint:
                 f"{self.origin}: the {self.quant_method} config has a missing or malformed field "
                 f"({first_line(error)}): use the config that was saved with these weights"
             ) from None
+
+    def _review_tensors(self, name: str) -> list[str | None]:
+        suffixes = self.store.suffixes(name) if self._settings else []
+        return [review_tensor(self.origin, name, suffix) for suffix in suffixes]
 
     def _require(self, name: str) -> Stored:
         if stored := self.describe(name):
@@ -103,15 +157,3 @@ class Checkpoint:
 
 def _has_weight(module: Module) -> bool:
     return any(map(module.has, _WEIGHT_SUFFIXES)) or (module.has("") and len(module.info("").shape) == 3)
-
-
-def _quantization_settings(config: Config, location: Location) -> dict[str, Any]:
-    settings = config.fields.get("quantization_config") or {}
-    if not isinstance(settings, dict):
-        raise config.error("quantization_config is not an object: use the config that was saved with the weights")
-    for filename, method in _SIDE_FILES.items():
-        if filename in location.files and "quant_method" not in settings:
-            side = read_object(location.fetch(filename))
-            nested = side.get("quantization")
-            settings = {"quant_method": method, **(nested if isinstance(nested, dict) else side), **settings}
-    return settings

@@ -1,25 +1,27 @@
 """Ways of storing a format that several writers share, under tensor names of their own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from quantbench.checkpoints.module import FLOATS, Module, Stored
-from quantbench.formats.elements import unpack_nibbles
+from quantbench.formats.elements import decode_e8m0, unpack_nibbles
 from quantbench.formats.fp8 import Fp8Weight
 from quantbench.formats.int8 import Int8Weight
 from quantbench.formats.linear import Part
 from quantbench.formats.mxfp4 import Mxfp4Weight
 from quantbench.formats.nvfp4 import Nvfp4Weight
+from quantbench.formats.rotation import Rotation
 from quantbench.formats.schemes import FP8, INT4, MXFP4, NVFP4, WHOLE, Scheme, blocks_along
 
+EXPONENTS = ("U8", "F8_E8M0")  # the dtypes of a scale that is a power of two
 _SCALAR = ((), (1,))
 
 
 def word_nibbles(words: Tensor) -> Tensor:
-    """int32 [R, C] -> uint8 [R, 8C], least significant nibble first"""
+    """int32 [R, C] -> uint8 [R, 8C], and likewise for other words; least significant nibble first"""
     return unpack_nibbles(words.contiguous().view(torch.uint8))
 
 
@@ -66,46 +68,94 @@ def _has_e4m3_nan(codes: Tensor) -> bool:
     return bool((codes.view(torch.uint8) & 0x7F).max() == 0x7F)
 
 
-def eight_bit(module: Module, scheme: Scheme, block: tuple[int, int], scale: str = ".weight_scale") -> Stored:
-    is_fp8 = scheme == FP8
-    n, k = module.expect(".weight", ["F8_E4M3" if is_fp8 else "I8"], (None, None))
-    scheme = replace(scheme, block=block)
+def require_unpadded(module: Module, n: int, k: int) -> None:
+    if module.has(".weight_shape") and (shape := module.load(".weight_shape").tolist()) != [n, k]:
+        raise module.unsupported(f"a weight_shape of {shape} for packed weights of [{n}, {k}]")
+
+
+def _load_scales(module: Module, suffix: str, divides: bool) -> Tensor:
+    """float32, to multiply by"""
+    if module.info(suffix).dtype in EXPONENTS:
+        exponents = module.load(suffix)
+        module.require_finite(suffix, bool(exponents.max() < 255))
+        scales = decode_e8m0(exponents)
+    else:
+        scales = module.load_finite(suffix)
+    if divides and not (scales := scales.reciprocal()).isfinite().all():
+        raise module.error(f"has a zero in {suffix.lstrip('.')}, which divides: export it again")
+    return scales
+
+
+def eight_bit(
+    module: Module,
+    scheme: Scheme,
+    block: tuple[int, int],
+    scale: str = ".weight_scale",
+    codes: str = ".weight",
+    divides: bool = False,
+) -> Stored:
+    is_fp8, is_packed = scheme == FP8, codes == ".weight_packed"
+    if (dtype := module.info(codes).dtype).startswith("F8_") and dtype != "F8_E4M3":
+        raise module.unsupported(f"FP8 weights in {dtype.removeprefix('F8_')}")
+    n, entries = module.expect(codes, ["F8_E4M3" if is_fp8 else "I32" if is_packed else "I8"], (None, None))
+    k = 4 * entries if is_packed else entries
     rows, columns = blocks_along(n, block[0]), blocks_along(k, block[1])
     flat = [shape for shape, fits in (((rows,), columns == 1), ((), rows == columns == 1)) if fits]
-    module.expect(scale, FLOATS, (rows, columns), (rows, 1, columns, 1), *flat)
+    module.expect(scale, (*FLOATS, *EXPONENTS), (rows, columns), (rows, 1, columns, 1), *flat)
+    scheme = replace(scheme, block=block, scale_bits=8 if module.info(scale).dtype in EXPONENTS else scheme.scale_bits)
 
     def load() -> Part:
-        codes, scales = module.load(".weight"), module.load_finite(scale).reshape(rows, columns)
-        module.require_finite(".weight", not (is_fp8 and _has_e4m3_nan(codes)))
-        input_scale = _load_scalar(module, ".input_scale") if module.has(".input_scale") else None
+        values, scales = module.load(codes), _load_scales(module, scale, divides).reshape(rows, columns)
+        if is_packed:
+            require_unpadded(module, n, k)
+            values = (values.view(torch.uint8) ^ 0x80).view(torch.int8)
+        module.require_finite(codes, not (is_fp8 and _has_e4m3_nan(values)))
+        if module.has(".weight_zero_point") and module.load(".weight_zero_point").float().any():
+            raise module.unsupported(f"asymmetric {scheme.base}")
+        static = next(filter(module.has, (".input_scale", ".activation_scale", ".qscale_act")), None)
+        input_scale = _load_scalar(module, static) if static else None
         weight_class = Fp8Weight if is_fp8 else Int8Weight
-        return Part(weight_class(scheme=scheme, codes=codes, scales=scales, input_scale=input_scale))
+        return Part(weight_class(scheme=scheme, codes=values, scales=scales, input_scale=input_scale))
 
     return Stored(scheme, (n, k), load)
 
 
-def _fp4_shape(module: Module, codes: str, scale_dtype: str, scheme: Scheme) -> tuple[int, int]:
-    n, packed = module.expect(codes, ["U8"], (None, None))
-    if 2 * packed % scheme.block[1]:
-        raise module.contradiction(f"has K={2 * packed}, no multiple of {scheme.block[1]}")
-    module.expect(".weight_scale", [scale_dtype], (n, 2 * packed // scheme.block[1]))
-    return n, 2 * packed
+def smoothed(module: Module, stored: Stored, suffix: str) -> Stored:
+    """With a factor for each channel of x, as SmoothQuant and AWQ leave where they cannot fold it into a norm."""
+    module.expect(suffix, FLOATS, (stored.shape[1],))
+    warning = (
+        f"{module.origin}: x is multiplied by {suffix.lstrip('.')} before a layer, which no kernel's time includes"
+    )
+
+    def load() -> Part:
+        return replace(stored.load(), rotation=Rotation.of_scales(module.load_finite(suffix)))
+
+    return replace(stored, load=load, untimed=warning)
+
+
+def _fp4_shape(module: Module, codes: str, scale: str, scale_dtypes: Sequence[str], scheme: Scheme) -> tuple[int, int]:
+    n, entries = module.expect(codes, ["U8", "I8", "F4"], (None, None))
+    k = entries if module.info(codes).dtype == "F4" else 2 * entries
+    if k % scheme.block[1]:
+        raise module.contradiction(f"has K={k}, no multiple of {scheme.block[1]}")
+    module.expect(scale, scale_dtypes, (n, k // scheme.block[1]))
+    return n, k
 
 
 def mxfp4_part(module: Module, codes: Tensor, scales: Tensor) -> Part:
     module.require_finite("its scales", bool(scales.max() < 255))
-    return Part(Mxfp4Weight(scheme=MXFP4, codes=codes, scales=scales))
+    return Part(Mxfp4Weight(scheme=MXFP4, codes=codes.view(torch.uint8), scales=scales))
 
 
-def mxfp4(module: Module, codes: str = ".weight") -> Stored:
-    shape = _fp4_shape(module, codes, "U8", MXFP4)
-    return Stored(MXFP4, shape, lambda: mxfp4_part(module, module.load(codes), module.load(".weight_scale")))
+def mxfp4(module: Module, codes: str = ".weight", scale: str = ".weight_scale") -> Stored:
+    shape = _fp4_shape(module, codes, scale, EXPONENTS, MXFP4)
+    return Stored(MXFP4, shape, lambda: mxfp4_part(module, module.load(codes), module.load(scale)))
 
 
 def nvfp4(
     module: Module, codes: str, global_scale: str, input_scale: str, to_multiplier: Callable[[Tensor], Tensor]
 ) -> Stored:
-    shape = _fp4_shape(module, codes, "F8_E4M3", NVFP4)
+    shape = _fp4_shape(module, codes, ".weight_scale", ["F8_E4M3"], NVFP4)
     module.expect(global_scale, FLOATS, *_SCALAR)
 
     def load() -> Part:
@@ -113,7 +163,7 @@ def nvfp4(
         module.require_finite(".weight_scale", not _has_e4m3_nan(scales))
         weight = Nvfp4Weight(
             scheme=NVFP4,
-            codes=module.load(codes),
+            codes=module.load(codes).view(torch.uint8),
             scales=scales,
             global_scale=to_multiplier(_load_scalar(module, global_scale)),
             input_scale=to_multiplier(_load_scalar(module, input_scale)) if module.has(input_scale) else None,

@@ -39,6 +39,7 @@ _GATED_DELTA_NET = {
     "ssm_dt.bias": "linear_attn.dt_bias",
 }
 _FOUR_NORMS = {"ffn_norm": "pre_feedforward_layernorm"}
+_LLAMA4 = {name: ours.replace("mlp.", "feed_forward.") for name, ours in _IN_A_LAYER.items()}
 _LAYER = re.compile(r"blk\.(\d{1,9})\.(.+)")
 
 # The field of a config.json, and the architecture's key that holds it.
@@ -56,6 +57,8 @@ _SETTINGS = {
     "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
     "n_shared_experts": "expert_shared_count",
     "first_k_dense_replace": "leading_dense_block_count",
+    "interleave_moe_layer_step": "interleave_moe_layer_step",
+    "num_kv_shared_layers": "attention.shared_kv_layers",
     "q_lora_rank": "attention.q_lora_rank",
     "kv_lora_rank": "attention.kv_lora_rank",
 }
@@ -90,6 +93,10 @@ FAMILIES = {
     "qwen3vlmoe": Family("qwen3_moe", is_decoded=False),
     "qwen3next": Family("qwen3_next", _GATED_DELTA_NET, is_decoded=False),
     "deepseek2": Family("deepseek_v3", is_decoded=False),
+    "glm4moe": Family("glm4_moe", is_decoded=False),
+    "minimax-m2": Family("minimax_m2", is_decoded=False),
+    "llama4": Family("llama4", _LLAMA4, is_decoded=False),
+    **{name: Family(name, is_decoded=False) for name in ("cohere2", "gemma4")},
 }
 
 
@@ -151,6 +158,10 @@ def config_fields(header: GgufHeader) -> dict[str, Any]:
         fields["vocab_size"] = max(embedding.shape[:1], default=0)
     if family.model_type == "llama" and "num_experts" in fields:
         fields["model_type"] = "mixtral"
+    if family.model_type == "llama4":
+        fields["intermediate_size_mlp"] = fields.get("intermediate_size")
+    if family.model_type == "gemma4":
+        fields |= _gemma4_fields(header)
     if "kv_lora_rank" in fields:
         # Newer files give the latent's sizes under the plain keys, and the heads' own under these.
         key, value = (
@@ -170,3 +181,24 @@ def config_fields(header: GgufHeader) -> dict[str, Any]:
             "linear_value_head_dim": whole_setting(header, "ssm.inner_size") // value_heads,
         }
     return fields
+
+
+def _gemma4_fields(header: GgufHeader) -> dict[str, Any]:
+    """Its sizes differ by layer. The first layer slides, and the last does not."""
+    slides, kv_heads, widths = (
+        found if isinstance(found := header.setting(key), list) and found else [found]
+        for key in ("attention.sliding_window_pattern", "attention.head_count_kv", "feed_forward_length")
+    )
+    unshared = layer_count(header) - whole_setting(header, "attention.shared_kv_layers", 0)
+    return {
+        "layer_types": ["sliding_attention" if each else "full_attention" for each in slides],
+        "head_dim": header.setting("attention.key_length_swa"),
+        "global_head_dim": header.setting("attention.key_length"),
+        "num_key_value_heads": kv_heads[0],
+        "num_global_key_value_heads": kv_heads[-1],
+        "attention_k_eq_v": any(f"blk.{n}.attn_v.weight" not in header.tensors for n in range(len(slides))[:unshared]),
+        "intermediate_size": widths[0],
+        "use_double_wide_mlp": widths[0] != widths[-1],
+        "enable_moe_block": bool(header.setting("expert_count")),
+        "hidden_size_per_layer_input": header.setting("embedding_length_per_layer_input", 0),
+    }

@@ -3,22 +3,13 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from safetensors import SafetensorError, safe_open
-
+from quantbench.checkpoints.safetensors_file import TensorInfo, read_header
 from quantbench.errors import InputError, first_line
-from quantbench.jsonfile import refuse_lfs_pointer
 
 _HUB_ID = re.compile(r"[\w-][\w.-]*/[\w-][\w.-]*")
-
-
-@dataclass(frozen=True)
-class TensorInfo:
-    dtype: str  # as safetensors names it: "BF16", "I32", "F8_E4M3"
-    shape: tuple[int, ...]
 
 
 class Location(Protocol):
@@ -28,20 +19,6 @@ class Location(Protocol):
     def fetch(self, filename: str) -> Path: ...
 
     def header(self, filename: str) -> dict[str, TensorInfo]: ...
-
-
-def read_header(path: Path) -> dict[str, TensorInfo]:
-    try:
-        refuse_lfs_pointer(path)
-        with safe_open(path, framework="numpy") as file:
-            slices = {name: file.get_slice(name) for name in list(file.keys())}
-            return {name: TensorInfo(view.get_dtype(), tuple(view.get_shape())) for name, view in slices.items()}
-    except SafetensorError as error:
-        raise InputError(f"{path} is truncated or not safetensors ({first_line(error)}): download it again") from None
-    except OSError as error:
-        raise InputError(
-            f"cannot read {path} ({error.strerror}): download it again, or check its permissions"
-        ) from None
 
 
 class Folder:
@@ -107,7 +84,9 @@ def locate(path_or_hub_id: str | Path) -> tuple[Location, str | None]:
         return Folder(path), None
     if path.is_file():
         if path.suffix.lower() not in (".safetensors", ".json"):
-            raise InputError(f"{path} is not a .safetensors file: convert it (pickled weights are never opened)")
+            raise InputError(
+                f"{path} is not a .safetensors or GGUF file: convert it (pickled weights are never opened)"
+            )
         return Folder(path.parent), path.name if path.suffix.lower() == ".safetensors" else None
     if not isinstance(path_or_hub_id, str) or not _HUB_ID.fullmatch(path_or_hub_id) or path.suffix == ".json":
         raise InputError(f"{path} does not exist: give a checkpoint folder, a .safetensors file or a hub id")

@@ -13,7 +13,7 @@ from pathlib import Path
 from quantbench.architectures.config import Config
 from quantbench.architectures.decoder import built_in_models, model_name, shape_classes
 from quantbench.architectures.shapes import Projections, ShapeClass
-from quantbench.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from quantbench.checkpoints.checkpoint import Checkpoint, open_quietly
 from quantbench.errors import InputError
 from quantbench.formats.encoding import draw_part, encode_part
 from quantbench.formats.linear import Linear
@@ -95,6 +95,20 @@ class Model:
         """Layers that were given by their sizes, and so belong to no decoder."""
         return self.source.startswith(_BARE)
 
+    def notes(self) -> list[str]:
+        """What a reader of the times should know about the checkpoint. May read a few small tensors."""
+        if not (checkpoint := self.checkpoint):
+            return []
+        sites = [site for site in self.sites if not site.is_absent]
+        measured = [name for site in sites for name in self._modules(site)]
+        untimed = [stored.untimed for name in measured if (stored := checkpoint.describe(name))]
+        if unheld := checkpoint.unheld_types():
+            untimed.append(f"{self.name}: not timed, since no format of quantbench holds them: {unheld}")
+        return list(dict.fromkeys(filter(None, [*checkpoint.warnings, *checkpoint.doubts(*measured), *untimed])))
+
+    def _modules(self, site: Site) -> list[str]:
+        return [f"{self.layer_prefix}{site.layers[0]}.{module}" for module in site.projections]
+
     def require_split(self, site: Site, scheme: Scheme, world: int) -> None:
         require_split(self.name, world, lambda size: self.obstacle(size) or site.obstacle(scheme, size))
 
@@ -111,8 +125,8 @@ class Model:
                 for sections, seed in zip(site.projections.values(), seeds, strict=True)
             ]
         else:
-            loaded = self.checkpoint.linear(*(f"{self.layer_prefix}{site.layers[0]}.{m}" for m in site.projections))
-            parts = list(loaded.parts)
+            loaded = self.checkpoint.linear(*self._modules(site))
+            parts = [part.without_smoothing() for part in loaded.parts]
             source = loaded if loaded.format == "dense" else None
             if site.stored is None and scheme.base != "dense":
                 # The whole is quantized and then cut, as with a quantized checkpoint.
@@ -159,7 +173,7 @@ def open_model(name_or_path: str) -> Model:
     path, built_in = Path(name_or_path).expanduser(), built_in_models()
     if name_or_path.lower() in built_in and not path.exists():
         path = built_in[name_or_path.lower()]
-    elif not path.exists() and "/" not in name_or_path:
+    elif not path.exists() and "/" not in name_or_path and path.suffix.lower() != ".gguf":
         raise InputError(
             f"unknown model {name_or_path!r}: give a config.json, a checkpoint, a hub id "
             f"or one of {', '.join(built_in)}"
@@ -169,14 +183,20 @@ def open_model(name_or_path: str) -> Model:
     if path.suffix.lower() == ".json" and not path.name.endswith(".index.json") and not path.is_dir():
         return _synthetic_model(name, source, Config(read_object(path), str(path)))
 
-    checkpoint = open_checkpoint(name_or_path)
+    checkpoint = open_quietly(name_or_path)
     prefix = _layer_prefix(checkpoint)
     sites = [site for shape in _checked_shapes(checkpoint.config) for site in _sites(checkpoint, prefix, shape)]
+    is_quantized = any(site.stored and site.stored.base != "dense" for site in sites)
+    if not is_quantized and (unheld := checkpoint.unheld_types()):
+        raise InputError(
+            f"{checkpoint.origin} has no layer in Q4_0, Q8_0 or MXFP4, the GGUF types that can be timed. "
+            f"It has {unheld}: time a file of those types, or give this one to `quantbench plan` or `quantbench choose`"
+        )
     if all(site.is_absent for site in sites):
         raise checkpoint.config.error("none of the linear layers it describes is in the weights: use their own config")
     if not checkpoint.quant_method:
         sites = [replace(site, stored=None) for site in sites]
-    elif all(site.is_absent or (site.stored and site.stored.base == "dense") for site in sites):
+    elif not is_quantized:
         raise checkpoint.config.error(
             f"it says {checkpoint.quant_method}, but every linear layer is float: remove the quantization config"
         )
@@ -228,10 +248,12 @@ def _projections_by_scheme(
     checkpoint: Checkpoint, layer: str, shape: ShapeClass
 ) -> Mapping[Scheme | None, Projections]:
     for spelling in shape.spellings:
-        described = {module: stored for module in spelling if (stored := checkpoint.describe(layer + module))}
-        if len(described) < len(spelling):
+        unheld = {module: rows for module, rows in spelling.items() if checkpoint.is_unheld(layer + module)}
+        held = (module for module in spelling if module not in unheld)
+        described = {module: stored for module in held if (stored := checkpoint.describe(layer + module))}
+        if len(described) + len(unheld) < len(spelling):
             continue
-        by_scheme: dict[Scheme | None, Projections] = defaultdict(dict)
+        by_scheme: dict[Scheme | None, Projections] = defaultdict(dict, {None: unheld} if unheld else {})
         for module, stored in described.items():
             expected = sum(section.rows for section in spelling[module]), shape.in_features
             if stored.shape != expected:

@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
 
-from quantbench.checkpoints.locations import TensorInfo
-from quantbench.checkpoints.store import TensorStore
+from quantbench.checkpoints.safetensors_file import TensorInfo
+from quantbench.checkpoints.store import Store
 from quantbench.errors import InputError
 from quantbench.formats.linear import Part
 from quantbench.formats.schemes import Scheme
@@ -24,6 +24,8 @@ class Stored:
     scheme: Scheme
     shape: tuple[int, int]  # N, K
     load: Callable[[], Part]
+    doubt: Callable[[], str | None] = lambda: None  # reads tensors, and says if they can be read in two ways
+    untimed: str = ""  # a step of this layer that the suite leaves out, as a sentence
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Module:
     """Tensors are named by suffix: ".qweight" is `<name>.qweight`."""
 
     name: str
-    store: TensorStore
+    store: Store
     settings: Mapping[str, Any]  # the checkpoint's quantization config
     origin: str
     model_type: str
@@ -46,6 +48,16 @@ class Module:
             name = f"{match[1]}.{match[3]}"
             return Module(name, self.store, self.settings, self.origin, self.model_type, int(match[2]))
         return None
+
+    def under_dynamic_rules(self) -> "Module":
+        """GPTQModel's `dynamic` maps patterns to settings. The first that matches wins, and "-:" ones come first."""
+        rules = self.settings.get("dynamic") or {}
+        for pattern in sorted(rules, key=lambda pattern: not pattern.startswith("-:")):
+            if re.match(re.sub(r"^[-+]:", "", pattern), self.name):
+                if pattern.startswith("-:"):
+                    raise self.contradiction(f"is quantized, and the dynamic rule {pattern!r} leaves it out")
+                return replace(self, settings={**self.settings, **rules[pattern]})
+        return self
 
     def info(self, suffix: str) -> TensorInfo:
         if not self.has(suffix):

@@ -1,12 +1,14 @@
 """A checkpoint's tensors by name, whichever file holds them. Only headers are read until a tensor is asked for."""
 
 import re
+from abc import ABC, abstractmethod
+from bisect import bisect_left
+from functools import cached_property
 from typing import TYPE_CHECKING
 
-from safetensors import SafetensorError, safe_open
-
-from quantbench.checkpoints.locations import Location, TensorInfo
-from quantbench.errors import InputError, first_line
+from quantbench.checkpoints.locations import Location
+from quantbench.checkpoints.safetensors_file import TensorInfo, read_header, read_tensor
+from quantbench.errors import InputError
 from quantbench.jsonfile import read_object
 
 if TYPE_CHECKING:
@@ -16,11 +18,28 @@ INDEX = "model.safetensors.index.json"
 _NUMBERED_SHARD = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.safetensors)")
 
 
-class TensorStore:
+class Store(ABC):
+    tensors: dict[str, TensorInfo]
+
+    @abstractmethod
+    def load(self, name: str, expert: int | None = None) -> "Tensor": ...
+
+    def suffixes(self, module: str) -> list[str]:
+        """Of the tensors that are named `<module>.<suffix>`."""
+        start, stop = (bisect_left(self._sorted_names, module + mark) for mark in "./")
+        return [name[len(module) + 1 :] for name in self._sorted_names[start:stop]]
+
+    @cached_property
+    def _sorted_names(self) -> list[str]:
+        return sorted(self.tensors)
+
+
+class TensorStore(Store):
     def __init__(self, location: Location, only_file: str | None) -> None:
         self._location = location
         self._homes: dict[str, str] = {}
-        self.tensors: dict[str, TensorInfo] = {}
+        self._fetched: dict[str, dict[str, TensorInfo]] = {}  # the hub's headers do not say where a tensor is
+        self.tensors = {}
 
         index = self._read_index() if INDEX in location.files and not only_file else {}
         for filename in [only_file] if only_file else self._weight_files(index):
@@ -38,13 +57,13 @@ class TensorStore:
             )
 
     def load(self, name: str, expert: int | None = None) -> "Tensor":
-        path = self._location.fetch(self._homes[name])
-        try:
-            with safe_open(path, framework="pt") as file:
-                # The copy lets go of the file's mapping.
-                return (file.get_tensor(name) if expert is None else file.get_slice(name)[expert]).clone()
-        except (SafetensorError, OSError) as error:
-            raise InputError(f"cannot read {name} from {path} ({first_line(error)}): download it again") from None
+        filename = self._homes[name]
+        path = self._location.fetch(filename)
+        if filename not in self._fetched:
+            self._fetched[filename] = read_header(path)
+        if name not in self._fetched[filename]:
+            raise InputError(f"{path} no longer holds {name}: run again once the file has stopped changing")
+        return read_tensor(path, name, self._fetched[filename][name], expert)
 
     def _read_index(self) -> dict[str, str]:
         index = read_object(self._location.fetch(INDEX)).get("weight_map")
@@ -62,6 +81,8 @@ class TensorStore:
             wanted |= {f"{match[1]}{number:05}{match[3]}" for number in range(1, int(match[4]) + first)}
         if missing := sorted(wanted - set(present)):
             raise InputError(f"{self._location.name}: shard {missing[0]} is missing: finish the download")
+        if not wanted and (gguf := next((f for f in self._location.files if f.lower().endswith(".gguf")), None)):
+            raise InputError(f"{self._location.name} holds GGUF files: name one on this machine, such as {gguf}")
         if not wanted:
             raise InputError(
                 f"{self._location.name} has no .safetensors file: convert the weights (pickles are never opened), "

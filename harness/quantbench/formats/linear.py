@@ -26,7 +26,7 @@ class Part:
 
     @property
     def scheme(self) -> Scheme:
-        if self.rotation is None:
+        if self.rotation is None or not self.rotation.rounds:
             return self.weight.scheme
         return replace(
             self.weight.scheme, rotation_group=self.rotation.group_size, rotation_rounds=self.rotation.rounds
@@ -35,6 +35,10 @@ class Part:
     @property
     def row_sections(self) -> tuple[Section, ...]:
         return self.sections or (Section(self.weight.shape[0]),)
+
+    def without_smoothing(self) -> "Part":
+        """As kernels take it: only ParoQuant's apply a scale to each channel of x."""
+        return self if self.scheme.rotation_group else replace(self, rotation=None)
 
     def rotate(self, x: Tensor) -> Tensor:
         return x if self.rotation is None else self.rotation.apply(x)

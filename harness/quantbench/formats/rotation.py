@@ -30,6 +30,13 @@ class Rotation(TensorRecord):
             group_size=group_size,
         )
 
+    @classmethod
+    def of_scales(cls, channel_scales: Tensor) -> Self:
+        """The scales alone, with no round of rotations. A format does not count this as a rotation."""
+        channels = channel_scales.numel()
+        theta, pairs = torch.empty(0, channels // 2), torch.empty(0, channels, dtype=torch.int16)
+        return cls(theta=theta, pairs=pairs, channel_scales=channel_scales.reshape(1, -1), group_size=1)
+
     @property
     def rounds(self) -> int:
         return len(self.theta)

@@ -3,12 +3,13 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Generator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import pytest
 
 from quantbench.cases.matrix import able_kernels
+from quantbench.errors import InputError
 from quantbench.kernels.registry import load_kernels
 from quantbench.offline.small_cases import SmallCase
 from quantbench.phrases import counted
@@ -66,6 +67,7 @@ class Terminal:
         show(terminalreporter, "compiled and interpreted", checks_of(self._config).sheets(timed))
         left_out = self._left_out_lines() if timed else []
         show(terminalreporter, "skipped", [Sheet(notes=self._skip_lines() + left_out + self._absent_lines())])
+        show(terminalreporter, "checkpoints", [Sheet(notes=self._checkpoint_lines())])
         saved = [f"saved {path}" for path in gate.saved]
         show(terminalreporter, "baseline", [*self._verdict_sheets(gate), Sheet(notes=gate.notes + saved)])
 
@@ -81,6 +83,13 @@ class Terminal:
             f"{counted(kernels.total(), 'case')} of {', '.join(kernels)}: {reason}"
             for reason, kernels in self._skipped.items()
         ]
+
+    def _checkpoint_lines(self) -> list[str]:
+        lines = []
+        for model in vars(suite_of(self._config)).get("models", ()):
+            with suppress(InputError):  # a tensor that cannot be read has failed its cases
+                lines += model.notes()
+        return lines
 
     def _absent_lines(self) -> list[str]:
         """The built-in kernels that the user may be looking for in vain."""

@@ -19,11 +19,15 @@ def _unpack(words: Tensor) -> Tensor:
 
 
 def describe(module: Module) -> Stored:
+    module = module.under_dynamic_rules()
     settings = module.settings
     if (bits := settings.get("bits", settings.get("w_bit", 4))) != 4:
         raise module.unsupported(f"{bits}-bit weights")
-    if (version := str(settings.get("version") or "gemm").lower()) != "gemm":
-        raise module.unsupported(f"AWQ version {version!r}")
+    for name in ("version", "format", "checkpoint_format"):
+        if (version := str(settings.get(name) or "gemm").lower()) != "gemm":
+            raise module.unsupported(f"AWQ version {version!r}")
+    if settings.get("backend") == "llm-awq":
+        raise module.unsupported("llm-awq's packing")
     k, words = module.expect(".qweight", ["I32"], (None, None))
     if k % 2:
         raise module.unsupported(f"the odd K={k}")

@@ -1,6 +1,11 @@
 """GPTQ: qweight [K/8, N] packed along K; qzeros [groups, N/8] packed along N; scales [groups, N]; g_idx [K].
 
-Nibbles are in natural order. v2 stores zero points as they are; v1 stores each word of them minus 0x11111111.
+Nibbles are in natural order, in words of int32 unless GPTQModel's pack_dtype says otherwise.
+v2 stores zero points as they are. v1 stores each minus 1, and its writers differ over a zero point of 0:
+
+    zero points           0  5
+    GPTQModel stores     15  3    it subtracts from the whole word, so the 0 borrows from its neighbour
+    others store         15  4    each nibble wraps alone
 """
 
 import torch
@@ -12,13 +17,21 @@ from quantbench.formats.int4 import SYMMETRIC_ZERO, Int4Weight
 from quantbench.formats.linear import Part
 from quantbench.formats.schemes import blocks_along
 
-_V1_OFFSET = 0x11111111
+_NIBBLES_OF_A_WORD = {"I32": 8, "I8": 2, "I16": 4, "I64": 16}
+
+
+def _v1_readings(words: Tensor) -> tuple[Tensor, Tensor]:
+    """With the borrow, and without."""
+    return word_nibbles(words + int("11" * words.element_size(), 16)), (word_nibbles(words) + 1) & 15
+
+
+def _is_from_gptqmodel(module: Module) -> bool:
+    return "pack_dtype" in module.settings or "gptqmodel" in str(module.settings.get("meta")).lower()
 
 
 def _load_zeros(module: Module, version: str, symmetric: bool) -> Tensor:
     words = module.load(".qzeros")
-    # The offset is added to the whole word, because a zero point of 0 has borrowed from its neighbour.
-    readings = {"gptq": word_nibbles((words.long() + _V1_OFFSET).int()), "gptq_v2": word_nibbles(words)}
+    readings = {"gptq": _v1_readings(words)[0 if _is_from_gptqmodel(module) else 1], "gptq_v2": word_nibbles(words)}
     if not symmetric:
         return readings[version]
     # Symmetric zero points are known to be 8, so the stored word settles a version label that is wrong.
@@ -28,19 +41,33 @@ def _load_zeros(module: Module, version: str, symmetric: bool) -> Tensor:
     raise module.contradiction("has asymmetric zero points under sym=true")
 
 
+def _wrap_warning(module: Module) -> str | None:
+    borrowed, wrapped = _v1_readings(module.load(".qzeros"))
+    if not (differing := int((borrowed != wrapped).sum())):
+        return None
+    reading = "with a borrow, as GPTQModel" if _is_from_gptqmodel(module) else "nibble by nibble, as vLLM"
+    return (
+        f"{module.origin}: {differing} of the {wrapped.numel()} zero points of {module.name} are ambiguous, since "
+        f"writers of GPTQ v1 wrap a zero point of 0 to 15 in two ways. They are read {reading} reads them. "
+        "An export as gptq_v2 has no such doubt"
+    )
+
+
 def describe(module: Module) -> Stored:
+    module = module.under_dynamic_rules()
     settings = module.settings
     if (bits := settings.get("bits", 4)) != 4:
         raise module.unsupported(f"{bits}-bit weights")
     version = str(settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
     if version not in ("gptq", "gptq_v2"):
         raise module.unsupported(f"checkpoint_format {version!r}")
-    words, n = module.expect(".qweight", ["I32"], (None, None))
-    k, symmetric = 8 * words, bool(settings.get("sym"))
+    words, n = module.expect(".qweight", list(_NIBBLES_OF_A_WORD), (None, None))
+    word = module.info(".qweight").dtype
+    k, symmetric = _NIBBLES_OF_A_WORD[word] * words, bool(settings.get("sym"))
     scheme = int4_scheme(module, settings.get("group_size"), k, symmetric, bool(settings.get("desc_act")))
     groups = blocks_along(k, scheme.block[1])
     module.expect(".scales", FLOATS, (groups, n))
-    module.expect(".qzeros", ["I32"], (groups, blocks_along(n, 8)))
+    module.expect(".qzeros", [word], (groups, blocks_along(n, _NIBBLES_OF_A_WORD[word])))
 
     def load() -> Part:
         weight = Int4Weight(
@@ -52,4 +79,5 @@ def describe(module: Module) -> Stored:
         )
         return Part(weight)
 
-    return Stored(scheme, (n, k), load)
+    can_wrap = version == "gptq" and not symmetric
+    return Stored(scheme, (n, k), load, lambda: _wrap_warning(module) if can_wrap else None)

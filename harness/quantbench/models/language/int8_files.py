@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from quantbench.checkpoints.locations import read_header
+from quantbench.checkpoints.safetensors_file import read_header
 from quantbench.errors import InputError
 from quantbench.models.language.int8_backends import choose_backend
 from quantbench.models.language.int8_layer import Int8Linear, with_plain_linears
