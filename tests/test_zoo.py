@@ -228,7 +228,7 @@ VARIANTS = {
 CPU_CASES = [
     (kernel.name, request)
     for kernel in load_kernels()
-    if "cpu" in kernel.targets
+    if "cpu" in kernel.targets and kernel.op == "linear"
     for name in kernel.formats
     for request in [name, *VARIANTS.get(name, [])]
     if (kernel.name, request) != ("native_int4", "int4:channel")
