@@ -18,3 +18,8 @@ def figure(value: float) -> str:
 def duration(seconds: float) -> str:
     unit, scale = ("s", 1.0) if seconds >= 0.9995 else ("ms", 1e3) if seconds >= 0.9995e-3 else ("us", 1e6)
     return f"{figure(seconds * scale)} {unit}"
+
+
+def percent(fraction: float) -> str:
+    """With no more digits than it has: "5%", "0.25%"."""
+    return f"{fraction * 100:g}%"

@@ -12,6 +12,8 @@ from typing import Any
 
 from quantbench.arms.arm import MODEL, SERVING, Arm, arm_of_record, arm_of_row, column_name
 from quantbench.arms.scores import is_evaluation
+from quantbench.choice.result import KIND as CHOICE
+from quantbench.choice.result import Choice, choice_in
 from quantbench.errors import InputError, first_line
 from quantbench.jsonfile import MAX_BYTES, refuse_lfs_pointer
 from quantbench.records.files import COMPILER, HISTORY, VERSION_FIELD, require_known_version, run_in
@@ -22,7 +24,7 @@ from quantbench.serving.plan import Plan
 MAX_ROWS = 2000
 MOST_FILES = 1000
 
-_KINDS = "a saved run, a plan's JSON, lm-eval's results, or rows with a label in JSON, JSON Lines or CSV"
+_KINDS = "a saved run, a plan's or a choice's JSON, lm-eval's results, or rows with a label in JSON, JSON Lines or CSV"
 _PLAN_FIELDS = {"model": str, "vram_gib": int | float, "tp": int, "context_len": int, "rows": list}
 _PLAN_ROW_FIELDS = {"weights": str, "kv": str, "tokens": int, "concurrency": int | float, "fits": bool}
 
@@ -31,6 +33,7 @@ _PLAN_ROW_FIELDS = {"weights": str, "kv": str, "tokens": int, "concurrency": int
 class ReportFiles:
     arms: list[Arm] = field(default_factory=list)
     plan: Plan | None = None
+    choices: list[Choice] = field(default_factory=list)
     evaluations: dict[Path, dict[str, Any]] = field(default_factory=dict)
     kernel_runs: list[Run] = field(default_factory=list)  # the saved runs that hold more than arms
     problems: list[str] = field(default_factory=list)
@@ -73,6 +76,8 @@ def _add_file(inputs: ReportFiles, path: Path) -> None:
         if inputs.plan:
             raise InputError(f"{path} is a second plan: give one, with a row for every format")
         inputs.plan = _checked_plan(path, fields)
+    elif fields.get("kind") == CHOICE:
+        inputs.choices.append(choice_in(path, fields))
     elif is_evaluation(fields):
         inputs.evaluations[path] = fields
     else:

@@ -9,6 +9,7 @@ from typer.core import TyperGroup
 from quantbench.cli import (
     ab,
     check,
+    choose,
     compare,
     doctor,
     latency,
@@ -54,6 +55,7 @@ app.command()(profile.profile)
 app.command()(compare.compare)
 app.command(cls=report.ReportCommand)(report.report)
 app.command()(plan.plan)
+app.command()(choose.choose)
 app.command()(latency.latency)
 app.command()(check.check)
 app.add_typer(quantize, name="quantize")

@@ -22,7 +22,8 @@ class ReportCommand(TyperCommand):
 
 def report(
     files: Annotated[
-        list[Path], Argument(help="Saved runs or their folder, a plan, lm-eval results, or rows in JSON or CSV.")
+        list[Path],
+        Argument(help="Saved runs or their folder, a plan, a choice, lm-eval results, or rows in JSON or CSV."),
     ],
     base: Annotated[
         str | None, Option(help="The label to compare with. [default: the float arm, or the first]")
@@ -57,9 +58,16 @@ def report(
     finally:
         gc.freeze()
         gc.enable()
-    wants_arms = inputs.arms or inputs.plan or inputs.evaluations or accuracy or base or not inputs.kernel_runs
+    wants_arms = (
+        inputs.arms
+        or inputs.plan
+        or inputs.evaluations
+        or accuracy
+        or base
+        or not (inputs.kernel_runs or inputs.choices)
+    )
     arms = compare_arms(inputs, base, accuracy or [], plan_row or [], task) if wants_arms else None
-    made = Report(Timeline(inputs.kernel_runs, inputs.problems), arms)
+    made = Report(Timeline(inputs.kernel_runs, inputs.problems), arms, inputs.choices)
     if chosen == "html":
         write_atomically(page, made.render(chosen))
     typer.echo(f"wrote {page}" if chosen == "html" else made.render(chosen))

@@ -1,10 +1,12 @@
 """What `quantbench report` writes, from files of any mix of kinds."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from quantbench.arms.comparison import ArmComparison
+from quantbench.choice.result import Choice
 from quantbench.errors import InputError
 from quantbench.gate.timeline import Timeline
 from quantbench.records import version1
@@ -13,6 +15,7 @@ from quantbench.records.record import kernel_records
 from quantbench.report.arm_table import FILL_IN, arm_figures, arm_sheets
 from quantbench.report.callable_table import callable_sheets
 from quantbench.report.case_table import case_sheets
+from quantbench.report.choice_table import choice_figures, choice_sheets, headed_sheet
 from quantbench.report.comment import comment_sheets
 from quantbench.report.rank_table import rank_sheets
 from quantbench.report.rendering import as_csv, as_markdown, as_text
@@ -38,6 +41,7 @@ _NEWER = (
 class Report:
     timeline: Timeline
     arms: ArmComparison | None
+    choices: Sequence[Choice] = ()
 
     def render(self, output_format: str) -> str:
         return getattr(self, f"_{output_format}")()
@@ -63,22 +67,25 @@ class Report:
             + callable_sheets(self.timeline.newest)
             + rank_sheets(self.timeline.newest)
             + spaced
+            + [sheet for choice in self.choices for sheet in choice_sheets(choice)]
         )
 
     def _markdown(self) -> str:
-        return as_markdown(self._sheets)
+        return as_markdown([*map(headed_sheet, self.choices), *self._sheets])
 
     def _html(self) -> str:
         from quantbench.report.page import render_page
 
-        return render_page(self.timeline, self.arms)
+        return render_page(self.timeline, self.arms, self.choices)
 
     def _csv(self) -> str:
         if self.arms and self.timeline.runs:
             raise InputError(
                 "kernel cases and arms have other columns, and one CSV cannot hold both: report them apart"
             )
-        rows = self._cases()
+        if self.choices and (self.arms or self.timeline.runs):
+            raise InputError("a choice has columns of its own, and one CSV cannot hold others: report it apart")
+        rows = self._cases() + [row for choice in self.choices for row in choice_figures(choice)]
         if self.arms:
             rows = [row | {"accuracy": FILL_IN} if row["accuracy_command"] else row for row in arm_figures(self.arms)]
         return as_csv(Sheet("", list(rows[0] if rows else ()), [list(row.values()) for row in rows]))
@@ -87,7 +94,8 @@ class Report:
         notes = [note for sheet in self._arm_sheets for note in sheet.notes]
         arms = {"rows": arm_figures(self.arms) if self.arms else [], "notes": notes}
         cases = {"cases": self._cases()} if self.timeline.runs else {}
-        return json.dumps({VERSION_FIELD: FORMAT_VERSION, "kind": "report", **arms, **cases}, indent=2)
+        choices = {"choices": [choice.as_stored() for choice in self.choices]} if self.choices else {}
+        return json.dumps({VERSION_FIELD: FORMAT_VERSION, "kind": "report", **arms, **cases, **choices}, indent=2)
 
     def _cases(self) -> list[dict[str, Any]]:
         newest = self.timeline.newest

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from quantbench.errors import InputError
 
 Batch = Any
+_ROWS = 16  # of logits at a time, which keeps the steps in cache
 _NOT_FINITE = "the float model's output holds NaN or infinity: check its weights and inputs"
 
 
@@ -64,18 +65,22 @@ class Perplexity:
         change = found - expected
         return _or_infinity((change.mean() + 2 * _standard_error(change)).expm1())
 
-    def accuracy(self, outputs: Iterable[tuple[Tensor, Tensor, Tensor]]) -> Accuracy:
-        by_token = []
-        for batch, expected, found in outputs:
-            p, q = expected.log_softmax(1), found.log_softmax(1)
+    def by_token(self, batch: Tensor, expected: Tensor, found: Tensor) -> Tensor:
+        """float64 [4, tokens]: the float model's loss, the other's, their KL divergence, and 1 where they agree"""
+        pieces = []
+        for labels, *logits in zip(
+            *(each.split(_ROWS) for each in (batch[:, 1:].flatten(), expected, found)), strict=True
+        ):
+            p, q = (each.log_softmax(1) for each in logits)
+            losses = [nn.functional.nll_loss(each, labels, reduction="none").double() for each in (p, q)]
             divergence = torch.where(p.isinf(), 0, p.exp() * (p - q)).sum(1)
-            agrees = expected.argmax(1) == found.argmax(1)
-            by_token.append(
-                torch.stack([self.summary(expected, batch), self.summary(found, batch), divergence, agrees])
-            )
-        before, after, divergence, agrees = torch.cat(by_token, dim=1)
-        if not before.isfinite().all():
+            pieces.append(torch.stack([*losses, divergence, logits[0].argmax(1) == logits[1].argmax(1)]))
+        if not (figures := torch.cat(pieces, dim=1))[0].isfinite().all():
             raise InputError(_NOT_FINITE)
+        return figures
+
+    def accuracy(self, outputs: Iterable[tuple[Tensor, Tensor, Tensor]]) -> Accuracy:
+        before, after, divergence, agrees = torch.cat([self.by_token(*each) for each in outputs], dim=1)
         ratio = (after - before).mean().exp()
         return Accuracy(
             {"perplexity": float(before.mean().exp()), "kl": 0.0, "top1_agreement": 1.0},

@@ -7,14 +7,17 @@ from pathlib import Path
 import jinja2
 
 from quantbench.arms.comparison import ArmComparison
+from quantbench.choice.result import Choice
 from quantbench.gate.timeline import Timeline
 from quantbench.phrases import counted
 from quantbench.records.record import kernel_records, short_name
 from quantbench.records.verdict import FAILING
 from quantbench.report.arm_table import arm_sheets
 from quantbench.report.case_table import by_table, case_sheets, describe_setting
+from quantbench.report.choice_table import table_sheet
 from quantbench.report.comment import comment_sheets
 from quantbench.report.page import charts
+from quantbench.report.page.choice_chart import trade_offs
 from quantbench.report.page.drawing import Chart
 from quantbench.report.rank_table import rank_sheets
 from quantbench.report.sheet import Sheet
@@ -30,10 +33,11 @@ class PageSection:
     sheets: Sequence[Sheet] = ()
     charts: Sequence[Chart] = ()
     folded: Sequence[Sheet] = ()
+    conclusion: str = ""
 
 
-def render_page(timeline: Timeline, arms: ArmComparison | None) -> str:
-    sections, runs, timed = [], timeline.runs, kernel_records(timeline.newest)
+def render_page(timeline: Timeline, arms: ArmComparison | None, choices: Sequence[Choice] = ()) -> str:
+    sections, runs, timed = list(map(_choice_section, choices)), timeline.runs, kernel_records(timeline.newest)
     if runs:
         newest = f"The newest run is {runs[-1].source}, of {runs[-1].datetime[:16].replace('T', ' ')} UTC"
         sections.append(PageSection("Verdicts", newest, comment_sheets(timeline)))
@@ -55,6 +59,14 @@ def render_page(timeline: Timeline, arms: ArmComparison | None) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     template = environment.from_string(Path(__file__).with_name("page.html.j2").read_text(encoding="utf-8"))
     return template.render(sections=sections, failing=FAILING)
+
+
+def _choice_section(choice: Choice) -> PageSection:
+    table = table_sheet(choice)
+    sheets, notes = [replace(table, notes=[])], [Sheet("How these figures were found", notes=table.notes)]
+    return PageSection(
+        f"Which format for {choice.model}", "", sheets, [trade_offs(choice)], notes, choice.recommendation.reason
+    )
 
 
 def _regressions(timeline: Timeline) -> list[Sheet]:

@@ -1,0 +1,1 @@
+"""Which format to serve: accuracy, speed and capacity in one table, and a recommendation."""

@@ -1,0 +1,61 @@
+"""What a variant of the model costs in perplexity and KL divergence, with intervals."""
+
+import math
+
+import torch
+from scipy import stats
+from torch import Tensor, nn
+
+from quantbench.choice.result import Cost, Estimate
+from quantbench.models.language.metrics import Perplexity
+from quantbench.models.language.study import Study
+from quantbench.progress import tracked
+
+_KEPT_LOGITS_BYTES = 2**30  # the float model's, which every row is set against. Any more are computed again
+_LEAST_BLOCKS = 8
+_LARGEST_LOG = 700  # past which exp() is no float
+_HOPELESS = 3  # budgets
+
+
+class Scorer:
+    def __init__(self, study: Study) -> None:
+        self._study, self._metric = study, Perplexity()
+        self._kept: dict[int, Tensor] = {}
+        self.tokens = sum(batch[:, 1:].numel() for batch in study.evaluation)
+
+    def cost(self, network: nn.Module, name: str) -> Cost | None:
+        """None if its output is not finite."""
+        numbers = tracked(range(len(self._study.evaluation)), f"measuring {name}")
+        before, after, divergence, agrees = torch.cat([self._by_token(network, number) for number in numbers], dim=1)
+        # Tokens of one window go wrong together, so the windows are what is independent.
+        blocks = max(sum(map(len, self._study.evaluation)), _LEAST_BLOCKS)
+        change, kl = _estimate(after - before, blocks), _estimate(divergence, blocks)
+        if not (max(change.high, float(after.mean())) < _LARGEST_LOG and math.isfinite(kl.high)):
+            return None
+        return Cost(
+            float(after.mean().exp()),
+            Estimate(*map(math.expm1, (change.value, change.low, change.high))),
+            Estimate(*(max(each, 0.0) for each in (kl.value, kl.low, kl.high))),
+            float(agrees.mean()),
+        )
+
+    def is_hopeless(self, network: nn.Module, budget: float) -> bool:
+        """By the KL divergence of the first batch alone, which is close to the log of the rise in perplexity."""
+        return not float(self._by_token(network, 0)[2].mean()) <= math.log1p(_HOPELESS * budget)
+
+    @torch.no_grad()
+    def _by_token(self, network: nn.Module, number: int) -> Tensor:
+        batch, model = self._study.evaluation[number], self._study.model
+        if (expected := self._kept.get(number)) is None:
+            expected = self._metric.run(model, batch)
+            if (len(self._kept) + 1) * expected.nbytes <= _KEPT_LOGITS_BYTES:
+                self._kept[number] = expected
+        found = expected if network is model else self._metric.run(network, batch)
+        return self._metric.by_token(batch, expected, found).cpu()
+
+
+def _estimate(values: Tensor, blocks: int) -> Estimate:
+    """The mean, with Student's interval over the means of consecutive blocks."""
+    means = torch.stack([block.mean() for block in values.tensor_split(min(blocks, len(values)))])
+    mean, margin = float(values.mean()), float(stats.t.ppf(0.975, len(means) - 1) * means.std() / len(means) ** 0.5)
+    return Estimate(mean, mean - margin, mean + margin)

@@ -1,0 +1,119 @@
+"""The ways to serve a model: a format or a stored checkpoint, with a kernel for each kind of layer."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from quantbench.checkpoints.model import Model, Site
+from quantbench.choice.hardware import native_activations
+from quantbench.choice.times import Times
+from quantbench.errors import InputError
+from quantbench.formats.schemes import Scheme
+from quantbench.operations import DEFAULT_OPERATION, operation_named
+from quantbench.operations.operation import Problem
+from quantbench.records.record import Record
+
+DENSE = "dense"
+
+
+@dataclass(frozen=True)
+class Slot:
+    """How the layers of one site are run."""
+
+    problem: Problem
+    activations: str | None = None
+    record: Record | None = None
+
+    @property
+    def site(self) -> Site:
+        return self.problem.site
+
+    @property
+    def scheme(self) -> Scheme:
+        return self.site.scheme(self.problem.request)
+
+    @property
+    def matrices(self) -> list[tuple[int, int]]:
+        """(N, K) of each projection of one decoder layer, whole, and of every expert."""
+        shape = self.site.shape
+        sizes = [(sum(part.rows for part in rows), shape.in_features) for rows in self.site.projections.values()]
+        return sizes * (shape.routing.experts if shape.routing else 1)
+
+    @property
+    def weights_a_layer(self) -> int:
+        return sum(n * k for n, k in self.matrices)
+
+    @property
+    def bytes_a_layer(self) -> float:
+        """On one card."""
+        k, n = self.site.shape.shard_shape(self.site.projections, self.problem.world)
+        whole_k, whole_n = self.site.shape.shard_shape(self.site.projections, 1)
+        return sum(self.scheme.stored_bits(*matrix) for matrix in self.matrices) / 8 * k * n / (whole_k * whole_n)
+
+    @property
+    def seconds_a_layer(self) -> float:
+        assert self.record
+        return self.record.seconds * self.record.result.calls_per_step / len(self.site.layers)
+
+
+# A slot for each site of each decoder layer: (the site's key, the layer's number) -> the slot
+Recipe = dict[tuple[str, int], Slot]
+
+
+def recipe_of(slots: Sequence[Slot]) -> Recipe:
+    return {(slot.site.key, layer): slot for slot in slots for layer in slot.site.layers}
+
+
+def seconds_of(recipe: Recipe) -> float | None:
+    """In the decoder's linear layers, for one step."""
+    slots = recipe.values()
+    return sum(slot.seconds_a_layer for slot in slots) if slots and all(slot.record for slot in slots) else None
+
+
+def shares_of(recipe: Recipe) -> dict[str, float]:
+    counts: Counter[str] = Counter()
+    for slot in recipe.values():
+        counts[slot.scheme.format] += slot.weights_a_layer
+    return {name: count / counts.total() for name, count in counts.most_common()}
+
+
+def problems_of(model: Model, request: str, world: int) -> list[Problem]:
+    """A checkpoint's layers are taken as stored. A layer that the format cannot hold stays in 16 bits, as in a plan."""
+    operation = operation_named(DEFAULT_OPERATION)
+
+    def request_for(site: Site) -> str:
+        if site.stored:
+            return operation.requests(site, ())[0]
+        try:
+            site.scheme(request)
+        except InputError:
+            return DENSE
+        return request
+
+    return [Problem(operation, model, world, site, request_for(site)) for site in operation.sites(model)]
+
+
+def recipes(problems: Sequence[Problem], times: Times, batch: int) -> list[Recipe]:
+    """The fastest kernel's, and then that of each slower one that takes x in another way.
+
+    With no times, x is as the native instruction needs it, and then left in float.
+    """
+    found = [[] if problem.refusal() else times.of(problem, batch) for problem in problems]
+    if all(found):
+        quantized = [own for own in found if own[0].result.format != DENSE] or found
+        names = dict.fromkeys(record.result.kernel for own in quantized for record in own)
+        timed = ([_slot(*each, name) for each in zip(problems, found, strict=True)] for name in names)
+        ways = sorted(timed, key=lambda slots: seconds_of(recipe_of(slots)) or 0)
+    else:
+        plain = list(map(Slot, problems))
+        ways = [[replace(slot, activations=native_activations(times.target, slot.scheme)) for slot in plain], plain]
+    distinct: dict[tuple[str | None, ...], Recipe] = {}
+    for slots in ways:
+        distinct.setdefault(tuple(slot.activations for slot in slots), recipe_of(slots))
+    return list(distinct.values())
+
+
+def _slot(problem: Problem, records: Sequence[Record], kernel: str) -> Slot:
+    """That kernel at its best settings. Where it does not run, the fastest that does."""
+    record = min(records, key=lambda record: (record.result.kernel != kernel, record.seconds))
+    return Slot(problem, record.conditions.activations, record)

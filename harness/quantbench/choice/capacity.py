@@ -1,0 +1,34 @@
+"""Each row's size and the requests that fit, as `plan` works them out."""
+
+from dataclasses import dataclass, field, replace
+
+from quantbench.choice.result import Capacity
+from quantbench.serving.footprint import STORED, Footprint, describe_model
+from quantbench.serving.plan import Deployment, make_plan
+
+
+@dataclass
+class Planner:
+    model: str
+    deployment: Deployment
+    kv: str
+    notes: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.footprint = self._describe(self.model)
+
+    def of_format(self, request: str) -> Capacity:
+        return self._capacity(self.footprint, request)
+
+    def of_stored(self, source: str) -> Capacity:
+        return self._capacity(self._describe(source), STORED)
+
+    def of_size(self, weights_bytes: int) -> Capacity:
+        return self._capacity(replace(self.footprint, stored_bytes=weights_bytes, share=1, notes=[]), STORED)
+
+    def _describe(self, source: str) -> Footprint:
+        return describe_model(source, None, None, None, None, self.deployment.tp)
+
+    def _capacity(self, footprint: Footprint, weights: str) -> Capacity:
+        (row,) = make_plan(footprint, self.deployment, [weights], [self.kv], None)["rows"]
+        return Capacity(row["weights_bytes"], row["concurrency"], row["fits"])

@@ -1,0 +1,50 @@
+"""What a reader must know to trust the table."""
+
+from quantbench.choice.result import Choice, Row
+from quantbench.formats.schemes import ROTATED
+from quantbench.phrases import counted, duration
+
+NO_BLEND = "There is no mixed row: no format over the budget beats the best one within it, so no blend would."
+
+
+def on_accuracy(choice: Choice) -> list[str]:
+    if not choice.tokens:
+        return ["No accuracy was measured, since no weights were read. A float checkpoint as MODEL gives it."]
+    sources = {row.source for row in choice.rows}
+    notes = [
+        f"Accuracy is from our own reference, on {choice.tokens:,} tokens of held-out text, with 95% intervals. "
+        "x is quantized as the timed kernel takes it, or, with no time, as a native instruction would."
+    ]
+    if "rounded" in sources:
+        has_paro = any(row.name.startswith(ROTATED) for row in choice.rows)
+        rotations = ", and ParoQuant's rotations are untrained" if has_paro else ""
+        notes.append(
+            f"A format's weights are rounded to nearest{rotations}. "
+            "A calibrated checkpoint usually costs less: add one with --checkpoint."
+        )
+    if "gguf" in sources:
+        notes.append("A GGUF row's accuracy is that of its decoded weights, with x left in float.")
+    for row in choice.rows:
+        if row.source == "mixed":
+            notes.append(
+                f"{row.name} is {_shares(row)}. --json names its {counted(len(row.spared_layers), 'spared layer')}."
+            )
+        elif row.source == "checkpoint":
+            notes.append(f"{row.name} is {_shares(row)}, as stored.")
+        if row.cost is None:
+            notes.append(f"{row.name} has no perplexity, since its output is not finite.")
+    return notes
+
+
+def on_steps(choice: Choice, head_seconds: float | None, is_routed: bool) -> list[str]:
+    head = f"and lm_head in float ({duration(head_seconds)})" if head_seconds else "without lm_head, which has no time"
+    notes = [f"A step is the linear layers, {head}. Attention and all else would add the same to every row."]
+    if is_routed:
+        notes.append("The experts' time is an estimate: it follows from M and top-k, if routing is even.")
+    if untimed := [row.name for row in choice.rows if not row.step_seconds]:
+        notes.append(f"There is no step for {', '.join(untimed)}: some layer has no time from a right kernel.")
+    return notes
+
+
+def _shares(row: Row) -> str:
+    return " and ".join(f"{share:.0%} {name}" for name, share in row.shares.items()) + " by linear weights"

@@ -1,0 +1,104 @@
+"""What `quantbench choose` found, as plain data, and the file that it is saved as."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from quantbench.errors import InputError
+from quantbench.records.files import VERSION_FIELD, require_known_version
+from quantbench.schema import WrongField, read_as
+
+FORMAT_VERSION = 1
+KIND = "choice"
+
+Source = Literal["float", "rounded", "checkpoint", "gguf", "mixed"]
+Origin = Literal["measured", "saved runs"]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """With its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Against the float model, on held-out text."""
+
+    perplexity: float
+    rise: Estimate  # of the perplexity, as a fraction
+    kl: Estimate  # nats a token
+    top1_agreement: float
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """Of one card."""
+
+    weights_bytes: int
+    requests: float | None  # None where the size of the KV cache is not known
+    fits: bool
+
+
+@dataclass
+class Row:
+    name: str
+    source: Source
+    capacity: Capacity
+    native: Literal["yes", "no", "partly"] | None = None
+    activations: list[str] = field(default_factory=list)  # the quantizers of x; none leaves it in float
+    kernels: list[str] = field(default_factory=list)
+    step_seconds: float | None = None
+    cost: Cost | None = None
+    within_budget: bool | None = None  # False with no cost: its output was not finite
+    shares: dict[str, float] = field(default_factory=dict)  # of the linear weights, by format
+    spared_layers: list[str] = field(default_factory=list)  # of a mixed row: those in its second format
+
+
+@dataclass(frozen=True)
+class Recommendation:
+    row: str | None
+    reason: str
+
+
+@dataclass
+class Choice:
+    model: str
+    device: str
+    target: str | None
+    times_from: Origin | None
+    budget: float
+    vram_gib: float
+    tp: int
+    context_len: int
+    kv: str
+    batch: int
+    rows: list[Row]
+    recommendation: Recommendation
+    tokens: int = 0  # that the accuracy was measured on
+    inputs_sha256: str | None = None  # two choices' accuracies can be compared if these agree
+    notes: list[str] = field(default_factory=list)
+
+    def as_stored(self) -> dict[str, Any]:
+        return {VERSION_FIELD: FORMAT_VERSION, "kind": KIND, **asdict(self)}
+
+    def as_json(self) -> str:
+        return json.dumps(self.as_stored(), indent=2)
+
+
+def choice_in(path: Path, stored: dict[str, Any]) -> Choice:
+    """From a file that is already parsed."""
+    require_known_version(path, stored, FORMAT_VERSION)
+    try:
+        choice = read_as(Choice, stored)
+        if not choice.rows or any(row.step_seconds is not None and row.step_seconds <= 0 for row in choice.rows):
+            raise WrongField("it has no rows, or a time that is not above zero")
+    except WrongField as error:
+        raise InputError(
+            f"{path} is a damaged choice ({error}): make it again with `quantbench choose --save`"
+        ) from None
+    return choice

@@ -1,0 +1,40 @@
+"""What was asked to be compared, and the row that one way of running it gives, before any accuracy."""
+
+from dataclasses import dataclass
+
+from quantbench.choice.candidates import DENSE, Recipe, seconds_of, shares_of
+from quantbench.choice.hardware import is_native
+from quantbench.choice.result import Capacity, Row, Source
+from quantbench.choice.sources import StoredModel
+from quantbench.operations.operation import Problem
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """A format, or a file that was quantized elsewhere."""
+
+    name: str
+    source: Source
+    capacity: Capacity
+    problems: list[Problem]  # one for each site; none where the suite cannot read them all
+    stored: StoredModel | None = None
+
+
+@dataclass(frozen=True)
+class RowMaker:
+    target: str | None
+    shared_seconds: float  # what every row's step has besides its own layers
+
+    def row(self, name: str, source: Source, capacity: Capacity, recipe: Recipe) -> Row:
+        slots, seconds = recipe.values(), seconds_of(recipe)
+        row = Row(name, source, capacity, shares=shares_of(recipe))
+        row.activations = list(dict.fromkeys(slot.activations for slot in slots if slot.activations))
+        if seconds:
+            row.kernels = list(dict.fromkeys(slot.record.result.kernel for slot in slots if slot.record))
+            row.step_seconds = seconds + self.shared_seconds
+        if slots and self.target:
+            schemes = [slot.scheme for slot in slots]
+            quantized = schemes if source == "mixed" else [scheme for scheme in schemes if scheme.base != DENSE]
+            answers = {is_native(self.target, scheme) for scheme in quantized}
+            row.native = "partly" if len(answers) == 2 else "no" if False in answers else "yes"
+        return row

@@ -1,0 +1,109 @@
+"""From the rows to one recommendation, with its reason."""
+
+from collections.abc import Sequence
+
+from quantbench.choice.result import Cost, Recommendation, Row
+from quantbench.phrases import counted, duration, percent
+
+TIE = 0.05  # steps that differ by less count as equally fast, since two timings of one kernel can
+
+
+def recommend(rows: Sequence[Row], budget: float, device: str) -> Recommendation:
+    """The fastest row that fits the card and is within the budget. With no times, the smallest."""
+    fitting = [row for row in rows if row.capacity.fits]
+    if not fitting:
+        smallest = min(rows, key=_size)
+        return Recommendation(
+            None,
+            f"Nothing fits on {device}. Even {smallest.name} leaves no room for one request: "
+            "use more memory, a larger --tp or a shorter --context-len.",
+        )
+    if all(row.within_budget is None for row in rows):
+        best = min(_timed(fitting), key=_seconds, default=None) or min(fitting, key=_size)
+        return Recommendation(
+            None,
+            "No recommendation, since no accuracy was measured and so nothing can be held to the budget. "
+            f"The {'fastest' if best.step_seconds else 'smallest'} row that fits on {device} is {best.name}.",
+        )
+    eligible = [row for row in fitting if row.within_budget]
+    if not eligible:
+        return Recommendation(
+            None, f"Nothing is within the budget of {percent(budget)} and fits on {device}.{_nearest(fitting)}"
+        )
+    if not any(row.within_budget for row in rows if row.source != "float"):
+        return Recommendation(
+            eligible[0].name,
+            f"Nothing is within the budget of {percent(budget)} but the float model, "
+            f"so serve {eligible[0].name} on {device}.{_nearest(fitting)}",
+        )
+    best = _best(eligible)
+    sentences = [f"Serve {best.name} on {device}.", _why(best, eligible, budget), _gain(best, rows)]
+    sentences += _caveats(best, eligible, budget)
+    return Recommendation(best.name, " ".join(filter(None, sentences)))
+
+
+def _best(rows: Sequence[Row]) -> Row:
+    if not (timed := _timed(rows)):
+        return min(rows, key=lambda row: (_size(row), _cost(row).kl.value))
+    least = min(map(_seconds, timed))
+    return min((row for row in timed if _seconds(row) <= least * (1 + TIE)), key=lambda row: _cost(row).kl.value)
+
+
+def _why(best: Row, eligible: Sequence[Row], budget: float) -> str:
+    among = f"that fits and is within the budget of {percent(budget)}"
+    if not best.step_seconds:
+        return f"With no times to go by, it is the smallest row {among}."
+    fastest = min(_timed(eligible), key=_seconds)
+    if fastest is best:
+        return f"It is the fastest row {among}."
+    return f"The fastest row {among} is {fastest.name}, but by under {percent(TIE)}, and {best.name} is more accurate."
+
+
+def _gain(best: Row, rows: Sequence[Row]) -> str:
+    if best.source == "float":
+        return ""
+    base, rise = next(row for row in rows if row.source == "float"), _cost(best).rise
+    gains = [f"Perplexity changes by {rise.value:+.1%} ({rise.low:+.1%} to {rise.high:+.1%})."]
+    if best.step_seconds:
+        versus = f", against {duration(base.step_seconds)} in {base.name}" if base.step_seconds else ""
+        gains.append(f"A decode step takes {duration(best.step_seconds)}{versus}.")
+    if best.capacity.requests is not None and base.capacity.requests is not None:
+        room, before = int(best.capacity.requests), int(base.capacity.requests)
+        gains.append(f"There is room for {counted(room, 'request')}, against {before}.")
+    return " ".join(gains)
+
+
+def _caveats(best: Row, eligible: Sequence[Row], budget: float) -> list[str]:
+    caveats = []
+    if _cost(best).rise.high > budget:
+        sure = [row for row in eligible if _cost(row).rise.high <= budget]
+        other = f", or take {_best(sure).name}, whose interval does not" if sure else ""
+        caveats.append(f"Its interval reaches past the budget: measure on more --tokens{other}.")
+    untimed = [row for row in eligible if not row.step_seconds and _size(row) < _size(best)]
+    if best.step_seconds and untimed:
+        caveats.append(f"{min(untimed, key=_size).name} is smaller and also within the budget, but has no time.")
+    return caveats
+
+
+def _nearest(rows: Sequence[Row]) -> str:
+    measured = [row for row in rows if row.cost and row.source != "float"]
+    nearest = min(measured, key=lambda row: _cost(row).rise.value, default=None)
+    return f" The nearest is {nearest.name}, at {_cost(nearest).rise.value:+.2%}." if nearest else ""
+
+
+def _timed(rows: Sequence[Row]) -> list[Row]:
+    return [row for row in rows if row.step_seconds]
+
+
+def _seconds(row: Row) -> float:
+    assert row.step_seconds
+    return row.step_seconds
+
+
+def _size(row: Row) -> int:
+    return row.capacity.weights_bytes
+
+
+def _cost(row: Row) -> Cost:
+    assert row.cost
+    return row.cost

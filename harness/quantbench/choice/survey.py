@@ -1,0 +1,149 @@
+"""The whole of `quantbench choose`: size every row, then time it, then measure what it costs."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from quantbench.checkpoints.model import Model, bare_source, open_model
+from quantbench.choice import notes
+from quantbench.choice.candidates import DENSE, problems_of, recipes
+from quantbench.choice.capacity import Planner
+from quantbench.choice.judging import Judging
+from quantbench.choice.result import Choice, Source
+from quantbench.choice.rows import Entry, RowMaker
+from quantbench.choice.rule import recommend
+from quantbench.choice.sources import StoredModel, open_stored
+from quantbench.choice.times import Times
+from quantbench.errors import InputError
+from quantbench.models.language.study import Sizes, open_study
+from quantbench.models.language.texts import read_texts
+from quantbench.operations.operation import Problem
+from quantbench.serving.plan import GIB
+
+FLOAT_NAME = "bf16"
+# For each parameter, at the peak: the float model, and a second one or the codes of two formats.
+_BYTES_NEEDED = {"cpu": 8, "cuda": 4}
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """How to measure it."""
+
+    text: Path | None
+    calibration: Path | None
+    sizes: Sizes
+    has_blend: bool
+
+
+class Survey:
+    """Making one refuses bad input, and takes no time. `run` does the work."""
+
+    def __init__(
+        self,
+        model: Model,
+        formats: Sequence[str],
+        checkpoints: Sequence[str],
+        planner: Planner,
+        times: Times,
+        batch: int,
+        budget: float,
+        accuracy: Accuracy | None,
+    ) -> None:
+        self._model, self._planner, self._times = model, planner, times
+        self._batch, self._budget, self._accuracy = batch, budget, accuracy
+        self._notes: list[str] = []
+        self._place = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self._entries = [entry for request in dict.fromkeys([DENSE, *formats]) if (entry := self._of_format(request))]
+        for source in dict.fromkeys(checkpoints):
+            self._entries.append(self._of_stored(open_stored(source, model)))
+        self._head = _head_problem(model, planner.deployment.tp)
+        if accuracy:
+            read_texts(accuracy.calibration, accuracy.text)
+            _require_memory(model.name, planner.footprint.params, self._place)
+
+    def run(self) -> Choice:
+        times, deployment = self._times, self._planner.deployment
+        problems = [problem for entry in self._entries for problem in entry.problems if not problem.refusal()]
+        times.obtain([*problems, self._head], self._batch)
+        head_seconds = min((record.seconds for record in times.of(self._head, self._batch)), default=None)
+        maker = RowMaker(times.target, head_seconds or 0)
+        ways = {entry: recipes(entry.problems, times, self._batch) for entry in self._entries}
+        rows = [maker.row(entry.name, entry.source, entry.capacity, own[0]) for entry, own in ways.items()]
+        tokens, digest = 0, None
+        if how := self._accuracy:
+            study = open_study(self._model.source, how.text, how.calibration, None, how.sizes, self._place)
+            judge = Judging(study, self._model, ways, maker, self._budget)
+            rows = judge.rows()
+            if how.has_blend:
+                mixed = judge.mixed_row(self._planner.of_size)
+                rows += [mixed] if mixed else []
+                self._notes += [] if mixed else [notes.NO_BLEND]
+            tokens, digest = judge.scorer.tokens, study.describe_inputs()["inputs_sha256"]
+        rows.sort(key=lambda row: (row.step_seconds is None, row.step_seconds, row.capacity.weights_bytes))
+        is_timed = any(row.step_seconds for row in rows)
+        choice = Choice(
+            model=self._model.name,
+            device=times.device,
+            target=times.target,
+            times_from=times.origin,
+            budget=self._budget,
+            vram_gib=deployment.vram_gib,
+            tp=deployment.tp,
+            context_len=deployment.context_len,
+            kv=self._planner.kv,
+            batch=self._batch,
+            rows=rows,
+            recommendation=recommend(rows, self._budget, times.device),
+            tokens=tokens,
+            inputs_sha256=digest,
+        )
+        is_routed = any(site.shape.routing for site in self._model.sites)
+        choice.notes = notes.on_accuracy(choice) + self._notes
+        choice.notes += notes.on_steps(choice, head_seconds, is_routed) if is_timed else []
+        choice.notes += times.notes + self._planner.notes
+        return choice
+
+    def _of_format(self, request: str) -> Entry | None:
+        problems = problems_of(self._model, request, self._planner.deployment.tp)
+        if request == DENSE:
+            return Entry(FLOAT_NAME, "float", self._planner.of_format(FLOAT_NAME), problems)
+        unfit = [problem.site.name for problem in problems if problem.request == DENSE]
+        if len(unfit) == len(problems):
+            self._notes.append(f"{request} is left out: its blocks do not divide any layer of this model.")
+            return None
+        if unfit:
+            self._notes.append(f"In {request}, {', '.join(unfit)} stays in 16 bits: the blocks do not divide it.")
+        if refusal := next(filter(None, (problem.refusal() for problem in problems)), None):
+            self._notes.append(f"{request} is left out: {refusal}.")
+            return None
+        return Entry(request, "rounded", self._planner.of_format(request), problems)
+
+    def _of_stored(self, stored: StoredModel) -> Entry:
+        taken = {entry.name for entry in self._entries}
+        names = (stored.name if count == 1 else f"{stored.name}.{count}" for count in range(1, len(taken) + 2))
+        name = next(name for name in names if name not in taken)
+        problems = problems_of(stored.model, DENSE, self._planner.deployment.tp) if stored.model else []
+        source: Source = "gguf" if stored.is_gguf else "checkpoint"
+        return Entry(name, source, self._planner.of_stored(stored.source), problems, stored)
+
+
+def _head_problem(model: Model, world: int) -> Problem:
+    """One rank's share of the vocabulary, in 16 bits as in every row of a plan."""
+    assert model.config
+    size = f"{model.config.hidden}x{-(-model.config.size('vocab_size') // world)}"
+    return problems_of(open_model(bare_source(size)), DENSE, 1)[0]
+
+
+def _require_memory(name: str, parameters: int, place: torch.device) -> None:
+    if place.type == "cuda":
+        where, there = "the GPU", torch.cuda.mem_get_info()[0]
+    else:
+        where, there = "this machine", os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if (needed := parameters * _BYTES_NEEDED[place.type]) > there:
+        raise InputError(
+            f"measuring the accuracy of {name} takes about {needed / GIB:.0f} GiB, and {where} has {there / GIB:.0f}: "
+            "add --no-accuracy for speed and capacity alone, or use a larger machine"
+        )

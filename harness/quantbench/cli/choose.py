@@ -1,0 +1,115 @@
+"""`quantbench choose`: which format to serve."""
+
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+from quantbench.cli.language_options import Text
+from quantbench.errors import InputError
+from quantbench.models.language import settings
+
+if TYPE_CHECKING:
+    from quantbench.choice.times import Times
+
+
+def choose(
+    model: Annotated[
+        str, Argument(help="A float checkpoint or hub id. A config.json or a built-in name gives no accuracy.")
+    ],
+    vram: Annotated[float, Option(help="GiB a card.")] = 24,
+    budget: Annotated[str, Option(help="The largest relative rise in perplexity.")] = "5%",
+    checkpoint: Annotated[
+        list[str] | None,
+        Option(
+            "--checkpoint", "--gguf", help="A quantized checkpoint or GGUF file of MODEL, as one more row; repeatable."
+        ),
+    ] = None,
+    runs: Annotated[
+        list[Path] | None, Option(help="Saved runs of one device, or their folder, to take times from; repeatable.")
+    ] = None,
+    target: Annotated[str | None, Option(help="A family with no times, such as sm120. No speed is shown.")] = None,
+    formats: Annotated[
+        list[str] | None, Option("--format", help="Formats or variants, such as fp8,int4:g32. [default: all]")
+    ] = None,
+    batch: Annotated[int, Option(help="Tokens in a decode step, M.")] = 1,
+    tp: Annotated[int | None, Option(help="Cards, in tensor parallel. [default: 1, or the least in --runs]")] = None,
+    context_len: Annotated[int, Option(help="Tokens in one request.")] = 8192,
+    kv: Annotated[str, Option(help="The KV cache's format, as in `plan`.")] = "bf16",
+    util: Annotated[float, Option(help="The share of a card that the engine may use.")] = 0.92,
+    overhead_gib: Annotated[float, Option(help="GiB a card for activations, graphs and the runtime.")] = 0,
+    text: Text = None,
+    calibration: Annotated[
+        Path | None, Option(help="Other text, to choose the mixed row's layers on. [default: bundled prose]")
+    ] = None,
+    tokens: Annotated[
+        int, Option(help="Tokens to measure accuracy on. Half as many choose the mixed row's layers.")
+    ] = settings.EVALUATION_TOKENS,
+    accuracy: Annotated[bool, Option(help="Without it, speed and capacity only, and no weight is read.")] = True,
+    mixed: Annotated[bool, Option(help="Search for the mixed row.")] = True,
+    kernel_file: Annotated[list[Path] | None, Option(help="Your own kernels, to time as well; repeatable.")] = None,
+    threads: Annotated[int, Option(help="CPU threads for the timed kernels.")] = 1,
+    save: Annotated[Path | None, Option(help="Write the JSON to this file, for `quantbench report`.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON only.")] = False,
+) -> None:
+    """Recommend a format to serve: the fastest that fits the card and stays within a budget of accuracy."""
+    from quantbench.formats.schemes import FORMATS, parse_request
+    from quantbench.saving import require_writable_file, write_atomically
+    from quantbench.serving.limits import listed, require_within
+
+    fraction = settings.parse_budget(budget)
+    settings.require_sizes(tokens=tokens)
+    requests = ["dense" if word in ("bf16", "fp16") else word for word in listed("--format", formats or [])]
+    for request in requests:
+        parse_request(request)
+    if runs and target:
+        raise InputError("--runs and --target both name the device: drop one")
+    if kernel_file and (runs or target):
+        raise InputError("--kernel-file is for kernels that are timed here: drop it, or --runs and --target")
+    if save:
+        given = [Path(each) for each in (model, *(checkpoint or []))]
+        require_writable_file(save, [*given, *(runs or []), *(kernel_file or []), text, calibration])
+
+    from quantbench.choice.capacity import Planner
+    from quantbench.choice.sources import open_original
+    from quantbench.choice.survey import Accuracy, Survey
+    from quantbench.choice.times import SavedTimes
+    from quantbench.models.language.study import Sizes
+    from quantbench.plugin.options import MAX_BATCH
+    from quantbench.report.choice_table import choice_sheets
+    from quantbench.report.rendering import as_text
+    from quantbench.serving.plan import Deployment
+
+    require_within("--batch", batch, 1, MAX_BATCH)
+    with redirect_stdout(sys.stderr):  # a kernel or a library may print
+        original = open_original(model, with_weights=accuracy)
+        times = _times(runs or [], target, kernel_file or [], threads)
+        if tp is None:
+            tp = times.least_world(original) if isinstance(times, SavedTimes) else 1
+        planner = Planner(model, Deployment(vram, util, tp, overhead_gib, context_len), kv.lower())
+        how = Accuracy(text, calibration, Sizes(tokens, 1, 16), mixed) if original.checkpoint else None
+        choice = Survey(original, requests or FORMATS, checkpoint or [], planner, times, batch, fraction, how).run()
+    typer.echo(choice.as_json() if as_json else as_text(choice_sheets(choice)))
+    if save:
+        write_atomically(save, choice.as_json() + "\n")
+
+
+def _times(runs: list[Path], target: str | None, kernel_files: list[Path], threads: int) -> "Times":
+    from quantbench.arms.files import read_inputs
+    from quantbench.choice.times import MeasuredTimes, NoTimes, SavedTimes
+    from quantbench.measure.devices import Machine, cpu_device, gpu_device, usable_cores
+    from quantbench.measure.timers import Timing
+    from quantbench.serving.limits import require_within
+
+    if runs:
+        return SavedTimes(read_inputs([path.expanduser() for path in runs]).kernel_runs)
+    if target is not None:
+        return NoTimes(target.lower().replace("_", ""))
+    require_within("--threads", threads, 1, usable_cores())
+    machine = Machine(cpu_device(threads), gpu_device())
+    device = machine.device_for(machine.own_target)
+    assert device
+    return MeasuredTimes(device, Timing(threads=threads), [path.expanduser().absolute() for path in kernel_files])
