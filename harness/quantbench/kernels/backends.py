@@ -65,6 +65,8 @@ BUILT_IN = {
     "triton_kernels": Backend("triton", ("triton",), _importing("triton"), compiler="triton"),
     "torch_gpu": _TORCH,
     "torch_moe": _TORCH,
+    "torch_attention": _TORCH,
+    "flashinfer_attention": _FLASHINFER,
     "tensorrt": _optional("tensorrt_llm", "tensorrt_llm"),
     "vllm_kernels": _optional("vllm", "vllm"),
     "flashinfer_linear": _FLASHINFER,

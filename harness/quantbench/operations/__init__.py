@@ -1,6 +1,7 @@
 """What a kernel computes. An operation owns its cases, operands, inputs, reference, limits, bytes and FLOP."""
 
 from quantbench.errors import InputError
+from quantbench.operations.attention import AttentionOperation
 from quantbench.operations.linear import LinearOperation
 from quantbench.operations.moe import MoeOperation
 from quantbench.operations.operation import Operation
@@ -27,3 +28,4 @@ def operation_options() -> list[Option]:
 
 register(LinearOperation())
 register(MoeOperation())
+register(AttentionOperation())

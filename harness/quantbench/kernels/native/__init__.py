@@ -3,8 +3,10 @@
 import torch
 
 from quantbench.formats.linear import Linear
+from quantbench.kernels.native.attention import PackedCache, attention_core
 from quantbench.kernels.native.packed_layer import PackedLayer
 from quantbench.kernels.registry import Call, kernel, paro_role
+from quantbench.operations.attention.cache import CACHE_FORMATS, PagedCache
 from quantbench.targets import CPU
 
 
@@ -57,3 +59,8 @@ def native_paro_mxfp4_fused(layer: Linear) -> Call:
 @kernel(formats=["paro_mxfp4"], targets=[CPU], dtype=torch.float32, activations="int8/32")
 def native_paro_mxfp4_single(layer: Linear) -> Call:
     return _encode_and_multiply(layer)
+
+
+@kernel(op="attention", formats=CACHE_FORMATS, targets=[CPU])
+def native_attention(cache: PagedCache) -> Call:
+    return PackedCache(cache, attention_core()).attend

@@ -11,6 +11,7 @@ from quantbench.errors import Unsupported
 from quantbench.formats.linear import Linear
 from quantbench.kernels.merging import nvfp4_input_scales
 from quantbench.kernels.registry import Call, kernel, paro_role
+from quantbench.operations.attention.cache import CACHE_FORMATS, PagedCache
 from quantbench.targets import GPU_TARGETS
 
 if TYPE_CHECKING:
@@ -23,6 +24,8 @@ _BF16_MMA = {
     "sm100": "tcgen05.mma",
     "gfx1201": "v_wmma_f32_16x16x16_bf16",
 }
+# A group of heads is too few rows for the newer instructions.
+_ATTENTION_MMA = _BF16_MMA | dict.fromkeys(["sm90", "sm100"], _BF16_MMA["sm80"])
 _FP8_MMA = {"sm89": "e4m3", "sm90": "wgmma", "sm100": "kind::f8f6f4", "sm120": "e4m3", "gfx1201": "fp8_fp8"}
 _INT8_MMA = {**dict.fromkeys(["sm80", "sm89", "sm90", "sm100", "sm120"], "s8.s8"), "gfx1201": "iu8"}
 
@@ -144,3 +147,8 @@ def triton_paro_mxfp4_single(layer: Linear, target: str) -> Call:
     _, tiled = _prepare(layer, target)
     rotations = triton_module("rotations").Rotations(layer)
     return lambda x: tiled.multiply(rotations.rotate_and_quantize(x))
+
+
+@kernel(op="attention", formats=CACHE_FORMATS, targets=GPU_TARGETS, mma=_ATTENTION_MMA)
+def triton_attention(cache: PagedCache, target: str) -> Call:
+    return triton_module("attention").SplitAttention(cache, target)

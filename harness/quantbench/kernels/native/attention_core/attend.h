@@ -1,0 +1,144 @@
+// Flash decoding for one KV head: a chunk of pages at a time, with a running maximum.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "blocks.h"
+
+#ifndef CHUNK_PAGES
+#define CHUNK_PAGES 8
+#endif
+#ifndef LOCALITY
+#define LOCALITY 2
+#endif
+constexpr int CHUNK = CHUNK_PAGES;  // pages
+
+
+// The pages of a chunk. Past its last one, that one is repeated.
+struct Pages {
+    const uint8_t* at[CHUNK];
+};
+
+// A group's state, for some of its heads.
+struct Heads {
+    const Factor* q;  // [blocks, heads, TERMS]
+    float* largest;   // [heads]
+    float* total;     // [heads, LANES]
+    float* out;       // [heads, head_dim]
+};
+
+// The tokens of a chunk that count, from its first slot.
+struct Span {
+    int first, end;
+};
+
+// Two strips at once, which share each factor. `ahead` are blocks that the next phase reads.
+template <class Format, int HEADS, bool IS_KEYS>
+INLINE void add_blocks(Floats (&sums)[HEADS][2], const uint8_t* const (&blocks)[2], const uint8_t* const (&ahead)[2],
+                       const Factor* factors) {
+    const typename Format::template Reader<IS_KEYS> left{blocks[0]}, right{blocks[1]};
+    UNROLL for (int step = 0; step < STEPS; step++) {
+        // Pages are scattered, so the hardware cannot tell what comes next.
+        constexpr int LINES = (Format::BYTES + 63) / 64, EVERY = STEPS / LINES;
+        if (step % EVERY == 0 && step / EVERY < LINES) {
+            __builtin_prefetch(ahead[0] + step / EVERY * 64, 0, LOCALITY);
+            __builtin_prefetch(ahead[1] + step / EVERY * 64, 0, LOCALITY);
+        }
+        const Operand first = left.at(step), second = right.at(step);
+        UNROLL for (int head = 0; head < HEADS; head++) {
+            const Operand factor = broadcast(factors + head * TERMS + step * TERMS_A_STEP);
+            sums[head][0] = multiply_add(sums[head][0], first, factor);
+            sums[head][1] = multiply_add(sums[head][1], second, factor);
+        }
+    }
+}
+
+using Scores = float[MOST_HEADS][CHUNK * PAGE];
+
+template <class Format, int HEADS>
+void score_keys(const Pages& keys, const Pages& ahead, int pages, int head_dim, const Factor* q, Scores& scores) {
+    constexpr int STRIPS = PAGE / LANES;  // of a page
+    const int strip_bytes = head_dim / TERMS * Format::BYTES;
+    for (int strip = 0; strip < pages * STRIPS; strip += 2) {
+        const int page[2] = {strip / STRIPS, (strip + 1) / STRIPS};
+        int at[2] = {strip % STRIPS * strip_bytes, (strip + 1) % STRIPS * strip_bytes};
+        Floats sums[HEADS][2];
+        UNROLL for (int head = 0; head < HEADS; head++) sums[head][0] = sums[head][1] = Floats{};
+        for (int block = 0; block < head_dim / TERMS; block++, at[0] += Format::BYTES, at[1] += Format::BYTES)
+            add_blocks<Format, HEADS, true>(sums, {keys.at[page[0]] + at[0], keys.at[page[1]] + at[1]},
+                                            {ahead.at[page[0]] + at[0], ahead.at[page[1]] + at[1]},
+                                            q + block * HEADS * TERMS);
+        UNROLL for (int head = 0; head < HEADS; head++) {
+            store(scores[head] + strip * LANES, sums[head][0]);
+            store(scores[head] + (strip + 1) * LANES, sums[head][1]);
+        }
+    }
+}
+
+// From scores to weights [pages, heads, PAGE]. `fades` is what each head's earlier sums are multiplied by.
+inline void weigh(Scores& scores, int heads, int pages, Span span, float scale, const Heads& state, Factor* weights,
+                  float* fades) {
+    for (int head = 0; head < heads; head++) {
+        float* own = scores[head];
+        std::fill(own, own + span.first, -INFINITY);
+        std::fill(own + span.end, own + pages * PAGE, -INFINITY);
+        Floats tops = load<Floats>(own);
+        for (int token = LANES; token < pages * PAGE; token += LANES) tops = larger(tops, load<Floats>(own + token));
+        float top = tops[0];
+        UNROLL for (int lane = 1; lane < LANES; lane++) top = std::max(top, tops[lane]);
+        top = std::max(top * scale, state.largest[head]);
+        fades[head] = power_of_two(Floats{} + (state.largest[head] - top))[0];
+        state.largest[head] = top;
+        Floats total = load<Floats>(state.total + head * LANES) * fades[head];
+        for (int token = 0; token < pages * PAGE; token += LANES) {
+            const Floats weight = power_of_two(load<Floats>(own + token) * scale - top);
+            store_factors(weights + (token / PAGE * heads + head) * PAGE + token % PAGE, weight);
+            total += weight;
+        }
+        store(state.total + head * LANES, total);
+    }
+}
+
+template <class Format, int HEADS>
+void add_values(const Pages& values, const Pages& ahead, int pages, int head_dim, const Factor* weights,
+                const float* fades, float* out) {
+    const int strips = head_dim / LANES;
+    for (int first = 0; first < strips; first += 2) {
+        const int strip[2] = {first, std::min(first + 1, strips - 1)};  // an odd last one is done twice over
+        const int at[2] = {strip[0] * Format::BYTES, strip[1] * Format::BYTES};
+        Floats sums[HEADS][2];
+        UNROLL for (int head = 0; head < HEADS; head++) {
+            sums[head][0] = load<Floats>(out + head * head_dim + strip[0] * LANES) * fades[head];
+            sums[head][1] = load<Floats>(out + head * head_dim + strip[1] * LANES) * fades[head];
+        }
+        for (int page = 0; page < pages; page++)
+            add_blocks<Format, HEADS, false>(sums, {values.at[page] + at[0], values.at[page] + at[1]},
+                                             {ahead.at[page] + at[0], ahead.at[page] + at[1]},
+                                             weights + page * HEADS * PAGE);
+        UNROLL for (int head = 0; head < HEADS; head++) {
+            store(out + head * head_dim + strip[0] * LANES, sums[head][0]);
+            store(out + head * head_dim + strip[1] * LANES, sums[head][1]);
+        }
+    }
+}
+
+struct Chunk {
+    Pages keys, values, after_keys, after_values;  // those after are prefetched meanwhile
+    int pages;
+    Span span;
+};
+
+// `scale` turns a product into a score to base 2.
+template <class Format, int HEADS = MOST_HEADS>
+void attend_chunk(int heads, const Chunk& chunk, int head_dim, float scale, const Heads& state) {
+    if constexpr (HEADS > 1) {
+        if (heads < HEADS) return attend_chunk<Format, HEADS - 1>(heads, chunk, head_dim, scale, state);
+    }
+    alignas(64) Scores scores;
+    alignas(64) Factor weights[CHUNK * HEADS * PAGE];
+    float fades[HEADS];
+    score_keys<Format, HEADS>(chunk.keys, chunk.after_keys, chunk.pages, head_dim, state.q, scores);
+    weigh(scores, HEADS, chunk.pages, chunk.span, scale, state, weights, fades);
+    add_values<Format, HEADS>(chunk.values, chunk.after_values, chunk.pages, head_dim, weights, fades, state.out);
+}
