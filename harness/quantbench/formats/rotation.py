@@ -41,6 +41,11 @@ class Rotation(TensorRecord):
     def rounds(self) -> int:
         return len(self.theta)
 
+    def equals(self, other: "Rotation") -> bool:
+        return all(
+            torch.equal(getattr(self, name), getattr(other, name)) for name in ("theta", "pairs", "channel_scales")
+        )
+
     def pairs_are_permutations(self) -> bool:
         ordered = self.pairs.reshape(-1, self.group_size).sort(-1).values
         return bool((ordered == torch.arange(self.group_size)).all())

@@ -51,14 +51,18 @@ def _native_core() -> object:
 
 OUTSIDE = Backend("outside", ("torch", "triton"), compiler="triton")  # whether it uses Triton shows when it runs
 _TORCH = Backend("torch", ("torch",))
+_ONNX_RUNTIME = Backend("onnxruntime", ("onnxruntime", "onnx"), _importing("onnxruntime", "onnx"))
+_NATIVE = Backend("native", ("quantbench",), _native_core)
 _CUDA_PACKAGES = ("quantbench", "nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12")
 _FLASHINFER = _optional("flashinfer", "flashinfer-python")
 
 # Each module of this package that registers kernels -> their back end. Cases run in this order.
 BUILT_IN = {
     "torch_cpu": _TORCH,
-    "onnx_runtime": Backend("onnxruntime", ("onnxruntime", "onnx"), _importing("onnxruntime", "onnx")),
-    "native": Backend("native", ("quantbench",), _native_core),
+    "onnx_runtime": _ONNX_RUNTIME,
+    "onnx_runtime_moe": _ONNX_RUNTIME,
+    "native": _NATIVE,
+    "native_moe": _NATIVE,
     "decode_matmul": _TORCH,
     "cuda_kernels": Backend("cuda", _CUDA_PACKAGES, compiler="cuda"),
     "cuda_overlapped": Backend("cuda_overlapped", _CUDA_PACKAGES, compiler="cuda", is_opt_in=True),

@@ -5,6 +5,8 @@ scales  float32 [N, blocks]
 zeros   uint8 [N, ceil(blocks / 2)] for 4 bits, even block in the low nibble; left out for the midpoint
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -16,10 +18,10 @@ from quantbench.kernels.merging import int4_groups, refuse_act_order, scales_by_
 from quantbench.kernels.registry import Call, kernel
 from quantbench.targets import CPU
 
-_INT8_COMPUTE = 4
+INT8_COMPUTE = 4
 
 
-def _block_size(layer: Linear) -> int:
+def block_size(layer: Linear) -> int:
     block = activation_group(layer.parts[0].weight)
     if layer.in_features % block or layer.parts[0].scheme.block[1] % block:
         raise Unsupported(f"needs K and the group size to be multiples of {block}")
@@ -28,7 +30,7 @@ def _block_size(layer: Linear) -> int:
 
 def nbits4_initializers(layer: Linear) -> dict[str, Tensor]:
     refuse_act_order(layer)
-    block = _block_size(layer)
+    block = block_size(layer)
     scales, zeros = int4_groups(layer, block)
     initializers = {"B": stacked(layer, "codes").unflatten(1, (-1, block // 2)), "scales": scales}
     if layer.parts[0].scheme.zero_bits:
@@ -41,32 +43,42 @@ def ort_nbits4(layer: Linear) -> Call:
     return _matmul_nbits(layer, 4, nbits4_initializers(layer))
 
 
+def nbits8_initializers(layer: Linear) -> dict[str, Tensor]:
+    block, scales = block_size(layer), scales_by_row(layer)
+    codes = (stacked(layer, "codes").view(torch.uint8) ^ 0x80).unflatten(1, (-1, block))  # signed + 128
+    return {"B": codes, "scales": scales.repeat_interleave(codes.shape[1] // scales.shape[1], dim=1)}
+
+
 @kernel(formats=["int8"], targets=[CPU], dtype=torch.float32, activations="int8/group")
 def ort_nbits8(layer: Linear) -> Call:
-    block, scales = _block_size(layer), scales_by_row(layer)
-    codes = (stacked(layer, "codes").view(torch.uint8) ^ 0x80).unflatten(1, (-1, block))  # signed + 128
-    scales = scales.repeat_interleave(codes.shape[1] // scales.shape[1], dim=1)
-    return _matmul_nbits(layer, 8, {"B": codes, "scales": scales})
+    return _matmul_nbits(layer, 8, nbits8_initializers(layer))
 
 
 def _matmul_nbits(layer: Linear, bits: int, initializers: dict[str, Tensor]) -> Call:
+    k, n = layer.in_features, layer.out_features
+    attributes = {"K": k, "N": n, "bits": bits, "block_size": block_size(layer), "accuracy_level": INT8_COMPUTE}
+    session = one_node_session("MatMulNBits", ["x", *initializers], {"x": k, "y": n}, initializers, attributes)
+    return lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
+
+
+def one_node_session(
+    operator: str,
+    inputs: list[str],
+    widths: dict[str, int],
+    initializers: dict[str, Tensor],
+    attributes: dict[str, Any],
+) -> Any:
+    """`widths` has those of the float32 [M, width] inputs that are no initializers, and last that of the output."""
     try:
         import onnxruntime
         from onnx import TensorProto, helper, numpy_helper
     except ModuleNotFoundError as error:
         raise Unsupported(f"{error.name} is not installed") from None
 
-    k, n = layer.in_features, layer.out_features
-    attributes = {"K": k, "N": n, "bits": bits, "block_size": _block_size(layer), "accuracy_level": _INT8_COMPUTE}
-    node = helper.make_node("MatMulNBits", ["x", *initializers], ["y"], domain="com.microsoft")
-    node.attribute.extend(helper.make_attribute(name, value) for name, value in attributes.items())
-    graph = helper.make_graph(
-        [node],
-        "linear",
-        [helper.make_tensor_value_info("x", TensorProto.FLOAT, ["M", k])],
-        [helper.make_tensor_value_info("y", TensorProto.FLOAT, ["M", n])],
-        [numpy_helper.from_array(tensor.contiguous().numpy(), name) for name, tensor in initializers.items()],
-    )
+    *fed, output = (helper.make_tensor_value_info(name, TensorProto.FLOAT, ["M", n]) for name, n in widths.items())
+    node = helper.make_node(operator, inputs, [output.name], domain="com.microsoft", **attributes)
+    constants = [numpy_helper.from_array(tensor.contiguous().numpy(), name) for name, tensor in initializers.items()]
+    graph = helper.make_graph([node], operator, fed, [output], constants)
     # onnx's default versions run ahead of what ONNX Runtime accepts.
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
@@ -75,5 +87,4 @@ def _matmul_nbits(layer: Linear, bits: int, initializers: dict[str, Tensor]) -> 
     options.intra_op_num_threads = torch.get_num_threads()
     # Each copy of the weights has a thread pool of its own, which must not spin while the next copy is timed.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
-    return lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])

@@ -41,6 +41,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "qb_rotate": (None, [_ROTATIONS, c_int64, c_void_p, c_int64, c_int64, c_void_p, c_int]),
     "qb_encode": (None, [_LAYOUT, _ROTATIONS, c_int64, c_void_p, c_int64, c_int64, c_void_p, c_int]),
     "qb_gemm": (None, [_LAYOUT, _PARTS, c_int64, c_void_p, c_int64, c_int64, c_int64, c_void_p, c_int]),
+    "qb_moe": (c_int, [c_void_p, c_void_p, c_void_p, c_void_p, c_int64, c_void_p, c_int]),
     "qb_read": (c_uint32, [c_void_p, c_int64, c_int, c_int]),
 }
 

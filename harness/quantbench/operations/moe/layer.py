@@ -41,10 +41,20 @@ class Expert:
         return 3 * self.down.in_features * self.down.out_features
 
     @property
+    def rotation_bytes(self) -> int:
+        """ParoQuant stores them once for all experts of a layer: one for gate and up, and one for down."""
+        parts = self.gate_up.parts[0], self.down.parts[0]
+        return (
+            sum(p.scheme.stored_bits(*p.weight.shape) - p.weight.scheme.stored_bits(*p.weight.shape) for p in parts)
+            // 8
+        )
+
+    @property
     def stored_bytes(self) -> int:
-        parts = (*self.gate_up.parts, *self.down.parts)
+        """Without the rotations."""
+        weights = (part.weight for part in (*self.gate_up.parts, *self.down.parts))
         biases = sum(len(bias) for bias in (self.gate_up_bias, self.down_bias) if bias is not None)
-        return (sum(part.scheme.stored_bits(*part.weight.shape) for part in parts) + 16 * biases) // 8
+        return (sum(weight.scheme.stored_bits(*weight.shape) for weight in weights) + 16 * biases) // 8
 
     def shard(self, split: Split, rank: int) -> Self:
         """What one rank holds of it. The ranks' outputs sum to the whole's."""

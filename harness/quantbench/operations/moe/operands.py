@@ -44,11 +44,11 @@ class MoeOperands(Operands):
 
     @property
     def stored_bytes(self) -> int:
-        return self.router.local_experts * self._first.stored_bytes
+        return self._bytes_of(self.router.local_experts)
 
     @property
     def bits_per_weight(self) -> float:
-        return 8 * self._first.stored_bytes / self._first.weights
+        return 8 * self.stored_bytes / (self.router.local_experts * self._first.weights)
 
     @property
     def bytes_between_reads(self) -> int:
@@ -56,7 +56,7 @@ class MoeOperands(Operands):
         return self.stored_bytes // LEAST_ROUTINGS
 
     def bytes_read(self, rows: int) -> int:
-        return self._timed_load(rows)[0] * self._first.stored_bytes
+        return self._bytes_of(self._timed_load(rows)[0])
 
     def bytes_and_flop(self, rows: int, dtype: torch.dtype) -> tuple[int, int]:
         tokens = rows * (2 * self._first.down.out_features * dtype.itemsize + 8 * self.router.top_k)
@@ -127,6 +127,9 @@ class MoeOperands(Operands):
         distinct = [tuple(tensor[:_DISTINCT_ROWS] for tensor in each) for each in inputs]
         trials = make_trials(self.originals, self.activation, distinct, arithmetic)
         return [replace(trial.repeated(len(each[0])), inputs=each) for trial, each in zip(trials, inputs, strict=True)]
+
+    def _bytes_of(self, experts: int) -> int:
+        return experts * self._first.stored_bytes + self._first.rotation_bytes
 
     def _timed_load(self, rows: int) -> tuple[int, int]:
         ids = self.router.ids(Draw(min(rows, _DISTINCT_ROWS), "outliers"))

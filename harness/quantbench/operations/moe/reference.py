@@ -173,9 +173,6 @@ def _group_means(values: Tensor, size: int) -> Tensor:
 
 
 def _take_the_same_operand(first: Part, second: Part) -> bool:
-    def tensors(part: Part) -> list[Tensor]:
-        rotation = part.rotation
-        turns = [rotation.theta, rotation.pairs, rotation.channel_scales] if rotation else []
-        return turns if part.weight.input_scale is None else [*turns, part.weight.input_scale]
-
-    return len(tensors(first)) == len(tensors(second)) and all(map(torch.equal, tensors(first), tensors(second)))
+    """Of two parts in one format."""
+    scales = {None if part.weight.input_scale is None else float(part.weight.input_scale) for part in (first, second)}
+    return len(scales) == 1 and not (first.rotation and second.rotation and not first.rotation.equals(second.rotation))

@@ -1,5 +1,6 @@
 // The C interface. library.py checks every shape, dtype and stride before it calls in.
 #include "gemm.h"
+#include "moe.h"
 
 extern "C" {
 
