@@ -4,10 +4,13 @@ READY := .venv/.installed
 IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist=loadfile --benchmark-disable
 TARGET_CHECKS := check-sm70 check-sm120 check-other-targets
 
-.PHONY: bench test test-slow test-targets lint $(TARGET_CHECKS)
+.PHONY: bench gpu-check test test-slow test-targets lint $(TARGET_CHECKS)
 
 bench: $(READY)  # make bench ARGS="--format=int4 --benchmark-compare"
 	$(BIN)/pytest $(ARGS)
+
+gpu-check: $(READY)  # on a GPU, in under 8 minutes: its tests, a baseline of every kernel, and a sweep of the tilings
+	@$(BIN)/python experiments/gpu_check.py
 
 test: $(READY)
 	$(IN_PARALLEL) tests bench/test_sharding.py -m "not slow" $(ARGS)

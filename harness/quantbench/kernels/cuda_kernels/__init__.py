@@ -4,13 +4,16 @@ from functools import partial
 
 from quantbench.formats.linear import Linear
 from quantbench.kernels.cuda_kernels import paro
+from quantbench.kernels.cuda_kernels.experts import GroupedExperts
 from quantbench.kernels.cuda_kernels.product import Product
 from quantbench.kernels.registry import Call, kernel, paro_role
+from quantbench.operations.moe.layer import MoeLayer
+from quantbench.targets import AMPERE_ON
 
 _MMA = "mma.sync.aligned.m16n8k16.row.col.f32.bf16"
 _HOPPER_ON = ("sm90", "sm100", "sm120")  # these have clusters, and can overlap launches
 
-_from_ampere = partial(kernel, targets=("sm80", "sm89", *_HOPPER_ON), mma=_MMA)
+_from_ampere = partial(kernel, targets=AMPERE_ON, mma=_MMA)
 from_hopper = partial(kernel, targets=_HOPPER_ON, mma=_MMA)
 paro_mxfp4 = from_hopper(formats=["paro_mxfp4"], activations="bf16:e4m3/token")
 
@@ -52,3 +55,18 @@ def cuda_paro_mxfp4_fused(layer: Linear) -> Call:
 @paro_mxfp4
 def cuda_paro_mxfp4_single(layer: Linear) -> Call:
     return paro.single(layer, overlaps=False)
+
+
+@_from_ampere(op="moe", formats=["int4"])
+def cuda_moe_int4(layer: MoeLayer) -> Call:
+    return GroupedExperts(layer)
+
+
+@_from_ampere(op="moe", formats=["mxfp4"])
+def cuda_moe_mxfp4(layer: MoeLayer) -> Call:
+    return GroupedExperts(layer)
+
+
+@_from_ampere(op="moe", formats=["nvfp4"])
+def cuda_moe_nvfp4(layer: MoeLayer) -> Call:
+    return GroupedExperts(layer)

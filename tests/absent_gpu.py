@@ -1,0 +1,33 @@
+"""Running our CUDA kernels in a test's own process: on the PTX executor, for a card that is only described."""
+
+import torch
+
+from checking import built_in
+from quantbench.cuda.kernel import CudaKernel
+from quantbench.kernels.cuda_kernels.tiling import Card
+from quantbench.measure.accuracy import check_output
+from quantbench.measure.margins import GuardedInputs
+from quantbench.offline.cuda_launches import CudaExecutor
+from quantbench.operations.inputs import Draw
+
+H100 = Card(132, 227 * 1024, has_clusters=True)
+CARDS = {"sm89": Card(128, 99 * 1024, has_clusters=False), "sm90": H100, "sm120": Card(170, 99 * 1024, True)}
+CPU = torch.device("cpu")
+
+
+def stand_in(monkeypatch, target, launcher=CudaExecutor):
+    monkeypatch.setattr(CudaKernel, "launcher", CudaKernel.launcher)  # so that it is put back
+    monkeypatch.setattr(Card, "at_hand", lambda: CARDS[target])
+    return launcher(target)
+
+
+def check(name, operands, rows, place=CPU, kind="outliers", edit=lambda inputs: inputs, **options):
+    """One call of a built-in kernel, under the suite's own limits."""
+    kernel = built_in(name)
+    arithmetic = kernel.arithmetic_on("sm90")
+    (trial,) = operands.trials([edit(operands.draw(Draw(rows, kind), arithmetic))], arithmetic)
+    inputs = GuardedInputs(trial.inputs, place)
+    output = kernel.prepare(operands.copy(place, 0), "sm90")(*inputs.tensors, **options)
+    assert inputs.hold(trial.inputs)
+    assert inputs.margins_are_intact
+    return check_output(trial, output, "in a test")
