@@ -39,6 +39,8 @@ TINY_HYBRID = TINY_LLAMA | {
     "linear_key_head_dim": 64,
     "linear_value_head_dim": 64,
 }
+TINY_DEEPSEEK_V4 = TINY_LLAMA | {"model_type": "deepseek_v4", "q_lora_rank": 96, "compress_ratios": [0, 4, 128]}
+TINY_DEEPSEEK_V4 |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "o_groups": 2, "o_lora_rank": 32}
 MLP_SHAPES = {"mlp.gate_proj": (512, 256), "mlp.up_proj": (512, 256), "mlp.down_proj": (256, 512)}
 LLAMA_SHAPES = MLP_SHAPES | {
     "self_attn.q_proj": (256, 256),

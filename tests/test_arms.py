@@ -15,7 +15,7 @@ from quantbench.records.record import Record
 from quantbench.records.run import Run
 from quantbench.report.rendering import _markdown_code as markdown_code
 from quantbench.report.rendering import _markdown_item as markdown_item
-from samples import ROOT, write_json
+from samples import ROOT, TINY_DEEPSEEK_V4, write_json
 from serving_support import invoke, parsed, printed, refusal
 
 RUNS = ROOT / "fixtures" / "runs"
@@ -168,7 +168,7 @@ def test_whole_model_results_are_arms_and_lend_their_accuracy(plain, tmp_path):
         "1000",
         "2.00x",
         "14.7",
-        "+0.7",
+        "+5.0%",
     ]
     assert parsed("report", served(tmp_path / "a", "int8", {1: 5}), run)["rows"][0]["accuracy"] == 14.7
 
@@ -285,6 +285,52 @@ def test_a_bad_file_gets_one_line(tmp_path, content, message):
 )
 def test_a_bad_option_gets_one_line(plain, options):
     refusal("report", plain, *options.split())
+
+
+@pytest.mark.parametrize(
+    ("base", "other", "header", "cells"),
+    [
+        ("ppl:16.5", "17.24 ppl", "perplexity", "17.24 +4.5%"),
+        ("16.5", "17", "accuracy", "17 +0.5 (+3.0%)"),
+        ("78", "76", "accuracy", "76.0% -2.0 pt"),
+        ("78.5%", "ppl=17", "accuracy", "17 ppl"),
+    ],
+)
+def test_a_perplexity_is_never_shown_as_a_percentage(plain, base, other, header, cells):
+    text = printed("report", plain, f"--accuracy=bf16={base}", f"--accuracy=fp8={other}")
+    assert header in text.splitlines()[2]
+    assert " ".join(text.splitlines()[4].split()).endswith(f"1.50x {cells}")
+    assert ("may be a percentage or a perplexity" in text) == (base == "16.5")
+
+
+def test_points_between_thousands_are_read_or_refused_but_never_taken_for_decimals(tmp_path):
+    def written(text):
+        (tmp_path / "rows.csv").write_text(text)
+        return tmp_path / "rows.csv"
+
+    assert "2.849 may mean 2849" in refusal("report", written("label;e2e_p50_ms\nllama 3.1;2.849\nb;505"))
+    for cell, expected in (("46,8", 2849), ("46.8", 2.849)):
+        for delimiter in ";\t":
+            rows = written(f"label;e2e_p50_ms;tpot_mean_ms\na;2.849 ms;{cell}".replace(";", delimiter))
+            assert column("e2e_p50_ms", rows) == {"a": expected}
+
+
+@pytest.mark.parametrize("summary", ["Total,,2500", "TOTAL:,,2500", "Average,,1250", "Grand total (2 runs),,"])
+def test_a_summary_row_is_no_arm(tmp_path, summary):
+    (tmp_path / "rows.csv").write_text(CSV + summary + "\ntotal-fp8,,900")
+    assert set(column("speedup", tmp_path / "rows.csv")) == {"bf16", "fp8", "total-fp8"}
+    assert "line 4 is left out" in printed("report", tmp_path / "rows.csv")
+
+
+def test_replies_that_ended_early_and_uncounted_give_no_speed_up(tmp_path):
+    files = served(tmp_path / "a", "bf16", {1: 780}), served(tmp_path / "b", "fp8", {1: 100}, counted=None, short=3)
+    assert column("speedup", *files) == {"bf16": 1, "fp8": None}
+
+
+def test_a_plan_with_unknown_kv_is_reported_as_such(plain, tmp_path):
+    config = write_json(tmp_path / "config.json", TINY_DEEPSEEK_V4)
+    printed("plan", "--config", config, "--save", tmp_path / "plan")
+    assert printed("report", plain, tmp_path / "plan").splitlines()[3].endswith("unknown")
 
 
 def test_the_stored_samples_of_each_format_open():

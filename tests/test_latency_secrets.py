@@ -13,6 +13,8 @@ BRIEFLY = ("--input-len=8", "--output-len=3", "--warmup=0", "--iters=2")
 ECHOES = {
     "401": as_json({"error": f"wrong key {KEY[:8]}***{KEY[-4:]}"}, 401),
     "500": as_json({"error": {"message": f"{'x' * 290}{KEY}"}}, 500),  # where a long message is cut
+    "most of it": as_json({"error": f"no such key: {KEY[:-3]}..."}, 400),
+    "its middle": stream(event(error={"message": f"...{KEY[3:-1].upper()}"})),
     "no JSON": (502, "text/plain", [f"GET /?key={quote(KEY, safe='')}".encode()]),
     "other JSON": as_json({"headers": {"Authorization": KEY}}, 400),
     "event": stream(token(), event(error={"message": KEY}), DONE),

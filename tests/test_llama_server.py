@@ -11,6 +11,7 @@ import httpx
 import pytest
 
 from gguf_conversion import program, smollm2_folder, smollm2_ggufs
+from gguf_samples import write_model
 from quantbench.serving.engines import ENGINES
 from serving_support import parsed, printed, refusal
 
@@ -94,6 +95,15 @@ def test_the_plan_equals_what_llama_server_allocates(checkpoint, ggufs, tmp_path
         logged = parsed("plan", "--config", checkpoint, "--engine-log", tmp_path / "log")["engine_log"]
     assert (logged["tokens"], logged["kv"]) == (4096, kv)
     assert f"{logged['planned_kv_bytes'][kv] / 2**20:.2f}" == f"{logged['kv_bytes'] / 2**20:.2f}"  # as the log rounds
+
+
+@pytest.mark.parametrize("model", ["gemma3", "gpt-oss", "qwen35"])
+def test_windows_and_states_of_a_gguf_are_what_llama_server_allocates(tmp_path, model):
+    path = write_model(tmp_path / "model.gguf", model, settings={"context_length": 4096})
+    with llama_server(path, tmp_path / "log", "-c", "8192", "-np", "2", "--no-warmup"):
+        logged = parsed("plan", "--config", path, "--engine-log", tmp_path / "log")["engine_log"]
+    assert logged["tokens"] == 8192
+    assert logged["planned_kv_bytes"]["fp16"] == pytest.approx(logged["kv_bytes"], abs=0.01 * 2**20)  # as it rounds
 
 
 def test_a_model_that_wants_half_a_character_fails_no_request(checkpoint, ggufs, tmp_path):

@@ -149,6 +149,27 @@ def test_a_captured_llamacpp_log():
             "max_total_num_tokens=49152, chunked_prefill_size=8192, context_len=131072, available_gpu_mem=2.00 GB",
             ("sglang", 6 * GIB, 131072),
         ),
+        (  # a hybrid model's token line undercounts
+            "GPU KV cache size: 13,000 tokens\nMaximum concurrency for 4,096 tokens per request: 12.00x",
+            ("vllm", None, 4096),
+        ),
+        (
+            "Available KV cache memory: 4.10 GiB\nGPU KV cache size: 49,152 tokens\n"
+            "Extended KV cache to 768 blocks (6.00 GiB).",
+            ("vllm", 6 * GIB, None),
+        ),
+        (  # nothing is taken from an earlier start
+            "Available KV cache memory: 1.00 GiB\nGPU KV cache size: 8,192 tokens\n"
+            "Maximum concurrency for 512 tokens per request: 16.00x\n"
+            "Initializing a V1 LLM engine\nGPU KV cache size: 49,152 tokens\nInitializing a V1 LLM engine",
+            ("vllm", None, None),
+        ),
+        (
+            "GPU KV cache size: 8,192 tokens\nKV Cache VA upper bound. dtype: torch.bfloat16, #tokens: 65536, "
+            "K size: 4.00 GB, V size: 4.00 GB\nmax_total_num_tokens=65536, context_len=512\nPost-capture KV sizing: "
+            "KV cache allocated. dtype: torch.bfloat16, #tokens: 49152, KV size: 6.00 GB, avail mem=1.00 GB",
+            ("sglang", 6 * GIB, 512),
+        ),
     ],
 )
 def test_a_log_is_set_beside_the_plan(tmp_path, log, expected):
@@ -183,6 +204,9 @@ def test_a_log_is_set_beside_the_plan(tmp_path, log, expected):
         ((*LLAMA_8B, "--weights=int4:g7"), "no variant"),
         ((*LLAMA_8B, "--weights=bf16:g32"), "format 'bf16"),
         ((*LLAMA_8B, "--weights=stored"), "needs headers"),
+        *(((*LLAMA_8B, f"--weights={mix}"), "Give the .gguf file") for mix in ("Q4_K_M", "iq2_xxs", "UD-Q4_K_XL")),
+        ((*LLAMA_8B, "--engine=trtllm"), "no cache rules"),
+        ((*LLAMA_8B, "--batch-tokens=512"), "only under --engine"),
         ((*LLAMA_8B, "--kv=int4"), "unknown KV format"),
         ((*LLAMA_8B, "--engine-log", WIRE / "PROVENANCE.md"), "has no KV line"),
         ((*LLAMA_8B, "--engine-log", WIRE), "cannot read"),

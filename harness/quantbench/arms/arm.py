@@ -13,6 +13,7 @@ from quantbench.phrases import printable
 from quantbench.records.record import Record
 from quantbench.schema import WrongField, read_as
 from quantbench.serving.engines import ENGINES, engine_name
+from quantbench.serving.search import LatencyLimits
 
 SERVING, MODEL = "serving", "model"
 TIMES = ("ttft_p50_ms", "tpot_mean_ms", "e2e_p50_ms", "output_tok_per_s")
@@ -34,6 +35,9 @@ class Arm:
     is_plain: bool = False
     caveats: list[str] = field(default_factory=list)
     port: int | None = None
+    is_short: bool = False  # some replies ended early, by an amount that the server did not count
+    limits: LatencyLimits | None = None
+    is_within_limits: bool = False
     # Of a whole model only.
     workload: str = ""
     is_float: bool = False
@@ -49,6 +53,9 @@ class _SavedArm:
     server: dict = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     failed: int = 0
+    short: int = 0
+    latency_limits: LatencyLimits | None = None
+    within_limits: bool = False
     accuracy: dict = field(default_factory=dict)
     failures: list[str] = field(default_factory=list)
     within_budget: bool = True
@@ -61,7 +68,7 @@ def arm_of_record(record: Record, source: str) -> Arm:
     info, where = record.details, f"{source}, {printable(record.name)}"
     try:
         saved = read_as(_SavedArm, info)
-    except WrongField as error:
+    except (WrongField, InputError) as error:
         raise InputError(f"{where}: the record is damaged ({error}): mend that field, or measure again") from None
     label = _label(info, where)
     if record.kind == SERVING:
@@ -72,6 +79,8 @@ def arm_of_record(record: Record, source: str) -> Arm:
         )
         arm.port = int(_number(saved.server, "port", where) or 0)
         arm.caveats = list(map(_text, saved.warnings))
+        arm.is_short = bool(saved.short) and arm.counted[1] is None
+        arm.limits, arm.is_within_limits = saved.latency_limits, saved.within_limits
         if saved.failed:
             arm.caveats.insert(0, f"{saved.failed} requests failed, and are in none of its latencies")
         return arm

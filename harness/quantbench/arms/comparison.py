@@ -9,11 +9,12 @@ from typing import Any
 
 from quantbench.arms.arm import MODEL, SERVING, Arm
 from quantbench.arms.files import ReportFiles
-from quantbench.arms.scores import Score
+from quantbench.arms.scores import BARE, Score
 from quantbench.arms.ties import find_label, tie_plan_rows, tie_scores
 from quantbench.errors import InputError
 from quantbench.serving.engines import ENGINES
 from quantbench.serving.plan import Plan
+from quantbench.serving.search import highest_within
 
 _FLOAT_LABEL = re.compile(r"(?i)(.*[\W_])?(bf16|fp?16|fp?32|b?float(16|32)?|base(line)?)")
 _QUANTIZED_LABEL = re.compile(r"(?i)fp[48]|int[48]|q\d|awq|gptq")
@@ -28,7 +29,17 @@ class Compared:
     plan_row: Mapping[str, Any] | None
     speedup: float | None = None
     difference: float | None = None  # in accuracy
+    relative_difference: float | None = None  # as perplexities are compared
     is_within_error: bool | None = None
+
+
+@dataclass
+class Sustained:
+    """The load that one arm bore within limits on its latency."""
+
+    row: Compared  # at the highest concurrency that was within them, or else at the lowest
+    clients: int
+    is_lower_bound: bool  # no concurrency was past them
 
 
 @dataclass
@@ -37,6 +48,17 @@ class ArmComparison:
     plan: Plan | None
     notes: list[str]
     commands: dict[str, str]  # a label without an accuracy -> how to measure it
+
+    @property
+    def sustained(self) -> dict[str, Sustained]:
+        """By label. Of an arm that was held to several limits, the first."""
+        found = {}
+        for label in dict.fromkeys(row.arm.label for row in self.rows if row.arm.limits):
+            rows = [row for row in self.rows if row.arm.limits and row.arm.label == label]
+            levels = {row.arm.concurrency or 1: row for row in rows if row.arm.limits == rows[0].arm.limits}
+            within, past = highest_within({level: row.arm.is_within_limits for level, row in levels.items()})
+            found[label] = Sustained(levels.get(within, rows[0]), within, past is None)
+        return found
 
 
 def compare_arms(
@@ -48,7 +70,7 @@ def compare_arms(
 ) -> ArmComparison:
     if not inputs.arms:
         raise InputError("there is no arm to report: give what `quantbench latency --save` wrote, or rows of your own")
-    notes: list[str] = []
+    notes = list(inputs.notes)
     inputs = replace(inputs, arms=_told_apart(inputs.arms, notes))
     labels = dict.fromkeys(arm.label for arm in inputs.arms)
     if base is not None and not find_label(base, labels):
@@ -112,7 +134,10 @@ def _compare(rows: Sequence[Compared], notes: list[str]) -> None:
     for row in rows:
         arm, base = row.arm, bases.get(row.arm.concurrency or 1)
         if base is None:
-            notes.append(f"{row.base} was not run at concurrency {arm.concurrency or 1}, so there is no speed-up there")
+            where = "every concurrency of the others' searches" if arm.limits else f"concurrency {arm.concurrency or 1}"
+            notes.append(f"{row.base} was not run at {where}, so there is no speed-up there")
+        elif base is not row and (short := next((each for each in (arm, base.arm) if each.is_short), None)):
+            notes.append(f"{_named(arm)} has no speed-up, since replies of {short.label} ended early, and uncounted")
         elif differences := _differences(arm, base.arm):
             notes.append(f"{_named(arm)} has no speed-up, since {differences} for {row.base}")
         elif (time := arm.times["e2e_p50_ms"]) and (base_time := base.arm.times["e2e_p50_ms"]):
@@ -126,6 +151,12 @@ def _compare(rows: Sequence[Compared], notes: list[str]) -> None:
             notes.append(f"{arm.label} has {row.score.metric} and {row.base} has {base_score.metric}: no difference")
         else:
             row.difference = row.score.value - base_score.value
+            if (
+                not row.score.is_share
+                and base_score.value > 0
+                and (row.score.is_perplexity or row.score.metric == BARE)
+            ):
+                row.relative_difference = row.difference / base_score.value
             row.is_within_error = row.score.is_within_error_of(base_score)
 
 

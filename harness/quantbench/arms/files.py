@@ -8,9 +8,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
+from types import NoneType
 from typing import Any
 
-from quantbench.arms.arm import MODEL, SERVING, Arm, arm_of_record, arm_of_row, column_name
+from quantbench.arms.arm import MODEL, SERVING, TIMES, Arm, arm_of_record, arm_of_row, column_name
 from quantbench.arms.scores import is_evaluation
 from quantbench.choice.result import KIND as CHOICE
 from quantbench.choice.result import Choice, choice_in
@@ -27,6 +28,12 @@ MOST_FILES = 1000
 _KINDS = "a saved run, a plan's or a choice's JSON, lm-eval's results, or rows with a label in JSON, JSON Lines or CSV"
 _PLAN_FIELDS = {"model": str, "vram_gib": int | float, "tp": int, "context_len": int, "rows": list}
 _PLAN_ROW_FIELDS = {"weights": str, "kv": str, "tokens": int, "concurrency": int | float, "fits": bool}
+_UNKNOWN_KV_FIELDS = {"weights": str, "kv": str, "tokens": NoneType, "concurrency": NoneType, "fits": bool | None}
+_SUMMARY = re.compile(
+    r"(?i)((grand|sub) ?)?(totals?|sum|average|avg|mean|median|overall|gesamt|summe|totale|合计|合計)\W*(\(.*\))?"
+)
+_NUMERIC = (*TIMES, "concurrency", "input_len", "output_len")
+_GROUPED = r"[1-9]\d{0,2}(\.\d{3})+"  # with points between its thousands
 
 
 @dataclass
@@ -37,6 +44,7 @@ class ReportFiles:
     evaluations: dict[Path, dict[str, Any]] = field(default_factory=dict)
     kernel_runs: list[Run] = field(default_factory=list)  # the saved runs that hold more than arms
     problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # on the arms
 
 
 def _expand_folders(paths: Sequence[Path]) -> list[Path]:
@@ -81,7 +89,8 @@ def _add_file(inputs: ReportFiles, path: Path) -> None:
     elif is_evaluation(fields):
         inputs.evaluations[path] = fields
     else:
-        inputs.arms += _plain_arms(path, _csv_rows(path, text) if content is None else _json_rows(path, content))
+        rows = _csv_rows(path, text) if content is None else _json_rows(path, content)
+        inputs.arms += _plain_arms(path, rows, inputs.notes)
 
 
 def _read_text(path: Path) -> str:
@@ -134,17 +143,26 @@ def _checked_plan(path: Path, plan: Plan) -> Plan:
     def has(fields: dict[str, Any], content: Any) -> bool:
         return isinstance(content, dict) and all(isinstance(content.get(name), kind) for name, kind in fields.items())
 
+    def is_row(row: Any) -> bool:
+        return has(_PLAN_ROW_FIELDS, row) or (has(_UNKNOWN_KV_FIELDS, row) and row.keys() >= _UNKNOWN_KV_FIELDS.keys())
+
     if VERSION_FIELD in plan:
         require_known_version(path, plan, PLAN_VERSION)
-    if not (has(_PLAN_FIELDS, plan) and all(has(_PLAN_ROW_FIELDS, row) for row in plan["rows"])):
+    if not (has(_PLAN_FIELDS, plan) and all(map(is_row, plan["rows"]))):
         raise InputError(f"{path} is a damaged plan: make it again with `quantbench plan --save`")
     return plan
 
 
-def _plain_arms(path: Path, rows: Iterator[tuple[str, dict[str, Any]]]) -> list[Arm]:
-    arms = [arm_of_row(row, path.name, f"{path}, {place}") for place, row in islice(rows, MAX_ROWS + 1)]
-    if len(arms) > MAX_ROWS:
-        raise InputError(f"{path} has over {MAX_ROWS} rows, which is the limit: give one row for each arm")
+def _plain_arms(path: Path, rows: Iterator[tuple[str, dict[str, Any]]], notes: list[str]) -> list[Arm]:
+    arms = []
+    for number, (place, row) in enumerate(rows):
+        if number == MAX_ROWS:
+            raise InputError(f"{path} has over {MAX_ROWS} rows, which is the limit: give one row for each arm")
+        label = next((str(cell or "") for name, cell in row.items() if column_name(name) == "label"), "").strip()
+        if summary := _SUMMARY.fullmatch(label or str(next(iter(row.values()), "")).strip()):
+            notes.append(f"{path.name}, {place} is left out: {summary[3]!r} sums up the others, and is no arm")
+        else:
+            arms.append(arm_of_row(row, path.name, f"{path}, {place}"))
     if not arms:
         raise InputError(f"{path} has no rows: give {_KINDS}")
     return arms
@@ -171,24 +189,46 @@ def _csv_rows(path: Path, text: str) -> Iterator[tuple[str, dict[str, Any]]]:
                 continue
             if repeated := next((name for name in header if name and header.count(name) > 1), None):
                 raise InputError(f"{path} has two columns named {repeated}: remove or rename one")
-            has_decimal_commas = delimiter == ";" and re.search(r";\s*[\d.]+,\d+\s*(;|$)", text, re.MULTILINE)
+            rows = []
             for cells in reader:
                 place = f"line {reader.line_num}"
                 if any(map(str.strip, cells[len(header) :])):
                     raise InputError(f"{path}, {place} has more cells than the header: quote those with {delimiter!r}")
                 # Files that were joined end to end repeat their header.
                 if any(map(str.strip, cells)) and [column_name(cell) for cell in cells] != header:
-                    yield (
-                        place,
-                        dict(zip(header, map(_with_point, cells) if has_decimal_commas else cells, strict=False)),
-                    )
+                    rows.append((place, dict(zip(header, cells, strict=False))))
+                if len(rows) > MAX_ROWS:
+                    break
+            if _has_decimal_commas(path, delimiter, [row for _, row in rows]):
+                for _, row in rows:
+                    row.update({name: _with_point(row[name]) for name in _NUMERIC if name in row})
+            yield from rows
             return
     except csv.Error as error:
         raise InputError(f"{path} is not valid CSV ({first_line(error)}): give {_KINDS}") from None
     raise InputError(f"{path} has no header with a label column: give {_KINDS}")
 
 
+def _digits(cell: str) -> str:
+    return cell.strip().removesuffix("ms").strip()
+
+
+def _has_decimal_commas(path: Path, delimiter: str, rows: list[dict[str, str]]) -> bool:
+    """A spreadsheet puts ; between cells where it writes 2.849,5 for 2849.5."""
+    numbers = [_digits(cell) for row in rows for name, cell in row.items() if name != "label"]
+    comma = r"[\d.]+,\d+" if delimiter == ";" else r"[\d.]+,(\d{1,2}|\d{4,})|0,\d+"
+    if any(re.fullmatch(comma, number) for number in numbers):
+        return True
+    pointed = [_digits(row[name]) for row in rows for name in _NUMERIC if re.search(r"\d\.\d", row.get(name, ""))]
+    if delimiter == ";" and pointed and all(re.fullmatch(_GROUPED, number) for number in pointed):
+        raise InputError(
+            f"{path}: {pointed[0]} may mean {pointed[0].replace('.', '')}, as it often does between semicolons: "
+            "save the numbers without separators of thousands, or save it with commas between the cells"
+        )
+    return False
+
+
 def _with_point(cell: str) -> str:
     """1.234,5 as 1234.5"""
-    is_number = re.fullmatch(r"\s*(\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d+)?\s*", cell)
+    is_number = re.fullmatch(rf"(\d+|{_GROUPED})(,\d+)?", _digits(cell))
     return cell.replace(".", "").replace(",", ".") if is_number else cell

@@ -11,7 +11,9 @@ from quantbench.errors import InputError
 from quantbench.phrases import printable
 
 TYPED = "as given"
+BARE = "a number without a unit"
 
+_OPTION = "--accuracy"
 _MOST_SAMPLES = 10**9
 _AGREEMENT = "top1_agreement"
 _MODEL_METRICS = ("perplexity", "max_probability_error", "relative_error", _AGREEMENT)
@@ -26,6 +28,10 @@ class Score:
     is_share: bool = True  # of questions answered rightly, from 0 to 1
     samples: int | None = None
 
+    @property
+    def is_perplexity(self) -> bool:
+        return "perplexity" in self.metric
+
     @cached_property
     def interval(self) -> tuple[float, float] | None:
         """Wilson's, at 95%."""
@@ -39,6 +45,8 @@ class Score:
     def is_comparable(self, other: "Score") -> bool:
         """A value that the user typed is taken to be of the same task as the other."""
         metrics = {self.metric, other.metric}
+        if any(score.source == _OPTION and not score.is_share for score in (self, other)):
+            return all(score.is_perplexity or score.metric == BARE for score in (self, other))
         return len(metrics) == 1 or (TYPED in metrics and _AGREEMENT not in metrics and self.is_share == other.is_share)
 
     def is_within_error_of(self, other: "Score") -> bool | None:
@@ -49,8 +57,20 @@ class Score:
         return high.value - low.value <= math.hypot(high.value - high.interval[0], low.interval[1] - low.value)
 
 
-def typed_score(text: str) -> Score | None:
-    """0.78, 78 or 78%, each with an optional @1319 for the sample count; or 1029/1319. None for any other form."""
+def may_be_perplexity(text: str) -> bool:
+    """16.5 may be one, or a percentage. A whole number, such as 78, is a percentage."""
+    return bool(re.fullmatch(r"\d{1,9}\.\d+", text.strip())) and float(text) > 1
+
+
+def typed_score(text: str, has_bare_numbers: bool = False) -> Score | None:
+    """0.78, 78 or 78%, each with an optional @1319 for the sample count; 1029/1319; or ppl:16.5. Else None."""
+    if match := re.fullmatch(r"(?i)(?:(?:ppl|perplexity) *[:=]? *)?(\d{1,9}(?:\.\d+)?) *(?:ppl)?", text.strip()):
+        if match[0] != match[1]:
+            if float(match[1]) < 1:
+                raise InputError(f"a perplexity cannot be {match[1]}: it is at least 1")
+            return Score("perplexity", float(match[1]), _OPTION, is_share=False)
+        if has_bare_numbers and float(match[1]) > 1:
+            return Score(BARE, float(match[1]), _OPTION, is_share=False)
     if not (match := re.fullmatch(r"(-?[\d.]+) *(%)? *(?:([@/]) *(-?\d{1,12}))?", text.strip())):
         return None
     number, percent, separator, count = match.groups()
@@ -70,8 +90,8 @@ def typed_score(text: str) -> Score | None:
     elif percent or value > 1:
         value /= 100
     if not 0 <= value <= 1:
-        raise InputError(f"the accuracy {text} is not between 0 and 100%: write it as 0.78, 78% or 1029/1319")
-    return Score(TYPED, value, "--accuracy", samples=samples)
+        raise InputError(f"the accuracy {text} is not between 0 and 100%: write it as 0.78, 78%, 1029/1319 or ppl:16.5")
+    return Score(TYPED, value, _OPTION, samples=samples)
 
 
 def model_score(info: Mapping[str, Any], source: str) -> Score | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from quantbench.arms.arm import MODEL, SERVING, Arm
 from quantbench.arms.files import ReportFiles, read_inputs
-from quantbench.arms.scores import Score, evaluated_model, evaluation_score, typed_score
+from quantbench.arms.scores import Score, evaluated_model, evaluation_score, may_be_perplexity, typed_score
 from quantbench.errors import InputError
 from quantbench.serving.plan import Plan
 
@@ -46,7 +46,10 @@ def tie_scores(inputs: ReportFiles, given: Sequence[str], task: str | None, note
     served = [arm for arm in inputs.arms if arm.kind == SERVING]
     labels = dict.fromkeys(arm.label for arm in served)
     explicit = _pairs("--accuracy", given, labels or dict.fromkeys(arm.label for arm in inputs.arms), notes)
-    scores = {label: _score_of(label, value, task) for label, value in explicit.items()}
+    is_bare = any(map(may_be_perplexity, explicit.values()))
+    scores = {label: typed_score(value, is_bare) or _score_of(label, value, task) for label, value in explicit.items()}
+    if is_bare:
+        notes.append("a number such as 16.5 may be a percentage or a perplexity: write 16.5% or ppl:16.5 to say which")
 
     named = {Path(value).expanduser() for value in explicit.values()}
     for path, content in inputs.evaluations.items():
@@ -77,11 +80,11 @@ def _may_be_served_as(whole: Arm, served: Arm) -> bool:
 
 
 def _score_of(label: str, value: str, task: str | None) -> Score:
-    if score := typed_score(value):
-        return score
     name, _, variant = (value, "", "") if _is_file(value) else value.rpartition("#")
     if not _is_file(name):
-        raise InputError(f"--accuracy {label}={value} is no number and no file: write 0.78, 78%, 0.78@1319 or a path")
+        raise InputError(
+            f"--accuracy {label}={value} is no number and no file: write 0.78, 78%, 0.78@1319, ppl:16.5 or a path"
+        )
     path = Path(name).expanduser()
     inputs = read_inputs([path])
     if inputs.evaluations:

@@ -1,5 +1,6 @@
 """`quantbench latency`: how fast a running server streams."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -22,6 +23,12 @@ def latency(
     iters: Annotated[int, Option(help="Timed requests of each concurrent client.")] = 10,
     timeout: Annotated[float, Option(help="Seconds for one request.")] = 300,
     concurrency: Annotated[list[str] | None, Option(help="Clients at once, such as 1,4,16. [default: 1]")] = None,
+    max_ttft: Annotated[
+        float | None, Option(metavar="MS", help="Find the highest concurrency whose TTFT is within this.")
+    ] = None,
+    max_tpot: Annotated[float | None, Option(metavar="MS", help="The same for TPOT. Both may be given.")] = None,
+    percentile: Annotated[int, Option(help="Of the requests that those limits hold for: 50, 90 or 99.")] = 90,
+    max_concurrency: Annotated[int, Option(help="Where that search stops, without --concurrency.")] = 1024,
     vocab_size: Annotated[int | None, Option(help="For a vocabulary under 20,000 that is not reported.")] = None,
     api_key_env: Annotated[
         str | None, Option(help="The environment variable that holds the API key. [default: OPENAI_API_KEY]")
@@ -37,25 +44,35 @@ def latency(
     from quantbench.saving import require_writable_file
     from quantbench.serving.discovery import find_server
     from quantbench.serving.latency import measure_latency
-    from quantbench.serving.workload import Workload, parse_concurrencies
+    from quantbench.serving.limits import require_within
+    from quantbench.serving.search import LatencyLimits, Sweep, highest_within
+    from quantbench.serving.workload import MAX_CONCURRENCY, MAX_PROMPT_TOKENS, Workload, parse_concurrencies
 
     levels = parse_concurrencies("--concurrency", concurrency or [])
     workload = Workload(input_len, output_len, warmup, iters, timeout, levels, vocab_size)
+    limits = None if max_ttft is None and max_tpot is None else LatencyLimits(max_ttft, max_tpot, percentile)
+    require_within("--max-concurrency", max_concurrency, 1, MAX_CONCURRENCY)
     if save:
         require_writable_file(save)
     server = find_server(engine, base_url, model, api_key_env, timeout)
-    records = []
+    sweep = Sweep(partial(measure_latency, server, workload, label=label), limits)
+    is_complete = False
     try:
-        for level in levels:
-            records.append(measure_latency(server, workload, level, label))
+        if limits and not concurrency:
+            sweep.search(min(max_concurrency, MAX_PROMPT_TOKENS // (max(warmup, iters) * input_len)))
+        else:
+            for level in levels:
+                sweep.is_within(level)
+        is_complete = True
     except InputError as error:
-        if not records:
+        if not sweep.records:
             raise
         typer.echo(f"ERROR: {error}", err=True)
     finally:  # what was measured outlives a server that dies at a higher concurrency, Ctrl-C and SIGTERM
-        if records:
-            run = Run.of(records, complete=len(records) == len(levels))
-            typer.echo(run_as_json(run) if as_json else as_text(latency_sheets(records)))
+        if sweep.records:
+            run = Run.of(sweep.records, complete=is_complete)
+            typer.echo(run_as_json(run) if as_json else as_text(latency_sheets(sweep.records)))
             if save:
                 write_run(save, run)
-    raise typer.Exit(int(len(records) < len(levels) or any(record.details["failed"] for record in records)))
+    has_failed = not is_complete or any(record.details["failed"] for record in sweep.records)
+    raise typer.Exit(int(has_failed or (limits is not None and not highest_within(sweep.outcomes)[0])))

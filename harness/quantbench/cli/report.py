@@ -29,7 +29,8 @@ def report(
         str | None, Option(help="The label to compare with. [default: the float arm, or the first]")
     ] = None,
     accuracy: Annotated[
-        list[str] | None, Option(help="LABEL=0.78, =78%, =0.78@1319, =1029/1319, =FILE or =FILE#VARIANT; repeatable.")
+        list[str] | None,
+        Option(help="LABEL=78%, =0.78@1319, =1029/1319, =ppl:16.5, =FILE or =FILE#VARIANT; repeatable."),
     ] = None,
     task: Annotated[str | None, Option(help="lm-eval's TASK or TASK:METRIC. [default: its only one, or gsm8k]")] = None,
     plan_row: Annotated[

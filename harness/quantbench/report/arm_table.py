@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from quantbench.arms.arm import MODEL, SERVING
-from quantbench.arms.comparison import ArmComparison, Compared
-from quantbench.arms.scores import TYPED, Score
+from quantbench.arms.comparison import ArmComparison, Compared, Sustained
+from quantbench.arms.scores import BARE, TYPED, Score
 from quantbench.phrases import figure
 from quantbench.report.sheet import Sheet
 
 FILL_IN = "FILL IN"
+_PERPLEXITY = " ppl"  # in a column that also has other measures
 
 Columns = dict[str, Callable[[Compared], str]]  # by header
 
@@ -19,6 +20,7 @@ def arm_sheets(comparison: ArmComparison) -> list[Sheet]:
     """One for the serving arms and one for whole models, of those that there are."""
     served, whole = ([row for row in comparison.rows if row.arm.kind == kind] for kind in (SERVING, MODEL))
     sheets = [_serving_sheet(served, comparison)] if served else []
+    sheets += [_capacity_sheet(comparison)] if comparison.sustained else []
     sheets += [_model_sheet(whole)] if whole else []
     sheets[0].notes[:0] = comparison.notes
     return sheets
@@ -26,7 +28,11 @@ def arm_sheets(comparison: ArmComparison) -> list[Sheet]:
 
 def _sheet(title: str, columns: Columns, rows: Sequence[Compared], notes: list[str]) -> Sheet:
     cells = {header: [cell(row) for row in rows] for header, cell in columns.items()}
-    kept = {header: column for header, column in cells.items() if any(column)}
+    scores = [row.score for row in rows if row.score]
+    renamed = {"accuracy": "perplexity"} if scores and all(score.is_perplexity for score in scores) else {}
+    kept = {renamed.get(header, header): column for header, column in cells.items() if any(column)}
+    if renamed and "perplexity" in kept:
+        kept["perplexity"] = [cell.removesuffix(_PERPLEXITY) for cell in kept["perplexity"]]
     return Sheet(title, list(kept), [[cell or "-" for cell in row] for row in zip(*kept.values(), strict=True)], notes)
 
 
@@ -64,6 +70,8 @@ def _serving_sheet(rows: Sequence[Compared], comparison: ArmComparison) -> Sheet
             f"KV tokens are arithmetic, not measured: {plan['model']} on {plan['tp']} x {plan['vram_gib']:g} GiB, in "
             f"requests of {plan['context_len']:,} tokens; {', '.join(ties)}"
         )
+    if bounded := _labels(rows, lambda row: row.plan_row and row.plan_row.get("is_upper_bound")):
+        notes.append(f"KV tokens are upper bounds, since the plan was made without --engine: {bounded}")
     if comparison.commands:
         notes.append(f"{FILL_IN}: no accuracy was given. Measure GSM8K, then add --accuracy LABEL=VALUE@QUESTIONS")
     sheet = _sheet(f"Serving, against {rows[0].base}", columns, rows, notes)
@@ -71,6 +79,32 @@ def _serving_sheet(rows: Sequence[Compared], comparison: ArmComparison) -> Sheet
         labels = (label for label, own in comparison.commands.items() if own == command)
         sheet.verbatim += [f"# {', '.join(labels)}", command]
     return sheet
+
+
+def _capacity_sheet(comparison: ArmComparison) -> Sheet:
+    sustained = comparison.sustained
+
+    def clients(row: Compared) -> str:
+        own = sustained[row.arm.label]
+        return f"at least {own.clients}" if own.is_lower_bound else str(own.clients or "none")
+
+    def requests(row: Compared) -> str:
+        return f"{int(row.plan_row['concurrency']):,}" if row.plan_row and row.plan_row["tokens"] is not None else ""
+
+    columns: Columns = {
+        "<label": lambda row: row.arm.label,
+        "<limits": lambda row: row.arm.limits.words if row.arm.limits else "",
+        "clients within them": clients,
+        "tokens/s there": lambda row: _time("output_tok_per_s")(row) if row.arm.is_within_limits else "",
+        "KV requests": requests,
+        "KV tokens": _capacity,
+    }
+    rows = [own.row for own in sustained.values()]
+    lengths = dict.fromkeys("{:g} tokens in and {:g} out".format(*r.arm.lengths) for r in rows if all(r.arm.lengths))
+    notes = [f"clients are measured, with {'; or '.join(lengths)}"] if lengths else []
+    if comparison.plan:
+        notes.append(f"KV requests are arithmetic: those of {comparison.plan['context_len']:,} tokens that fit at once")
+    return _sheet("Capacity", columns, rows, notes)
 
 
 def _model_sheet(rows: Sequence[Compared]) -> Sheet:
@@ -109,7 +143,7 @@ def _accuracy_notes(rows: Sequence[Compared]) -> list[str]:
 
 
 def _value(score: Score) -> str:
-    return f"{score.value:.1%}" if score.is_share else f"{score.value:.4g}"
+    return f"{score.value:.1%}" if score.is_share else f"{score.value:.4g}{_PERPLEXITY if score.is_perplexity else ''}"
 
 
 def _interval(row: Compared) -> str:
@@ -120,12 +154,18 @@ def _interval(row: Compared) -> str:
 def _difference(row: Compared) -> str:
     if row.difference is None or row.score is None:
         return ""
+    if row.relative_difference is not None:
+        relative = f"{row.relative_difference:+.1%}"
+        return f"{row.difference:+.3g} ({relative})" if row.score.metric == BARE else relative
     amount = f"{row.difference * 100:+.1f} pt" if row.score.is_share else f"{row.difference:+.3g}"
     return f"{amount} ~" if row.is_within_error else amount
 
 
 def _capacity(row: Compared) -> str:
-    return "" if not row.plan_row else f"{row.plan_row['tokens']:,}" if row.plan_row["fits"] else "no fit"
+    if not row.plan_row:
+        return ""
+    fits = row.plan_row["fits"]
+    return "unknown" if fits is None else f"{row.plan_row['tokens']:,}" if fits else "no fit"
 
 
 _AGAINST_BASE: Columns = {
@@ -137,10 +177,13 @@ _AGAINST_BASE: Columns = {
 
 
 def arm_figures(comparison: ArmComparison) -> list[dict[str, Any]]:
-    return [_figures(row, comparison) for row in comparison.rows]
+    sustained = comparison.sustained
+    return [
+        _figures(row, comparison, sustained.get(row.arm.label) if row.arm.limits else None) for row in comparison.rows
+    ]
 
 
-def _figures(row: Compared, comparison: ArmComparison) -> dict[str, Any]:
+def _figures(row: Compared, comparison: ArmComparison, sustained: Sustained | None) -> dict[str, Any]:
     arm, score, capacity = row.arm, row.score, row.plan_row
     low, high = (score and score.interval) or (None, None)
     return {
@@ -167,4 +210,9 @@ def _figures(row: Compared, comparison: ArmComparison) -> dict[str, Any]:
         "plan_row": capacity and f"{capacity['weights']}/{capacity['kv']}",
         "plan_tokens": capacity and capacity["tokens"],
         "plan_concurrency": capacity and capacity["concurrency"],
+        "plan_is_upper_bound": capacity and capacity.get("is_upper_bound"),
+        "accuracy_relative_difference": row.relative_difference,
+        "latency_limits": arm.limits and arm.limits.words,
+        "within_limits": arm.is_within_limits if arm.limits else None,
+        "highest_concurrency_within_limits": sustained and sustained.clients,
     }

@@ -6,6 +6,7 @@ from typing import Any
 from quantbench.phrases import counted, figure
 from quantbench.records.record import Record, grouped
 from quantbench.report.sheet import Sheet
+from quantbench.serving.search import LatencyLimits, highest_within
 
 _TIMES = {"ttft": "to first token", "tpot": "per output token", "itl": "inter-token", "e2e": "end to end"}
 _STATISTICS = ("mean", "p50", "p90", "p99")
@@ -20,8 +21,22 @@ def latency_sheets(records: Sequence[Record]) -> list[Sheet]:
     return [
         sheet
         for heading, own in servers.items()
-        for sheet in (Sheet(heading), *(_one_concurrency(record.details) for record in own))
+        for sheet in (Sheet(heading), *(_one_concurrency(record.details) for record in own), *_outcome(own))
     ]
+
+
+def _outcome(records: Sequence[Record]) -> list[Sheet]:
+    judged = {record.details["concurrency"]: record.details for record in records if "within_limits" in record.details}
+    if not judged:
+        return []
+    limits = LatencyLimits(**next(iter(judged.values()))["latency_limits"])
+    within, past = highest_within({level: info["within_limits"] for level, info in judged.items()})
+    if not within:
+        return [Sheet(f"No concurrency is within {limits.words}: {past} is already past")]
+    rate = judged[within]["metrics"]["output_tok_per_s"]
+    title = f"The highest concurrency within {limits.words} is {'' if past else 'at least '}{within}"
+    title += f", at {figure(rate)} output tokens/s" if rate else ""
+    return [Sheet(f"{title}; {past} is past" if past else f"{title}; no higher one was measured")]
 
 
 def _heading(info: Mapping[str, Any]) -> str:
@@ -38,6 +53,8 @@ def _one_concurrency(info: Mapping[str, Any]) -> Sheet:
         [name.upper(), title, *(metrics[f"{name}_{each}_ms"] for each in _STATISTICS)] for name, title in _TIMES.items()
     ]
     title = f"{info['workload']}: {counted(info['completed'], 'request')} completed, {info['failed']} failed"
+    if "within_limits" in info:
+        title += "; within the limits" if info["within_limits"] else "; past the limits"
     if info["completed"] < _ENOUGH_FOR_P99:
         title += "; of so few, p99 is about the slowest"
     notes = [

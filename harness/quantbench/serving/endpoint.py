@@ -18,6 +18,7 @@ KEY_VARIABLE = "OPENAI_API_KEY"
 _MOST_QUOTED = 300
 _SHORTEST_SECRET = 4  # hiding a shorter one would garble messages, and give it away by the gaps
 _SHORTEST_SECRET_PATH = 12
+_SHORTEST_PART = 6  # of a secret that a server has cut or masked
 
 
 class Endpoint:
@@ -62,8 +63,15 @@ class Endpoint:
         in_path = [] if is_name else [part for part in self._url.path.split("/") if len(part) >= _SHORTEST_SECRET_PATH]
         for secret in self._secrets + [spelling for part in in_path for spelling in (part, quote(part))]:
             text = text.replace(secret, "***")
+        text = self._without_parts(text[: 8 * _MOST_QUOTED], _SHORTEST_SECRET_PATH if is_name else _SHORTEST_PART)
         text = " ".join("".join(c if c.isprintable() else " " for c in text[: 4 * _MOST_QUOTED]).split())
         return text if len(text) <= _MOST_QUOTED else text[:_MOST_QUOTED] + "..."
+
+    def _without_parts(self, text: str, length: int) -> str:
+        parts = {secret[i : i + length].lower() for secret in self._secrets for i in range(len(secret) - length + 1)}
+        starts = (i for i in range(len(text)) if text[i : i + length].lower() in parts)
+        hidden = {i for start in starts for i in range(start, start + length)}
+        return "".join(c if i not in hidden else "" if i - 1 in hidden else "***" for i, c in enumerate(text))
 
     @cached_property
     def _trust(self) -> SSLContext:

@@ -16,7 +16,7 @@ from tqdm import tqdm
 from quantbench.errors import InputError
 from quantbench.records.record import Record
 from quantbench.serving.discovery import Server
-from quantbench.serving.metrics import end_to_end, summarize
+from quantbench.serving.metrics import end_to_end, first_token, is_buffered, summarize
 from quantbench.serving.stream import Failure, Reply, complete
 from quantbench.serving.workload import Workload
 
@@ -50,13 +50,13 @@ def measure_latency(server: Server, workload: Workload, concurrency: int, label:
         "metrics": summarize(replies),
         "completed": len(replies),
         "failed": len(failures),
-        "short": sum((reply.output_tokens or workload.output_len) < workload.output_len for reply in replies),
+        "short": sum(_is_short(reply, workload.output_len) for reply in replies),
         "cached": sum((reply.cached_tokens or 0) > max(1, _NOTICEABLE * workload.input_len) for reply in replies),
         "errors": [_URL_OR_PATH.sub("...", line) for line in _by_cause(failures)],
         "server": {"version": server.version, "port": server.endpoint.port, "settings": server.settings},
         "client_cpu_share": busy,
     }
-    info["warnings"] = server.warnings + _warnings(info, workload, len(cold_failures))
+    info["warnings"] = server.warnings + _warnings(info, workload, len(cold_failures)) + _chunk_warnings(replies)
     return Record.from_samples(f"serving[{label}-c{concurrency}]", [end_to_end(reply) for reply in replies], info)
 
 
@@ -74,7 +74,7 @@ def _send_all(
         async with client:
             for body in own:
                 try:
-                    replies.append(await complete(client, server.endpoint, body, workload.timeout))
+                    replies.append(await complete(client, server.endpoint, body, workload.timeout, workload.output_len))
                 except Failure as failure:
                     failures.append(failure)
                     if failure.is_stall and not replies:
@@ -99,6 +99,27 @@ def _send_all(
     if not replies:
         raise failures[0]
     return replies, failures, busy
+
+
+def _is_short(reply: Reply, asked: int) -> bool:
+    if reply.output_tokens is None:
+        return reply.finish_reason not in (None, "length") and len(reply.arrivals) < asked
+    return reply.output_tokens < asked
+
+
+def _chunk_warnings(replies: Sequence[Reply]) -> list[str]:
+    warnings, of_all = [], f"of {len(replies)} replies began with a chunk without text"
+    if skipped := sum(first_token(reply) > 0 for reply in replies):
+        warnings.append(f"{skipped} {of_all}, which is not taken for a token; `vllm bench serve` would take it")
+    doubtful = (r for r in replies if r.leading_empty and not first_token(r) and len(r.arrivals) != r.output_tokens)
+    if count := len(list(doubtful)):
+        warnings.append(f"{count} {of_all}, which is taken for a token: if it was none, TTFT is too low")
+    if is_buffered(replies):
+        warnings.append(
+            "the chunks came many at once, as through a proxy that buffers: there is no TPOT or ITL, and TTFT "
+            "includes that wait. Turn the buffering off, or measure the server itself"
+        )
+    return warnings
 
 
 def _by_cause(failures: Sequence[Failure]) -> list[str]:

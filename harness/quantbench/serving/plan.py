@@ -13,7 +13,7 @@ from quantbench.serving.engine_log import Allocation
 from quantbench.serving.footprint import STORED, Footprint
 from quantbench.serving.limits import require_within
 
-FORMAT_VERSION = 2  # since 2, what follows from the KV is null where that is unknown
+FORMAT_VERSION = 1
 GIB = 2**30
 
 _WEIGHTS, _KV = ("bf16", "fp8", "int4", "mxfp4", "nvfp4"), ("bf16", "fp8")

@@ -37,6 +37,8 @@ class Reply:
     sent: float = 0.0
     arrivals: list[float] = field(default_factory=list)  # of the chunks that had choices
     ends_without_text: bool = False
+    leading_empty: int = 0  # chunks without text, before the first that had some
+    finish_reason: str | None = None
     is_finished: bool = False
     # From the server's usage, if it sends any.
     output_tokens: int | None = None
@@ -44,7 +46,8 @@ class Reply:
     cached_tokens: int | None = None
 
 
-async def complete(client: httpx.AsyncClient, endpoint: Endpoint, body: bytes, timeout: float) -> Reply:
+async def complete(client: httpx.AsyncClient, endpoint: Endpoint, body: bytes, timeout: float, asked: int) -> Reply:
+    """`asked` is the request's max_tokens."""
     reply = Reply(perf_counter())
 
     async def start_clock(event: str, _: object) -> None:
@@ -77,6 +80,11 @@ async def complete(client: httpx.AsyncClient, endpoint: Endpoint, body: bytes, t
         raise Failure(f"the stream was cut after {len(reply.arrivals)} chunks: see the server's log")
     if not reply.arrivals or reply.output_tokens == 0:
         raise Failure("the stream ended without a token: see the server's log")
+    if not reply.finish_reason and reply.output_tokens is None and len(reply.arrivals) - reply.leading_empty < asked:
+        raise Failure(
+            f"the stream ended after {len(reply.arrivals)} chunks for {asked} tokens, with no finish reason or usage: "
+            "see the log of the server, and of any proxy"
+        )
     return reply
 
 
@@ -157,11 +165,14 @@ def _take_line(line: bytes, now: float, reply: Reply, endpoint: Endpoint) -> boo
 
 def _take_event(event: dict[str, Any], now: float, reply: Reply) -> None:
     if choices := event.get("choices"):
-        reply.arrivals.append(now)
         reply.ends_without_text = not choices[0].get("text")
+        if reply.ends_without_text and reply.leading_empty == len(reply.arrivals):
+            reply.leading_empty += 1
+        reply.arrivals.append(now)
         if (reason := choices[0].get("finish_reason")) in ("abort", "error", "cancelled", "timeout"):
             raise Failure(f"the server gave the request up (finish_reason {reason}): see its log")
-        reply.is_finished |= bool(reason)
+        if reason:
+            reply.is_finished, reply.finish_reason = True, str(reason)
     # llama.cpp sends it with the last choice, the others after it.
     if usage := event.get("usage"):
         reply.output_tokens = _count(usage.get("completion_tokens"))
