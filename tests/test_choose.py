@@ -20,7 +20,9 @@ from choice_samples import (
     trained_model,
     x_to_int8,
 )
+from gguf_samples import write_model
 from language_samples import PROSE, byte_tokenizer, save_tiny, tiny_model
+from quantbench.checkpoints.gguf_weights import decoded_weights
 from quantbench.checkpoints.model import open_model
 from quantbench.choice import accuracy, survey, times
 from quantbench.choice.candidates import problems_of
@@ -333,3 +335,22 @@ def test_the_sample_of_format_1_opens_in_every_output(tmp_path):
     assert "<script" not in page
     assert "upgrade" in refusal("report", write_json(tmp_path / "new.json", stored | {"quantbench_format": 2}))
     assert "damaged choice" in refusal("report", write_json(tmp_path / "bad.json", stored | {"budget": "5%"}))
+
+
+@pytest.mark.parametrize("label", ["Q8_0", "Q5_0"])
+def test_a_gguf_row_has_its_decoded_weights_and_a_step_if_its_type_can_be_timed(texts, tmp_path, label):
+    path = write_model(tmp_path / "m.gguf", types={"blk": label})
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
+    model = tiny_model(dtype=torch.float32, vocab_size=258, tie_word_embeddings=False, **sizes)
+    source = save_tiny(tmp_path / "float", model)
+    run = fake_run(tmp_path / "run.json", source if label == "Q5_0" else path, [("int8", "q8", "int8/32", 2)])
+    choice = parsed("choose", source, *texts, "--tokens=64", "--format=bf16,int8", "--runs", run, "--gguf", path)
+    row = rows_of(choice)["m"]
+    assert row["step_seconds"] == (pytest.approx(2e-6 * 8) if label == "Q8_0" else None)
+
+    model.load_state_dict(dict(decoded_weights(path)))
+    window = torch.tensor([byte_tokenizer()(PROSE[:200].encode("ascii", "ignore").decode()).input_ids[:64]])
+    by_block = (lambda x: x_to_int8(x.reshape(-1, 32)).view_as(x)) if label == "Q8_0" else (lambda x: x)
+    assert row["cost"]["perplexity"] == pytest.approx(perplexity_with(model, window, x=by_block), rel=2e-4)
+    other = write_model(tmp_path / "other.gguf", settings={"block_count": 3})
+    assert "was not made from" in refusal("choose", source, "--target=cpu", "--gguf", other)

@@ -59,7 +59,8 @@ def test_perplexities_are_those_of_a_plain_loop_in_transformers(home, rows):
 def test_a_gguf_row_has_the_perplexity_that_llama_cpp_finds(home, rows, gguf_file):
     # llama.cpp scores only the last `stride` tokens of a window, and adds half of the stride to the context.
     stride = WINDOW - 1
-    window = ["-c", str(WINDOW - stride // 2), "--ppl-stride", str(stride), "--chunks", "1"]
+    context = str(WINDOW - stride // 2)
+    window = ["-c", context, "-b", context, "--ppl-stride", str(stride), "--chunks", "1"]
     command = [program("llama-perplexity"), "-m", gguf_file, "-f", home / "text.txt", "-t", "1", "--no-warmup", *window]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (found := re.search(r"\[1\]([\d.]+)", done.stdout + done.stderr)), done.stderr[-2000:]

@@ -64,6 +64,10 @@ def recipe_of(slots: Sequence[Slot]) -> Recipe:
     return {(slot.site.key, layer): slot for slot in slots for layer in slot.site.layers}
 
 
+def model_of(recipe: Recipe) -> Model:
+    return next(iter(recipe.values())).problem.model
+
+
 def seconds_of(recipe: Recipe) -> float | None:
     """In the decoder's linear layers, for one step."""
     slots = recipe.values()
@@ -93,20 +97,21 @@ def problems_of(model: Model, request: str, world: int) -> list[Problem]:
     return [Problem(operation, model, world, site, request_for(site)) for site in operation.sites(model)]
 
 
-def recipes(problems: Sequence[Problem], times: Times, batch: int) -> list[Recipe]:
+def recipes(problems: Sequence[Problem], times: Times, batch: int, is_gguf: bool) -> list[Recipe]:
     """The fastest kernel's, and then that of each slower one that takes x in another way.
 
-    With no times, x is as the native instruction needs it, and then left in float.
+    With no times, x is as the native instruction needs it, and then left in float. A GGUF's is only left in float.
     """
     found = [[] if problem.refusal() else times.of(problem, batch) for problem in problems]
-    if all(found):
+    if found and all(found):
         quantized = [own for own in found if own[0].result.format != DENSE] or found
         names = dict.fromkeys(record.result.kernel for own in quantized for record in own)
         timed = ([_slot(*each, name) for each in zip(problems, found, strict=True)] for name in names)
         ways = sorted(timed, key=lambda slots: seconds_of(recipe_of(slots)) or 0)
     else:
         plain = list(map(Slot, problems))
-        ways = [[replace(slot, activations=native_activations(times.target, slot.scheme)) for slot in plain], plain]
+        native = [replace(slot, activations=native_activations(times.target, slot.scheme)) for slot in plain]
+        ways = [plain] if is_gguf else [native, plain]
     distinct: dict[tuple[str | None, ...], Recipe] = {}
     for slots in ways:
         distinct.setdefault(tuple(slot.activations for slot in slots), recipe_of(slots))

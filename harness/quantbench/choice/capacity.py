@@ -1,21 +1,19 @@
 """Each row's size and the requests that fit, as `plan` works them out."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from quantbench.choice.result import Capacity
+from quantbench.serving.caches import rule_notes
 from quantbench.serving.footprint import STORED, Footprint, describe_model
 from quantbench.serving.plan import Deployment, make_plan
 
 
-@dataclass
 class Planner:
-    model: str
-    deployment: Deployment
-    kv: str
-    notes: list[str] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        self.footprint = self._describe(self.model)
+    def __init__(self, model: str, deployment: Deployment, kv: str) -> None:
+        self.deployment, self.kv = deployment, kv
+        self.footprint = self._describe(model)
+        # Those on the whole model. Sizing a format adds more, which `choose` words in its own way.
+        self.notes = rule_notes(self.footprint.kv, deployment.engine, deployment.step_tokens) + self.footprint.notes
 
     def of_format(self, request: str) -> Capacity:
         return self._capacity(self.footprint, request)
@@ -24,11 +22,11 @@ class Planner:
         return self._capacity(self._describe(source), STORED)
 
     def of_size(self, weights_bytes: int) -> Capacity:
-        return self._capacity(replace(self.footprint, stored_bytes=weights_bytes, share=1, notes=[]), STORED)
+        return self._capacity(replace(self.footprint, stored_bytes=weights_bytes), STORED)
 
     def _describe(self, source: str) -> Footprint:
         return describe_model(source, None, None, None, None, self.deployment.tp)
 
     def _capacity(self, footprint: Footprint, weights: str) -> Capacity:
         (row,) = make_plan(footprint, self.deployment, [weights], [self.kv], None)["rows"]
-        return Capacity(row["weights_bytes"], row["concurrency"], row["fits"])
+        return Capacity(row["weights_bytes"], row["concurrency"], row["fits"] is not False)

@@ -13,7 +13,7 @@ from quantbench.choice.candidates import Recipe, seconds_of
 from quantbench.choice.result import Capacity, Row
 from quantbench.choice.rows import Entry, RowMaker
 from quantbench.choice.simulation import find_places, rounded_layers
-from quantbench.choice.stored import checkpoint_network, gguf_network
+from quantbench.choice.stored import checkpoint_network, gguf_network, with_stored_layers
 from quantbench.models.language.experts import with_separate_experts
 from quantbench.models.language.layers import with_layers
 from quantbench.models.language.study import Study
@@ -72,10 +72,11 @@ class Judging:
             return self._study.model
         if entry.stored is None:
             return with_layers(self._network, rounded_layers(self._network, self._places, recipe))
-        if entry.stored.is_gguf:
-            return gguf_network(self._study.model, entry.stored.source)
-        assert entry.stored.model
-        return checkpoint_network(self._study.model, self._places, entry.stored.model, recipe)
+        if not entry.stored.is_gguf:
+            return checkpoint_network(self._study.model, self._places, recipe)
+        decoded = gguf_network(self._study.model, entry.stored.source)
+        quantizes_x = any(slot.activations for slot in recipe.values())
+        return with_stored_layers(decoded, self._places, recipe) if quantizes_x else decoded
 
     def _holds(self, row: Row, network: nn.Module) -> bool:
         row.cost = self.scorer.cost(network, row.name)

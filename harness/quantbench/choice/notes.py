@@ -23,7 +23,7 @@ def on_accuracy(choice: Choice) -> list[str]:
             "A calibrated checkpoint usually costs less: add one with --checkpoint."
         )
     if "gguf" in sources:
-        notes.append("A GGUF row's accuracy is that of its decoded weights, with x left in float.")
+        notes.append("A GGUF row has the file's decoded weights. Its step is that of our kernels, not llama.cpp's.")
     for row in choice.rows:
         if row.source == "mixed":
             notes.append(

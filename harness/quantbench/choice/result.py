@@ -41,7 +41,7 @@ class Capacity:
 
     weights_bytes: int
     requests: float | None  # None where the size of the KV cache is not known
-    fits: bool
+    fits: bool  # one request does, or, where that is not known, the weights do
 
 
 @dataclass
@@ -79,6 +79,7 @@ class Choice:
     batch: int
     rows: list[Row]
     recommendation: Recommendation
+    engine: str | None = None  # whose rules sized the cache
     tokens: int = 0  # that the accuracy was measured on
     inputs_sha256: str | None = None  # two choices' accuracies can be compared if these agree
     notes: list[str] = field(default_factory=list)

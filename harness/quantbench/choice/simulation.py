@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from quantbench.checkpoints.model import Model, Site
-from quantbench.choice.candidates import DENSE, Recipe, Slot
+from quantbench.choice.candidates import DENSE, Recipe, Slot, model_of
 from quantbench.errors import InputError
 from quantbench.formats.activations import quantizer_named
 from quantbench.formats.encoding import encode_part
@@ -109,8 +109,7 @@ def decoder_prefix(names: Iterable[str]) -> str:
 
 
 def slot_at(place: Place, recipe: Recipe) -> Slot:
-    model = next(iter(recipe.values())).problem.model
-    return recipe[place.site_in(model).key, place.layer]
+    return recipe[place.site_in(model_of(recipe)).key, place.layer]
 
 
 def rounded_layers(network: nn.Module, places: dict[str, Place], recipe: Recipe) -> dict[str, nn.Module]:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from quantbench.architectures.decoder import model_name
 from quantbench.checkpoints.gguf_header import is_gguf, read_gguf_header
+from quantbench.checkpoints.gguf_weights import decoded_weights
 from quantbench.checkpoints.locations import locate
 from quantbench.checkpoints.model import Model, open_model
 from quantbench.errors import InputError
@@ -54,7 +55,8 @@ def open_stored(source: str, original: Model) -> StoredModel:
         sizes = header.setting("block_count"), header.setting("embedding_length")
         if sizes != (len(original.config.layers), original.config.hidden):
             raise other_model(source, original.name, f"it has {sizes[0]} layers of width {sizes[1]}")
-        return StoredModel(model_name(header.path), source, True, None)
+        decoded_weights(source)  # which refuses what it cannot decode, and reads nothing yet
+        return StoredModel(model_name(header.path), source, True, _timed_gguf(source, original))
     model = open_model(source)
     if not model.checkpoint:
         raise InputError(f"{source} has no weights: give --checkpoint a folder, a hub id or a GGUF file")
@@ -62,6 +64,16 @@ def open_stored(source: str, original: Model) -> StoredModel:
     if _outline(model) != _outline(original):
         raise other_model(source, original.name, "its layers have other sizes")
     return StoredModel(model.name, source, False, model)
+
+
+def _timed_gguf(source: str, original: Model) -> Model | None:
+    try:
+        model = open_model(source)
+    except InputError:  # none of its types can be timed
+        return None
+    if _outline(model) != _outline(original):
+        raise other_model(source, original.name, "its layers have other sizes")
+    return None if any(site.is_absent for site in model.sites) else model
 
 
 def _outline(model: Model) -> dict[str, object]:

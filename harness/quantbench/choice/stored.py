@@ -4,13 +4,12 @@ Every tensor is taken from the file, not only the quantized ones: AWQ and Smooth
 """
 
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 from torch import Tensor, nn
 
 from quantbench.checkpoints.checkpoint import Checkpoint
-from quantbench.checkpoints.model import Model
-from quantbench.choice.candidates import Recipe
+from quantbench.checkpoints.gguf_weights import decoded_weights
+from quantbench.choice.candidates import Recipe, model_of
 from quantbench.choice.simulation import OTHER_TOWERS, Place, SimulatedLinear, decoder_prefix, slot_at
 from quantbench.choice.sources import other_model
 from quantbench.errors import InputError
@@ -19,21 +18,25 @@ from quantbench.models.language.layers import linear_layers, with_layers
 
 
 def gguf_network(network: nn.Module, source: str) -> nn.Module:
-    from quantbench.checkpoints.gguf_weights import decoded_weights
-
-    tensors = dict(decoded_weights(Path(source).expanduser()))
-    return _with_parameters(network, tensors.items(), _language_parameters(network), source)
+    return _with_parameters(network, decoded_weights(source), _language_parameters(network), source)
 
 
-def checkpoint_network(network: nn.Module, places: dict[str, Place], model: Model, recipe: Recipe) -> nn.Module:
+def checkpoint_network(network: nn.Module, places: dict[str, Place], recipe: Recipe) -> nn.Module:
     """`network` is as transformers loaded it, with its experts stacked."""
+    model = model_of(recipe)
     assert model.checkpoint
     stacks = (name for name, module in network.named_modules() if is_expert_stack(module))
     in_sites = {f"{name}.weight" for name in places}
     in_sites |= {f"{stack}.{name}" for stack in stacks for name in ("gate_up_proj", "up_proj", "down_proj")}
     wanted = [name for name in _language_parameters(network) if name not in in_sites]
     others = _read(model.checkpoint, wanted, decoder_prefix(places), model.layer_prefix)
-    network = with_separate_experts(_with_parameters(network, others, wanted, model.source))
+    return with_stored_layers(_with_parameters(network, others, wanted, model.source), places, recipe)
+
+
+def with_stored_layers(network: nn.Module, places: dict[str, Place], recipe: Recipe) -> nn.Module:
+    model = model_of(recipe)
+    assert model.checkpoint
+    network = with_separate_experts(network)
     floats, layers = linear_layers(network), {}
     for name, place in places.items():
         stored = model.checkpoint.linear(*place.stored_names(model)).copy(floats[name].weight.device)

@@ -21,6 +21,7 @@ from quantbench.errors import InputError
 from quantbench.models.language.study import Sizes, open_study
 from quantbench.models.language.texts import read_texts
 from quantbench.operations.operation import Problem
+from quantbench.serving.footprint import STORED
 from quantbench.serving.plan import GIB
 
 FLOAT_NAME = "bf16"
@@ -57,6 +58,8 @@ class Survey:
         self._notes: list[str] = []
         self._place = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self._entries = [entry for request in dict.fromkeys([DENSE, *formats]) if (entry := self._of_format(request))]
+        if model.config and model.config.given.get("quantization_config") and planner.footprint.stored_bytes:
+            self._entries.append(Entry(STORED, "checkpoint", planner.of_format(STORED), []))
         for source in dict.fromkeys(checkpoints):
             self._entries.append(self._of_stored(open_stored(source, model)))
         self._head = _head_problem(model, planner.deployment.tp)
@@ -70,7 +73,7 @@ class Survey:
         times.obtain([*problems, self._head], self._batch)
         head_seconds = min((record.seconds for record in times.of(self._head, self._batch)), default=None)
         maker = RowMaker(times.target, head_seconds or 0)
-        ways = {entry: recipes(entry.problems, times, self._batch) for entry in self._entries}
+        ways = {entry: recipes(entry.problems, times, self._batch, entry.source == "gguf") for entry in self._entries}
         rows = [maker.row(entry.name, entry.source, entry.capacity, own[0]) for entry, own in ways.items()]
         tokens, digest = 0, None
         if how := self._accuracy:
@@ -97,13 +100,14 @@ class Survey:
             batch=self._batch,
             rows=rows,
             recommendation=recommend(rows, self._budget, times.device),
+            engine=deployment.engine,
             tokens=tokens,
             inputs_sha256=digest,
         )
         is_routed = any(site.shape.routing for site in self._model.sites)
         choice.notes = notes.on_accuracy(choice) + self._notes
         choice.notes += notes.on_steps(choice, head_seconds, is_routed) if is_timed else []
-        choice.notes += times.notes + self._planner.notes
+        choice.notes += times.notes + [f"In the plan, {note}." for note in self._planner.notes]
         return choice
 
     def _of_format(self, request: str) -> Entry | None:
@@ -126,6 +130,7 @@ class Survey:
         names = (stored.name if count == 1 else f"{stored.name}.{count}" for count in range(1, len(taken) + 2))
         name = next(name for name in names if name not in taken)
         problems = problems_of(stored.model, DENSE, self._planner.deployment.tp) if stored.model else []
+        self._notes += stored.model.notes() if stored.model else []
         source: Source = "gguf" if stored.is_gguf else "checkpoint"
         return Entry(name, source, self._planner.of_stored(stored.source), problems, stored)
 

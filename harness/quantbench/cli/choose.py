@@ -39,6 +39,7 @@ def choose(
     tp: Annotated[int | None, Option(help="Cards, in tensor parallel. [default: 1, or the least in --runs]")] = None,
     context_len: Annotated[int, Option(help="Tokens in one request.")] = 8192,
     kv: Annotated[str, Option(help="The KV cache's format, as in `plan`.")] = "bf16",
+    engine: Annotated[str | None, Option(help="Size the cache as vllm, sglang or llamacpp does.")] = None,
     util: Annotated[float, Option(help="The share of a card that the engine may use.")] = 0.92,
     overhead_gib: Annotated[float, Option(help="GiB a card for activations, graphs and the runtime.")] = 0,
     text: Text = None,
@@ -81,6 +82,7 @@ def choose(
     from quantbench.plugin.options import MAX_BATCH
     from quantbench.report.choice_table import choice_sheets
     from quantbench.report.rendering import as_text
+    from quantbench.serving.engines import engine_name
     from quantbench.serving.plan import Deployment
 
     require_within("--batch", batch, 1, MAX_BATCH)
@@ -89,7 +91,9 @@ def choose(
         times = _times(runs or [], target, kernel_file or [], threads)
         if tp is None:
             tp = times.least_world(original) if isinstance(times, SavedTimes) else 1
-        planner = Planner(model, Deployment(vram, util, tp, overhead_gib, context_len), kv.lower())
+        planner = Planner(
+            model, Deployment(vram, util, tp, overhead_gib, context_len, engine and engine_name(engine)), kv.lower()
+        )
         how = Accuracy(text, calibration, Sizes(tokens, 1, 16), mixed) if original.checkpoint else None
         choice = Survey(original, requests or FORMATS, checkpoint or [], planner, times, batch, fraction, how).run()
     typer.echo(choice.as_json() if as_json else as_text(choice_sheets(choice)))
