@@ -94,7 +94,7 @@ def problems_of(model: Model, request: str, world: int) -> list[Problem]:
             return DENSE
         return request
 
-    return [Problem(operation, model, world, site, request_for(site)) for site in operation.sites(model)]
+    return [Problem(operation, model, world, site, request_for(site)) for site in model.sites]
 
 
 def recipes(problems: Sequence[Problem], times: Times, batch: int, is_gguf: bool) -> list[Recipe]:
