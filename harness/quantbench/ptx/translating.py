@@ -4,6 +4,7 @@ from quantbench.errors import InputError, Unsupported
 from quantbench.ptx import instructions  # noqa: F401  (importing it registers the translations)
 from quantbench.ptx.program import GUARD_NEGATED, Instruction, Program, Symbol
 from quantbench.ptx.reading import FLOAT_TRANSLATIONS, TRANSLATIONS, Label, Names, Reading
+from quantbench.ptx.registers import share_registers
 from quantbench.ptx.syntax import Function, Line, Module, Scope, Statement, variable
 from quantbench.ptx.types import FLOATS, Unknown
 
@@ -21,6 +22,7 @@ def translate(module: Module, entry: str) -> Program:
         raise Unsupported(f"the PTX executor does not know the parameter `{error}`") from None
     translator.inline(entry, {each.name: translator.program.place_parameter(each) for each in parameters}, ())
     translator.program.instructions.append(Instruction("exit", (), Statement("exit", ())))
+    share_registers(translator.program)
     return translator.program
 
 

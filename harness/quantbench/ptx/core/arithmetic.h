@@ -189,6 +189,18 @@ HANDLER(plain_fma) {
     });
 }
 
+// Likewise for the 16-bit types, with which weights are decoded.
+HANDLER(half_fma) {
+    Register result{};
+    for (int shift = 0; shift < 16 * s.in.count; shift += 16) {
+        double values[3][32];
+        for (int i = 0; i < 3; i++) decode_lanes(s.type(), s[1 + i], shift, values[i]);
+        for (int lane = 0; lane < 32; lane++) values[0][lane] = add_to_odd(values[0][lane] * values[1][lane], values[2][lane]);
+        encode_lanes(s.type(), values[0], shift, result.lanes);
+    }
+    s.each([&, d = s[0]](int lane) { d[lane] = result.lanes[lane]; });
+}
+
 HANDLER(float_compare) {
     FOR_LANES(lane, s.lanes) {
         const double a = read_float(s, s.type(), s[1][lane]), b = read_float(s, s.type(), s[2][lane]);

@@ -77,6 +77,8 @@ struct Chunk {
     u8 values[16] = {}, previous[16] = {};
     u16 declared = 0, written = 0, has_previous = 0;
     std::vector<Access> writes, reads;
+
+    void clear() { memset(values, 0, 16), declared = written = has_previous = 0, writes.clear(), reads.clear(); }
 };
 
 // A vector clock. Each warp counts its own synchronizations, and knows up to which count every other warp's accesses

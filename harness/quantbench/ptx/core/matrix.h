@@ -59,27 +59,20 @@ struct Fragment {
     Type type;
     int first, elements;  // in each lane
 
-    int per_register() const { return std::max(32 / type.bits, 1); }
+    int per_register() const { return 32 / type.bits; }
     int end() const { return first + elements / per_register(); }
 
     void read(double (*to)[32]) const {  // [elements, lanes]
-        for (int i = 0; i < elements; i++) {
-            const u64* from = s[first + i / per_register()];
-            const int shift = i % per_register() * type.bits;
-            for (int lane = 0; lane < 32; lane++)
-                to[i][lane] = type.exponent ? type.decode(from[lane] >> shift) : i64(type.extend(from[lane] >> shift));
-        }
+        for (int i = 0, operand = first; i < elements; operand++)
+            for (int shift = 0; shift < 32; shift += type.bits) decode_lanes(type, s[operand], shift, to[i++]);
     }
 
     void write(const double (*from)[32]) const {
-        for (int i = 0; i < elements; i++) {
-            u64* to = s[first + i / per_register()];
-            const int shift = i % per_register() * type.bits;
-            for (int lane = 0; lane < 32; lane++) {
-                const double value = s.has(STAYS_FINITE) ? std::clamp(from[i][lane], -0x1p31, 0x1p31 - 1) : from[i][lane];
-                to[lane] = (shift ? to[lane] : 0) | (type.exponent ? type.encode(value) : i64(value)) << shift;
+        for (int i = 0, operand = first; i < elements; operand++)
+            for (int shift = 0; shift < 32; shift += type.bits, i++) {
+                if (type.exponent) encode_lanes(type, from[i], shift, s[operand]);
+                else FOR_LANES(lane, ALL_LANES) s[operand][lane] = i64(s.has(STAYS_FINITE) ? std::clamp(from[i][lane], -0x1p31, 0x1p31 - 1) : from[i][lane]);
             }
-        }
     }
 };
 
@@ -94,13 +87,16 @@ HANDLER(mma) {
     double held[32][32], left[16][64], right[64][8];
 
     a.read(held);
-    for (int i = 0; i < a.elements; i++) {
-        const int row = i / run % (m / 8) * 8, column = i / run / (m / 8) * 4 * run + i % run;
-        for (int lane = 0; lane < 32; lane++) left[row + lane / 4][column + lane % 4 * run] = held[i][lane];
-    }
+    for (int column = 0, i = 0; column < k; column += 4 * run)
+        for (int top = 0; top < m; top += 8)
+            for (int j = 0; j < run; j++, i++)
+#pragma GCC unroll 32
+                for (int lane = 0; lane < 32; lane++) left[top + lane / 4][column + lane % 4 * run + j] = held[i][lane];
     b.read(held);
-    for (int i = 0; i < b.elements; i++)
-        for (int lane = 0; lane < 32; lane++) right[(i / run * 4 + lane % 4) * run + i % run][lane / 4] = held[i][lane];
+    for (int row = 0, i = 0; row < k; row += 4 * run)
+        for (int j = 0; j < run; j++, i++)
+#pragma GCC unroll 32
+            for (int lane = 0; lane < 32; lane++) right[row + lane % 4 * run + j][lane / 4] = held[i][lane];
 
     // For A and then B: the register of scales, its first byte, and which threads of each quad supply it.
     auto scale = [&](int operand, int lane, int block) {
@@ -119,11 +115,17 @@ HANDLER(mma) {
     }
 
     c.read(held);
-    for (int row = 0; row < m; row++) {
-        double sums[8] = {};
-        for (int i = 0; i < k; i++)
-            for (int column = 0; column < 8; column++) sums[column] += left[row][i] * right[i][column];
-        for (int column = 0; column < 8; column++) held[row / 8 * 2 + column % 2][row % 8 * 4 + column / 2] += sums[column];
+    using Row = double __attribute__((vector_size(32)));
+    for (int top = 0; top < m; top += 4) {
+        Row sums[4][2] = {}, halves[2];
+        for (int i = 0; i < k; i++) {
+            memcpy(halves, right[i], sizeof halves);
+#pragma GCC unroll 8
+            for (int j = 0; j < 8; j++) sums[j / 2][j % 2] += left[top + j / 2][i] * halves[j % 2];
+        }
+        for (int row = top; row < top + 4; row++)
+            for (int column = 0; column < 8; column++)
+                held[row / 8 * 2 + column % 2][row % 8 * 4 + column / 2] += sums[row - top][column / 4][column % 4];
     }
     d.write(held);
 }

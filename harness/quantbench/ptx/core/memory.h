@@ -35,15 +35,15 @@ inline u8* find_bytes(Step& s, int lane, int space, u64 address, int size, int a
 inline void read_memory(Step& s, int lane, u8* to, int size, bool is_atomic = false) {
     const u64 address = address_of(s, lane);
     if (is_shared(s.in.mode, address)) read_shared(s, lane, find_shared(s, lane, address, size), to, is_atomic);
-    else memcpy(to, find_bytes(s, lane, s.in.mode, address, size, size, false), size);
+    else copy_bytes(to, find_bytes(s, lane, s.in.mode, address, size, size, false), size);
 }
 
 inline void write_memory(Step& s, int lane, const u8* from, int size, Write how = Write::PLAIN) {
     const u64 address = address_of(s, lane);
     if (is_shared(s.in.mode, address)) return write_shared(s, lane, find_shared(s, lane, address, size), from, how);
     u8* const to = find_bytes(s, lane, s.in.mode, address, size, size, true);
-    if (!memcmp(to, from, size)) return;
-    memcpy(to, from, size);
+    if (are_equal(to, from, size)) return;
+    copy_bytes(to, from, size);
     if (address >> 40 != LOCAL) s.run.progress();
 }
 
@@ -65,13 +65,13 @@ HANDLER(fence) { fence(s); }
 HANDLER(load) {
     const Fenced fenced(s);
     const Type type = s.type();
-    u8 bytes[40] = {};
-    FOR_LANES(lane, s.lanes) {
-        read_memory(s, lane, bytes, s.in.count * type.bytes());
-        for (int i = 0; i < s.in.count; i++) {
-            u64 value;
-            memcpy(&value, bytes + i * type.bytes(), 8);
-            s[1 + i][lane] = type.extend(value);
+    u8 bytes[32][40];  // [lane]. Each element is taken as 8 bytes, and then cut down.
+    FOR_LANES(lane, s.lanes) read_memory(s, lane, bytes[lane], s.in.count * type.bytes());
+    for (int i = 0; i < s.in.count; i++) {
+        u64* const to = s[1 + i];
+        FOR_LANES(lane, s.lanes) {
+            memcpy(&to[lane], bytes[lane] + i * type.bytes(), 8);
+            to[lane] = type.extend(to[lane]);
         }
     }
     if (s.has(ORDERS) || s.has(POLLS)) s.poll();
@@ -79,11 +79,12 @@ HANDLER(load) {
 
 HANDLER(store) {
     const Fenced fenced(s);
-    u8 bytes[40];
-    FOR_LANES(lane, s.lanes) {
-        for (int i = 0; i < s.in.count; i++) memcpy(bytes + i * s.type().bytes(), &s[1 + i][lane], 8);
-        write_memory(s, lane, bytes, s.in.count * s.type().bytes());
+    u8 bytes[32][40];
+    for (int i = 0, size = s.type().bytes(); i < s.in.count; i++) {
+        const u64* const from = s[1 + i];
+        for (int lane = 0; lane < 32; lane++) memcpy(bytes[lane] + i * size, &from[lane], 8);
     }
+    FOR_LANES(lane, s.lanes) write_memory(s, lane, bytes[lane], s.in.count * s.type().bytes());
 }
 
 // address, then `count` each of the results, the bs and the cs.

@@ -23,6 +23,8 @@ template <class To, class From> To bit_cast(From from) {
 
 inline u64 low_bits(u64 count) { return count >= 64 ? ~0ull : (1ull << count) - 1; }
 
+inline u64 choose(bool condition, u64 a, u64 b) { return (a & -u64(condition)) | (b & (u64(condition) - 1)); }
+
 inline double power_of_two(int exponent) { return bit_cast<double>(u64(exponent + 1023) << 52); }
 
 inline double round_to_integer(double value, Rounding rounding) {
@@ -52,27 +54,41 @@ struct Type {
 
     bool less(u64 a, u64 b) const { return is_signed ? i64(a) < i64(b) : a < b; }
 
+    u64 all_ones() const { return (1ull << (exponent + mantissa)) - 1; }
+
     u64 largest_code() const {
-        const u64 all_ones = low_bits(exponent + mantissa);
-        return specials == IEEE ? all_ones - (1ull << mantissa) : all_ones - (specials == ONE_NAN);
+        return all_ones() - (u64(specials == IEEE) << mantissa) - (specials == ONE_NAN);
+    }
+
+    // These two have no branch on the value, so that a loop over lanes becomes vector code. Neither is for a double.
+    double decode_narrow(u64 value) const {
+        const u64 code = value >> padding & all_ones(), largest = largest_code();
+        const u64 normal = (code << (52 - mantissa)) + (u64(1023 - bias()) << 52);
+        const double subnormal = bit_cast<double>(normal + (1ull << 52)) - power_of_two(1 - bias());
+        u64 magnitude = choose(i64(code) >= i64(mantissa > 0) << mantissa, normal, bit_cast<u64>(subnormal));
+        magnitude = choose(i64(code) > i64(largest), 0x7FFull << 52, magnitude);
+        magnitude |= u64(i64(code) > i64(largest + (specials == IEEE))) << 51;  // a NaN
+        return bit_cast<double>(magnitude | (value >> (padding + exponent + mantissa) & is_signed) << 63);
+    }
+
+    // For the IEEE types. Adding a large power of two makes the CPU round at the wanted place.
+    u64 encode_nearest(double value) const {
+        const i64 magnitude = bit_cast<u64>(value) & ~0ull >> 1;
+        const i64 scale = std::min<i64>(std::max<i64>((magnitude >> 52) - 1023, 1 - bias()), 200);
+        const u64 large = u64(scale - mantissa + 52 + 1023) << 52;
+        const u64 steps = bit_cast<u64>(bit_cast<double>(magnitude) + bit_cast<double>(large)) - large;
+        const i64 code = std::min<i64>(((scale + bias() - 1) << mantissa) + steps, largest_code() + 1);
+        const u64 sign = bit_cast<u64>(value) >> 63 << (exponent + mantissa);
+        return choose(magnitude > 0x7FFll << 52, all_ones(), code | sign);
     }
 
     double decode(u64 value) const {
-        if (mantissa == 23) return bit_cast<float>(u32(value));
-        if (mantissa == 52) return bit_cast<double>(value);
-        value >>= padding;
-        const u64 code = value & low_bits(exponent + mantissa), fraction = code & low_bits(mantissa);
-        const int biased = code >> mantissa;
-        double magnitude;
-        if (code > largest_code()) magnitude = specials == IEEE && !fraction ? INFINITY : NAN;
-        else if (!biased && mantissa) magnitude = i64(fraction) * power_of_two(1 - bias() - mantissa);
-        else magnitude = i64(fraction | 1ull << mantissa) * power_of_two(biased - bias() - mantissa);
-        return bit_cast<double>(bit_cast<u64>(magnitude) | (value >> (exponent + mantissa) & is_signed) << 63);
+        return mantissa == 23 ? bit_cast<float>(u32(value)) : mantissa == 52 ? bit_cast<double>(value) : decode_narrow(value);
     }
 
     u64 encode(double value, Rounding rounding = NEAREST, bool stays_finite = false) const {
         if (mantissa == 52) return bit_cast<u64>(value);
-        if (std::isnan(value)) return low_bits(exponent + mantissa) << padding;
+        if (std::isnan(value)) return all_ones() << padding;
         if (mantissa == 23 && rounding == NEAREST && !stays_finite) return bit_cast<u32>(float(value));
         const bool is_negative = is_signed && std::signbit(value);
         if (rounding == (is_negative ? UP : DOWN)) rounding = TO_ZERO;
@@ -99,6 +115,17 @@ struct Type {
 inline double add_to_odd(double a, double b) {
     const double sum = a + b, from_b = sum - a, error = (a - (sum - from_b)) + (b - from_b);
     const u64 code = bit_cast<u64>(sum);
-    if (error == 0 || !std::isfinite(sum) || code & 1) return sum;
-    return bit_cast<double>((error > 0) == (sum > 0) ? code + 1 : code - 1);
+    const u64 away = 1 - 2 * ((bit_cast<u64>(error) ^ code) >> 63);
+    return bit_cast<double>(code + choose(std::abs(error) > 0, away & ((code & 1) - 1), 0));  // not if it is a NaN
+}
+
+// The elements at bit `shift` of the 32 lanes of a register.
+inline void decode_lanes(const Type type, const u64* __restrict from, u64 shift, double* __restrict to) {
+    if (type.exponent) for (int lane = 0; lane < 32; lane++) to[lane] = type.decode_narrow(from[lane] >> shift);
+    else for (int lane = 0; lane < 32; lane++) to[lane] = int(type.extend(from[lane] >> shift));
+}
+
+inline void encode_lanes(const Type type, const double* __restrict from, u64 shift, u64* __restrict to) {
+    const u64 kept = low_bits(shift);
+    for (int lane = 0; lane < 32; lane++) to[lane] = (to[lane] & kept) | type.encode_nearest(from[lane]) << shift;
 }

@@ -18,13 +18,23 @@ inline std::array<i64, 3> coordinates(i64 index, const i64 (&sizes)[3]) {
     return {index % sizes[0], index / sizes[0] % sizes[1], index / sizes[0] / sizes[1]};
 }
 
+// Memory that is kept from one block to the next, since fresh memory costs more than most blocks' instructions.
+template <class Element, size_t MOST> struct Spares {
+    std::vector<std::vector<Element>> kept;
+
+    void keep(std::vector<Element>& used) { if (kept.size() < MOST) kept.push_back(std::move(used)); }
+    void reuse(std::vector<Element>& into) { if (!kept.empty()) into = std::move(kept.back()), kept.pop_back(); }
+};
+
+static thread_local Spares<Register, 128> spare_registers;
+static thread_local Spares<Chunk, 16> spare_shared;
+
 class Scheduler {
     Run& run;
     const Launch& launch = run.launch;
     const i64 clusters[3] = {launch.grid[0] / launch.cluster[0], launch.grid[1] / launch.cluster[1], launch.grid[2] / launch.cluster[2]};
     const int warps_per_block = (product_of(launch.block) + 31) / 32;
     std::list<Cluster> resident;
-    std::vector<std::vector<Register>> spare_registers;  // fresh pages cost more than most warps' instructions
 
 public:
     explicit Scheduler(Run& run) : run(run) {}
@@ -69,9 +79,11 @@ private:
     }
 
     void declare_shared(Block& block) {
+        spare_shared.reuse(block.shared);
+        for (Chunk& chunk : block.shared) chunk.clear();
         for (i64 i = 0; i < launch.shared_variable_count; i++) {
-            const Region& variable = launch.shared_variables[i];  // in order, each from the start of a chunk
-            block.shared.resize((variable.address + variable.size + 15) / 16);
+            const Region& variable = launch.shared_variables[i];  // each from the start of a chunk
+            block.shared.resize(std::max<size_t>(block.shared.size(), (variable.address + variable.size + 15) / 16));
             for (i64 byte = 0; byte < variable.size; byte += 16)
                 block.shared[(variable.address + byte) / 16].declared = low_bits(variable.size - byte);
         }
@@ -83,7 +95,7 @@ private:
         warp.live = low_bits(product_of(launch.block) - 32 * index);
         warp.clock.resize(block.cluster->blocks.size() * warps_per_block);
         warp.local.assign(32 * launch.local_bytes, 0xFF);
-        if (!spare_registers.empty()) warp.registers = std::move(spare_registers.back()), spare_registers.pop_back();
+        spare_registers.reuse(warp.registers);
         warp.registers.resize(launch.registers);
         for (i64 i = 0; i < launch.registers; i++)
             std::fill_n(warp.registers[i].lanes, 32, i < WARP ? special[i] : launch.initial_values[i]);
@@ -95,8 +107,10 @@ private:
     }
 
     std::list<Cluster>::iterator retire(std::list<Cluster>::iterator cluster) {
-        for (Block& block : cluster->blocks)
-            for (Warp& warp : block.warps) spare_registers.push_back(std::move(warp.registers));
+        for (Block& block : cluster->blocks) {
+            spare_shared.keep(block.shared);
+            for (Warp& warp : block.warps) spare_registers.keep(warp.registers);
+        }
         return resident.erase(cluster);
     }
 

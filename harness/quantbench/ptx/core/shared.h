@@ -10,6 +10,15 @@
 constexpr u32 IN_FLIGHT = ~0u;
 constexpr size_t MOST_READS = 256;  // remembered for a chunk
 
+// The usual sizes are spelled out, since a call costs more than the bytes.
+inline void copy_bytes(void* to, const void* from, int size) {
+    size == 4 ? memcpy(to, from, 4) : size == 16 ? memcpy(to, from, 16) : size == 2 ? memcpy(to, from, 2) : memcpy(to, from, size);
+}
+
+inline bool are_equal(const void* a, const void* b, int size) {
+    return !(size == 4 ? memcmp(a, b, 4) : size == 16 ? memcmp(a, b, 16) : size == 2 ? memcmp(a, b, 2) : memcmp(a, b, size));
+}
+
 struct SharedPlace {
     Chunk& chunk;
     u32 address;
@@ -35,20 +44,32 @@ inline SharedPlace find_shared(Step& s, int lane, u32 address, int size) {
 }
 
 inline bool comes_before(const Access& access, const Step& s, int lane, bool is_atomic) {
-    if (access.time == IN_FLIGHT) return false;
-    return access.thread == s.thread(lane) || access.time <= s.warp.clock[access.thread / 32] ||
-           (is_atomic && access.is_atomic);
+    const bool is_ordered = (access.thread == s.thread(lane)) | (access.time <= s.warp.clock[access.thread / 32]);
+    return (is_ordered | (is_atomic & access.is_atomic)) & (access.time != IN_FLIGHT);
 }
 
-inline Access access_by(const Step& s, int lane, u16 bytes, bool is_atomic, u32 serial) {
-    return {u16(s.thread(lane)), bytes, 0, is_atomic, s.warp.clock[s.warp.index] + 1, serial, s.pc};
+inline Access& add_access(std::vector<Access>& to, const Step& s, int lane, u16 bytes, bool is_atomic, u32 serial) {
+    return to.emplace_back() = {u16(s.thread(lane)), bytes, 0, is_atomic, s.warp.clock[s.warp.index] + 1, serial, s.pc};
 }
 
 inline int thread_in_block(const Step& s, const Access& access) { return access.thread % (32 * s.block().warps.size()); }
 
-inline void drop_spent(std::vector<Access>& accesses) {
-    auto is_spent = [](const Access& each) { return !(each.bytes | each.contested); };
-    accesses.erase(std::remove_if(accesses.begin(), accesses.end(), is_spent), accesses.end());
+// Visits each, and drops those that are then left with no bytes.
+template <class F> void revise(std::vector<Access>& accesses, F visit) {
+    for (size_t i = accesses.size(); i--;) {
+        visit(accesses[i]);
+        if (!(accesses[i].bytes | accesses[i].contested)) accesses[i] = accesses.back(), accesses.pop_back();
+    }
+}
+
+// Keeps what was there. Whether anything changed.
+inline bool replace_bytes(const SharedPlace& place, const u8* from) {
+    Chunk& chunk = place.chunk;
+    u8* const to = chunk.values + place.first();
+    if (!(place.bytes() & ~chunk.written) && are_equal(to, from, place.size)) return false;
+    copy_bytes(chunk.previous + place.first(), to, place.size), copy_bytes(to, from, place.size);
+    chunk.has_previous |= place.bytes() & chunk.written, chunk.written |= place.bytes();
+    return true;
 }
 
 inline void note_doubt(Step& s, int lane, const SharedPlace& place, u16 doubtful) {
@@ -76,17 +97,17 @@ inline void read_shared(Step& s, int lane, const SharedPlace& place, u8* to, boo
     Chunk& chunk = place.chunk;
     u16 settled = 0, contested = 0;
     for (const Access& write : chunk.writes) {
-        if (comes_before(write, s, lane, is_atomic)) settled |= write.bytes;
+        settled |= comes_before(write, s, lane, is_atomic) ? write.bytes : 0;
         contested |= write.contested;
     }
     const u16 doubtful = place.bytes() & (~settled | contested);
     const u32 serial = s.warp.reads[lane]++;
-    memcpy(to, chunk.values + place.first(), place.size);
+    copy_bytes(to, chunk.values + place.first(), place.size);
     if (doubtful) note_doubt(s, lane, place, doubtful);
     if (s.run.alters(s.pc)) alter_read(s, lane, place, doubtful, serial, to);
     if (!s.run.is_first() || is_atomic) return;
     if (chunk.reads.size() == MOST_READS) chunk.reads.erase(chunk.reads.begin(), chunk.reads.begin() + MOST_READS / 2);
-    chunk.reads.push_back(access_by(s, lane, place.bytes(), false, serial));
+    add_access(chunk.reads, s, lane, place.bytes(), false, serial);
 }
 
 // The read has already happened, so it is noted for the next run.
@@ -103,31 +124,28 @@ inline void note_late_write(Step& s, int lane, const SharedPlace& place, const A
 
 enum class Write { PLAIN, ATOMIC, ASYNCHRONOUS };
 
-// A byte that keeps its value races with nothing. Its earlier writers stay on record, and any of them will do.
+// A write of the value that is there races with nothing. The earlier writers stay on record, and any of them will do.
 inline void write_shared(Step& s, int lane, const SharedPlace& place, const u8* from, Write how = Write::PLAIN) {
     Chunk& chunk = place.chunk;
     const bool is_atomic = how == Write::ATOMIC;
-    u16 changed = place.bytes() & ~chunk.written, settled = 0;
-    FOR_LANES(i, place.bytes()) changed |= (chunk.values[i] != from[i - place.first()]) << i;
-    FOR_LANES(i, changed) chunk.previous[i] = chunk.values[i], chunk.values[i] = from[i - place.first()];
-    chunk.has_previous |= changed & chunk.written, chunk.written |= changed;
+    const u16 bytes = place.bytes(), changed = replace_bytes(place, from) ? bytes : 0;
+    u16 settled = 0;
     if (changed) s.run.progress();
-
-    for (Access& read : chunk.reads) {
-        if (!(read.bytes & changed)) continue;
+    revise(chunk.reads, [&](Access& read) {
+        if (!(read.bytes & changed)) return;
         if (!comes_before(read, s, lane, false)) note_late_write(s, lane, place, read, read.bytes & changed);
         read.bytes &= ~changed;
-    }
-    for (Access& write : chunk.writes) {
-        if (comes_before(write, s, lane, is_atomic)) settled |= write.bytes & ~changed, write.contested &= ~place.bytes();
+    });
+    revise(chunk.writes, [&](Access& write) {
+        if (!((write.bytes | write.contested) & bytes)) return;
+        if (comes_before(write, s, lane, is_atomic)) settled |= write.bytes & bytes & ~changed, write.contested &= ~bytes;
         else if (write.pc != s.pc) write.contested |= write.bytes & changed;  // at one line, any winner may be meant
         write.bytes &= ~changed;
-    }
-    drop_spent(chunk.reads), drop_spent(chunk.writes);
+    });
     if (settled == place.bytes()) return;
-    chunk.writes.push_back(access_by(s, lane, place.bytes() & ~settled, is_atomic, s.warp.groups[lane]));
+    Access& write = add_access(chunk.writes, s, lane, bytes & ~settled, is_atomic, s.warp.groups[lane]);
     if (how != Write::ASYNCHRONOUS) return;
-    chunk.writes.back().time = IN_FLIGHT;
+    write.time = IN_FLIGHT;
     s.warp.copies[lane].push_back({&chunk, s.warp.groups[lane]});
 }
 

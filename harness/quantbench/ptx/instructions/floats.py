@@ -30,7 +30,9 @@ def _multiply_and_add(op: Reading) -> None:
         c = [op.constant(0 if ROUNDINGS[rounding] == "rm" else of_type.signs)]
     elif not c:
         a, b, c = b, op.constant(of_type.ones | (of_type.signs if op.opcode == "sub" else 0)), [a]
-    handler = "plain_fma" if of_type == F32 and not (flags or rounding) else "fma"
+    handler = (
+        "fma" if flags or rounding else "plain_fma" if of_type == F32 else "half_fma" if of_type.bits == 16 else "fma"
+    )
     op.emit(handler, of_type, result, a, b, *c, flags=flags, rounding=rounding, count=of_type.count)
 
 
