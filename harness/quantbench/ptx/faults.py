@@ -29,16 +29,16 @@ _PROBLEMS = {
 _DOUBTS = {
     "unwritten": "that nothing has written",
     "in flight": "before the cp.async of {other} has been waited for",
-    "early read": "that {other} writes, with no {barrier} in between",
-    "late write": "that {other} writes, with no {barrier} in between",
+    "race": "that {other} writes, with no {barrier} in between",
     "contested": "that {other} and another both write, with no {barrier} in between",
 }
 
 
 class UndefinedResult(KernelFault):
-    """The launch ran to its end, but `tensors` depend on a race or on unwritten shared memory.
+    """The launch ran to its end, but `tensors` depend on shared memory that was never written.
 
-    They are left with what the unlucky order gives. That is harmless only where nothing ever reads those elements.
+    They are left spoiled, with NaN if that changes them. It is harmless if nothing ever reads those elements: Marlin
+    copies its padding rows to a scratch buffer.
     """
 
     def __init__(self, message: str, tensors: tuple[Tensor, ...] = ()) -> None:
@@ -101,6 +101,8 @@ class Explainer:
         if not changed:
             return KernelFault(self._message(doubt, f"{problem}, and can fault on what it finds"))
         message = self._message(doubt, f"{problem}, and {changed[0].name} depends on what it finds")
+        if doubt.kind != b"unwritten":
+            return KernelFault(message)
         return UndefinedResult(message, tuple(area.tensor for area in changed if area.tensor is not None))
 
     def _cannot_tell(self, kind: str, fault: Finding) -> str | None:

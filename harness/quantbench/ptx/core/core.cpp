@@ -25,8 +25,10 @@ struct Experiment {
     const Launch& launch;
     Doubts& doubts;
     const Contents &before, after;
+    u8* changed;  // by region
+    bool has_filled = false;
 
-    bool changes_a_result(Alteration alteration, u8* changed) const {
+    bool changes_a_result(Alteration alteration) {
         for (i64 i = 0; i < launch.region_count; i++)  // only where it must: some tensors are mapped read-only
             if (differs(launch.regions[i], before[i])) memcpy(launch.regions[i].data, before[i].data(), before[i].size());
         Run run{launch, doubts, alteration};
@@ -36,24 +38,24 @@ struct Experiment {
         } catch (const Finding&) {
             has_faulted = true;
         }
+        has_filled = run.has_filled;
         for (i64 i = 0; i < launch.region_count; i++) changed[i] = !has_faulted && differs(launch.regions[i], after[i]);
         return has_faulted || std::count(changed, changed + launch.region_count, 1);
     }
 
-    // The first doubt that is enough to change a result.
-    Finding culprit(u8* changed) const {
-        std::vector<int> pcs;
-        for (const auto& [pc, doubt] : doubts.by_pc) pcs.push_back(pc);
+    // The doubt with which, taking them in order, a result first changes.
+    Finding culprit(bool is_of_races) {
+        std::vector<Finding> found;
+        for (const auto& [pc, doubt] : is_of_races ? doubts.races : doubts.unwritten) found.push_back(doubt);
+        if (found.empty()) return {};
         for (u8 filler : FILLERS) {
-            if (!changes_a_result({pcs.front(), pcs.back(), filler}, changed)) continue;
-            size_t first = 0, last = pcs.size() - 1;
-            while (first < last) {
-                const size_t middle = (first + last) / 2;
-                if (changes_a_result({pcs.front(), pcs[middle], filler}, changed)) last = middle;
-                else first = middle + 1;
+            auto is_harmless = [&](const Finding& last) { return !changes_a_result({is_of_races, int(last.pc), filler}); };
+            if (!is_harmless(found.back())) {
+                const Finding first = *std::partition_point(found.begin(), found.end() - 1, is_harmless);
+                if (found.size() > 1) is_harmless(found.back());  // so that the tensors are left wholly spoiled
+                return first;
             }
-            changes_a_result({pcs.front(), pcs.back(), filler}, changed);  // the tensors are left spoiled
-            return doubts.by_pc[pcs[first]];
+            if (!has_filled) break;
         }
         return {};
     }
@@ -79,8 +81,13 @@ void qb_execute(const Launch* launch, Finding* fault, Finding* doubt, u8* change
     } catch (const Finding& found) {
         *fault = found;
     }
-    if (doubts.by_pc.empty()) return;
-    if (fault->kind) *doubt = doubts.by_pc.begin()->second;
-    else *doubt = Experiment{*launch, doubts, before, contents_of(*launch)}.culprit(changed);
+    if (doubts.races.empty() && doubts.unwritten.empty()) return;
+    if (fault->kind) {
+        *doubt = (doubts.races.empty() ? doubts.unwritten : doubts.races).begin()->second;
+        return;
+    }
+    Experiment experiment{*launch, doubts, before, contents_of(*launch), changed};
+    *doubt = experiment.culprit(true);
+    if (!doubt->kind) *doubt = experiment.culprit(false);
 }
 }

@@ -147,21 +147,23 @@ struct LateWrite { int pc; u16 bytes; u8 values[16]; };
 
 // What the first run of a launch learns, for the runs that follow.
 struct Doubts {
-    std::map<int, Finding> by_pc;
+    std::map<int, Finding> races, unwritten;  // the first of each instruction, by its pc
     std::map<std::array<i64, 3>, LateWrite> late_writes;  // by the block, thread and serial of the read that they raced
 };
 
-// Doubtful reads from `first_pc` to `last_pc` see the other value that they could have, or `filler` if there is none.
-struct Alteration { int first_pc = 0, last_pc = -1; u8 filler = 0; };
+// The doubtful reads of one kind, from the first up to `last_pc`, see the other value that they could have, or
+// `filler` if there is none.
+struct Alteration { bool is_of_races = false; int last_pc = -1; u8 filler = 0; };
 
 struct Run {
     const Launch& launch;
     Doubts& doubts;
     Alteration alteration;
     i64 instructions = 0, last_progress = 0;
+    bool has_filled = false;
 
     bool is_first() const { return alteration.last_pc < 0; }
-    bool alters(int pc) const { return alteration.first_pc <= pc && pc <= alteration.last_pc; }
+    bool alters(int pc) const { return pc <= alteration.last_pc; }
     void progress() { last_progress = instructions; }
 };
 

@@ -73,20 +73,23 @@ inline bool replace_bytes(const SharedPlace& place, const u8* from) {
 }
 
 inline void note_doubt(Step& s, int lane, const SharedPlace& place, u16 doubtful) {
-    if (!s.run.is_first() || s.run.doubts.by_pc.count(s.pc)) return;
     Finding doubt = s.finding("unwritten", lane, start_of(SHARED) + place.address, place.size);
+    if (doubtful & ~place.chunk.written) s.run.doubts.unwritten.try_emplace(s.pc, doubt);
     for (const Access& write : place.chunk.writes) {
         if (!((write.bytes | write.contested) & doubtful)) continue;
-        doubt.kind = write.time == IN_FLIGHT ? "in flight" : write.contested & doubtful ? "contested" : "early read";
+        doubt.kind = write.time == IN_FLIGHT ? "in flight" : write.contested & doubtful ? "contested" : "race";
         doubt.other_pc = write.pc, doubt.other_thread = thread_in_block(s, write);
-        break;
+        s.run.doubts.races.try_emplace(s.pc, doubt);
     }
-    s.run.doubts.by_pc[s.pc] = doubt;
 }
 
 inline void alter_read(Step& s, int lane, const SharedPlace& place, u16 doubtful, u32 serial, u8* to) {
     const Chunk& chunk = place.chunk;
-    FOR_LANES(i, doubtful) to[i - place.first()] = chunk.has_previous >> i & 1 ? chunk.previous[i] : s.run.alteration.filler;
+    const Alteration& alteration = s.run.alteration;
+    doubtful &= alteration.is_of_races ? chunk.written : ~chunk.written;
+    FOR_LANES(i, doubtful) to[i - place.first()] = chunk.has_previous >> i & 1 ? chunk.previous[i] : alteration.filler;
+    s.run.has_filled |= doubtful & ~chunk.has_previous;
+    if (!alteration.is_of_races) return;
     const auto& late_writes = s.run.doubts.late_writes;
     const auto late = late_writes.find({s.cluster().blocks[0].index, s.thread(lane), serial});
     if (late == late_writes.end() || late->second.pc != s.pc) return;
@@ -103,7 +106,7 @@ inline void read_shared(Step& s, int lane, const SharedPlace& place, u8* to, boo
     const u16 doubtful = place.bytes() & (~settled | contested);
     const u32 serial = s.warp.reads[lane]++;
     copy_bytes(to, chunk.values + place.first(), place.size);
-    if (doubtful) note_doubt(s, lane, place, doubtful);
+    if (doubtful && s.run.is_first()) note_doubt(s, lane, place, doubtful);
     if (s.run.alters(s.pc)) alter_read(s, lane, place, doubtful, serial, to);
     if (!s.run.is_first() || is_atomic) return;
     if (chunk.reads.size() == MOST_READS) chunk.reads.erase(chunk.reads.begin(), chunk.reads.begin() + MOST_READS / 2);
@@ -115,11 +118,10 @@ inline void note_late_write(Step& s, int lane, const SharedPlace& place, const A
     LateWrite& late = s.run.doubts.late_writes[{s.cluster().blocks[0].index, read.thread, read.serial}];
     late.pc = read.pc, late.bytes |= raced;
     FOR_LANES(i, raced) late.values[i] = place.chunk.values[i];
-    Finding& doubt = s.run.doubts.by_pc[read.pc];
-    if (doubt.other_pc >= 0) return;
-    const Finding write = s.finding("late write", lane, start_of(SHARED) + place.address, place.size);
+    const Finding write = s.finding("race", lane, start_of(SHARED) + place.address, place.size);
     const Block& readers = s.cluster().blocks[read.thread / 32 / s.block().warps.size()];
-    doubt = {write.kind, read.pc, readers.index, thread_in_block(s, read), write.address, write.size, s.pc, write.thread};
+    const Finding doubt{write.kind, read.pc, readers.index, thread_in_block(s, read), write.address, write.size, s.pc, write.thread};
+    s.run.doubts.races.try_emplace(read.pc, doubt);
 }
 
 enum class Write { PLAIN, ATOMIC, ASYNCHRONOUS };
