@@ -1,5 +1,7 @@
 """A plain MoE kernel that can be given one fault at a time, and the layers that it is tried on."""
 
+from functools import cache
+
 import torch
 from torch.nn import functional
 
@@ -17,6 +19,7 @@ def problem_of(model, request="int4", world=1, options=()):
     return Problem(MOE, opened, world, MOE.sites(opened)[0], request, options)
 
 
+@cache
 def small_experts(request="int4", activation="silu", world=1, options=(), experts=9, top_k=3, hidden=256, width=128):
     return MOE.load(problem_of(small_model(experts, top_k, hidden, width, activation), request, world, options))
 

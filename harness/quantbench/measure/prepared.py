@@ -60,10 +60,10 @@ def draw_trials(
     drawn = iter(operands.trials(list(chain(*inputs.values(), *varied.values())), arithmetic))
     trials = {rows: [next(drawn) for _ in each] for rows, each in draws.items()}
     for rows in varied:
+        trials[rows][1] = replace(trials[rows][1], variations=tuple(next(drawn) for _ in varied[rows]))
         if trials[rows][0].rows < rows:
             pairs = zip(trials[rows], draws[rows], strict=True)
             trials[rows] = [trial.shuffled(rows, replace(draw, rows=rows).generator()) for trial, draw in pairs]
-        trials[rows][1] = replace(trials[rows][1], variations=tuple(next(drawn) for _ in varied[rows]))
         if trials[rows][2].magnitude.max() > torch.finfo(arithmetic.dtype).max / 4:  # no kernel could hold the answer
             trials[rows][2] = trials[rows][0]
     return trials | {rows: [trials[rows][0].repeated(rows)] for rows in ragged}

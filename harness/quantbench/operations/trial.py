@@ -109,10 +109,11 @@ class Trial:
         )
 
     def _of_rows(self, taken: Tensor) -> "Trial":
-        inputs = tuple(each[taken] for each in self.inputs)
+        variations = tuple(each._of_rows(taken) for each in self.variations)
+        trial = replace(self, inputs=tuple(each[taken] for each in self.inputs), variations=variations)
         if self.expected_rows is not None:
             taken = self.expected_rows[taken]
         if len(taken) > LARGEST_DECODE_BATCH:
-            return replace(self, inputs=inputs, expected_rows=taken)
+            return replace(trial, expected_rows=taken)
         expected, magnitude = self.expected[taken], self.magnitude[taken]
-        return replace(self, inputs=inputs, expected=expected, magnitude=magnitude, expected_rows=None)
+        return replace(trial, expected=expected, magnitude=magnitude, expected_rows=None)

@@ -23,10 +23,9 @@ from quantbench.operations.moe.loading import Originals
 from quantbench.operations.moe.reference import make_trials
 from quantbench.operations.moe.routing import LEAST_ROUTINGS, Router, load_of
 from quantbench.operations.operation import Operands
-from quantbench.operations.trial import Arithmetic, Inputs, Trial
+from quantbench.operations.trial import LARGEST_DECODE_BATCH, Arithmetic, Inputs, Trial
 from quantbench.phrases import figure
 
-_DISTINCT_ROWS = 251  # a longer input repeats its rows, at a distance that divides no tile
 _COPIES_AT_ONCE = 3  # two that are prepared, and what the second is prepared from
 _LARGEST_FLOAT16_INPUT = 250.0  # gate times up squares it
 
@@ -37,6 +36,7 @@ class MoeOperands(Operands):
     router: Router
     activation: str
     other_worlds: Mapping[int, float] = field(default_factory=dict)  # each larger --tp -> the share that it leaves
+    can_repeat_rows = True
 
     @cached_property
     def _first(self) -> Expert:
@@ -112,28 +112,26 @@ class MoeOperands(Operands):
 
     def draw(self, draw: Draw, arithmetic: Arithmetic) -> Inputs:
         self._require_scales_of_one_token(arithmetic.activations)
-        rows, draw = torch.arange(draw.rows) % _DISTINCT_ROWS, replace(draw, rows=min(draw.rows, _DISTINCT_ROWS))
         x = draw_input(draw, self._first.gate_up.in_features, arithmetic.dtype)
         if arithmetic.dtype == torch.float16 or arithmetic.accumulate == "float16":
             x.clamp_(-_LARGEST_FLOAT16_INPUT, _LARGEST_FLOAT16_INPUT)
         x = settle(x, self._first.gate_up, arithmetic.activations, replace(draw, number=-1 - draw.number).generator())
-        return x[rows], self.router.ids(draw)[rows], self.router.weights(draw)[rows]
+        return x, self.router.ids(draw), self.router.weights(draw)
 
     def variations(self, timed: Inputs) -> list[Inputs]:
         x, ids, weights = timed
         return [(x, varied, weights) for varied in self.router.variations(ids)]
 
     def trials(self, inputs: Sequence[Inputs], arithmetic: Arithmetic) -> list[Trial]:
-        distinct = [tuple(tensor[:_DISTINCT_ROWS] for tensor in each) for each in inputs]
-        trials = make_trials(self.originals, self.activation, distinct, arithmetic)
-        return [replace(trial.repeated(len(each[0])), inputs=each) for trial, each in zip(trials, inputs, strict=True)]
+        return make_trials(self.originals, self.activation, inputs, arithmetic)
 
     def _bytes_of(self, experts: int) -> int:
         return experts * self._first.stored_bytes + self._first.rotation_bytes
 
     def _timed_load(self, rows: int) -> tuple[int, int]:
-        ids = self.router.ids(Draw(min(rows, _DISTINCT_ROWS), "outliers"))
-        return load_of(ids[torch.arange(rows) % _DISTINCT_ROWS])
+        distinct = min(rows, LARGEST_DECODE_BATCH)
+        hit, pairs = load_of(self.router.ids(Draw(distinct, "outliers")))
+        return hit, pairs * rows // distinct
 
     def _require_scales_of_one_token(self, activations: str | None) -> None:
         is_calibrated = activations == "nvfp4" and self._first.down.parts[0].weight.input_scale is not None
