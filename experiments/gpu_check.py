@@ -39,10 +39,10 @@ def steps_for(target):
 
     backends = {kernel.backend.name for kernel in load_kernels() if target in kernel.targets}
     steps = [
-        Step("tests", 60, (*PYTEST, "tests", "-m", "gpu")),
-        timing("attention", 35, "--op=attention"),
+        Step("tests", 75, (*PYTEST, "tests", "-m", "gpu")),
+        timing("attention", 30, "--op=attention"),
         timing("moe", 60, "--op=moe", "--model=qwen3-30b-a3b"),
-        timing("prefill", 40, "--batch=4096", "--shape=attn_out"),
+        timing("prefill", 35, "--batch=4096", "--shape=attn_out"),
     ]
     if "cuda_overlapped" in backends:
         steps.append(timing("overlapped", 45, "-k", "overlapped"))

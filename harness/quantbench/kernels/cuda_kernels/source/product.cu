@@ -16,8 +16,8 @@
 constexpr int THREADS = 32 * ROW_WARPS * K_WARPS, ROWS = 16 * ROW_TILES * ROW_WARPS;
 constexpr int WEIGHT_STAGE = ROW_WARPS * K_WARPS * ROW_TILES * TILE_BYTES;
 constexpr int SUM_STRIDE = ROWS + 4;  // floats; the padding keeps stores off each other's banks
-// Left to itself, the compiler spills to fit two blocks of 512 threads on a processor. On sm90 it has no need to.
-constexpr int LEAST_BLOCKS = THREADS == 512 && __CUDA_ARCH__ != 900;
+// Left to itself (0), the compiler may spill to fit two blocks of 512 threads. sm120 has no shared memory for two.
+constexpr int LEAST_BLOCKS = THREADS == 512 && __CUDA_ARCH__ >= 1200;
 
 // Where the 16-byte piece of a token's 128 k lies, so that neither copying nor reading it meets a bank conflict.
 __device__ inline int place_of(int piece, int token) {
