@@ -1,6 +1,8 @@
 """Reshaping a graph, without changing what it computes, so that ONNX Runtime's quantizers see every weight."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from copy import deepcopy
+from graphlib import TopologicalSorter
 from itertools import count
 
 import numpy as np
@@ -8,25 +10,18 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto,
 
 from quantbench.models.onnx.sources import QUANTIZED_OPERATORS
 
-_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16)
-_WEIGHT_INPUT = {
-    "MatMul": 1,
-    "Gemm": 1,
-    "Conv": 1,
-    "Attention": 1,
-    "LSTM": 1,
-    "Gather": 0,
-    "EmbedLayerNormalization": 2,
-}
+
+def inner_graphs(node: NodeProto) -> Iterator[GraphProto]:
+    for attribute in node.attribute:
+        yield from [attribute.g] if attribute.type == AttributeProto.GRAPH else attribute.graphs
 
 
 def graphs_in(graph: GraphProto) -> Iterator[GraphProto]:
     """Each comes before the branches and loop bodies inside it."""
     yield graph
     for node in graph.node:
-        for attribute in node.attribute:
-            for inner in [attribute.g] if attribute.type == AttributeProto.GRAPH else attribute.graphs:
-                yield from graphs_in(inner)
+        for inner in inner_graphs(node):
+            yield from graphs_in(inner)
 
 
 def nodes_in(model: ModelProto) -> list[NodeProto]:
@@ -35,19 +30,6 @@ def nodes_in(model: ModelProto) -> list[NodeProto]:
 
 def constants_in(model: ModelProto) -> dict[str, TensorProto]:
     return {tensor.name: tensor for graph in graphs_in(model.graph) for tensor in graph.initializer}
-
-
-def weighted_nodes(model: ModelProto) -> list[NodeProto]:
-    """Those with a float weight of two or more axes."""
-    constants = constants_in(model)
-    return [
-        node
-        for node in nodes_in(model)
-        if node.op_type in _WEIGHT_INPUT
-        and (weight := constants.get(node.input[_WEIGHT_INPUT[node.op_type]])) is not None
-        and weight.data_type in _FLOATS
-        and len(weight.dims) >= 2
-    ]
 
 
 def count_quantized(model: ModelProto) -> int:
@@ -70,86 +52,113 @@ def name_nodes(model: ModelProto) -> None:
         seen.add(node.name)
 
 
-def expose_weights(model: ModelProto) -> None:
-    """The quantizers take a weight only as an initializer that a node reads directly."""
+def fresh_name(model: ModelProto, wanted: str) -> str:
+    """One that no tensor's name starts with, in any branch."""
+    taken = [*constants_in(model), *(name for node in nodes_in(model) for name in node.output)]
+    names = (f"{wanted}{number or ''}" for number in count())
+    return next(name for name in names if not any(other.startswith(name) for other in taken))
+
+
+def replace_node(model: ModelProto, name: str, nodes: Sequence[NodeProto]) -> None:
+    places = ((graph, index) for graph in graphs_in(model.graph) for index in range(len(graph.node)))
+    graph, index = next((graph, index) for graph, index in places if graph.node[index].name == name)
+    del graph.node[index]
+    for node in reversed(nodes):
+        graph.node.insert(index, node)
+
+
+def hoist(model: ModelProto, name: str) -> TensorProto:
+    """Keep one initializer of this name, in the main graph, where every branch sees it."""
+    kept = TensorProto()
+    for graph in graphs_in(model.graph):
+        for index in reversed(range(len(graph.initializer))):
+            if graph.initializer[index].name == name:
+                kept.CopyFrom(graph.initializer[index])
+                del graph.initializer[index]
+    model.graph.initializer.append(kept)
+    return model.graph.initializer[-1]
+
+
+def store_constants(model: ModelProto) -> None:
+    """Make every matrix an initializer, and no initializer an input, as old exporters list them."""
     constants = constants_in(model)
     for index in reversed(range(len(model.graph.input))):
-        if model.graph.input[index].name in constants:  # as old exporters list them
+        if model.graph.input[index].name in constants:
             del model.graph.input[index]
     model.ir_version = max(model.ir_version, 4)
-
-    visible: dict[str, TensorProto] = {}
     for graph in graphs_in(model.graph):
-        visible |= {tensor.name: tensor for tensor in graph.initializer}
-        outputs, folded = {output.name for output in graph.output}, []
-        for index, node in enumerate(graph.node):
-            if node.output[0] not in outputs and (value := _constant_value(node, visible)) is not None:
-                graph.initializer.append(numpy_helper.from_array(value, node.output[0]))
-                visible[node.output[0]] = graph.initializer[-1]
-                folded.append(index)
-        for index in reversed(folded):
-            del graph.node[index]
-
-
-def _constant_value(node: NodeProto, constants: dict[str, TensorProto]) -> np.ndarray | None:
-    attributes = {attribute.name: attribute for attribute in node.attribute}
-    if node.op_type == "Constant" and "value" in attributes:
-        tensor = attributes["value"].t
-    elif node.op_type in ("Identity", "Transpose") and node.input[0] in constants:
-        tensor = constants[node.input[0]]
-    else:
-        return None
-    if tensor.data_type not in _FLOATS or len(tensor.dims) < 2:
-        return None
-    value = numpy_helper.to_array(tensor)
-    return (
-        value.transpose(list(attributes["perm"].ints) if attributes else None) if node.op_type == "Transpose" else value
-    )
-
-
-def split_gemms(model: ModelProto, names: set[str]) -> None:
-    """Into MatMul, which keeps the name, and Add. MatMulNBits skips Gemm, and dynamic INT8 skips it if it is scaled."""
-    visible: dict[str, TensorProto] = {}
-    for graph in graphs_in(model.graph):
-        visible |= {tensor.name: tensor for tensor in graph.initializer}
+        outputs = {output.name for output in graph.output}
         for index in reversed(range(len(graph.node))):
-            if graph.node[index].op_type == "Gemm" and graph.node[index].name in names:
-                replacements = _split_gemm(graph.node[index], graph, visible[graph.node[index].input[1]])
+            node = graph.node[index]
+            if node.op_type == "Constant" and len(node.attribute[0].t.dims) >= 2 and node.output[0] not in outputs:
+                graph.initializer.append(node.attribute[0].t)
+                graph.initializer[-1].name = node.output[0]
                 del graph.node[index]
-                for node in reversed(replacements):
-                    graph.node.insert(index, node)
 
 
-def _split_gemm(gemm: NodeProto, graph: GraphProto, stored: TensorProto) -> list[NodeProto]:
+def split_gemms(model: ModelProto, types: Mapping[str, int]) -> None:
+    """Into MatMul, which keeps the name, and Add. MatMulNBits skips Gemm, and dynamic INT8 skips it if it is scaled.
+
+    `types` has the nodes to split, each with the type that it computes in.
+    """
+    for node in nodes_in(model):
+        if node.op_type == "Gemm" and node.name in types:
+            replace_node(model, node.name, _split_gemm(model, node, helper.tensor_dtype_to_np_dtype(types[node.name])))
+
+
+def _split_gemm(model: ModelProto, gemm: NodeProto, dtype: np.dtype) -> list[NodeProto]:
     options = {attribute.name: helper.get_attribute_value(attribute) for attribute in gemm.attribute}
-    (x, _, *bias), nodes = filter(None, gemm.input), []
-    weight = numpy_helper.to_array(stored)
-
-    def constant(role: str, value: np.ndarray) -> str:
-        graph.initializer.append(numpy_helper.from_array(value.astype(weight.dtype), f"{gemm.output[0]}/{role}"))
-        return graph.initializer[-1].name
+    (x, weight, *bias), nodes = filter(None, gemm.input), []
 
     def step(operator: str, *inputs: str) -> str:
-        name = gemm.name if operator == "MatMul" else f"{gemm.name}/{operator}"
-        nodes.append(helper.make_node(operator, inputs, [f"{gemm.output[0]}/{operator}"], name))
-        return nodes[-1].output[0]
+        name = f"{gemm.name}/{operator}_{len(nodes)}"
+        nodes.append(helper.make_node(operator, inputs, [name], gemm.name if operator == "MatMul" else name))
+        return name
 
-    scaled = constant("weight", (weight.T if options.get("transB") else weight) * options.get("alpha", 1.0))  # [K, N]
-    product = step("MatMul", step("Transpose", x) if options.get("transA") else x, scaled)
+    def scaled(name: str, factor: str) -> str:
+        if options.get(factor, 1.0) == 1:
+            return name
+        constant = numpy_helper.from_array(np.array(options[factor], dtype), f"{gemm.name}/{factor}")
+        model.graph.initializer.append(constant)
+        return step("Mul", name, constant.name)
+
+    def turned(name: str, flag: str) -> str:
+        return step("Transpose", name) if options.get(flag) else name
+
+    product = scaled(step("MatMul", turned(x, "transA"), turned(weight, "transB")), "alpha")
     if bias:
-        beta = options.get("beta", 1.0)
-        step("Add", product, bias[0] if beta == 1 else step("Mul", bias[0], constant("beta", np.array(beta))))
+        step("Add", product, scaled(bias[0], "beta"))
     nodes[-1].output[0] = gemm.output[0]
     return nodes
 
 
-def drop_spare_initializers(model: ModelProto) -> None:
-    """Unused ones, and the second copy that MatMulNBits makes of a weight that two nodes share."""
-    used = {name for node in nodes_in(model) for name in node.input}
-    for graph in graphs_in(model.graph):
-        wanted = used | {output.name for output in graph.output}
-        for index in reversed(range(len(graph.initializer))):
-            if (name := graph.initializer[index].name) in wanted:
-                wanted.remove(name)
-            else:
-                del graph.initializer[index]
+def drop_unused(graph: GraphProto) -> set[str]:
+    """What led to a weight that is now read directly, and the second copy that MatMulNBits makes of a shared one.
+
+    Returns the names that come from outside the graph.
+    """
+    wanted = {output.name for output in graph.output}
+    for index in reversed(range(len(graph.node))):
+        node = graph.node[index]
+        if node.op_type in ("Identity", "Transpose", "Cast") and node.output[0] not in wanted:
+            del graph.node[index]
+        else:
+            wanted.update(node.input, *map(drop_unused, inner_graphs(node)))
+    for index in reversed(range(len(graph.initializer))):
+        if (name := graph.initializer[index].name) in wanted:
+            wanted.remove(name)
+        else:
+            del graph.initializer[index]
+    return wanted - {name for node in graph.node for name in node.output}
+
+
+def sort_nodes(graph: GraphProto) -> set[str]:
+    """Dynamic INT8 puts a node after the branch that reads its output. Returns the names that come from outside."""
+    reads = [{*node.input}.union(*map(sort_nodes, inner_graphs(node))) for node in graph.node]
+    writers = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
+    needs = {index: {writers[name] for name in names & writers.keys()} for index, names in enumerate(reads)}
+    if any(max(earlier, default=-1) > index for index, earlier in needs.items()):
+        nodes = [deepcopy(graph.node[index]) for index in TopologicalSorter(needs).static_order()]
+        del graph.node[:]
+        graph.node.extend(nodes)
+    return set().union(*reads, (output.name for output in graph.output)) - writers.keys()

@@ -156,7 +156,7 @@ class _Job:
             announce(f"[{number}/{len(self.settings)}] quantizing {name} to {label}")
             path = staging / f"{name}.{label}.onnx"
             try:
-                quantized, result.weighted_nodes = self._write(source, label, setting, path)
+                quantized = self._write(result, source, label, setting, path)
                 session = Session(path, self.threads)
                 comparison = compared(run_cases(session, cases)[0])
             except InputError as error:
@@ -167,6 +167,10 @@ class _Job:
                 continue
             sessions.append(session)
             size, failures = session.outline.size_bytes, comparing.breaches(comparison, self.limits)
+            if size > source.size_bytes:
+                result.notes.append(
+                    f"WARNING: {label} is larger than its source ({size:,} bytes for {source.size_bytes:,})."
+                )
             result.variants.append(
                 Variant(label, str(setting), size, path, False, quantized, _figures(comparison), failures)
             )
@@ -179,11 +183,14 @@ class _Job:
             _keep_best(result, self.search)
         return result
 
-    def _write(self, source: Outline, label: str, setting: Setting, path: Path) -> tuple[int, int]:
-        model, quantized, weighted = quantize(source, setting, self.exclude, path.parent)
-        helper.set_model_props(model, source.metadata | {LABEL_KEY: label, SETTING_KEY: str(setting)})
-        write_model(model, path, external=bool(source.locations))
-        return quantized, weighted
+    def _write(self, result: Quantization, source: Outline, label: str, setting: Setting, path: Path) -> int:
+        """Returns how many nodes were quantized."""
+        made = quantize(source, setting, self.exclude, path.parent)
+        helper.set_model_props(made.model, source.metadata | {LABEL_KEY: label, SETTING_KEY: str(setting)})
+        write_model(made.model, path, external=bool(source.locations))
+        result.weighted_nodes = made.weighted_nodes
+        result.notes += [note for note in made.notes if note not in result.notes]
+        return made.quantized_nodes
 
 
 def _figures(comparison: comparing.OutputComparison) -> dict[str, float]:

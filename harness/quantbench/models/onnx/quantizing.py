@@ -1,21 +1,34 @@
 """One setting applied to one model, by ONNX Runtime's quantizers."""
 
 import logging
+import math
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import onnx
-from onnx import ModelProto, NodeProto, TensorProto
+from onnx import ModelProto, TensorProto
 
 from quantbench.errors import InputError, first_line
 from quantbench.models.onnx import graphs
 from quantbench.models.onnx.checker.outline import Outline
 from quantbench.models.onnx.settings import Dynamic, NBits, Setting
 from quantbench.models.onnx.storage import load_model, load_skeleton
+from quantbench.models.onnx.tying import share_head
+from quantbench.models.onnx.weights import Reader, expose_weights, readers_in, tied_tables, widen_table
+
+
+@dataclass(frozen=True)
+class QuantizedModel:
+    model: ModelProto
+    quantized_nodes: int
+    weighted_nodes: int
+    notes: list[str]
 
 
 def require_known_nodes(sources: Sequence[Outline], patterns: Sequence[str]) -> None:
@@ -29,24 +42,37 @@ def require_known_nodes(sources: Sequence[Outline], patterns: Sequence[str]) -> 
             raise InputError(f"--exclude {pattern} matches no node: use a node's name, or a pattern such as '*head*'")
 
 
-def quantize(source: Outline, setting: Setting, exclude: Sequence[str], scratch: Path) -> tuple[ModelProto, int, int]:
-    """The model, how many nodes were quantized, and how many have a weight."""
-    if source.is_half and isinstance(setting, Dynamic):
-        raise InputError(f"dynamic INT8 needs float32, and {source.path.name} is fp16: use --preset int4 or q8")
+def quantize(source: Outline, setting: Setting, exclude: Sequence[str], scratch: Path) -> QuantizedModel:
     model = load_model(source)
     graphs.name_nodes(model)
-    graphs.expose_weights(model)
-    weighted = graphs.weighted_nodes(model)
-    constants = graphs.constants_in(model)
-    chosen = {
-        node.name
-        for node in weighted
-        if _applies(setting, node, constants) and not any(_matches(node.name, pattern) for pattern in exclude)
-    }
-    quantized, total = 0, len(weighted)
+    graphs.store_constants(model)
+    readers = readers_in(model)
+    if isinstance(setting, Dynamic) and _computes_in_half(readers.values()):
+        raise InputError(f"dynamic INT8 needs float32, and {source.path.name} is fp16: use --preset int4 or q8")
+    excluded = {name for name in readers if any(_matches(name, pattern) for pattern in exclude)}
+    chosen = {name for name, reader in readers.items() if _applies(setting, reader)} - excluded
+    total, has_convolutions = len(readers), any(reader.node.op_type == "Conv" for reader in readers.values())
+
+    ties, notes = {}, []  # a head's name -> the embeddings that will read it
+    for embeddings, heads in tied_tables(readers.values()):
+        table, names = heads[0].weight.stored.name, {reader.node.name for reader in embeddings + heads}
+        chosen -= {reader.node.name for reader in embeddings}
+        if names & excluded or heads[0].node.name not in chosen:
+            chosen -= names
+            notes.append(f"{table} is both the embedding and the head. It is stored once, so it is float for both.")
+        else:
+            ties[heads[0].node.name] = [(reader.node.name, reader.weight.types[-1]) for reader in embeddings]
+            notes.append(f"{table} is both the embedding and the head. It is stored once, quantized as the head.")
+
+    quantized = 0
     if chosen:
-        graphs.split_gemms(model, chosen)
-        graphs.drop_spare_initializers(model)
+        graphs.split_gemms(model, {name: readers[name].weight.types[-1] for name in chosen})
+        for reader in map(readers.__getitem__, sorted(chosen)):
+            if isinstance(setting, Dynamic) and reader.weight.is_half:
+                widen_table(model, reader.node)
+        expose_weights(model, chosen)
+        graphs.drop_unused(model.graph)
+        float_heads = [deepcopy(node) for node in graphs.nodes_in(model) if node.name in ties]
         try:
             with _without_logging():
                 model = (
@@ -60,28 +86,36 @@ def quantize(source: Outline, setting: Setting, exclude: Sequence[str], scratch:
             raise InputError(
                 f"ONNX Runtime could not quantize {source.path.name} ({first_line(error)}): try another --preset"
             ) from None
-        quantized = graphs.count_quantized(model)
+        quantized = graphs.count_quantized(model) + sum(map(len, ties.values()))
+        for head in float_heads:
+            share_head(model, head, ties[head.name])
+        graphs.drop_unused(model.graph)
     if not quantized:
-        has_convolutions = any(node.op_type == "Conv" for node in weighted)
         fix = (
             "try --preset int8 --quantize-conv" if has_convolutions else "it needs a MatMul or Gemm with a float weight"
         )
         raise InputError(
             f"no node of {source.path.name} was quantized ({setting}): {'exclude less' if exclude and total else fix}"
         )
-    return model, quantized, total
+    return QuantizedModel(model, quantized, total, notes)
+
+
+def _computes_in_half(readers: Collection[Reader]) -> bool:
+    """By the weights as its products see them. A model that casts them to float32 first does not."""
+    products = [reader.weight for reader in readers if reader.node.op_type != "Gather"]
+    return sum(math.prod(weight.stored.dims) * (1 if weight.is_half else -1) for weight in products) > 0
 
 
 def _matches(name: str, pattern: str) -> bool:
     return name == pattern or fnmatchcase(name, pattern)
 
 
-def _applies(setting: Setting, node: NodeProto, constants: dict[str, TensorProto]) -> bool:
+def _applies(setting: Setting, reader: Reader) -> bool:
+    node = reader.node
     if node.op_type == "Gather":
-        is_embedding = len(constants[node.input[0]].dims) == 2 and not any(axis.i for axis in node.attribute)
-        return is_embedding and (isinstance(setting, Dynamic) or setting.embeddings)
+        return reader.is_embedding and (isinstance(setting, Dynamic) or setting.embeddings)
     if isinstance(setting, Dynamic):  # BatchNormalization has no dynamic form, so it always stays float
-        return node.op_type != "Conv" or setting.convolutions
+        return not reader.weight.is_half and (node.op_type != "Conv" or setting.convolutions)
     return node.op_type in ("MatMul", "Gemm")
 
 
@@ -108,7 +142,9 @@ def _dynamic(model: ModelProto, setting: Dynamic, chosen: set[str], scratch: Pat
                 "TensorQuantOverrides": unsigned,
             },
         )
-        return onnx.load(path)
+        quantized = onnx.load(path)
+    graphs.sort_nodes(quantized.graph)
+    return quantized
 
 
 def _nbits(model: ModelProto, setting: NBits, chosen: set[str]) -> ModelProto:
@@ -131,7 +167,6 @@ def _nbits(model: ModelProto, setting: NBits, chosen: set[str]) -> ModelProto:
     MatMulNBitsQuantizer(model, nodes_to_exclude=others, algo_config=config).process()
     for opset in model.opset_import:  # for Gather it claims opset 21, without converting the nodes to it
         opset.version = versions.get(opset.domain, opset.version)
-    graphs.drop_spare_initializers(model)
     return model
 
 
