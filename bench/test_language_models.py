@@ -19,6 +19,5 @@ def test_language_model(method, variant, quantized, model_threads, gated):
 )
 def test_trtllm_generates(target, trtllm, gated):
     """Never run: it needs a Blackwell GPU and TensorRT-LLM."""
-    agreement = trtllm.agreement()
-    assert agreement >= 0.6, f"only {agreement:.0%} of its next tokens are those of our reference"
+    trtllm.check()
     gated(trtllm.measure)

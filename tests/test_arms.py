@@ -190,6 +190,7 @@ def test_a_missed_budget_and_a_mixed_format_are_named(tmp_path):
     notes = " ".join(parsed("report", write_json(tmp_path / "run.json", run))["notes"])
     assert "38.0% is past the budget of 5.0%" in notes
     assert "95% float, 5% int8" in notes
+    assert " int8 (95% float) " in printed("report", tmp_path / "run.json")
 
 
 def test_capacity_comes_from_the_plan_row_that_a_label_names(tmp_path):

@@ -9,6 +9,8 @@ from quantbench import InputError, open_checkpoint
 from quantbench.checkpoints.gguf_names import FAMILIES
 from quantbench.checkpoints.gguf_weights import decoded_weights
 from quantbench.checkpoints.model import open_model
+from quantbench.operations import operation_named
+from quantbench.operations.moe.loading import read_expert
 from samples import DOWN_PROJ, read_records
 
 
@@ -48,6 +50,15 @@ def test_every_family_has_all_its_layers(tmp_path, architecture):
     # llama.cpp stores MLA's kv_b_proj in two pieces, one of them transposed.
     assert {site.name for site in model.sites if site.is_absent} <= {"mla_kv_b"}
     assert {site.stored.label for site in model.sites if site.stored} == {"int8:1x32"}
+
+
+def test_gpt_oss_experts_come_with_their_biases(tmp_path):
+    path = write_model(tmp_path / "m.gguf", "gpt-oss", {"exps": "MXFP4", "": "Q8_0"})
+    model = open_model(str(path))
+    expert = read_expert(model, operation_named("moe").sites(model)[0], 3)
+    for found, parameter in ((expert.gate_up.dequantize(), "weight"), (expert.gate_up_bias, "bias")):
+        halves = [package_decode(path, f"blk.0.ffn_{half}_exps.{parameter}")[3] for half in ("gate", "up")]
+        assert torch.equal(found, torch.cat(halves))
 
 
 def test_a_float_file_is_quantized_into_any_format(tmp_path):

@@ -24,6 +24,7 @@ from quantbench import InputError
 from quantbench.checkpoints.model import open_model
 from quantbench.models.language import latency, modelopt_calls
 from quantbench.models.language.exported import ReferenceLinear, preview
+from quantbench.report.language_table import language_sheets
 
 BLOCK = "model.layers.0."
 MTP = {
@@ -123,6 +124,19 @@ def test_layers_are_chosen_on_what_modelopt_then_exports(exported, name, format_
     guessed = preview(tiny_model().get_submodule(name), format_name, torch.tensor(1.0)).layer
     differing = ~torch.isclose(guessed.dequantize(), stored.dequantize(), rtol=1e-5)
     assert differing.float().mean() < 0.03  # ties, which ModelOpt rounds through bfloat16
+
+
+def test_a_row_names_the_other_formats_in_it(exported):
+    shares, row = exported[1].shares, language_sheets(exported[1])[1].rows[1]
+    assert row[0].startswith("nvfp4 (")
+    assert f"{shares['fp8']:.0%} fp8" in row[0]
+
+
+def test_the_export_keeps_the_probability_of_each_prediction(exported):
+    manifest = json.loads((exported[0] / "quantbench.json").read_text())
+    with torch.no_grad():
+        probabilities = exported[1].model(torch.tensor([manifest["tokens"]])).logits[0].float().softmax(1)
+    assert manifest["logprobs"] == pytest.approx(probabilities.amax(1).log().tolist(), abs=1e-4)
 
 
 def test_the_suite_reads_the_export(exported):

@@ -1,5 +1,6 @@
 """Our side of the calls into TensorRT-LLM, against a fake of it. The real one has never run."""
 
+import math
 import os
 import sys
 from importlib.machinery import ModuleSpec
@@ -12,13 +13,15 @@ from language_samples import quantize, refusal
 from quantbench.errors import KernelFault
 from quantbench.models.language import trtllm
 from quantbench.models.language.output import write_manifest
-from samples import ROOT, read_records
+from samples import ROOT, read_records, write_json
+
+FIRST_MANIFEST = {"model": "tiny", "tokens": [*range(255)], "predictions": [*range(1, 256)]}
 
 
 class FakeLLM:
-    """It counts: after the token t comes t + 1."""
+    """It counts: after the token t comes t + 1. Its logits are 3 for that and 0 for 20 others, times `scale`."""
 
-    step, most, made = 1, None, None
+    step, scale, most, made = 1, 1.0, None, None
 
     def __init__(self, model, **options):
         self.model, self.options, self.is_running = model, options, True
@@ -28,7 +31,10 @@ class FakeLLM:
         assert (sampling_params.top_k, sampling_params.ignore_eos) == (1, True)
         count = self.most or sampling_params.max_tokens
         answers = ([prompt[-1] + self.step * (1 + index) for index in range(count)] for prompt in inputs)
-        return [SimpleNamespace(outputs=[SimpleNamespace(token_ids=answer)]) for answer in answers]
+        chosen = SimpleNamespace(logprob=-math.log1p(20 * math.exp(-3 * self.scale)), rank=1)
+        is_asked = hasattr(sampling_params, "logprobs")
+        outputs = (SimpleNamespace(token_ids=a, logprobs=[{t: chosen} for t in a if is_asked]) for a in answers)
+        return [SimpleNamespace(outputs=[output]) for output in outputs]
 
     def save(self, engine_dir):
         (Path(engine_dir) / "rank0.engine").write_text(self.model)
@@ -60,13 +66,13 @@ def saved(tmp_path):
     folder = tmp_path / "export"
     folder.mkdir()
     (folder / "model.safetensors").write_bytes(bytes(100))
-    write_manifest(folder, "nvfp4", {"model": "tiny", "tokens": [*range(255)], "predictions": [*range(1, 256)]})
+    write_manifest(folder, "nvfp4", FIRST_MANIFEST | {"logprobs": [math.log(0.5)] * 255, "shares": {"fp8": 0.97}})
     return folder
 
 
 def test_generation_is_checked_and_timed_without_prefix_reuse(fake_trtllm, saved):
     with trtllm.generating(saved) as generator:
-        assert generator.agreement() == 1
+        generator.check()
         record = generator.measure()
     llm, info = FakeLLM.made, record.details
     assert (llm.model, llm.options, llm.is_running) == (
@@ -75,15 +81,40 @@ def test_generation_is_checked_and_timed_without_prefix_reuse(fake_trtllm, saved
         False,
     )
     assert (info["method"], info["model"], info["size_bytes"], record.stats.rounds) == ("trtllm", "tiny", 100, 10)
+    assert info["shares"] == {"fp8": 0.97}
 
 
 def test_wrong_or_missing_tokens_are_caught(fake_trtllm, saved, monkeypatch):
     monkeypatch.setattr(FakeLLM, "step", 2)
     monkeypatch.setattr(FakeLLM, "most", 1)
     with trtllm.generating(saved) as generator:
-        assert generator.agreement() == 0
+        with pytest.raises(KernelFault, match="only 0% of"):
+            generator.check()
         with pytest.raises(KernelFault, match="did not return the 64 tokens"):
             generator.measure()
+
+
+@pytest.mark.parametrize("scale", [448, 1.5, 0.5, math.nan])
+def test_a_head_with_a_wrong_scale_is_caught_though_its_tokens_are_right(fake_trtllm, saved, monkeypatch, scale):
+    monkeypatch.setattr(FakeLLM, "scale", scale)
+    with trtllm.generating(saved) as generator:
+        assert generator.agreement() == 1
+        with pytest.raises(KernelFault, match=r"our reference 0\.50 .* lost its scale"):
+            generator.check()
+
+
+def test_an_export_without_probabilities_says_that_its_head_is_unchecked(fake_trtllm, saved):
+    write_manifest(saved, "nvfp4", FIRST_MANIFEST)
+    with trtllm.generating(saved) as generator, pytest.warns(UserWarning, match="head was not checked"):
+        generator.check()
+
+
+@pytest.mark.parametrize(("version", "is_warned"), [("1.2.1", True), ("1.3.0rc29", False)])
+def test_an_fp8_head_is_warned_of_before_1_3(fake_trtllm, saved, monkeypatch, version, is_warned):
+    monkeypatch.setattr(sys.modules["tensorrt_llm"], "__version__", version)
+    assert "WARNING" not in quantize("nvfp4", saved, "--serve").stderr
+    write_json(saved / "hf_quant_config.json", {"quantization": {"quantized_layers": {"lm_head": {}}}})
+    assert ("scale of this FP8 head" in quantize("nvfp4", saved, "--serve").stderr) == is_warned
 
 
 def test_an_export_is_served_on_loopback(fake_trtllm, saved):

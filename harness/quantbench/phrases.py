@@ -1,5 +1,7 @@
 """Small pieces of the sentences that are printed."""
 
+from collections.abc import Mapping
+
 
 def printable(text: str) -> str:
     """One line, with nothing in it that a terminal would act on."""
@@ -8,6 +10,12 @@ def printable(text: str) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def blend(label: str, shares: Mapping[str, float]) -> str:
+    """A row that is named for one format also names the others that hold its weights: "nvfp4 (97% fp8)"."""
+    others = [f"{share:.0%} {printable(name)}" for name, share in shares.items() if name != label and share >= 0.005]
+    return f"{label} ({', '.join(others)})" if others else label
 
 
 def figure(value: float) -> str:

@@ -43,6 +43,7 @@ class Arm:
     is_float: bool = False
     size_bytes: float | None = None
     score: Score | None = None
+    shares: dict[str, float] = field(default_factory=dict)  # of its linear weights, by format
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ def arm_of_record(record: Record, source: str) -> Arm:
     arm = Arm(MODEL, label, _text(info.get("method")), _text(info.get("model")), source, times)
     arm.workload, arm.is_float = _text(record.conditions.workload), bool(info.get("is_float"))
     arm.size_bytes, arm.score = _number(info, "size_bytes", where), model_score(info, source)
-    arm.caveats = list(map(_text, saved.failures))
+    arm.caveats, arm.shares = list(map(_text, saved.failures)), saved.shares
     if not saved.within_budget:
         loss = f" of {saved.loss:.1%}" if isinstance(saved.loss, float) else ""
         arm.caveats.append(f"its loss{loss} is past the budget of {saved.budget:.1%}")

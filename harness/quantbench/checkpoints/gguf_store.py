@@ -5,7 +5,7 @@ from torch import Tensor
 
 from quantbench.checkpoints.gguf_header import GgufHeader, GgufTensor
 from quantbench.checkpoints.gguf_names import decoder_tensors, family_of, transformers_name
-from quantbench.checkpoints.gguf_weights import decode_parameter, in_transformers_order, read_rows, slice_of
+from quantbench.checkpoints.gguf_weights import in_transformers_order, read_rows, slice_of
 from quantbench.checkpoints.safetensors_file import TensorInfo
 from quantbench.checkpoints.store import Store
 
@@ -28,20 +28,13 @@ class GgufStore(Store):
             else:
                 self._stored[name] = tensor
         self.tensors = {name: TensorInfo(tensor.type, tensor.shape) for name, tensor in self._stored.items()}
-        for name, tensor in self._stored.items():
-            if name.endswith("experts.gate_proj_bias") and len(tensor.shape) == 2:
-                fused = TensorInfo("F32", (tensor.shape[0], 2 * tensor.shape[1]))
-                self.tensors[name.replace("gate_proj", "gate_up_proj")] = fused
 
     @property
     def is_float(self) -> bool:
         return all(info.dtype in _FLOAT_TYPES for name, info in self.tensors.items() if ".layers." in name)
 
     def load(self, name: str, expert: int | None = None) -> Tensor:
-        if name.endswith("_bias"):
-            biases = decode_parameter(self._header, self._stored, name)
-            return biases if expert is None else biases[expert]
-        tensor = self._stored[name]
+        tensor = self._stored[name] if expert is None else slice_of(self._stored[name], expert)
         if tensor.name.endswith(".weight") and tensor.name.removesuffix("weight") + "scale" in self._header.tensors:
             raise self._header.error(
                 f"{tensor.name} has a second scale, which {tensor.type} does not hold: see gguf.md"

@@ -66,10 +66,10 @@ def _decoded(header: GgufHeader, named: dict[str, GgufTensor]) -> Iterator[tuple
     for name in named:
         if not (".experts.up_proj" in name and name.replace(".up_proj", ".gate_proj") in named):
             name = name.replace(".experts.gate_proj", ".experts.gate_up_proj")
-            yield name, decode_parameter(header, named, name)
+            yield name, _decode_parameter(header, named, name)
 
 
-def decode_parameter(header: GgufHeader, named: dict[str, GgufTensor], name: str) -> Tensor:
+def _decode_parameter(header: GgufHeader, named: dict[str, GgufTensor], name: str) -> Tensor:
     family = family_of(header)
     is_gpt_oss = family.model_type == "gpt_oss"
     if name in named:

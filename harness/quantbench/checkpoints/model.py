@@ -125,8 +125,8 @@ class Model:
                 for sections, seed in zip(site.projections.values(), seeds, strict=True)
             ]
         else:
-            loaded = self.checkpoint.linear(*self._modules(site))
-            parts = [part.without_smoothing() for part in loaded.parts]
+            loaded = self.checkpoint.linear(*self._modules(site)).without_smoothing()
+            parts = list(loaded.parts)
             source = loaded if loaded.format == "dense" else None
             if site.stored is None and scheme.base != "dense":
                 # The whole is quantized and then cut, as with a quantized checkpoint.

@@ -38,7 +38,9 @@ def quantize_nvfp4(
     threads: shared.Threads = None,
     save: shared.Save = None,
     as_json: shared.AsJson = False,
-    engine: Annotated[Path | None, typer.Option(help="Build a TensorRT engine here (before 1.3; never run).")] = None,
+    engine: Annotated[
+        Path | None, typer.Option(help="Build a TensorRT engine here (TensorRT-LLM 1.2 only; never run).")
+    ] = None,
     serve: Annotated[bool, typer.Option("--serve", help="End by starting trtllm-serve (never run).")] = False,
     port: Annotated[int, typer.Option(help="The port for --serve.")] = 8000,
 ) -> None:
@@ -87,6 +89,9 @@ def quantize_nvfp4(
         )
         if not shared.run_and_report(quantize, export, threads, save, as_json):
             raise typer.Exit(1)
+    with redirect_stdout(sys.stderr):
+        if (engine or serve) and (warning := trtllm.head_warning(export)):
+            typer.echo(f"WARNING: {warning}", err=True)
     if engine:
         with redirect_stdout(sys.stderr):
             trtllm.build_engine(export, engine)

@@ -36,10 +36,6 @@ class Part:
     def row_sections(self) -> tuple[Section, ...]:
         return self.sections or (Section(self.weight.shape[0]),)
 
-    def without_smoothing(self) -> "Part":
-        """As kernels take it: only ParoQuant's apply a scale to each channel of x."""
-        return self if self.scheme.rotation_group else replace(self, rotation=None)
-
     def rotate(self, x: Tensor) -> Tensor:
         return x if self.rotation is None else self.rotation.apply(x)
 
@@ -126,6 +122,12 @@ class Linear:
         require_split(f"this layer by {axis}", world, obstacle)
         # A copy, so that the shard is contiguous and does not keep the whole alive.
         return replace(self, parts=tuple(part.shard(axis, rank, world) for part in self.parts)).copy()
+
+    def without_smoothing(self) -> Self:
+        """As kernels take it: only ParoQuant's apply a scale to each channel of x."""
+        return replace(
+            self, parts=tuple(p if p.scheme.rotation_group else replace(p, rotation=None) for p in self.parts)
+        )
 
     def copy(self, device: torch.device | None = None) -> Self:
         """The same layer in contiguous memory of its own."""

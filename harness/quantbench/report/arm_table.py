@@ -7,7 +7,7 @@ from typing import Any
 from quantbench.arms.arm import MODEL, SERVING
 from quantbench.arms.comparison import ArmComparison, Compared, Sustained
 from quantbench.arms.scores import BARE, TYPED, Score
-from quantbench.phrases import figure
+from quantbench.phrases import blend, figure
 from quantbench.report.sheet import Sheet
 
 FILL_IN = "FILL IN"
@@ -111,7 +111,7 @@ def _model_sheet(rows: Sequence[Compared]) -> Sheet:
     columns: Columns = {
         "<model": lambda row: row.arm.model,
         "<method": lambda row: row.arm.engine,
-        "<label": lambda row: row.arm.label,
+        "<label": lambda row: blend(row.arm.label, row.arm.shares),
         "MB": lambda row: figure(row.arm.size_bytes / 1e6) if row.arm.size_bytes else "",
         "median ms": _time("e2e_p50_ms"),
         **_AGAINST_BASE,

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from quantbench.models.language.result import Quantized
-from quantbench.phrases import counted, duration, figure
+from quantbench.phrases import blend, counted, duration, figure
 from quantbench.records.record import Record
 from quantbench.report.sheet import Sheet
 
@@ -36,7 +36,7 @@ def language_sheets(result: Quantized) -> list[Sheet]:
 
 def _row(record: Record, base: Record) -> dict[str, str]:
     info, seconds = record.details, record.seconds
-    row = {"<model": info["label"], "MB": figure(info["size_bytes"] / 1e6)}
+    row = {"<model": blend(info["label"], info.get("shares", {})), "MB": figure(info["size_bytes"] / 1e6)}
     if "step_seconds" in info:
         row |= {"prefill": duration(info["prefill_seconds"]), "decode step": duration(info["step_seconds"])}
     row |= {"request": duration(seconds), "speed": f"{base.seconds / seconds:.2f}x"}
@@ -91,6 +91,7 @@ def _what_was_measured(base: Mapping[str, Any], info: Mapping[str, Any]) -> list
             f"weights on {' and '.join(info['kernels'])}, which treat activations in their own way; "
             "they say nothing of TensorRT-LLM."
         )
+        sentences.append("transformers cannot load this export. It is for TensorRT-LLM, vLLM and SGLang.")
     if untied := info.get("untied_head_bytes"):
         sentences.append(
             f"The head was tied to the embedding, so its FP8 copy adds {figure(untied / 1e6)} MB. "

@@ -107,7 +107,9 @@ def quantize_nvfp4(
         size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
         variant = TimedModel("nvfp4", size, with_layers(study.model, timed).eval(), notes)
         result = Quantized(study, "nvfp4", reference, variant, formats, damage, budget)
-        write_manifest(folder, "nvfp4", {"model": study.name, **_engine_probe(study, reference)})
+        write_manifest(
+            folder, "nvfp4", {"model": study.name, "shares": result.shares, **_engine_probe(study, reference)}
+        )
     return result
 
 
@@ -174,8 +176,9 @@ def _count_left_out(study: Study, folder: Path) -> int:
 
 
 def _engine_probe(study: Study, reference: nn.Module) -> Mapping[str, Any]:
-    """Some tokens and our prediction after each, against which an engine in another environment is checked."""
+    """Some tokens and our prediction after each, with its probability. An engine elsewhere is checked against them."""
     if study.tokenizer is None:
         return {}
     window = study.evaluation[0][:1]
-    return {"tokens": window[0, :-1].tolist(), "predictions": study.metric.run(reference, window).argmax(1).tolist()}
+    best = study.metric.run(reference, window).log_softmax(1).max(1)
+    return {"tokens": window[0, :-1].tolist(), "predictions": best.indices.tolist(), "logprobs": best.values.tolist()}

@@ -4,17 +4,22 @@ Written against its source, and never run. TensorRT-LLM has an environment of it
 transformers or ModelOpt.
 """
 
+import math
+import re
 import shutil
 import sys
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from quantbench.errors import InputError, KernelFault, first_line
+from quantbench.jsonfile import read_object
 from quantbench.models.language.output import read_manifest, replacing, require_replaceable, write_manifest
 from quantbench.records.record import Record
 
@@ -22,6 +27,10 @@ PROMPT_TOKENS = 128
 NEW_TOKENS = 64
 _ROUNDS = 10
 _PREFIXES = 64
+_LEAST_AGREEMENT = 0.6
+# Rounding moves single probabilities both ways, and so their mean little. A wrong scale moves them all one way.
+_MOST_SURPRISE_RATIO = 1.5
+_HEAD_ADVICE = "use TensorRT-LLM 1.3 or later, or export with --keep lm_head"
 _ENGINE_MODULE = "tensorrt_llm._tensorrt_engine"
 
 
@@ -29,7 +38,7 @@ def require_trtllm() -> None:
     if find_spec("tensorrt_llm") is None:
         raise InputError(
             "TensorRT-LLM is not installed: export first, then give the export as the model, "
-            "in an environment of its own (docs/models.md says how)"
+            "in an environment of its own (docs/tensorrt-llm.md says how)"
         )
 
 
@@ -54,12 +63,31 @@ class Generator:
     def __init__(self, llm: Any, folder: Path) -> None:
         self._llm, self._folder, self._manifest = llm, folder, _read_export(folder)
 
+    def check(self) -> None:
+        """The engine must choose our reference's tokens, and be about as sure of them."""
+        if (agreement := self.agreement()) < _LEAST_AGREEMENT:
+            raise KernelFault(f"only {agreement:.0%} of TensorRT-LLM's next tokens are those of our reference")
+        if "logprobs" not in self._manifest:
+            warnings.warn(f"{self._folder} is an older export, so its head was not checked: export again", stacklevel=2)
+            return
+        answers = self._generate(self._prefixes(), 1, logprobs=1)
+        theirs = -fmean(max(each.logprob for each in answer.logprobs[0].values()) for answer in answers)
+        ours = -fmean(self._manifest["logprobs"][len(prefix) - 1] for prefix in self._prefixes())
+        if not ours / _MOST_SURPRISE_RATIO <= theirs <= ours * _MOST_SURPRISE_RATIO:
+            raise KernelFault(
+                f"TensorRT-LLM gives its first choices a probability of {math.exp(-theirs):.2f}, and our reference "
+                f"{math.exp(-ours):.2f} (geometric means), as if the head had lost its scale: {_HEAD_ADVICE}"
+            )
+
     def agreement(self) -> float:
-        """How often the engine's next token is the one that our reference chose. Garbage scores near zero."""
-        tokens, predictions = self._manifest["tokens"], self._manifest["predictions"]
-        ends = range(len(tokens), 0, -max(len(tokens) // _PREFIXES, 1))
-        answers = self._generate([tokens[:end] for end in ends], 1)
-        return sum(answer == [predictions[end - 1]] for end, answer in zip(ends, answers, strict=True)) / len(ends)
+        """How often the engine's next token is the one that our reference chose. No scale on the logits changes it."""
+        expected = [self._manifest["predictions"][len(prefix) - 1] for prefix in self._prefixes()]
+        answers = self._generate(self._prefixes(), 1)
+        return fmean(answer.token_ids[0] == token for answer, token in zip(answers, expected, strict=True))
+
+    def _prefixes(self) -> list[list[int]]:
+        tokens = self._manifest["tokens"]
+        return [tokens[:end] for end in range(len(tokens), 0, -max(len(tokens) // _PREFIXES, 1))]
 
     def measure(self) -> Record:
         prompt, samples = self._manifest["tokens"][:PROMPT_TOKENS], []
@@ -77,13 +105,14 @@ class Generator:
             "workload": f"a prompt of {len(prompt)} tokens and {NEW_TOKENS} new ones, batch 1",
             "accuracy": {},  # none is measured against the float model here
             "accuracy_samples": 0,
+            "shares": self._manifest.get("shares", {}),
         }
         return Record.from_samples(f"trtllm[{info['model']}-nvfp4]", samples[1:], info)
 
-    def _generate(self, prompts: list[list[int]], count: int) -> list[list[int]]:
-        greedy = _import("tensorrt_llm").SamplingParams(max_tokens=count, top_k=1, ignore_eos=True)
-        answers = [list(each.outputs[0].token_ids) for each in self._llm.generate(prompts, greedy, use_tqdm=False)]
-        if any(len(answer) != count for answer in answers):
+    def _generate(self, prompts: list[list[int]], count: int, **options: int) -> list[Any]:
+        greedy = _import("tensorrt_llm").SamplingParams(max_tokens=count, top_k=1, ignore_eos=True, **options)
+        answers = [each.outputs[0] for each in self._llm.generate(prompts, greedy, use_tqdm=False)]
+        if any(len(answer.token_ids) != count for answer in answers):
             raise KernelFault(f"TensorRT-LLM did not return the {count} tokens asked for, so its time means nothing")
         return answers
 
@@ -98,6 +127,17 @@ def generating(folder: Path) -> Iterator[Generator]:
         yield Generator(llm, folder)
     finally:
         llm.shutdown()
+
+
+def head_warning(folder: Path) -> str | None:
+    """Before 1.3 the head is always float, so an FP8 one would be loaded without its scale."""
+    settings = read_object(path).get("quantization") if (path := folder / "hf_quant_config.json").is_file() else None
+    if not isinstance(settings, dict) or "lm_head" not in (settings.get("quantized_layers") or ()):
+        return None
+    version = _import("tensorrt_llm").__version__
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) >= (1, 3):
+        return None
+    return f"TensorRT-LLM {version} will probably drop the scale of this FP8 head, which ruins sampling: {_HEAD_ADVICE}"
 
 
 def require_engine_builder() -> None:

@@ -93,7 +93,7 @@ def read_expert(model: Model, site: MoeSite, number: int) -> Expert:
         for each in site.projections
         for module in each.projections
     )
-    gate_up, down = checkpoint.linear(*gate_up_names), checkpoint.linear(down_name)
+    gate_up, down = (checkpoint.linear(*names).without_smoothing() for names in (gate_up_names, [down_name]))
     sizes = gate_up.in_features, gate_up.out_features, down.in_features, down.out_features
     is_alike = all(part.scheme.label == (site.stored or DENSE).label for part in (*gate_up.parts, *down.parts))
     if not is_alike or sizes != (site.hidden, 2 * site.width, site.width, site.hidden):
