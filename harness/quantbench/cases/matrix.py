@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
+from typing import Any
 
 from quantbench.cases.case import Case
 from quantbench.checkpoints.model import Model
@@ -12,6 +13,7 @@ from quantbench.kernels.registry import Declaration
 from quantbench.operations import DEFAULT_OPERATION, operation_named
 from quantbench.operations.operation import Operation, Problem
 from quantbench.operations.options import OptionValues
+from quantbench.records.steps import ATTENTION, EXPERTS, LINEAR
 
 DEFAULT_BATCHES = (1, 8, 16, 64)
 
@@ -31,6 +33,13 @@ class Selection:
     operations: Sequence[str] = (DEFAULT_OPERATION,)
     options: Mapping[str, Sequence[int]] = field(default_factory=dict)  # those of the operations, by name
 
+    @property
+    def is_whole_step(self) -> bool:
+        return LINEAR in self.operations and bool({EXPERTS, ATTENTION} & set(self.operations))
+
+    def offers(self, operation: Operation, site: Any) -> bool:
+        return not operation.is_opt_in(site) or site.shape_class in self.shapes
+
 
 def list_cases(selection: Selection) -> list[Case]:
     cases = []
@@ -38,7 +47,10 @@ def list_cases(selection: Selection) -> list[Case]:
     for target, problem in product(selection.targets, _list_problems(selection)):
         takers = [(problem, kernel) for kernel in _kernels_for(target, problem, selection)]
         takers += _declared_variants(target, problem, selection)
-        own = [Case(target, *taker, batch) for taker in takers for batch in selection.batches]
+        operation, batches = problem.operation, selection.batches
+        if not selection.offers(operation, problem.site):  # it is here for a decode step's sake
+            batches = [batch for batch in batches if not operation.is_prefill(batch)]
+        own = [Case(target, *taker, batch) for taker in takers for batch in batches]
         cases += sorted(own, key=lambda case: case.problem.batch or 0)  # those that share operands, together
     return list(dict.fromkeys(cases))
 
@@ -73,8 +85,19 @@ def _list_problems(selection: Selection) -> list[Problem]:
     for name in selection.operations:
         operation_named(name).require_models(selection.models, selection.formats)
     if not (problems := [problem for pair in pairs for problem in _problems_of(*pair, selection)]):
-        raise InputError(f"no selected layer can be measured as {', '.join(selection.formats)}: drop --format")
+        raise InputError(_why_no_problems(pairs, selection))
     return problems
+
+
+def _why_no_problems(pairs: Sequence[tuple[Operation, Model]], selection: Selection) -> str:
+    unasked = [problem for pair in pairs for problem in _problems_of(*pair, replace(selection, formats=()))]
+    if not unasked:
+        names = " or ".join(model.name for model in selection.models)
+        return f"--op={','.join(selection.operations)} has no layer in {names}: choose another --op or --model"
+    refusals = [problem.refusal() for problem in unasked]
+    if all(refusals):
+        return str(refusals[0])
+    return f"no selected layer can be measured as {', '.join(selection.formats)}: drop --format"
 
 
 def _problems_of(operation: Operation, model: Model, selection: Selection) -> Iterator[Problem]:
@@ -82,7 +105,10 @@ def _problems_of(operation: Operation, model: Model, selection: Selection) -> It
     for world, options, site in product(worlds, _option_values(operation, selection), operation.sites(model)):
         if selection.shapes and site.shape_class not in selection.shapes:
             continue
-        for request in operation.requests(site, selection.formats):
+        requests = operation.requests(site, selection.formats) if selection.offers(operation, site) else []
+        if not requests and selection.is_whole_step:
+            yield from (Problem(operation, model, world, site, each, options) for each in operation.step_requests(site))
+        for request in requests:
             problem = Problem(operation, model, world, site, request, options)
             # A default format that does not fit is skipped with its reason. What was asked for by name is refused.
             if (selection.formats or model.obstacle(world)) and (refusal := problem.refusal()):

@@ -170,6 +170,14 @@ class Operation(ABC):
         """The formats that a site is measured in. `asked` is --format, which may be empty."""
         return [each for each in asked or self.formats if each.partition(":")[0] in self.formats]
 
+    def is_opt_in(self, site: Any) -> bool:
+        """Whether a site has cases only where --shape names it, or in a whole decode step."""
+        return False
+
+    def step_requests(self, site: Any) -> Sequence[str]:
+        """The format that an engine would use, for a site that a whole step needs and the options give none."""
+        return []
+
     def require_models(self, models: Sequence[Model], asked: Sequence[str]) -> None:  # noqa: B027 - most need nothing
         """Raise InputError if these cannot be measured together in the formats that were asked for."""
 

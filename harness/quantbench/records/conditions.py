@@ -58,8 +58,12 @@ class Conditions:
     @property
     def op_label(self) -> str:
         """The operation with its options. Times that differ in this share no table."""
-        words = [name.replace("_", " ") + (f" {value}" if value > 1 else "") for name, value in self.op_options.items()]
-        return f"{self.op} ({', '.join(words)})" if words else str(self.op)
+        return f"{self.op} ({self.options_label})" if self.op_options else str(self.op)
+
+    @property
+    def options_label(self) -> str:
+        named = self.op_options.items()
+        return ", ".join(name.replace("_", " ") + (f" {value}" if value > 1 else "") for name, value in named)
 
     @property
     def allowances(self) -> str:

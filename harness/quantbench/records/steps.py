@@ -1,10 +1,15 @@
 """A decode step: the sum of some kernel cases' times, each by its calls in a step."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
 
 from quantbench.records.record import Record, grouped
+
+HEAD = "lm_head"  # a linear case that belongs to no layer
+LINEAR, EXPERTS, ATTENTION = "linear", "moe", "attention"  # the operations that a whole step adds up
+_ESTIMATED_SITES = "moe_"  # the linear sites that stand for a layer's experts
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,106 @@ class Step:
         return sum(
             each * record.result.calls_per_step for each, record in zip(seconds_a_call, self.records, strict=True)
         )
+
+
+def of_layers(records: Iterable[Record]) -> list[Record]:
+    """Those that belong in the sum over a model's layers: neither the head nor a layer given by its sizes."""
+    return [record for record in records if record.result.model_sites and record.result.site != HEAD]
+
+
+def without_estimates(records: Sequence[Record]) -> list[Record]:
+    """Where a model's experts were timed as such, its linear layers are only the others."""
+
+    def model_of(record: Record) -> tuple[object, ...]:
+        return record.conditions.timing, record.result.model, record.result.tp, record.result.phase
+
+    timed, kept = {model_of(record) for record in records if record.conditions.op == EXPERTS}, []
+    for record in records:
+        if record.conditions.op != LINEAR or model_of(record) not in timed:
+            kept.append(record)
+        elif not record.result.routing_estimated:
+            sites = {site: n for site, n in record.result.model_sites.items() if not site.startswith(_ESTIMATED_SITES)}
+            kept.append(replace(record, kernel=replace(record.result, model_sites=sites)))
+    return kept
+
+
+def fastest(records: Iterable[Record]) -> list[Record]:
+    """Of each site and M."""
+    rivals = grouped(records, lambda record: (record.result.site, record.result.M)).values()
+    return [min(each, key=lambda record: record.seconds) for each in rivals]
+
+
+def is_mixed(records: Iterable[Record]) -> bool:
+    """Whether no one format was timed on every site, as in a mixed-precision checkpoint."""
+    by_site = grouped(records, lambda record: record.result.site).values()
+    return not set.intersection(*({record.result.variant for record in own} for own in by_site))
+
+
+@dataclass(frozen=True)
+class WholeStep:
+    weights: str  # their format
+    cache: str  # its format and context, or ""
+    M: int
+    parts: dict[str, Step]  # linear, experts, attention and lm_head. One that was not timed has no records
+
+    @property
+    def seconds(self) -> float:
+        return sum(part.seconds for part in self.parts.values())
+
+    @property
+    def is_estimate(self) -> bool:
+        return any(record.result.routing_estimated for record in self.parts["experts"].records)
+
+    @property
+    def lacking(self) -> list[str]:
+        linear, experts, attention, head = self.parts.values()
+        layers = [*linear.records, *experts.records] if self.is_estimate else linear.records
+        found = Step(layers).lacking if layers else ["linear layers"]
+        if experts.records and not self.is_estimate:
+            found = [site for site in found if not site.startswith(_ESTIMATED_SITES)] + experts.lacking
+        found += attention.lacking if attention.records else ["attention"]
+        return found if head.records else [*found, HEAD]
+
+
+def whole_steps(records: Sequence[Record]) -> list[WholeStep]:
+    """Of one model, TP and timing: one for each format of the weights, cache and M. None if only one part was timed."""
+    by_op = grouped(of_layers(records), lambda record: record.conditions.op)
+    linear, experts, attention = (by_op.get(name, []) for name in (LINEAR, EXPERTS, ATTENTION))
+    heads = [record for record in records if record.result.site == HEAD]
+    if sum(map(bool, (linear, experts, attention, heads))) < 2:
+        return []
+    caches = grouped(attention, lambda record: f"{record.result.variant}, {record.conditions.options_label}")
+    batches = sorted({record.result.M for record in (*linear, *experts, *attention, *heads)})
+    steps = []
+    for (weights, layers, routed), cache, batch in product(_weights(linear, experts), caches or [""], batches):
+        own, timed, attending, head = (
+            [each for each in part if batch == each.result.M] for part in (layers, routed, caches.get(cache, []), heads)
+        )
+        parts = {
+            "linear": [each for each in own if not each.result.routing_estimated],
+            "experts": timed or [each for each in own if each.result.routing_estimated],
+            "attention": attending,
+            HEAD: [each for each in head if each.result.format == "dense"] or head,  # as engines leave it
+        }
+        if any(parts.values()):
+            steps.append(WholeStep(weights, cache, batch, {name: Step(fastest(each)) for name, each in parts.items()}))
+    return steps
+
+
+def _weights(linear: list[Record], experts: list[Record]) -> Iterator[tuple[str, list[Record], list[Record]]]:
+    """A name, and its linear and moe records, for each format and each way of splitting the experts."""
+    if not linear and not experts:
+        yield "-", [], []
+        return
+    splits = grouped(experts, lambda record: record.conditions.options_label) or {"": []}
+    for split, routed in splits.items():
+        suffix, both = f", {split}" if split else "", [*linear, *routed]
+        if is_mixed(each for each in both if not (routed and each.result.routing_estimated)):
+            yield f"mixed{suffix}", linear, routed
+            continue
+        for variant in grouped(both, lambda record: record.result.variant):
+            layers, own = ([each for each in part if each.result.variant == variant] for part in (linear, routed))
+            yield variant + (suffix if own else ""), layers, own
 
 
 @dataclass(frozen=True)
@@ -60,6 +165,7 @@ def step_changes(records: Iterable[Record]) -> list[StepChange]:
         )
 
     compared = (each for each in records if each.kernel and each.verdict and each.verdict.ratio)
+    compared = (each for each in compared if each.result.site != HEAD)
     return [_change(own) for own in grouped(compared, step_of).values()]
 
 
@@ -76,5 +182,6 @@ def _change(records: Sequence[Record]) -> StepChange:
     step, first = Step(records), records[0].result
     is_other = any(record.verdict and record.verdict.changes for record in records)
     kernel = records[0].kernel_label + (", with other arithmetic" if is_other else "")
-    names = first.model, first.tp, first.variant, kernel, first.M
+    variant = ", ".join(filter(None, [first.variant, records[0].conditions.options_label]))
+    names = first.model, first.tp, variant, kernel, first.M
     return StepChange(*names, step.sum_of(bases), step.sum_of(heads), math.hypot(*margins), step.lacking)

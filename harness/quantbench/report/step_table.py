@@ -4,22 +4,24 @@ from collections.abc import Iterator, Sequence
 
 from quantbench.phrases import figure
 from quantbench.records.record import Record, grouped
-from quantbench.records.steps import Step, StepChange
+from quantbench.records.steps import Step, StepChange, fastest, is_mixed, of_layers, without_estimates
 from quantbench.report.sheet import Footnotes, Sheet
+from quantbench.report.whole_step_table import whole_step_sheets
 
 _BATCHES_PER_TABLE = 5
 
 
 def step_sheets(records: Sequence[Record]) -> list[Sheet]:
-    """With all models side by side."""
+    """Each operation's, with all models side by side, and then each model's whole step."""
     sheets = []
-    of_models = (record for record in records if record.result.model_sites)
-    for group in grouped(of_models, lambda r: (r.conditions.timing, r.conditions.op_label, r.result.tp)).values():
+    for group in grouped(
+        without_estimates(of_layers(records)), lambda r: (_setting(r), r.conditions.op_label)
+    ).values():
         batches, footnotes, first = sorted({record.result.M for record in group}), Footnotes(), group[0]
         starts = range(0, len(batches), _BATCHES_PER_TABLE)
         own = [_sheet(group, batches[start : start + _BATCHES_PER_TABLE], footnotes) for start in starts]
         own[0].title = (
-            f"One decode step on {first.result.target}, TP={first.result.tp}: "
+            f"One {first.result.phase} step on {first.result.target}, TP={first.result.tp}: "
             f"ms in {first.conditions.op_label} layers only (time x calls per step)"
         )
         own[-1].notes = footnotes.notes
@@ -28,7 +30,11 @@ def step_sheets(records: Sequence[Record]) -> list[Sheet]:
                 "MoE is an estimate: active experts and their rows follow from M and top-k, if routing is even."
             )
         sheets += own
-    return sheets
+    return sheets + whole_step_sheets(records)
+
+
+def _setting(record: Record) -> tuple[object, ...]:
+    return record.conditions.timing, record.result.tp, record.result.phase
 
 
 def _sheet(group: list[Record], batches: list[int], footnotes: Footnotes) -> Sheet:
@@ -52,16 +58,8 @@ def _sums(records: list[Record]) -> Iterator[tuple[list[str], list[Record]]]:
         conditions = own[0].conditions
         label = f"{kernel}, best settings" if own[0].result.params else kernel
         yield [variant, label + conditions.allowances, str(conditions.activations or conditions.dtype)], fastest(own)
-    # In a mixed-precision checkpoint no one kernel runs every layer.
-    by_site = grouped(records, lambda record: record.result.site).values()
-    if not set.intersection(*({record.result.variant for record in own} for own in by_site)):
+    if is_mixed(records):
         yield ["mixed", "fastest for each layer", ""], fastest(records)
-
-
-def fastest(records: Sequence[Record]) -> list[Record]:
-    """Of each site and M."""
-    rivals = grouped(records, lambda record: (record.result.site, record.result.M)).values()
-    return [min(each, key=lambda record: record.seconds) for each in rivals]
 
 
 def change_sheets(changes: Sequence[StepChange], most: int | None = None) -> list[Sheet]:

@@ -63,7 +63,12 @@ class AttentionOperation(Operation):
 
     def requests(self, site: AttentionSite, asked: Sequence[str]) -> Sequence[str]:
         """A variant such as fp8:block is the weights'. The cache has one scale for keys and one for values."""
+        if asked and site.geometry is None:  # so that the other operations of a step still run
+            return []
         return list(dict.fromkeys(request.partition(":")[0] for request in super().requests(site, asked)))
+
+    def step_requests(self, site: AttentionSite) -> Sequence[str]:
+        return ["dense"]
 
     def refusal(self, problem: Problem) -> str | None:
         geometry: Geometry | None = problem.site.geometry

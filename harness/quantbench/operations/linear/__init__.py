@@ -6,9 +6,12 @@ from collections.abc import Sequence
 from quantbench.checkpoints.model import Model, Site, bare_source
 from quantbench.errors import InputError
 from quantbench.formats.schemes import FORMATS, is_variant_of, nearest_request, parse_request
+from quantbench.formats.splits import require_split
+from quantbench.operations.linear.head import head_rows, head_site, load_head
 from quantbench.operations.linear.operands import LinearOperands
 from quantbench.operations.linear.small import small_problem, tiled_problems
 from quantbench.operations.operation import Operation, Problem, SmallProblem, Tiling
+from quantbench.records.steps import HEAD
 
 _SMALL_LAYER_WEIGHTS = 2**22  # on a rank
 
@@ -25,16 +28,26 @@ class LinearOperation(Operation):
     )
 
     def sites(self, model: Model) -> list[Site]:
-        return [site for site in model.sites if not site.is_absent]
+        return [site for site in (*model.sites, head_site(model)) if site and not site.is_absent]
+
+    def is_opt_in(self, site: Site) -> bool:
+        return site.name == HEAD
+
+    def step_requests(self, site: Site) -> Sequence[str]:
+        return [site.stored.format if site.stored else "dense"] if site.name == HEAD else []
 
     def dimensions(self, problem: Problem) -> dict[str, int]:
         site = problem.site
+        if site.name == HEAD:
+            return {"K": site.shape.in_features, "N": head_rows(site, problem.world)}
         if site.shape.padded_width:
             site = site.padded(site.scheme(problem.request), problem.world)
         k, n = site.shape.shard_shape(site.projections, problem.world)
         return {"K": k, "N": n}
 
     def load(self, problem: Problem) -> LinearOperands:
+        if problem.site.name == HEAD:
+            return load_head(problem.model, problem.site, problem.request, problem.world)
         return LinearOperands(*problem.model.load(problem.site, problem.request, 0, problem.world))
 
     def require_request(self, request: str) -> None:
@@ -49,7 +62,7 @@ class LinearOperation(Operation):
 
     def require_models(self, models: Sequence[Model], asked: Sequence[str]) -> None:
         _require_paro_twins_to_agree(models)
-        sites = [site for model in models for site in self.sites(model)]
+        sites = [site for model in models for site in self.sites(model) if site.name != HEAD]
         if all(site.stored for site in sites) and not any(self.requests(site, asked) for site in sites):
             stored = dict.fromkeys(site.stored.format for site in sites if site.stored)
             raise InputError(
@@ -59,7 +72,11 @@ class LinearOperation(Operation):
 
     def refusal(self, problem: Problem) -> str | None:
         try:
-            problem.model.require_split(problem.site, problem.site.scheme(problem.request), problem.world)
+            scheme = problem.site.scheme(problem.request)
+            if problem.site.name == HEAD:  # it is padded, and so splits wherever the layers do
+                require_split(problem.model.name, problem.world, problem.model.obstacle)
+            else:
+                problem.model.require_split(problem.site, scheme, problem.world)
         except InputError as error:
             return str(error)
         return None

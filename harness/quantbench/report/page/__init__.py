@@ -22,6 +22,7 @@ from quantbench.report.page.drawing import Chart
 from quantbench.report.rank_table import rank_sheets
 from quantbench.report.sheet import Sheet
 from quantbench.report.sweep_table import sweep_sheets
+from quantbench.report.whole_step_table import whole_step_sheets
 
 _MOST_REGRESSIONS = 500
 
@@ -41,6 +42,8 @@ def render_page(timeline: Timeline, arms: ArmComparison | None, choices: Sequenc
     if runs:
         newest = f"The newest run is {runs[-1].source}, of {runs[-1].datetime[:16].replace('T', ' ')} UTC"
         sections.append(PageSection("Verdicts", newest, comment_sheets(timeline)))
+    if sheets := whole_step_sheets(timed):
+        sections.append(PageSection("A whole step", sheets=sheets))
     for records, every_case in zip(by_table(timed), case_sheets(timed), strict=True):
         title = f"{records[0].result.model} {records[0].conditions.op_label}, TP={records[0].result.tp}"
         folded = [replace(every_case, title=f"All {counted(len(records), 'case')}")]

@@ -16,7 +16,7 @@ from quantbench.gate.timeline import Point
 from quantbench.phrases import figure as three_digits
 from quantbench.phrases import printable
 from quantbench.records.record import Record, grouped
-from quantbench.records.steps import Step
+from quantbench.records.steps import Step, of_layers
 from quantbench.report.page.drawing import (
     ALARM,
     PALETTE,
@@ -33,8 +33,9 @@ Drawn = tuple[str, str, Figure]
 
 
 def of_kernels(records: list[Record]) -> list[Chart]:
-    of_steps = (_decode_step, _error_against_speed) if records[0].result.model_sites else ()
-    return [draw(records) for draw in (_time_against_batch, _bandwidth_shares, *of_steps)]
+    layers = of_layers(records)
+    of_steps = [_decode_step(layers), _error_against_speed(layers)] if layers else []
+    return [_time_against_batch(records), _bandwidth_shares(records), *of_steps]
 
 
 def of_arms(comparison: ArmComparison) -> list[Chart]:

@@ -1,0 +1,50 @@
+"""All operations of a step added up, with what is still left out."""
+
+from collections.abc import Sequence
+
+from quantbench.phrases import figure
+from quantbench.records.record import Record, grouped
+from quantbench.records.steps import WholeStep, whole_steps
+from quantbench.report.sheet import Footnotes, Sheet
+
+_NEVER_TIMED = (
+    "norms, rotary embedding, activations outside the experts, routers, writing the KV cache, the embedding, sampling"
+)
+
+
+def whole_step_sheets(records: Sequence[Record]) -> list[Sheet]:
+    """One for each model of which more than one part was timed."""
+    of_models = (record for record in records if record.result.model_sites)
+    groups = grouped(of_models, lambda r: (r.conditions.timing, r.result.model, r.result.tp, r.result.phase))
+    return [_sheet(group[0], steps) for group in groups.values() if (steps := whole_steps(group))]
+
+
+def _sheet(first: Record, steps: list[WholeStep]) -> Sheet:
+    result, footnotes = first.result, Footnotes()
+    parts = list(dict.fromkeys(part for step in steps for part in step.parts if step.parts[part].records))
+    parts.sort(key=list(steps[0].parts).index)
+    rows, above = [], None
+    for step in steps:
+        names = [step.weights, step.cache or "-"]
+        cells = [_cell(step, part) for part in parts]
+        total = figure(step.seconds * 1e3)
+        rows.append([*(["", ""] if names == above else names), step.M, *cells, total, footnotes.mark(step.lacking)])
+        above = names
+    title = (
+        f"A whole {result.phase} step of {result.model} on {result.target}, TP={result.tp}: "
+        "ms, with the fastest kernel for each layer"
+    )
+    notes = footnotes.notes
+    if any(step.is_estimate for step in steps):
+        notes.append("~ estimated from one expert, as if routing were even. --op=moe times them.")
+    if heads := dict.fromkeys(each.result.variant for step in steps for each in step.parts["lm_head"].records):
+        notes.append(f"lm_head is {' or '.join(heads)}.")
+    between = "the all-reduce between ranks, " if result.tp > 1 else ""
+    notes.append(f"Always left out: {_NEVER_TIMED}, {between}and the time between kernels.")
+    return Sheet(title, ["<weights", "<KV cache", "M", *parts, "step", "<"], rows, notes)
+
+
+def _cell(step: WholeStep, part: str) -> str:
+    if not step.parts[part].records:
+        return "-"
+    return ("~" if part == "experts" and step.is_estimate else "") + figure(step.parts[part].seconds * 1e3)
