@@ -13,7 +13,7 @@ gpu-check: $(READY)  # on a GPU, in under 8 minutes: its tests, a baseline of ev
 	@$(BIN)/python experiments/gpu_check.py
 
 test: $(READY)
-	$(IN_PARALLEL) tests bench/test_sharding.py -m "not slow" $(ARGS)
+	$(IN_PARALLEL) tests bench/test_*sharding.py -m "not slow" $(ARGS)
 
 test-slow: $(READY)
 	.ci/install-llama
