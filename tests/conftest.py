@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 from dataclasses import dataclass
+from xml.etree import ElementTree
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -59,6 +60,23 @@ def command():
             timeout=600,
         )
         return Outcome(done.returncode, done.stdout)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def outcomes_of(tmp_path_factory):
+    """Run the checks that need no GPU. -> {case: (outcome, message)}, the run, and the folder that it saves in"""
+
+    def run(*arguments):
+        folder = tmp_path_factory.mktemp("offline")
+        places = [f"--benchmark-storage={folder}", f"--failures={folder}", f"--junitxml={folder / 'junit.xml'}"]
+        code = run_pytest(["bench/test_triton.py", *places, *arguments], ROOT, users_environment(), folder / "log")
+        outcomes = {
+            case.get("name"): (case[0].tag, case[0].get("message")) if len(case) else ("passed", "")
+            for case in ElementTree.parse(folder / "junit.xml").iter("testcase")
+        }
+        return outcomes, Outcome(code, (folder / "log").read_text()), folder
 
     return run
 

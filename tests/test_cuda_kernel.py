@@ -1,6 +1,7 @@
 """quantbench.cuda_kernel: compiling, the cache, and what is refused before a launch."""
 
 import ctypes
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,6 +15,8 @@ from quantbench.cuda.kernel import CudaKernel
 from quantbench.cuda.nvrtc import Nvrtc
 from quantbench.errors import KernelFault
 from quantbench.offline.cuda_launches import CudaRecorder
+from quantbench.offline.figures import read_figures
+from samples import ROOT
 
 SCALE = """
 extern "C" __global__ __launch_bounds__(128) void scale(float* x, int n, float by, long long offset, bool flag) {
@@ -143,3 +146,26 @@ def test_a_launch_runs_on_the_gpu(written):
     x = torch.arange(32.0, device="cuda")
     written()(1, 32, (x, 6, 0.5, np.int64(0), True))
     assert x.tolist() == [3.0] * 32
+
+
+def test_an_outsiders_cuda_kernel_is_compiled_and_run_without_a_gpu(outcomes_of):
+    selection = "-m", "sm70", "--shape=256x128", "--batch=1", "--format=dense", "--benchmark-save=x"
+    keyword = "planted and (compiles or M5- or (tiles and (sound or half_sums)))"
+    outcomes, run, folder = outcomes_of(
+        f"--kernel-file={ROOT / 'tests' / 'planted_cuda.py'}", *selection, "-k", keyword
+    )
+    for case, outcome, message in [
+        ("compiles.*sound", "passed", ""),
+        ("interpreted.*sound", "passed", ""),
+        ("tiles.*half_sums", "failure", "wrong result across its tiles"),
+        ("M5-.*unmasked", "failure", "gemv.cu:12"),
+        ("compiles.*typo", "failure", 'gemv.cu(14): error: identifier "missing" is undefined'),
+        ("M5-.*unknown_instruction", "skipped", "pmevent"),
+        ("shared_memory", "failure", "needs 102400 bytes of shared memory, and sm70 has 98304"),
+    ]:
+        found = [each for name, each in outcomes.items() if re.search(case, name)]
+        assert found, case
+        assert all(kind == outcome and message in said for kind, said in found), found
+    assert "never checked for accuracy: planted_unknown_instruction." in run.error_line()
+    (figures,) = folder.glob("compiler/sm70-nvrtc-*.json")
+    assert next(iter(read_figures(figures).values()))[0].registers > 0

@@ -2,7 +2,6 @@
 
 import json
 import re
-from xml.etree import ElementTree
 
 import pytest
 from typer.testing import CliRunner
@@ -21,16 +20,16 @@ from quantbench.targets import GPU_TARGETS
 from samples import ROOT
 
 PLANTED = f"--kernel-file={ROOT / 'tests' / 'planted_triton.py'}"
+SELECTION = "-m", "sm120", "--shape=attn_out", "--batch=8", "--format=int4", PLANTED
 
 
 @pytest.fixture(scope="module")
 def check(command):
     def run(storage, *arguments, **variables):
-        selection = ["-m", "sm120", "--shape=attn_out", "--batch=8", "--format=int4", PLANTED]
         return command(
             "-m",
             "pytest",
-            *selection,
+            *SELECTION,
             f"--benchmark-storage={storage}",
             f"--failures={storage}",
             *arguments,
@@ -41,16 +40,12 @@ def check(command):
 
 
 @pytest.fixture(scope="module")
-def planted(check, tmp_path_factory):
+def planted(outcomes_of):
     """(test, kernel) -> (outcome, message), and the run"""
-    folder = tmp_path_factory.mktemp("planted")
-    keyword = "planted and (test_compiles or M5-)"
-    outcome = check(folder, "-k", keyword, "--benchmark-save=x", f"--junitxml={folder / 'junit.xml'}")
-    results = {}
-    for case in ElementTree.parse(folder / "junit.xml").iter("testcase"):
-        test, kernel = case.get("name").partition("[")[0], case.get("name").rpartition("planted_")[2][:-1]
-        results[test, kernel] = (case[0].tag, case[0].get("message")) if len(case) else ("passed", "")
-    return results, outcome, folder
+    outcomes, *run = outcomes_of(*SELECTION, "-k", "planted and (test_compiles or M5-)", "--benchmark-save=x")
+    return {
+        (name.partition("[")[0], name.rpartition("planted_")[2][:-1]): each for name, each in outcomes.items()
+    }, *run
 
 
 COMPILES, IS_RIGHT = "test_compiles", "test_is_right_when_interpreted"

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import chain
-from typing import Any, Final
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,14 +30,20 @@ from quantbench.measure.timers import (
     snapshot,
 )
 from quantbench.measure.yardsticks import Yardsticks
-from quantbench.operations.inputs import Draw
+from quantbench.operations.inputs import Draw, Kind
 from quantbench.operations.operation import Operands
 from quantbench.operations.trial import LARGEST_DECODE_BATCH, Arithmetic, Trial
 from quantbench.records.record import MachineState
 
 RAGGED_SIZES = (2, 3, 17, 65)
 
-_KINDS: Final = ("plain", "outliers", "massive", "padded")
+# The reference is most of a run's time. The first two inputs show any mix-up of rows, so the others repeat a few.
+_DISTINCT_ROWS: dict[Kind, int] = {
+    "plain": LARGEST_DECODE_BATCH,
+    "outliers": LARGEST_DECODE_BATCH,
+    "massive": 8,
+    "padded": 8,
+}
 _ROWS_COMPARED = 1024  # at a time, since each piece is copied to be shifted
 _RAGGED_PERIOD = 7  # longer ones repeat their rows, at a distance that divides no tile
 _SPIN_SECONDS = 0.3
@@ -51,8 +57,9 @@ def draw_trials(
     draws = {rows: [Draw(min(rows, _RAGGED_PERIOD), "plain", rows)] for rows in ragged}
     for rows in sizes:
         # Outliers expose the channels they are in, and hide the others.
-        distinct = min(rows, LARGEST_DECODE_BATCH) if operands.can_repeat_rows else rows
-        draws[rows] = [Draw(distinct, kind) for kind in _KINDS]
+        draws[rows] = [
+            Draw(min(rows, most) if operands.can_repeat_rows else rows, kind) for kind, most in _DISTINCT_ROWS.items()
+        ]
         if rows == 1:  # its one row is then the padding
             draws[rows].insert(-1, Draw(rows, "plain", 1))
     inputs = {rows: [operands.draw(draw, arithmetic) for draw in each] for rows, each in draws.items()}
@@ -61,9 +68,10 @@ def draw_trials(
     trials = {rows: [next(drawn) for _ in each] for rows, each in draws.items()}
     for rows in varied:
         trials[rows][1] = replace(trials[rows][1], variations=tuple(next(drawn) for _ in varied[rows]))
-        if trials[rows][0].rows < rows:
-            pairs = zip(trials[rows], draws[rows], strict=True)
-            trials[rows] = [trial.shuffled(rows, replace(draw, rows=rows).generator()) for trial, draw in pairs]
+        trials[rows] = [
+            trial.shuffled(rows, replace(draw, rows=rows).generator()) if trial.rows < rows else trial
+            for trial, draw in zip(trials[rows], draws[rows], strict=True)
+        ]
         if trials[rows][2].magnitude.max() > torch.finfo(arithmetic.dtype).max / 4:  # no kernel could hold the answer
             trials[rows][2] = trials[rows][0]
     return trials | {rows: [trials[rows][0].repeated(rows)] for rows in ragged}

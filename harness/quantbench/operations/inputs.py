@@ -11,14 +11,16 @@ OUTLIER_GAIN = 20.0
 _MASSIVE = (2200.0, -3100.0)  # a few channels of a few tokens reach thousands in real models
 _OUTLIER_SHARE = 1 / 1024
 
+# "massive" has outliers too. "padded" is plain, with one row of zeros.
+Kind = Literal["plain", "outliers", "massive", "padded"]
+
 
 @dataclass(frozen=True)
 class Draw:
     """Names one seeded input, so that a failure repeats."""
 
     rows: int
-    # "massive" has outliers too. "padded" is plain, with one row of zeros.
-    kind: Literal["plain", "outliers", "massive", "padded"]
+    kind: Kind
     number: int = 0  # tells apart draws that are otherwise alike
 
     def generator(self) -> torch.Generator:
