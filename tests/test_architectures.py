@@ -202,9 +202,23 @@ def test_the_language_model_is_found_inside_a_multimodal_one(model_type, tied):
     assert (count_parameters(saved).total, unread_note(saved)) == (sum(sizes), None)
 
 
-def test_a_field_that_is_not_known_is_named():
+@pytest.mark.parametrize("model_type", ["qwen2_5_vl", "qwen3_vl_moe", "mistral3", "kimi_k25"])
+def test_its_layers_are_found_in_what_transformers_saves(tmp_path, model_type):
+    import transformers
+
+    tower = TOWER | {"out_hidden_size": 32, "deepstack_visual_indexes": []}
+    config = transformers.AutoConfig.for_model(
+        model_type, text_config=dict(MULTIMODAL[model_type]), vision_config=tower
+    )
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path)
+    model = open_model(str(tmp_path))
+    assert not [site.name for site in model.sites if site.is_absent]
+
+
+def test_a_field_that_is_not_known_is_named(tmp_path):
     fields = TINY_LLAMA | {"v_head_dim": 32, "block_configs": [{}], "unused": None, "rope_theta": 1e4}
-    assert "sets v_head_dim, block_configs, which" in unread_note(Config(fields, "config"))
+    (note,) = open_model(str(write_json(tmp_path / "config.json", fields))).notes()
+    assert "sets v_head_dim, block_configs, which" in note
 
 
 @pytest.mark.parametrize("is_transposed", [False, True])
@@ -218,6 +232,24 @@ def test_stacked_experts_are_read_either_way_round(tmp_path, is_transposed):
         assert torch.equal(
             open_checkpoint(tmp_path).linear(f"model.layers.0.mlp.experts.2.{name}").dequantize(), each[2]
         )
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_stacked_fp8_experts_are_read_with_their_block_scales(tmp_path, is_transposed):
+    tensors, expected = {}, {}
+    for name, n, k in (("gate_up_proj", 256, 256), ("down_proj", 256, 128)):
+        codes, scales = torch.randn(4, n, k).to(torch.float8_e4m3fn), torch.rand(4, n // 128, k // 128)
+        expected[name] = codes[2].float() * torch.kron(scales[2], torch.ones(128, 128))
+        for key, each in ((name, codes), (f"{name}_scale_inv", scales)):
+            tensors[f"model.layers.0.mlp.experts.{key}"] = (each.mT if is_transposed else each).contiguous()
+    save_file(tensors, tmp_path / "model.safetensors")
+    settings = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+    write_json(tmp_path / "config.json", MULTIMODAL["qwen3_vl_moe"] | settings)
+    for name, values in expected.items():
+        assert torch.equal(
+            open_checkpoint(tmp_path).linear(f"model.layers.0.mlp.experts.2.{name}").dequantize(), values
+        )
+    assert {site.stored.label for site in open_model(str(tmp_path)).sites if site.stored} == {"fp8:block"}
 
 
 @pytest.mark.parametrize(("world", "width"), [(2, 1440), (4, 736), (8, 384)])

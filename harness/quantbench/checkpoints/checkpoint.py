@@ -17,7 +17,7 @@ from quantbench.checkpoints.fields import review_settings, review_tensor
 from quantbench.checkpoints.gguf_header import is_gguf, read_gguf_header
 from quantbench.checkpoints.gguf_names import config_fields
 from quantbench.checkpoints.gguf_store import GgufStore
-from quantbench.checkpoints.layouts import BY_QUANT_METHOD, ggml, plain
+from quantbench.checkpoints.layouts import BY_QUANT_METHOD, ggml, plain, stacked_fp8
 from quantbench.checkpoints.locations import locate
 from quantbench.checkpoints.module import FLOATS, Module, Stored
 from quantbench.checkpoints.settings import quantization_settings
@@ -112,6 +112,8 @@ class Checkpoint:
             return plain.describe(found)
         if not self._settings:
             raise found.error("is not float, and there is no quantization config: put its config.json beside it")
+        if found.has(""):
+            return stacked_fp8.describe(found)
         self._review_tensors(name)
         try:
             return BY_QUANT_METHOD[self.quant_method](found)
@@ -133,9 +135,9 @@ class Checkpoint:
         raise InputError(f"{self.origin} has no linear layer {name!r}: names look like {example.rpartition('.')[0]}")
 
     def _load(self, name: str, stored: Stored) -> Part:
-        within_layer = re.sub(r"experts\.\d+\.", "experts.0.", re.sub(r".*layers\.\d+\.", "", name))
+        within_layer = re.sub(r"experts\.\d+\.", "experts.0.", re.sub(r".*(layers|blocks)\.\d+\.", "", name))
         # A module's size can differ by layer, as Gemma 4's heads do.
-        layer, known = re.search(r"layers\.(\d+)\.", name), self._sections.get(within_layer, [((), ())])
+        layer, known = re.search(r"(?:layers|blocks)\.(\d+)\.", name), self._sections.get(within_layer, [((), ())])
         sections = next((each for layers, each in known if layer and int(layer[1]) in layers), known[0][1])
         if sections and (rows := sum(section.rows for section in sections)) != stored.shape[0]:
             # The heads are unknown, so a column shard would be cut in the wrong places.

@@ -108,6 +108,12 @@ def review_settings(origin: str, settings: Mapping[str, Any]) -> list[str]:
     return list(dict.fromkeys(warnings))
 
 
+def unknown_fields(settings: Mapping[str, Any]) -> list[str]:
+    """Those that are set, at any depth."""
+    found = (name for _, fields, known in _objects(settings) for name in fields if fields[name] and name not in known)
+    return list(dict.fromkeys(found))
+
+
 def review_tensor(origin: str, module: str, suffix: str) -> str | None:
     """The same for one tensor of a quantized projection."""
     if suffix in _BESIDE_A_WEIGHT or suffix.endswith("_quantizer._amax"):

@@ -13,6 +13,7 @@ from pathlib import Path
 from quantbench.architectures.config import Config
 from quantbench.architectures.decoder import built_in_models, model_name, shape_classes
 from quantbench.architectures.shapes import Projections, ShapeClass
+from quantbench.architectures.unread import unread_note
 from quantbench.checkpoints.checkpoint import Checkpoint, open_quietly
 from quantbench.errors import InputError
 from quantbench.formats.encoding import draw_part, encode_part
@@ -27,7 +28,7 @@ _BARE = "layers:"
 _INLINE = "config:"
 _BARE_LAYER = re.compile(r"([1-9]\d{0,9})x([1-9]\d{0,9}(?:\+[1-9]\d{0,9})*)")
 _FORMATS_OF_DEFAULT_WORLD = ("dense", "fp8", "int8", "int4", "mxfp4", "nvfp4", "paro_int4", "paro_mxfp4")
-_LAYER_PREFIX = re.compile(r"(.*?layers\.)\d+\.")
+_LAYER_PREFIX = re.compile(r"(.*?(?:layers|blocks)\.)\d+\.")  # transformers saves those of Kimi K2.5 as blocks
 _OTHER_TOWERS = re.compile(r"visual|vision|audio|mtp")
 
 
@@ -97,8 +98,8 @@ class Model:
 
     def notes(self) -> list[str]:
         """What a reader of the times should know about the checkpoint. May read a few small tensors."""
-        if not (checkpoint := self.checkpoint):
-            return []
+        if not (checkpoint := self.checkpoint):  # so no tensor has confirmed the shapes
+            return [f"{self.name}: {note}"] if self.config and (note := unread_note(self.config)) else []
         sites = [site for site in self.sites if not site.is_absent]
         measured = [name for site in sites for name in self._modules(site)]
         untimed = [stored.untimed for name in measured if (stored := checkpoint.describe(name))]

@@ -8,6 +8,7 @@ from functools import cache, partial
 from typing import Any
 
 from quantbench.architectures.config import Config
+from quantbench.checkpoints.fields import unknown_fields
 from quantbench.errors import InputError, first_line
 from quantbench.formats.schemes import DENSE, FP8, GRANULARITIES, INT4, INT8, MXFP4, NVFP4, WHOLE, Scheme
 
@@ -19,6 +20,7 @@ Names = tuple[str, ...]  # all that one module may be called
 _LAYERS = ("model.layers", "model.language_model.layers", "language_model.model.layers", "backbone.layers", "layers")
 _LEFT_IN_FLOAT = ("ignore", "exclude_modules", "modules_to_not_convert", "ignored_layers", "exclude")
 _LEFT_IN_FLOAT += ("llm_int8_skip_modules",)
+_OF_BITSANDBYTES = re.compile("_?load_in_|bnb_4bit_|llm_int8_")  # which is sized here, and read nowhere
 _MODELOPT = {
     "FP8": replace(FP8, block=GRANULARITIES["tensor"]),
     "FP8_PER_CHANNEL_PER_TOKEN": FP8,
@@ -28,22 +30,12 @@ _MODELOPT = {
     **dict.fromkeys(["MXFP4", "W4A8_MXFP4_FP8"], MXFP4),
     **dict.fromkeys(["W4A16_AWQ", "W4A8_AWQ"], replace(INT4, zero_bits=0, scale_bits=32)),
 }
-# Those that are read here, and those of activations, calibration and packing, which take no room.
-_KNOWN_FIELDS = re.compile(
-    "|".join(_LEFT_IN_FLOAT) + r"|quant_(method|algo|mode)|(w_)?bits?|(q_)?group_size|sym|zero_point|desc_act|lm_head|"
-    r"dynamic|config_groups|quantized_layers|extra_config|data_type|block_name_to_quantize|modules_in_block_to_quantize|"
-    r"(global|layer)_quant_config|weight_block_size|weight_scale_.*|(scale_)?fmt|.*format|expert_dtype|krot|_?load_in_.*|"
-    r"bnb_4bit_.*|llm_int8_.*|act(ivation)?_.*|kv_cache_.*|producer|meta|.*version|backend|pack_.*|export|algo_config|"
-    r"quantization_status|global_compression_ratio|(sparsity|transform)_config|damp_.*|static_groups|true_sequential|"
-    r"model_(name_or_path|file_base_name|seqlen)|use_.*|exllama_config|batch_size|dataset|do_fuse|fuse_max_seq_len|"
-    r"cache_block_outputs|iters|nsamples|seqlen|(minmax_)?lr|amp|enable_.*|gradient_.*|scale_dtype|low_gpu_mem_usage"
-)
 
 
 class Declared:
     def __init__(self, settings: Settings, config: Config) -> None:
-        self.method = str(settings.get("quant_method") or "").lower()
-        self.unknown = [name for name, value in settings.items() if value and not _KNOWN_FIELDS.fullmatch(name)]
+        self.method = settings["quant_method"]
+        self.unknown = [name for name in unknown_fields(settings) if not _OF_BITSANDBYTES.match(name)]
         self._settings = {"expert_dtype": config.get("expert_dtype"), **settings}
         self._config = config
 
@@ -61,7 +53,9 @@ class Declared:
             left = (self._settings.get(field) or () for field in _LEFT_IN_FLOAT)
             if any(_matches(patterns, names) for patterns in left):
                 return DENSE
-            scheme = _BY_METHOD[self.method](self._settings, names)
+            if (settings := _under_dynamic_rules(self._settings, names)) is None:
+                return DENSE
+            scheme = _BY_METHOD[self.method](settings, names)
             if not 1 <= scheme.code_bits <= 32 or not all(type(size) is int and size >= 0 for size in scheme.block):
                 raise ValueError(f"{scheme.code_bits} bits in blocks of {scheme.block}")
             return scheme
@@ -99,6 +93,14 @@ def _entry(by_module: Mapping[str, Any], names: Names) -> Any:
     return by_module[max(listed, key=len)] if listed else None
 
 
+def _under_dynamic_rules(settings: Settings, names: Names) -> Settings | None:
+    """GPTQModel's, for any method. A "-:" rule leaves a module in float. Of the others, the first that fits counts."""
+    for rule, own in sorted((settings.get("dynamic") or {}).items(), key=lambda each: not each[0].startswith("-:")):
+        if _matches(["re:" + rule.removeprefix("-:").removeprefix("+:")], names):
+            return None if rule.startswith("-:") else {**settings, **own}
+    return settings
+
+
 def _integers(bits: int, group: int, has_zeros: bool) -> Scheme:
     if bits >= DENSE.code_bits:
         return DENSE
@@ -110,7 +112,7 @@ def _is_expert(names: Names) -> bool:
 
 
 def _fp8(settings: Settings, names: Names) -> Scheme:
-    if names[0] == HEAD:
+    if names[0] == HEAD and not settings.get("lm_head"):
         return DENSE
     if _is_expert(names) and (experts := settings["expert_dtype"]) not in (None, "fp8"):
         return {"fp4": MXFP4}[experts]
@@ -122,15 +124,14 @@ def _fp8(settings: Settings, names: Names) -> Scheme:
 
 
 def _modelopt(settings: Settings, names: Names) -> Scheme:
-    algorithm = settings.get("quant_algo", "NVFP4" if settings["quant_method"] == "modelopt_fp4" else None)
-    if algorithm is None and "quant_algo" in settings:  # only its KV cache is quantized
+    if (algorithm := settings["quant_algo"]) is None:  # only its KV cache is quantized
         return DENSE
     if str(algorithm).upper() == "MIXED_PRECISION":
         entry = _entry(settings["quantized_layers"], names)
         return _MODELOPT[entry["quant_algo"].upper()] if entry else DENSE
     if names[0] == HEAD and not (settings.get("ignore") or settings.get("exclude_modules")):
         return DENSE
-    return _MODELOPT[(algorithm or settings["quant_algo"]).upper()]
+    return _MODELOPT[algorithm.upper()]
 
 
 def _compressed_tensors(settings: Settings, names: Names) -> Scheme:
@@ -157,12 +158,6 @@ def _gptq(settings: Settings, names: Names) -> Scheme:
     listed = [module for group in settings.get("modules_in_block_to_quantize") or () for module in group]
     if not settings.get("lm_head") if names[0] == HEAD else listed and not _matches(listed, names):
         return DENSE
-    for rule, own in (settings.get("dynamic") or {}).items():
-        if _matches(["re:" + rule.removeprefix("-:").removeprefix("+:")], names):
-            if rule.startswith("-:"):
-                return DENSE
-            settings = {**settings, **own}
-            break
     # It stores zero points even where they are symmetric, and a group index even without act-order.
     return replace(_integers(settings["bits"], settings["group_size"], has_zeros=True), act_order=True)
 
@@ -223,7 +218,7 @@ _BY_METHOD: dict[str, Callable[[Settings, Names], Scheme]] = {
     "fbgemm_fp8": _fp8,
     "fp8": _fp8,
     "gptq": _gptq,
-    **dict.fromkeys(["modelopt", "modelopt_fp4", "modelopt_mixed"], _modelopt),
+    "modelopt": _modelopt,
     "mxfp4": lambda _, names: MXFP4 if _is_expert(names) else DENSE,
     "paroquant": partial(_rotated, _awq),
     "paroquant_mxfp4": partial(_rotated, lambda _, names: DENSE if names[0] == HEAD else MXFP4),

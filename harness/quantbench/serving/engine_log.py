@@ -36,6 +36,7 @@ def read_engine_log(path: Path) -> Allocation:
     except OSError as error:
         raise InputError(f"cannot read {path} ({error.strerror}): check the path and its permissions") from None
     text = content.decode("utf-16" if content.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8", errors="replace")
+    text = text.replace("\N{NO-BREAK SPACE}", " ")  # as when it is copied from a web page
     # A start reaches from one banner to the next. A log that was cut down to its KV lines has none.
     found = [each for start in re.split(_BANNER, text) for each in _allocations(start)]
     if found:

@@ -8,12 +8,23 @@ from typing import Any
 
 from quantbench.architectures.config import Config
 from quantbench.architectures.decoder import built_in_models, model_name
-from quantbench.checkpoints.locations import Folder, Location, TensorInfo, locate
+from quantbench.checkpoints.locations import Folder, TensorInfo, locate
+from quantbench.checkpoints.settings import quantization_settings
 from quantbench.checkpoints.store import TensorStore
 from quantbench.errors import InputError
 from quantbench.jsonfile import read_object
 
-_SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
+
+class _Namesakes(Folder):
+    """Beside NAME.json, only NAME.hf_quant_config.json is surely of the same model."""
+
+    def __init__(self, config: Path) -> None:
+        super().__init__(config.parent)
+        self._prefix = "" if config.name.lower() == "config.json" else f"{config.stem}."
+        self.files = [name.removeprefix(self._prefix) for name in self.files if name.startswith(self._prefix)]
+
+    def fetch(self, filename: str) -> Path:
+        return super().fetch(self._prefix + filename)
 
 
 @dataclass
@@ -37,15 +48,13 @@ def open_source(source: str) -> Source:
             )
     if path.exists() and not path.is_dir() and not path.name.lower().endswith((".safetensors", ".index.json")):
         config = Config(read_object(path), str(path))
-        # Beside NAME.json, only NAME.hf_quant_config.json is surely of the same model.
-        prefix = "" if path.name.lower() == "config.json" else f"{path.stem}."
-        return Source(model_name(path), config, _quantization(config, Folder(path.parent), prefix))
+        return Source(model_name(path), config, quantization_settings(config, _Namesakes(path)))
 
     location, only_file = locate(path if path.exists() else source)
     if "config.json" not in location.files and any(name.lower().endswith(".gguf") for name in location.files):
         raise InputError(f"{location.name} holds GGUF files and no config.json: name one of them, on this machine")
     config = Config(read_object(location.fetch("config.json")), f"{location.name}/config.json")
-    found = Source(model_name(path), config, _quantization(config, location, ""))
+    found = Source(model_name(path), config, quantization_settings(config, location))
     try:
         if any(name.lower().endswith(".safetensors") for name in location.files):
             found.tensor_bytes = {name: _bytes(info) for name, info in TensorStore(location, only_file).tensors.items()}
@@ -54,18 +63,6 @@ def open_source(source: str) -> Source:
             raise
         found.notes.append(f"only the config is used, since {error}")
     return found
-
-
-def _quantization(config: Config, location: Location, prefix: str) -> dict[str, Any]:
-    settings = config.get("quantization_config") or config.get("compression_config") or {}
-    if not isinstance(settings, dict):
-        raise config.error("quantization_config is not an object: use the config that was saved with the weights")
-    for filename, method in _SIDE_FILES.items():
-        if prefix + filename in location.files and "quant_method" not in settings:
-            side = read_object(location.fetch(prefix + filename))
-            nested = side.get("quantization")
-            settings = {"quant_method": method, **(nested if isinstance(nested, dict) else side), **settings}
-    return settings
 
 
 def _bytes(info: TensorInfo) -> int:

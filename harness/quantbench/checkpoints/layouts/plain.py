@@ -11,10 +11,10 @@ from quantbench.formats.schemes import DENSE
 
 
 def is_float(module: Module) -> bool:
-    return module.has("") or (module.has(".weight") and module.info(".weight").dtype in FLOATS)
+    return any(module.has(suffix) and module.info(suffix).dtype in FLOATS for suffix in ("", ".weight"))
 
 
-def _is_transposed(module: Module) -> bool:
+def is_transposed(module: Module) -> bool:
     """Qwen3-VL is found both ways. Only in [E, K, N] are gate_up's columns twice down's rows."""
     home = module.name.rpartition(".")[0]
     gate_up, down = (module.store.tensors.get(f"{home}.{name}") for name in ("gate_up_proj", "down_proj"))
@@ -26,7 +26,7 @@ def _is_transposed(module: Module) -> bool:
 def describe(module: Module) -> Stored:
     suffix = "" if module.has("") else ".weight"
     *stacked, n, k = module.expect(suffix, FLOATS, (None, None) if suffix else (None, None, None))
-    transposed = bool(stacked) and _is_transposed(module)
+    transposed = bool(stacked) and is_transposed(module)
     if transposed:
         n, k = k, n
     if stacked and module.expert is None:
