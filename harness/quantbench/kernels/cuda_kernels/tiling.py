@@ -53,7 +53,7 @@ class ProductTiling(NamedTuple):
 _BLOCKS = {
     8: ((ProductTiling(1, 2, 8, 3), 1), (ProductTiling(1, 2, 8, 3), 1), (ProductTiling(2, 4, 1, 3), 3)),
     16: ((ProductTiling(2, 2, 2, 4), 2.5), (ProductTiling(4, 1, 8, 3), 1), (ProductTiling(4, 4, 1, 4), 1.5)),
-    64: ((ProductTiling(1, 4, 1, 3), 2.5), (ProductTiling(2, 4, 2, 4), 1), (ProductTiling(4, 4, 1, 3), 1.5)),
+    64: ((ProductTiling(1, 4, 1, 3), 2.5), (ProductTiling(2, 4, 2, 4), 1), (ProductTiling(2, 4, 1, 3), 3)),
 }
 _NARROW, _MEDIUM = 48, 64  # the most rows for each processor
 
