@@ -165,6 +165,13 @@ def test_zero_points_above_zero_raise_no_doubt(tmp_path):
     assert torch.equal(read(gptq_v1(tmp_path, pack_words(zeros - 1, 4))).parts[0].weight.zeros, zeros.T.byte())
 
 
+def test_one_group_for_a_whole_row_can_be_copied_for_timing(tmp_path):
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": -1, "sym": True}
+    tensors = {"qweight": pack_words(CODES & 15, 4).T, "qzeros": pack_words(torch.full((1, N), 7), 4)}
+    weight = read(one_layer(tmp_path, settings, scales=some_scales(1, N), **tensors)).parts[0].weight
+    assert torch.equal(weight.rolled(1, torch.device("cpu")).decode(), weight.decode().roll(1, 0))
+
+
 @pytest.mark.parametrize("dtype", [torch.int8, torch.int16, torch.int64])
 def test_gptq_in_words_of_another_width(tmp_path, dtype):
     def repack(tensors):
@@ -195,6 +202,7 @@ ONLINE = {"type": "hadamard", "apply": [{"targets": ["re:.*down_proj$"], "locati
         ("gptq_v1_asym", AUTO_ROUND | OTHERS | {"extra_config": {r"mlp\.down": OWN}}),
         ("awq_gemm", AUTO_ROUND | {"packing_format": "auto_round:auto_awq"}),
         ("modelopt_nvfp4", {"quant_method": "modelopt_fp4"}),
+        ("paroquant_int4", {"format": "paroquant", "checkpoint_format": "paroquant", "zero_point": True}),
         ("ct_int4_sym", {"transform_config": {"config_groups": {"R1": FUSED}}}),
         ("ct_int4_sym", {"sparsity_config": {"format": "dense", "sparsity_structure": "2:4"}}),
         ("gptq_v1_sym", {"is_marlin_format": False, "damp_percent": 0.1, "novel_scale": None}),

@@ -77,11 +77,10 @@ class Checkpoint:
         return Linear(tuple(self._load(module, stored) for module, stored in zip(names, described, strict=True)))
 
     def doubts(self, *names: str) -> list[str]:
-        """What in these projections' tensors may be read wrongly."""
-        found = []
-        for name in names:
-            found += [*self._review_tensors(name), self._require(name).doubt()]
-        return list(dict.fromkeys(filter(None, found)))
+        """What may be read wrongly: any unknown tensor, and the first of these projections that is ambiguous."""
+        unknown = [warning for name in names for warning in self._review_tensors(name)]
+        ambiguous = filter(None, (self._require(name).doubt() for name in names))
+        return list(dict.fromkeys(filter(None, [*unknown, next(ambiguous, None)])))
 
     def is_unheld(self, name: str) -> bool:
         """Whether a projection is in a GGUF type that no format of ours holds."""

@@ -73,8 +73,9 @@ class Weight(TensorRecord, ABC):
         def copied(tensor: Tensor) -> Tensor:
             if not any(tensor is each for each in by_row):
                 return copy_to(tensor, device)
-            # As bytes, since torch does not roll float8.
-            return self.roll_rows(tensor.contiguous().view(torch.uint8), steps, 0).view(tensor.dtype).to(device)
+            # As bytes, since torch does not roll float8. A lone column counts as contiguous with any stride.
+            as_bytes = tensor.contiguous().view(-1).view(torch.uint8).view(len(tensor), -1)
+            return self.roll_rows(as_bytes, steps, 0).view(tensor.dtype).to(device)
 
         return self.map_tensors(copied)
 

@@ -1,14 +1,12 @@
 """Finding what `plan --config` names: a config, its quantization settings and, if there are weights, their headers."""
 
-import math
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from quantbench.architectures.config import Config
 from quantbench.architectures.decoder import built_in_models, model_name
-from quantbench.checkpoints.locations import Folder, TensorInfo, locate
+from quantbench.checkpoints.locations import Folder, locate
 from quantbench.checkpoints.settings import quantization_settings
 from quantbench.checkpoints.store import TensorStore
 from quantbench.errors import InputError
@@ -57,14 +55,9 @@ def open_source(source: str) -> Source:
     found = Source(model_name(path), config, quantization_settings(config, location))
     try:
         if any(name.lower().endswith(".safetensors") for name in location.files):
-            found.tensor_bytes = {name: _bytes(info) for name, info in TensorStore(location, only_file).tensors.items()}
+            found.tensor_bytes = {name: info.nbytes for name, info in TensorStore(location, only_file).tensors.items()}
     except InputError as error:
         if path.exists():
             raise
         found.notes.append(f"only the config is used, since {error}")
     return found
-
-
-def _bytes(info: TensorInfo) -> int:
-    width = re.search(r"\d+", info.dtype)  # "BF16", "F8_E4M3"; only "BOOL" has none
-    return math.prod(info.shape) * (int(width[0]) if width else 8) // 8

@@ -24,7 +24,7 @@ def describe(module: Module) -> Stored:
     if (bits := settings.get("bits", settings.get("w_bit", 4))) != 4:
         raise module.unsupported(f"{bits}-bit weights")
     for name in ("version", "format", "checkpoint_format"):
-        if (version := str(settings.get(name) or "gemm").lower()) != "gemm":
+        if (version := str(settings.get(name) or "gemm").lower()) not in ("gemm", "paroquant"):
             raise module.unsupported(f"AWQ version {version!r}")
     if settings.get("backend") == "llm-awq":
         raise module.unsupported("llm-awq's packing")

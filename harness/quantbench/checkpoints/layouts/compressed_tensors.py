@@ -63,8 +63,7 @@ def describe(module: Module) -> Stored:
 def _int4(module: Module, settings: Mapping[str, Any], group_size: object) -> Stored:
     n, words = module.expect(".weight_packed", ["I32"], (None, None))
     k, symmetric = 8 * words, bool(settings.get("symmetric", True))
-    act_order = module.has(".weight_g_idx") or settings.get("actorder") in (True, "group", "dynamic")
-    scheme = containers.int4_scheme(module, group_size, k, symmetric, act_order)
+    scheme = containers.int4_scheme(module, group_size, k, symmetric, act_order=module.has(".weight_g_idx"))
     groups = blocks_along(k, scheme.block[1])
     module.expect(".weight_scale", FLOATS, (n, groups))
     if not symmetric:

@@ -45,11 +45,11 @@ def _wrap_warning(module: Module) -> str | None:
     borrowed, wrapped = _v1_readings(module.load(".qzeros"))
     if not (differing := int((borrowed != wrapped).sum())):
         return None
-    reading = "with a borrow, as GPTQModel" if _is_from_gptqmodel(module) else "nibble by nibble, as vLLM"
+    reading = "with a borrow, as GPTQModel writes them" if _is_from_gptqmodel(module) else "nibble by nibble"
     return (
         f"{module.origin}: {differing} of the {wrapped.numel()} zero points of {module.name} are ambiguous, since "
-        f"writers of GPTQ v1 wrap a zero point of 0 to 15 in two ways. They are read {reading} reads them. "
-        "An export as gptq_v2 has no such doubt"
+        f"writers of GPTQ v1 wrap a zero point of 0 to 15 in two ways. They are read {reading}. "
+        "An export as gptq_v2 is never ambiguous"
     )
 
 
