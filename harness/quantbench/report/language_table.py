@@ -91,7 +91,7 @@ def _what_was_measured(base: Mapping[str, Any], info: Mapping[str, Any]) -> list
             f"weights on {' and '.join(info['kernels'])}, which treat activations in their own way; "
             "they say nothing of TensorRT-LLM."
         )
-        sentences.append("transformers cannot load this export. It is for TensorRT-LLM, vLLM and SGLang.")
+        sentences.append("transformers cannot load this export. It is for an engine such as TensorRT-LLM.")
     if untied := info.get("untied_head_bytes"):
         sentences.append(
             f"The head was tied to the embedding, so its FP8 copy adds {figure(untied / 1e6)} MB. "
