@@ -11,6 +11,7 @@ from quantbench import InputError, open_checkpoint
 from quantbench.architectures.config import Config
 from quantbench.architectures.decoder import built_in_models
 from quantbench.architectures.kv import kv_layout
+from quantbench.architectures.layers import layer_kinds
 from quantbench.architectures.parameters import count_parameters
 from quantbench.architectures.shapes import Routing
 from quantbench.architectures.unread import unread_note
@@ -156,6 +157,7 @@ def test_every_family_is_found_whole_in_what_transformers_saves(tmp_path, model_
     model = open_model(str(tmp_path))
     assert not [site.name for site in model.sites if site.is_absent]
     assert weights_in(model) == linear_weights
+    assert len(layer_kinds(model.config)) == len(model.config.layers)
     for site in model.sites:
         layer, _ = model.load(site, "int8", rank=1, world=2)
         assert (layer.in_features, layer.out_features) == shard_shapes(model, 2)[site.name][:2]

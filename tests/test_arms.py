@@ -15,7 +15,7 @@ from quantbench.records.record import Record
 from quantbench.records.run import Run
 from quantbench.report.rendering import _markdown_code as markdown_code
 from quantbench.report.rendering import _markdown_item as markdown_item
-from samples import ROOT, TINY_DEEPSEEK_V4, write_json
+from samples import ROOT, TINY_DEEPSEEK_V4, TINY_LLAMA, write_json
 from serving_support import invoke, parsed, printed, refusal
 
 RUNS = ROOT / "fixtures" / "runs"
@@ -332,6 +332,15 @@ def test_a_plan_with_unknown_kv_is_reported_as_such(plain, tmp_path):
     config = write_json(tmp_path / "config.json", TINY_DEEPSEEK_V4)
     printed("plan", "--config", config, "--save", tmp_path / "plan")
     assert printed("report", plain, tmp_path / "plan").splitlines()[3].endswith("unknown")
+
+
+def test_a_label_is_not_silently_preferred_to_the_stored_row(plain, tmp_path):
+    settings = {"quantization_config": {"quant_method": "fp8", "modules_to_not_convert": ["self_attn"]}}
+    printed(
+        "plan", "--config", write_json(tmp_path / "config.json", TINY_LLAMA | settings), "--save", tmp_path / "plan"
+    )
+    assert "add --plan-row fp8=stored/bf16" in printed("report", plain, tmp_path / "plan")
+    assert column("plan_row", plain, tmp_path / "plan", "--plan-row=fp8=stored/bf16")["fp8"] == "stored/bf16"
 
 
 def test_the_stored_samples_of_each_format_open():

@@ -15,6 +15,8 @@ _BLOCKS |= {DENSE_ONLY: DENSE_ONLY, "-": DENSE_ONLY, EXPERTS_ONLY: EXPERTS_ONLY,
 def layer_kinds(config: Config) -> list[str]:
     if blocks := config.blocks:
         return _translated(config, [str(block).lower() for block in blocks], _BLOCKS)
+    if config.model_type == "deepseek_v4":  # compressed.py tells its layers apart
+        return [FULL] * len(config.layers)
     has_window = config.get("sliding_window") and config.get("use_sliding_window", True)
     if named := config.for_each_layer("layer_types"):
         kinds = _translated(config, named, _KINDS | _INDEXED if config.get("index_head_dim") else _KINDS)

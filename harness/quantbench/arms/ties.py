@@ -9,6 +9,7 @@ from quantbench.arms.arm import MODEL, SERVING, Arm
 from quantbench.arms.files import ReportFiles, read_inputs
 from quantbench.arms.scores import Score, evaluated_model, evaluation_score, may_be_perplexity, typed_score
 from quantbench.errors import InputError
+from quantbench.serving.footprint import STORED
 from quantbench.serving.plan import Plan
 
 _FORMAT_WORD = re.compile(
@@ -124,6 +125,14 @@ def tie_plan_rows(
             raise InputError(f"the plan has no row {wanted!r}: choose from {', '.join(rows)}")
         else:
             notes.append(f"{label} names no row of the plan: tie it to one with --plan-row LABEL=WEIGHTS/KV")
+    floats = {row.get("weights_bytes") for row in rows.values() if row["weights"] in _SIXTEEN_BITS}
+    if any(row["weights"] == STORED and row.get("weights_bytes") not in floats for row in rows.values()):
+        notes += [
+            f"{label} is taken as {row['weights']} in every linear layer: if it serves the plan's own checkpoint, "
+            f"add --plan-row {label}={STORED}/{row['kv']}"
+            for label, row in tied.items()
+            if label not in explicit and row["weights"] not in (STORED, *_SIXTEEN_BITS)
+        ]
     return tied
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -56,7 +56,8 @@ class Part:
 
     def padded(self, sections: tuple[Section, ...], in_features: int) -> "Part":
         """With zeros after the last row and column."""
-        shape, grown = (sum(section.rows for section in sections), in_features), {}
+        shape = sum(section.rows for section in sections), in_features
+        grown: dict[str, Any] = {}
         for name, tile in self.weight.tiles().items():
             tensor = getattr(self.weight, name)
             rows, columns = (blocks_along(*each) - has for *each, has in zip(shape, tile, tensor.shape, strict=True))

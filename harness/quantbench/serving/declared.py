@@ -18,8 +18,14 @@ Settings = Mapping[str, Any]
 Names = tuple[str, ...]  # all that one module may be called
 
 _LAYERS = ("model.layers", "model.language_model.layers", "language_model.model.layers", "backbone.layers", "layers")
-_LEFT_IN_FLOAT = ("ignore", "exclude_modules", "modules_to_not_convert", "ignored_layers", "exclude")
-_LEFT_IN_FLOAT += ("llm_int8_skip_modules",)
+_LEFT_IN_FLOAT = (
+    "ignore",
+    "exclude_modules",
+    "modules_to_not_convert",
+    "ignored_layers",
+    "exclude",
+    "llm_int8_skip_modules",
+)
 _OF_BITSANDBYTES = re.compile("_?load_in_|bnb_4bit_|llm_int8_")  # which is sized here, and read nowhere
 _MODELOPT = {
     "FP8": replace(FP8, block=GRANULARITIES["tensor"]),
