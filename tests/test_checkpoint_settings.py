@@ -286,6 +286,11 @@ def test_tensors_that_the_config_does_not_mention_count_too(tmp_path, tensors, c
     assert cause in refusal(one_layer(tmp_path, {"quant_method": "fp8"}, **tensors))
 
 
+def test_a_float_module_may_have_any_other_tensor(tmp_path):
+    folder = one_layer(tmp_path, {"quant_method": "fp8"}, weight=random_weight(N, K), expert_bias=torch.ones(N))
+    assert read(folder).format == "dense"
+
+
 def test_our_own_int8_output_is_a_checkpoint(tmp_path):
     scales, smoothing, x = some_scales(N), some_scales(K), random_weight(3, K).double()
     folder = one_layer(tmp_path, None, codes=CODES, scales=scales, smoothing=smoothing)

@@ -10,6 +10,7 @@ from quantbench.checkpoints.gguf_names import FAMILIES
 from quantbench.checkpoints.gguf_weights import decoded_weights
 from quantbench.checkpoints.model import open_model
 from quantbench.operations import operation_named
+from quantbench.operations.linear.head import head_site, load_head
 from quantbench.operations.moe.loading import read_expert
 from samples import DOWN_PROJ, read_records
 
@@ -59,6 +60,13 @@ def test_gpt_oss_experts_come_with_their_biases(tmp_path):
     for found, parameter in ((expert.gate_up.dequantize(), "weight"), (expert.gate_up_bias, "bias")):
         halves = [package_decode(path, f"blk.0.ffn_{half}_exps.{parameter}")[3] for half in ("gate", "up")]
         assert torch.equal(found, torch.cat(halves))
+
+
+@pytest.mark.parametrize(("model", "stored"), [("llama", "output.weight"), ("gemma", "token_embd.weight")])
+def test_the_head_is_timed_as_stored(tmp_path, model, stored):
+    opened = open_model(str(path := write_model(tmp_path / "m.gguf", model, {"blk": "Q4_0", "": "Q8_0"})))
+    head = load_head(opened, head_site(opened), "int8", 1)
+    assert torch.equal(head.layer.dequantize(), package_decode(path, stored))
 
 
 def test_a_float_file_is_quantized_into_any_format(tmp_path):

@@ -124,7 +124,8 @@ class Checkpoint:
             ) from None
 
     def _review_tensors(self, name: str) -> list[str | None]:
-        suffixes = self.store.suffixes(name) if self._settings else []
+        weight = self.store.tensors.get(f"{name}.weight")
+        suffixes = [] if weight and weight.dtype in FLOATS else self.store.suffixes(name)
         return [review_tensor(self.origin, name, suffix) for suffix in suffixes]
 
     def _require(self, name: str) -> Stored:

@@ -76,6 +76,7 @@ _BESIDE_A_WEIGHT = _names("""
     weight_scale_inv weight_global_scale weight_zero_point weight_g_idx weight_shape theta pairs channel_scales
     smoothing pre_quant_scale input_scale input_global_scale input_zero_point input_scale_ub activation_scale
     qscale_act output_scale output_zero_point q_scale k_scale v_scale kv_scale prob_scale k_bias v_bias
+    e_score_correction_bias
 """)
 _ROTATIONS = ("rotation", "rotation_config", "hadamard_config", "spinquant_config")
 _OF_ARITHMETIC = re.compile(

@@ -108,7 +108,8 @@ def split_gemms(model: ModelProto, types: Mapping[str, int]) -> None:
 
 def _split_gemm(model: ModelProto, gemm: NodeProto, dtype: np.dtype) -> list[NodeProto]:
     options = {attribute.name: helper.get_attribute_value(attribute) for attribute in gemm.attribute}
-    (x, weight, *bias), nodes = filter(None, gemm.input), []
+    x, weight, *bias = filter(None, gemm.input)
+    nodes: list[NodeProto] = []
 
     def step(operator: str, *inputs: str) -> str:
         name = f"{gemm.name}/{operator}_{len(nodes)}"

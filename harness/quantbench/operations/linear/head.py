@@ -55,8 +55,8 @@ def load_head(model: Model, site: Site, request: str, world: int) -> LinearOpera
         )
     if model.checkpoint is None:
         return LinearOperands(Linear((draw_part(rows, columns, scheme, seed=0),)))
-    (whole,) = model.checkpoint.linear(*site.projections).parts
-    part = replace(whole.without_smoothing(), weight=whole.weight.take_rows([range(rows)]), sections=())
+    (whole,) = model.checkpoint.linear(*site.projections).without_smoothing().parts
+    part = replace(whole, weight=whole.weight.take_rows([range(rows)]), sections=())
     if site.stored:
         return LinearOperands(Linear((part,)))
     encoded = part if scheme.base == "dense" else encode_part(part.weight.decode(), scheme)
