@@ -6,12 +6,14 @@ import torch
 from torch.nn import functional
 
 from quantbench.checkpoints.model import open_model
+from quantbench.measure.timers import Timing
 from quantbench.operations import operation_named
 from quantbench.operations.moe.small import small_model
 from quantbench.operations.operation import Problem
 
 MOE = operation_named("moe")
 BY_EXPERT = (("expert_parallel", 1),)
+FEW_SAMPLES = Timing(max_seconds=0, min_samples=3)
 
 
 def problem_of(model, request="int4", world=1, options=()):

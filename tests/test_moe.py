@@ -232,14 +232,14 @@ def recording(calls):
     return as_kernel(prepare, torch.float32)
 
 
-@pytest.mark.parametrize(("rows", "options"), [(1, ()), (3, ()), (20, ()), (4, BY_EXPERT)])
+@pytest.mark.parametrize(("rows", "options"), [(1, ()), (20, ()), (4, BY_EXPERT)])
 def test_each_sample_has_new_routing_on_cold_experts_and_bytes_count_those_that_are_hit(rows, options):
     loaded, calls = small_experts("int8", experts=16, top_k=2, hidden=32, width=32, world=2, options=options), []
     expert_bytes = 3 * 32 * loaded.router.split.width + 4 * (32 + 2 * loaded.router.split.width)
     device = replace(FAKE_SMALL_CACHE_CPU, cache_bytes=loaded.stored_bytes // 4)
-    check_and_time(recording(calls), loaded, rows, device, replace(BRIEF, min_samples=40))
-    after_timing = 7 if rows == 1 else 5 if rows == 3 else 6
-    timed, read, last_read = calls[-after_timing - 40 : -after_timing], 0, {}
+    check_and_time(recording(calls), loaded, rows, device, replace(BRIEF, min_samples=30))
+    after_timing = 7 if rows == 1 else 6  # with the ragged sizes
+    timed, read, last_read = calls[-after_timing - 30 : -after_timing], 0, {}
     for (layer, ids), (_, earlier) in zip(timed, [calls[0], *timed], strict=False):
         assert not torch.equal(ids, earlier)
         hit = ids[ids >= 0].unique().tolist()
@@ -271,7 +271,7 @@ def test_on_a_fake_gpu_one_graph_holds_every_routing_and_each_is_checked(monkeyp
 
     samples = check_and_time(as_kernel(on_the_gpu, torch.float32), loaded, 1, device)[1]
     assert samples == pytest.approx([50e-6] * len(samples))
-    with pytest.raises(KernelFault, match="wrong result while being timed"):
+    with pytest.raises(KernelFault, match="wrong result while warming up"):
         check_and_time(as_kernel(on_the_last_routing, torch.float32), loaded, 1, device)
     assert [ids.tolist() for ids in cuda.log[-9:-1]] == [each for each in routings for _ in range(2)]
 

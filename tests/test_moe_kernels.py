@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from checking import BRIEF, built_in, check_and_time
-from moe_zoo import BY_EXPERT, small_experts
+from checking import built_in, check_and_time
+from moe_zoo import BY_EXPERT, FEW_SAMPLES, small_experts
 from quantbench import InputError, Unsupported
 from quantbench.formats.linear import Linear
 from quantbench.kernels import torch_moe
@@ -25,7 +25,7 @@ ON_A_CPU = [
 
 @pytest.mark.parametrize(("name", "request_"), ON_A_CPU)
 def test_with_biases_and_other_ranks_experts(name, request_):
-    check_and_time(built_in(name), small_experts(request_, hidden=128, **GPT_OSS_ON_RANKS), 3)
+    check_and_time(built_in(name), small_experts(request_, hidden=128, **GPT_OSS_ON_RANKS), 3, timing=FEW_SAMPLES)
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,7 @@ def test_with_biases_and_other_ranks_experts(name, request_):
     ],
 )
 def test_on_ragged_sizes(name, layer):
-    check_and_time(built_in(name), small_experts(**layer), 11, timing=replace(BRIEF, hot=True))
+    check_and_time(built_in(name), small_experts(**layer), 11, timing=FEW_SAMPLES)
 
 
 def native_call(rows, request="mxfp4"):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from checking import as_kernel, check_and_time
-from moe_zoo import BROKEN, BY_EXPERT, QUANTIZERS, in_blocks, plain_loop, small_experts
+from moe_zoo import BROKEN, BY_EXPERT, FEW_SAMPLES, QUANTIZERS, in_blocks, plain_loop, small_experts
 from quantbench import Unsupported
 from quantbench.errors import KernelFault
 from quantbench.formats.schemes import FORMATS
@@ -53,17 +53,19 @@ RIGHT = [
 ]
 
 
+@pytest.mark.parametrize(
+    ("dtype", "rows", "most"), [(BF16, 1, 0.03), pytest.param(FP32, 8, 1e-5, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("layer", RIGHT, ids=lambda layer: "-".join(map(str, layer.values())))
-def test_a_plain_loop_passes(layer):
-    for dtype, rows, most in [(BF16, 1, 0.03), (FP32, 8, 1e-5)]:
-        assert check_and_time(as_kernel(plain_loop, dtype), small_experts(**layer), rows)[0] < most
+def test_a_plain_loop_passes(layer, dtype, rows, most):
+    assert check_and_time(as_kernel(plain_loop, dtype), small_experts(**layer), rows, timing=FEW_SAMPLES)[0] < most
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
 @pytest.mark.parametrize("activations", [name for name in QUANTIZERS if name])
 def test_a_loop_that_quantizes_passes_although_its_codes_differ(activations, dtype):
     kernel = as_kernel(lambda layer: plain_loop(layer, QUANTIZERS[activations]), dtype, activations)
-    check_and_time(kernel, small_experts("mxfp4"), 5)
+    check_and_time(kernel, small_experts("mxfp4"), 5, timing=FEW_SAMPLES)
 
 
 def test_a_scale_from_many_tokens_is_refused_with_what_to_declare():

@@ -47,6 +47,7 @@ _DISTINCT_ROWS: dict[Kind, int] = {
 _ROWS_COMPARED = 1024  # at a time, since each piece is copied to be shifted
 _RAGGED_PERIOD = 7  # longer ones repeat their rows, at a distance that divides no tile
 _SPIN_SECONDS = 0.3
+_WARM_UP_SECONDS = 1.0
 _CLOCK_TICK_SECONDS = 0.01
 
 
@@ -157,8 +158,10 @@ class PreparedKernel:
         if self.copies.spare:
             self._check_call(self.copies.spare, 1, first, "before timing, on a second copy")
         self._check_timed_path(second, "before timing, on new values in the same buffer")
-        if self._device.is_gpu:
-            return  # there, one pass runs every copy
+        if second.variations and not self.copies.hot:
+            self._go_through_variations()
+        if self._device.is_gpu or (second.variations and self.copies.all_used):
+            return  # on a GPU, one pass runs every copy
         deadline = time.monotonic() + self._timing.max_seconds / 4
         for turn in range(1, len(self.copies.calls)):
             if turn > 1 and self.copies.all_used and time.monotonic() > deadline:
@@ -170,11 +173,11 @@ class PreparedKernel:
         """Call after `check_before_timing`, whose last input is the one that is timed."""
         return take_samples(self.sample, self._device, self._timing)
 
-    def sample(self) -> float:
+    def sample(self, when: str = "while being timed") -> float:
         """Seconds for one call, whose output is checked off the clock."""
         seconds, output = self._timer.sample()
         trial = (self._trials[1], *self._trials[1].variations)[self._timer.sampled_variation]
-        self._check_output(trial, self._timer.sampled_copy, output, "while being timed")
+        self._check_output(trial, self._timer.sampled_copy, output, when)
         return seconds
 
     @property
@@ -216,6 +219,14 @@ class PreparedKernel:
         buffers, place = self._buffers.tensors, self._device.torch_device
         varied = [(buffers[0], *GuardedInputs(each.inputs[1:], place).tensors) for each in self._trials[1].variations]
         return make_timer(self._device, self.copies, buffers, self._timing, self._operands.stamp, varied)
+
+    def _go_through_variations(self) -> None:
+        """On every copy if there is time, so that no timed call is the first to reach a part of the operands."""
+        count, deadline = 1 + len(self._trials[1].variations), time.monotonic() + _WARM_UP_SECONDS
+        for turn in range(count * len(self.copies.calls)):
+            if turn >= count and time.monotonic() > deadline:
+                break
+            self.sample("while warming up")
 
     def _check_timed_path(self, trial: Trial, when: str) -> None:
         outputs = self._timer.outputs(trial.inputs)
