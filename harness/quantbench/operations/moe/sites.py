@@ -1,7 +1,7 @@
 """Where a model has routed experts, and what its config says of them."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass
 
 from quantbench.architectures.config import Config
@@ -12,6 +12,7 @@ from quantbench.formats.schemes import Scheme, choose_scheme
 from quantbench.operations.moe.layer import GPT_OSS_LIMIT
 from quantbench.operations.moe.splitting import Split
 
+_ABSENT = "absent"
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
 
 
@@ -22,7 +23,12 @@ class MoeSite:
     projections: tuple[Site, ...]  # the linear sites of one expert, with down last
     layers: tuple[int, ...]
     tag: str = ""  # tells apart the sites of a mixed-precision checkpoint
-    name = shape_class = "moe"
+    shape_class = "moe"
+
+    @property
+    def name(self) -> str:
+        """Experts of several formats are skipped, under an id that no other site's case has."""
+        return f"moe.layer{self.layers[0]}" if "+" in self.tag else "moe"
 
     @property
     def key(self) -> str:
@@ -67,22 +73,19 @@ def moe_sites(model: Model) -> list[MoeSite]:
     for site in sorted((site for site in model.sites if site.shape.routing), key=lambda site: site.shape.axis == "row"):
         for layer in site.layers:
             by_layer[layer].append(site)
-    alike = defaultdict(list)
-    for layer, projections in sorted(by_layer.items()):
-        alike[tuple(projections)].append(layer)
-    labels = {projections: _label(projections) for projections in alike}
-    is_mixed, counts = len(set(labels.values()) - {"absent"}) > 1, Counter(labels.values())
-    sites = []
-    for projections, layers in alike.items():
-        label = labels[projections]
-        tag = label if is_mixed or (label == "absent" and len(counts) > 1) else ""
-        sites.append(MoeSite(projections, tuple(layers), f"{tag}.{layers[0]}" if counts[label] > 1 else tag))
-    return sites
+    alike: dict[str, list[int]] = defaultdict(list)
+    for layer in sorted(by_layer):
+        alike[_label(by_layer[layer])].append(layer)
+    present = alike.keys() - {_ABSENT}
+    return [
+        MoeSite(tuple(by_layer[layers[0]]), tuple(layers), label if present - {label} else "")
+        for label, layers in alike.items()
+    ]
 
 
-def _label(projections: tuple[Site, ...]) -> str:
+def _label(projections: list[Site]) -> str:
     if any(site.is_absent for site in projections):
-        return "absent"
+        return _ABSENT
     return "+".join(dict.fromkeys(site.stored.label for site in projections if site.stored))
 
 

@@ -10,6 +10,8 @@ from quantbench.operations.operation import SmallProblem, Tiling
 from quantbench.operations.options import OptionValues
 
 _EDGE_ROWS = 3
+_MOST_ROWS = 64
+_LONG_HIDDEN = 8192  # by here, a float16 accumulator errs by several times the limit
 _USUAL_MULTIPLE = 256  # of H and I: what nearly every kernel takes
 
 
@@ -36,17 +38,26 @@ def small_problem(m: int, experts: int, top_k: int, hidden: int, width: int, act
 def tiled_problems(
     scheme: Scheme, activation: str, rows: int, tiling: Tiling, options: OptionValues
 ) -> list[list[SmallProblem]]:
-    """Two tiles and an edge along H and I, with the case's own M and then with two tiles and an edge for one expert."""
+    """Two tiles and an edge along H and I, for the case's M and for as many rows on one expert. Then a long H."""
     # H and I are each the columns of one product and the depth of the other.
     block = math.lcm(scheme.row_alignment, scheme.column_alignment, 8)
     tile = max(tiling.columns, tiling.depth, block)
-    edges = (blocks_along(2 * tile + edge, block) * block for edge in (8, 32, 64))
-    lengths = list(dict.fromkeys([*edges, 2 * tile, blocks_along(2 * tile, _USUAL_MULTIPLE) * _USUAL_MULTIPLE]))
+    edges = (_rounded_up(2 * tile + edge, block) for edge in (8, 32, 64))
+    lengths = list(dict.fromkeys([*edges, _rounded_up(2 * tile, block), _rounded_up(2 * tile, _USUAL_MULTIPLE)]))
     sizes = sorted(product(lengths, lengths), key=lambda size: sum(map(lengths.index, size)))
-    request, world = nearest_request(scheme), 2 if options else 1
+    long_sizes = [(_LONG_HIDDEN, _rounded_up(width, block)) for width in (32, tile, _USUAL_MULTIPLE)]
+    request, world = nearest_request(scheme), 2 if options else 1  # so that expert parallelism gives ids of -1
 
-    def problems(m: int, experts: int, top_k: int) -> list[SmallProblem]:
-        found = (small_problem(m, experts * world, top_k, *size, activation) for size in sizes)
+    def problems(m: int, experts: int, top_k: int, sizes: list[tuple[int, int]]) -> list[SmallProblem]:
+        found = (small_problem(m, experts * world, top_k, *size, activation) for size in dict.fromkeys(sizes))
         return [replace(each, request=request, options=options, world=world) for each in found]
 
-    return [problems(min(rows, 64), 3, 2), problems((2 * tiling.rows + _EDGE_ROWS) * world * world, 1, 1)]
+    return [
+        problems(min(rows, _MOST_ROWS), 3, 2, sizes),
+        problems(2 * tiling.rows + _EDGE_ROWS, 1, world, sizes),
+        [replace(each, is_for_any_batch=True) for each in problems(min(rows, tiling.rows), 1, world, long_sizes)],
+    ]
+
+
+def _rounded_up(length: int, multiple: int) -> int:
+    return blocks_along(length, multiple) * multiple
