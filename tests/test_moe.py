@@ -26,6 +26,7 @@ from quantbench.measure.prepared import draw_trials
 from quantbench.operations.inputs import Draw
 from quantbench.operations.moe import operands
 from quantbench.operations.moe.small import small_model
+from quantbench.operations.operation import Tiling
 from quantbench.operations.trial import Arithmetic
 from samples import FAKE_SMALL_CACHE_CPU, ROOT, relative_error, write_checkpoint, write_json
 
@@ -176,6 +177,32 @@ def cases_of(model, **choices):
     return list_cases(Selection([open_model(model)], load_kernels(), ["cpu"], [1], operations=["moe"], **choices))
 
 
+def test_layers_in_different_formats_are_sites_of_their_own(tmp_path):
+    def three_layers(tensors):
+        plain = dict(tensors)
+        as_modelopt_fp8(tensors)
+        for name, tensor in list(tensors.items()):
+            if "w2" not in name:
+                tensors[name.replace("layers.0", "layers.2")] = tensor.clone()
+        for name, tensor in plain.items():
+            tensors[name.replace("layers.0", "layers.1")] = tensor
+            tensors.setdefault(name.replace("layers.0", "layers.2"), tensor.clone())
+
+    folder = mixtral(tmp_path, three_layers)[0]
+    fields = json.loads((folder / "config.json").read_text())
+    write_json(folder / "config.json", fields | {"num_hidden_layers": 4})
+    write_json(folder / "hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}})
+    cases = cases_of(str(folder), worlds=[1])
+    mixed = "an expert's projections are fp8:tensor and dense: measure them with --op=linear"
+    assert len({case.id for case in cases}) == len(cases)
+    assert {case.problem.site.key: case.problem.refusal() for case in cases} == {
+        "moe/fp8:tensor": None,
+        "moe/dense": None,
+        "moe.layer2/fp8:tensor+dense": mixed,
+    }
+    assert MOE.layers_by_site(cases[0].problem.model)["moe/absent"] == 1
+
+
 def changed_qwen(**fields):
     return inline_source(**json.loads((ROOT / "fixtures" / "models" / "qwen3-30b-a3b.json").read_text()) | fields)
 
@@ -274,6 +301,17 @@ def test_on_a_fake_gpu_one_graph_holds_every_routing_and_each_is_checked(monkeyp
     with pytest.raises(KernelFault, match="wrong result while warming up"):
         check_and_time(as_kernel(on_the_last_routing, torch.float32), loaded, 1, device)
     assert [ids.tolist() for ids in cuda.log[-9:-1]] == [each for each in routings for _ in range(2)]
+
+
+@pytest.mark.parametrize("options", [(), BY_EXPERT])
+def test_the_problems_that_are_interpreted_cross_every_tile(options):
+    real = problem_of(small_model(32, 4, 2880, 2880, "gpt_oss"), "mxfp4", 2, options)
+    own, crowded, long = (choices[0] for choices in MOE.tiled_problems([real], 8, Tiling(16, 64, 128)))
+    assert own.label == f"M8-E{6 if options else 3}-top2-H288-I288-gpt_oss"
+    assert "H8192" in long.label
+    loaded = MOE.load(problem_of(crowded.model, crowded.request, crowded.world, crowded.options))
+    ids = loaded.draw(Draw(crowded.batch, "plain"), FP32)[1]
+    assert (int((ids == 0).sum()), bool((ids == -1).any())) == (35, bool(options))
 
 
 def test_prefill_keeps_its_routings_and_their_answers_together():

@@ -5,20 +5,19 @@ from collections.abc import Sequence
 
 from quantbench.checkpoints.model import Model, Site, bare_source
 from quantbench.errors import InputError
-from quantbench.formats.schemes import FORMATS, is_variant_of, nearest_request, parse_request
 from quantbench.formats.splits import require_split
 from quantbench.operations.linear.head import head_rows, head_site, load_head
 from quantbench.operations.linear.operands import LinearOperands
 from quantbench.operations.linear.small import small_problem, tiled_problems
-from quantbench.operations.operation import Operation, Problem, SmallProblem, Tiling
+from quantbench.operations.on_weights import WeightOperation
+from quantbench.operations.operation import Problem, SmallProblem, Tiling
 from quantbench.records.steps import HEAD
 
 _SMALL_LAYER_WEIGHTS = 2**22  # on a rank
 
 
-class LinearOperation(Operation):
+class LinearOperation(WeightOperation):
     name = "linear"
-    formats = FORMATS
     probe_model = bare_source("512x512")
     small_problems = (
         small_problem(1, 256, 128),  # what every kernel should take
@@ -50,16 +49,6 @@ class LinearOperation(Operation):
             return load_head(problem.model, problem.site, problem.request, problem.world)
         return LinearOperands(*problem.model.load(problem.site, problem.request, 0, problem.world))
 
-    def require_request(self, request: str) -> None:
-        parse_request(request)
-
-    def requests(self, site: Site, asked: Sequence[str]) -> Sequence[str]:
-        requests = super().requests(site, asked)
-        if site.stored is None:
-            return requests
-        is_selected = any(is_variant_of(site.stored.label, request) for request in requests)
-        return [site.tag or site.stored.format] if is_selected else []
-
     def require_models(self, models: Sequence[Model], asked: Sequence[str]) -> None:
         _require_paro_twins_to_agree(models)
         sites = [site for model in models for site in self.sites(model) if site.name != HEAD]
@@ -80,12 +69,6 @@ class LinearOperation(Operation):
         except InputError as error:
             return str(error)
         return None
-
-    def scheme(self, problem: Problem) -> str:
-        return problem.site.scheme(problem.request).label
-
-    def synthetic_request(self, problem: Problem) -> str:
-        return nearest_request(problem.site.stored) if problem.site.stored else problem.request
 
     def rows(self, problem: Problem, batch: int) -> int:
         """For an expert, its estimated share of M."""

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from quantbench.checkpoints.model import Model
 from quantbench.errors import InputError
-from quantbench.formats.schemes import FORMATS, is_variant_of, nearest_request, parse_request
 from quantbench.formats.splits import require_split
 from quantbench.operations.moe.loading import drawn_experts, stored_experts
 from quantbench.operations.moe.operands import MoeOperands
@@ -13,7 +12,8 @@ from quantbench.operations.moe.routing import Router
 from quantbench.operations.moe.sites import MoeSite, activation_of, moe_sites
 from quantbench.operations.moe.small import small_model, small_problem, tiled_problems
 from quantbench.operations.moe.splitting import Split
-from quantbench.operations.operation import Operation, Problem, SmallProblem, Tiling
+from quantbench.operations.on_weights import WeightOperation
+from quantbench.operations.operation import Problem, SmallProblem, Tiling
 from quantbench.operations.options import Option
 
 EXPERT_PARALLEL = Option(
@@ -24,9 +24,8 @@ _SMALL_LAYER_WEIGHTS = 2**24  # on a rank
 _LARGEST_SUGGESTED_WORLD = 256
 
 
-class MoeOperation(Operation):
+class MoeOperation(WeightOperation):
     name = "moe"
-    formats = FORMATS
     options = (EXPERT_PARALLEL,)
     probe_model = small_model(4, 2, 256, 256)
     small_problems = (
@@ -59,16 +58,6 @@ class MoeOperation(Operation):
         }
         return MoeOperands(originals, Router(site.routing.top_k, split), activation, other_worlds)
 
-    def require_request(self, request: str) -> None:
-        parse_request(request)
-
-    def requests(self, site: MoeSite, asked: Sequence[str]) -> Sequence[str]:
-        requests = super().requests(site, asked)
-        if site.stored is None:
-            return requests
-        is_selected = any(is_variant_of(site.stored.label, request) for request in requests)
-        return [site.projections[0].tag or site.stored.format] if is_selected else []
-
     def require_models(self, models: Sequence[Model], asked: Sequence[str]) -> None:
         if not any(map(self.sites, models)):
             names = " and ".join(model.name for model in models)
@@ -84,12 +73,6 @@ class MoeOperation(Operation):
         except InputError as error:
             return str(error)
         return None
-
-    def scheme(self, problem: Problem) -> str:
-        return problem.site.scheme(problem.request).label
-
-    def synthetic_request(self, problem: Problem) -> str:
-        return nearest_request(problem.site.stored) if problem.site.stored else problem.request
 
     def is_small(self, problem: Problem) -> bool:
         site = problem.site

@@ -22,17 +22,21 @@ class MoeSite:
 
     projections: tuple[Site, ...]  # the linear sites of one expert, with down last
     layers: tuple[int, ...]
-    tag: str = ""  # tells apart the sites of a mixed-precision checkpoint
+    label: str = ""  # tells apart the sites of a mixed-precision checkpoint
     shape_class = "moe"
 
     @property
     def name(self) -> str:
         """Experts of several formats are skipped, under an id that no other site's case has."""
-        return f"moe.layer{self.layers[0]}" if "+" in self.tag else "moe"
+        return f"moe.layer{self.layers[0]}" if "+" in self.label else "moe"
 
     @property
     def key(self) -> str:
-        return f"{self.name}/{self.tag}" if self.tag else self.name
+        return f"{self.name}/{self.label}" if self.label else self.name
+
+    @property
+    def tag(self) -> str:
+        return self.projections[0].tag
 
     @property
     def routing(self) -> Routing:
