@@ -1,4 +1,4 @@
-"""The built-in attention kernels. bench/test_triton.py checks the Triton one."""
+"""The built-in attention kernels."""
 
 import os
 import platform
@@ -117,6 +117,16 @@ def test_flashinfer_is_called_as_it_documents(monkeypatch):
         check(lambda cache: kernel.prepare(cache, "sm120"), operands)
     with pytest.raises(Unsupported, match="rounds q"):
         kernel.prepare(operands_of("fp8").copy(CPU, 0), "sm90")
+
+
+@pytest.mark.slow
+def test_triton_compiles_and_is_right_when_interpreted(command, tmp_path):
+    """On a group of 3 with a window, over several splits. A context this short keeps the compiled case small."""
+    config = TINY_LLAMA | {"model_type": "mistral", "num_attention_heads": 6, "sliding_window": 200}
+    options = f"--model={write_json(tmp_path / 'tiny.json', config)}", "--op=attention", "--batch=2", "--context=400"
+    options += "--format=fp8,nvfp4", "-m", "sm120", "-k", "compiles or tiles", f"--failures={tmp_path}"
+    outcome = command("-m", "pytest", "bench/test_triton.py", "-p", "no:cacheprovider", *options)
+    assert (outcome.code, "4 passed" in outcome.output) == (0, True), outcome.output
 
 
 KERNEL_FILE = """

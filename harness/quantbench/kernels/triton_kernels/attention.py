@@ -17,6 +17,7 @@ _MOST_SPLITS = 64
 _PROGRAMS_A_PROCESSOR = 4
 _LEAST_TILES_A_SPLIT = 2
 _MMA_ROWS = 16
+_MOST_REGISTERS = 255  # unless it is told, ptxas takes far fewer on sm70, and spills
 _MOST_HEAD_DIM = 512
 
 
@@ -155,6 +156,7 @@ class SplitAttention:
             *(cache.format, cache.kv_heads, group, rows, head_dim, self._width, cache.page_size, tile),
             num_warps=warps,
             num_stages=stages,
+            **({} if self._settings.has_tensor_cores else {"maxnreg": _MOST_REGISTERS}),
         )
         channels = min(self._width, 128)
         grid = m * heads, blocks_along(head_dim, channels)

@@ -90,9 +90,9 @@ class AttentionOperation(Operation):
         found = {}
         for problem in problems:
             sizes = self.dimensions(problem)
-            kv_heads, window = min(sizes["kv"], 2), 2 * tile + 5 if problem.site.geometry.window else None
+            kv_heads, window = min(sizes["kv"], 2), 4 * tile + 5 if problem.site.geometry.window else None
             heads = sizes["heads"] // sizes["kv"] * kv_heads
-            found[_small_problem(m, 4 * tile + PAGE_SIZE + 7, heads, kv_heads, sizes["dim"], window)] = None
+            found[_small_problem(m, 4 * tile + 2 * PAGE_SIZE + 7, heads, kv_heads, sizes["dim"], window)] = None
         return [[each] for each in found]
 
     def layers_by_site(self, model: Model) -> dict[str, int]:

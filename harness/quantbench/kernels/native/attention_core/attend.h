@@ -6,16 +6,10 @@
 
 #include "blocks.h"
 
-#ifndef CHUNK_PAGES
-#define CHUNK_PAGES 8
-#endif
-#ifndef LOCALITY
-#define LOCALITY 2
-#endif
-constexpr int CHUNK = CHUNK_PAGES;  // pages
+constexpr int CHUNK = 8;    // pages
+constexpr int INTO_L2 = 2;  // what is prefetched would not fit in L1 beside what is in use
 
-
-// The pages of a chunk. Past its last one, that one is repeated.
+// One KV head's keys or values in each page of a chunk. Past the last page, that one is repeated.
 struct Pages {
     const uint8_t* at[CHUNK];
 };
@@ -33,7 +27,7 @@ struct Span {
     int first, end;
 };
 
-// Two strips at once, which share each factor. `ahead` are blocks that the next phase reads.
+// Two strips at once, which share each factor. `ahead` are blocks that are read later.
 template <class Format, int HEADS, bool IS_KEYS>
 INLINE void add_blocks(Floats (&sums)[HEADS][2], const uint8_t* const (&blocks)[2], const uint8_t* const (&ahead)[2],
                        const Factor* factors) {
@@ -42,12 +36,12 @@ INLINE void add_blocks(Floats (&sums)[HEADS][2], const uint8_t* const (&blocks)[
         // Pages are scattered, so the hardware cannot tell what comes next.
         constexpr int LINES = (Format::BYTES + 63) / 64, EVERY = STEPS / LINES;
         if (step % EVERY == 0 && step / EVERY < LINES) {
-            __builtin_prefetch(ahead[0] + step / EVERY * 64, 0, LOCALITY);
-            __builtin_prefetch(ahead[1] + step / EVERY * 64, 0, LOCALITY);
+            __builtin_prefetch(ahead[0] + step / EVERY * 64, 0, INTO_L2);
+            __builtin_prefetch(ahead[1] + step / EVERY * 64, 0, INTO_L2);
         }
         const Operand first = left.at(step), second = right.at(step);
         UNROLL for (int head = 0; head < HEADS; head++) {
-            const Operand factor = broadcast(factors + head * TERMS + step * TERMS_A_STEP);
+            const Factor* factor = factors + head * TERMS + step * TERMS_A_STEP;
             sums[head][0] = multiply_add(sums[head][0], first, factor);
             sums[head][1] = multiply_add(sums[head][1], second, factor);
         }
@@ -85,10 +79,8 @@ inline void weigh(Scores& scores, int heads, int pages, Span span, float scale, 
         std::fill(own + span.end, own + pages * PAGE, -INFINITY);
         Floats tops = load<Floats>(own);
         for (int token = LANES; token < pages * PAGE; token += LANES) tops = larger(tops, load<Floats>(own + token));
-        float top = tops[0];
-        UNROLL for (int lane = 1; lane < LANES; lane++) top = std::max(top, tops[lane]);
-        top = std::max(top * scale, state.largest[head]);
-        fades[head] = power_of_two(Floats{} + (state.largest[head] - top))[0];
+        const float top = std::max(largest_lane(tops) * scale, state.largest[head]);
+        fades[head] = top == state.largest[head] ? 1 : power_of_two(Floats{} + (state.largest[head] - top))[0];
         state.largest[head] = top;
         Floats total = load<Floats>(state.total + head * LANES) * fades[head];
         for (int token = 0; token < pages * PAGE; token += LANES) {
@@ -124,7 +116,8 @@ void add_values(const Pages& values, const Pages& ahead, int pages, int head_dim
 }
 
 struct Chunk {
-    Pages keys, values, after_keys, after_values;  // those after are prefetched meanwhile
+    Pages keys, values;
+    Pages next_keys, next_values;  // of the next KV head, or of the next chunk's first
     int pages;
     Span span;
 };
@@ -138,7 +131,7 @@ void attend_chunk(int heads, const Chunk& chunk, int head_dim, float scale, cons
     alignas(64) Scores scores;
     alignas(64) Factor weights[CHUNK * HEADS * PAGE];
     float fades[HEADS];
-    score_keys<Format, HEADS>(chunk.keys, chunk.after_keys, chunk.pages, head_dim, state.q, scores);
+    score_keys<Format, HEADS>(chunk.keys, chunk.next_keys, chunk.pages, head_dim, state.q, scores);
     weigh(scores, HEADS, chunk.pages, chunk.span, scale, state, weights, fades);
-    add_values<Format, HEADS>(chunk.values, chunk.after_values, chunk.pages, head_dim, weights, fades, state.out);
+    add_values<Format, HEADS>(chunk.values, chunk.next_values, chunk.pages, head_dim, weights, fades, state.out);
 }

@@ -12,9 +12,6 @@ struct Cache {
 
 namespace {
 
-#ifndef AHEAD
-#define AHEAD 1
-#endif
 constexpr int LEAST_PAGES_A_SPLIT = 2 * CHUNK;
 
 template <class Use>
@@ -73,8 +70,8 @@ Partial attend_split(const Cache& cache, const uint16_t* q, int group, const int
                         int(std::min<int64_t>(count * PAGE, length - page * PAGE))};
         for_each_pass(cache.kv_heads, group, [&](int first, int own) {
             const int keys = 2 * (first / group);
-            const Chunk chunk{pieces_at(page, keys), pieces_at(page, keys + 1), pieces_at(page, keys + AHEAD),
-                              pieces_at(page, keys + 1 + AHEAD), count, span};
+            const Chunk chunk{pieces_at(page, keys), pieces_at(page, keys + 1), pieces_at(page, keys + 2),
+                              pieces_at(page, keys + 3), count, span};
             const Heads state{&factors[first * dim], &partial.largest[first], &partial.total[first * LANES],
                               &partial.out[first * dim]};
             attend_chunk<Format>(own, chunk, dim, scale, state);

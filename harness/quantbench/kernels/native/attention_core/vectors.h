@@ -73,18 +73,22 @@ using Operand = Words;
 
 INLINE Factor to_factor(uint16_t bfloat16) { return bfloat16; }
 INLINE void store_factors(Factor* to, Floats values) { store(to, _mm512_cvtneps_pbh(values)); }
-INLINE Operand broadcast(const Factor* from) {
-    Floats pair = _mm512_set1_ps(load<float>(from));
-    asm("" : "+v"(pair));  // keeps it a float broadcast, which AMD cores do without an arithmetic unit
-    return (Words)pair;
+INLINE Floats multiply_add(Floats sum, Operand terms, const Factor* pair) {
+    // Broadcast by the instruction itself. A broadcast of its own takes the units that decoding needs.
+    asm("vdpbf16ps %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(terms), "m"(*reinterpret_cast<const Factor(*)[2]>(pair)));
+    return sum;
 }
-INLINE Floats multiply_add(Floats sum, Operand a, Operand b) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
+INLINE float largest_lane(Floats values) { return _mm512_reduce_max_ps(values); }
 #else
 using Factor = float;
 using Operand = Floats;
 
 INLINE Factor to_factor(uint16_t bfloat16) { return from_bfloat16(bfloat16); }
 INLINE void store_factors(Factor* to, Floats values) { store(to, values); }
-INLINE Operand broadcast(const Factor* from) { return *from - Floats{}; }
-INLINE Floats multiply_add(Floats sum, Operand a, Operand b) { return sum + a * b; }
+INLINE Floats multiply_add(Floats sum, Operand terms, const Factor* factor) { return sum + terms * *factor; }
+INLINE float largest_lane(Floats values) {
+    float top = values[0];
+    UNROLL for (int lane = 1; lane < LANES; lane++) top = values[lane] > top ? values[lane] : top;
+    return top;
+}
 #endif

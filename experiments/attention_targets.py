@@ -1,0 +1,96 @@
+"""The native attention kernel against the memory's bandwidth, and against torch's attention on a bfloat16 cache.
+
+    python experiments/attention_targets.py
+    python experiments/attention_targets.py --threads 2 --models qwen3-30b-a3b
+
+Uses the suite's own caches, checks and cold timer, at TP=2. The kernels take short turns, so that a machine whose speed
+drifts slows them all alike. "unpaged" is torch's attention alone, on keys and values that were gathered beforehand.
+"""
+
+import argparse
+import random
+import statistics
+from collections import defaultdict
+
+import torch
+
+from quantbench.checkpoints.model import open_model
+from quantbench.kernels.registry import load_kernels
+from quantbench.measure.bandwidth import Ceiling
+from quantbench.measure.devices import cpu_device
+from quantbench.measure.prepared import PreparedKernel, draw_trials, prepare_copies
+from quantbench.measure.timers import Timing, collect
+from quantbench.operations import OPERATIONS
+from quantbench.operations.operation import Problem
+from quantbench.operations.trial import Arithmetic
+from quantbench.phrases import duration
+from quantbench.report.rendering import as_text
+from quantbench.report.sheet import Sheet
+
+ARMS = [("native", "dense"), ("native", "fp8"), ("native", "nvfp4"), ("torch", "dense"), ("unpaged", "dense")]
+TURNS = 7
+
+
+def unpaged(cache, target):
+    gathered = {}
+
+    def one(q, table, length):
+        if (key := (int(table[0]), length)) not in gathered:
+            pair = (each[table.long()].transpose(0, 1).flatten(1, 2) for each in (cache.keys, cache.values))
+            gathered[key] = [each[None, :, :length].contiguous() for each in pair]
+        grouped = q.unflatten(0, (1, cache.kv_heads, -1))
+        out = torch.nn.functional.scaled_dot_product_attention(grouped, *gathered[key], scale=cache.softmax_scale)
+        return out.flatten(0, 2)
+
+    return lambda q, page_table, lengths: torch.stack(list(map(one, q, page_table, lengths.tolist())))
+
+
+def measure(model, batch, context, device, timing):
+    """arm -> seconds, arm -> bytes, and the heads in a group"""
+    attention = OPERATIONS["attention"]
+    prepare = {kernel.name.removesuffix("_attention"): kernel.prepare for kernel in load_kernels()}
+    prepare["unpaged"] = unpaged
+    subjects, sizes = {}, {}
+    for arm in ARMS:
+        problem = Problem(attention, model, 2, attention.sites(model)[0], arm[1], (("context", context),), batch)
+        operands = attention.load(problem)
+        trials = draw_trials(operands, Arithmetic(torch.bfloat16), [batch])[batch]
+        copies, sizes[arm] = prepare_copies(prepare[arm[0]], operands, device, hot=False), operands.stored_bytes
+        for call in copies.calls:
+            call(*trials[1].inputs)
+        subjects[arm] = PreparedKernel(copies, operands, trials, device, timing)
+        subjects[arm].check_before_timing()
+    turns = defaultdict(list)
+    for _ in range(TURNS):
+        for arm in random.sample(ARMS, len(ARMS)):
+            turns[arm].append(statistics.median(collect(subjects[arm].sample, timing)))
+    for subject in subjects.values():
+        subject.check_after_timing()
+    heads = attention.dimensions(problem)
+    return {arm: statistics.median(times) for arm, times in turns.items()}, sizes, heads["heads"] // heads["kv"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--models", nargs="+", default=["llama-3.1-8b", "qwen3.5-27b"])
+    parser.add_argument("--batches", nargs="+", type=int, default=[1, 8])
+    parser.add_argument("--context", type=int, default=4096)
+    options = parser.parse_args()
+    torch.set_num_threads(options.threads)
+    device, timing = cpu_device(options.threads), Timing(threads=options.threads, max_seconds=0.04, min_samples=3)
+    ceiling, rows = Ceiling(device), []
+    for name in options.models:
+        for batch in options.batches:
+            seconds, sizes, group = measure(open_model(name), batch, options.context, device, timing)
+            for arm in ARMS:
+                share = sizes[arm] / seconds[arm] / 1e9 / ceiling.gbps
+                ratios = (f"{seconds[peer, 'dense'] / seconds[arm]:.2f}x" for peer in ("torch", "unpaged"))
+                rows.append([name, group, batch, *arm, duration(seconds[arm]), f"{share:.0%}", *ratios])
+    print(f"{device.key}, threads {options.threads}, {ceiling.gbps:.1f} GB/s, context {options.context}")
+    headers = ["<model", "group", "M", "<kernel", "<cache", "time", "of bw", "vs torch", "vs unpaged"]
+    print(as_text([Sheet("", headers, rows)]))
+
+
+if __name__ == "__main__":
+    main()
