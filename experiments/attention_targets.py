@@ -79,16 +79,19 @@ def main():
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     device, timing = cpu_device(options.threads), Timing(threads=options.threads, max_seconds=0.04, min_samples=3)
-    ceiling, rows = Ceiling(device), []
+    rows = []
     for name in options.models:
         for batch in options.batches:
             seconds, sizes, group = measure(open_model(name), batch, options.context, device, timing)
+            ceiling = Ceiling(device)  # beside each group of times, since it drifts too
             for arm in ARMS:
                 share = sizes[arm] / seconds[arm] / 1e9 / ceiling.gbps
                 ratios = (f"{seconds[peer, 'dense'] / seconds[arm]:.2f}x" for peer in ("torch", "unpaged"))
-                rows.append([name, group, batch, *arm, duration(seconds[arm]), f"{share:.0%}", *ratios])
-    print(f"{device.key}, threads {options.threads}, {ceiling.gbps:.1f} GB/s, context {options.context}")
-    headers = ["<model", "group", "M", "<kernel", "<cache", "time", "of bw", "vs torch", "vs unpaged"]
+                rows.append(
+                    [name, group, batch, *arm, duration(seconds[arm]), f"{ceiling.gbps:.1f}", f"{share:.0%}", *ratios]
+                )
+    print(f"{device.key}, threads {options.threads}, context {options.context}")
+    headers = ["<model", "group", "M", "<kernel", "<cache", "time", "bw, GB/s", "of bw", "vs torch", "vs unpaged"]
     print(as_text([Sheet("", headers, rows)]))
 
 
