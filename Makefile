@@ -17,6 +17,7 @@ test: $(READY)
 
 test-slow: $(READY)
 	.ci/install-llama
+	.ci/install-chromium
 	$(IN_PARALLEL) tests -m slow $(ARGS)
 
 test-targets: $(READY)  # compiles and interprets the GPU kernels; needs no GPU

@@ -6,8 +6,8 @@ import torch
 
 from language_samples import PROSE, byte_tokenizer, tiny_model
 from quantbench.cases.case import Case
-from quantbench.checkpoints.model import bare_source, open_model
-from quantbench.choice.candidates import problems_of
+from quantbench.checkpoints.model import open_model
+from quantbench.choice.candidates import head_problems, problems_of
 from quantbench.kernels.registry import Declaration
 from quantbench.measure.devices import Device
 from quantbench.measure.prepared import Measurement
@@ -40,8 +40,7 @@ def fake_run(path, source, kernels, world=1, batch=1, device=FAKE_CARD, timing=N
     model, records = open_model(str(source)), []
     timed = [(problem, each) for each in kernels for problem in problems_of(model, each[0], world)]
     if head:
-        size = f"{model.config.hidden}x{model.config.size('vocab_size')}"
-        timed.append((problems_of(open_model(bare_source(size)), "dense", 1)[0], ("dense", "plain", None, head)))
+        timed.append((*head_problems(model, world), ("dense", "plain", None, head)))
     for problem, (request, name, activations, microseconds) in timed:
         kernel = Declaration(name, (request,), (device.target,), dtype="float32", activations=activations)
         case = Case(device.target, problem, kernel, batch)

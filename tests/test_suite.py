@@ -35,7 +35,8 @@ def test_a_float_checkpoint_runs_in_all_eight_formats(suite, tmp_path):
     assert float(step_row(outcome.output, "int4", "torch_int4", "bfloat16")) == pytest.approx(step_ms, 0.006, 6e-4)
     assert "incomplete" not in outcome.output
     assert "cpu floaty tp2 mlp_down ." in outcome.output
-    tables = outcome.output.partition("= quantbench =")[2].partition("= baseline =")[0]
+    tables = outcome.output.partition("= cases =")[2]
+    assert "One decode step" in tables
     assert max(map(len, tables.splitlines())) <= 120
 
 

@@ -10,6 +10,7 @@ from quantbench.choice.times import Times
 from quantbench.errors import InputError
 from quantbench.formats.schemes import Scheme
 from quantbench.operations import DEFAULT_OPERATION, operation_named
+from quantbench.operations.linear.head import head_site
 from quantbench.operations.operation import Problem
 from quantbench.records.record import Record
 
@@ -95,6 +96,12 @@ def problems_of(model: Model, request: str, world: int) -> list[Problem]:
         return request
 
     return [Problem(operation, model, world, site, request_for(site)) for site in model.sites]
+
+
+def head_problems(model: Model, world: int) -> list[Problem]:
+    """lm_head in 16 bits, as in every row of a plan, if the model has one."""
+    site = head_site(model)
+    return [Problem(operation_named(DEFAULT_OPERATION), model, world, site, DENSE)] if site else []
 
 
 def recipes(problems: Sequence[Problem], times: Times, batch: int, is_gguf: bool) -> list[Recipe]:

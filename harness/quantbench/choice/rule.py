@@ -69,7 +69,9 @@ def _gain(best: Row, rows: Sequence[Row]) -> str:
         gains.append(f"A decode step takes {duration(best.step_seconds)}{versus}.")
     if best.capacity.requests is not None and base.capacity.requests is not None:
         room, before = int(best.capacity.requests), int(base.capacity.requests)
-        gains.append(f"There is room for {counted(room, 'request')}, against {before}.")
+        gains.append(
+            f"There is room for {counted(room, 'request')}" + ("." if room == before else f", against {before}.")
+        )
     return " ".join(gains)
 
 

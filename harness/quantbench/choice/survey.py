@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
-from quantbench.checkpoints.model import Model, bare_source, open_model
+from quantbench.checkpoints.model import Model
 from quantbench.choice import notes
-from quantbench.choice.candidates import DENSE, problems_of, recipes
+from quantbench.choice.candidates import DENSE, head_problems, problems_of, recipes
 from quantbench.choice.capacity import Planner
 from quantbench.choice.judging import Judging
 from quantbench.choice.result import Choice, Source
@@ -20,7 +20,6 @@ from quantbench.choice.times import Times
 from quantbench.errors import InputError
 from quantbench.models.language.study import Sizes, open_study
 from quantbench.models.language.texts import read_texts
-from quantbench.operations.operation import Problem
 from quantbench.serving.footprint import STORED
 from quantbench.serving.plan import GIB
 
@@ -62,7 +61,7 @@ class Survey:
             self._entries.append(Entry(STORED, "checkpoint", planner.of_format(STORED), []))
         for source in dict.fromkeys(checkpoints):
             self._entries.append(self._of_stored(open_stored(source, model)))
-        self._head = _head_problem(model, planner.deployment.tp)
+        self._heads = head_problems(model, planner.deployment.tp)
         if accuracy:
             read_texts(accuracy.calibration, accuracy.text)
             _require_memory(model.name, planner.footprint.params, self._place)
@@ -70,8 +69,8 @@ class Survey:
     def run(self) -> Choice:
         times, deployment = self._times, self._planner.deployment
         problems = [problem for entry in self._entries for problem in entry.problems if not problem.refusal()]
-        times.obtain([*problems, self._head], self._batch)
-        head_seconds = min((record.seconds for record in times.of(self._head, self._batch)), default=None)
+        times.obtain([*problems, *self._heads], self._batch)
+        head_seconds = min((each.seconds for head in self._heads for each in times.of(head, self._batch)), default=None)
         maker = RowMaker(times.target, head_seconds or 0)
         ways = {entry: recipes(entry.problems, times, self._batch, entry.source == "gguf") for entry in self._entries}
         rows = [maker.row(entry.name, entry.source, entry.capacity, own[0]) for entry, own in ways.items()]
@@ -133,13 +132,6 @@ class Survey:
         self._notes += stored.model.notes() if stored.model else []
         source: Source = "gguf" if stored.is_gguf else "checkpoint"
         return Entry(name, source, self._planner.of_stored(stored.source), problems, stored)
-
-
-def _head_problem(model: Model, world: int) -> Problem:
-    """One rank's share of the vocabulary, in 16 bits as in every row of a plan."""
-    assert model.config
-    size = f"{model.config.hidden}x{-(-model.config.size('vocab_size') // world)}"
-    return problems_of(open_model(bare_source(size)), DENSE, 1)[0]
 
 
 def _require_memory(name: str, parameters: int, place: torch.device) -> None:

@@ -23,6 +23,7 @@ from quantbench.progress import tracked
 from quantbench.records.conditions import Conditions
 from quantbench.records.record import Record, grouped, kernel_records
 from quantbench.records.run import Run
+from quantbench.records.steps import of_layers
 from quantbench.schema import read_as
 from quantbench.targets import TARGETS
 from quantbench.workers.client import KernelWorker
@@ -104,7 +105,7 @@ class SavedTimes(Times):
 
     def obtain(self, problems: Sequence[Problem], batch: int) -> None:
         found = [record for problem in problems for record in self.of(problem, batch)]
-        if not any(record.result.model_sites for record in found):
+        if not of_layers(found):
             held = grouped(self._records, lambda record: f"{record.result.model} at --tp {record.result.tp}")
             sizes = ", ".join(map(str, sorted({record.result.M for record in self._records})))
             raise InputError(

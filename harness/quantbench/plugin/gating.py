@@ -76,6 +76,7 @@ class Gate:
         self._skipped: list[str] = []
         self._started = 0
         self._has_finished = False
+        self._is_complete = False
         self._warnings: list[str] = []
         self.compiler_changes: list[CompilerChange] | None = None  # None if nothing was compiled
         self.saved: list[Path] = []
@@ -203,7 +204,7 @@ class Gate:
         """Once, with the records so far."""
         if self._has_finished:
             return
-        self._has_finished = True
+        self._has_finished, self._is_complete = True, is_complete
         # At the end, because a ceiling rises when a kernel outruns it and the probes then do better.
         ceilings = {device.key: findings.ceiling_gbps for device, findings in self._ceilings.items()}
         by_type = grouped(kernel_records(self.records), lambda r: (str(r.conditions.device), r.result.compute_type))
@@ -214,7 +215,7 @@ class Gate:
         if not (self.is_comparing or self._to.any):
             return
         with uninterrupted():
-            run, machine = self._run(is_complete), suite_of(self._config).machine
+            run, machine = self.as_run(), suite_of(self._config).machine
             self._warnings = warnings_about(run, self.judge.bases)
             run.notes = [*(f"ERROR: {complaint}" for complaint in suite_of(self._config).faults), *self._warnings]
             if not (self.records or self._failures or self.compiler_changes is not None):
@@ -223,8 +224,8 @@ class Gate:
             self.saved += saved
             self.complaints.extend(complaints)
 
-    def _run(self, is_complete: bool) -> Run:
-        run = Run.of(self.records, complete=is_complete, failures=self._failures, skipped=self._skipped)
+    def as_run(self) -> Run:
+        run = Run.of(self.records, complete=self._is_complete, failures=self._failures, skipped=self._skipped)
         commit = self._config.hook.pytest_benchmark_generate_commit_info(config=self._config)
         run.commit_info = Commit(commit.get("id"), commit.get("time"), commit.get("dirty"))
         run.untimed_checks, run.compiler_changes = self._untimed_checks, self.compiler_changes or []

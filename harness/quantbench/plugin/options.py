@@ -51,6 +51,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     kept = "for the tensors of failed checks (default: %(default)s)"
     group.addoption("--failures", type=Path, default=Path("quantbench-failures"), metavar="DIR", help=kept)
     group.addoption("--in-process", action="store_true", help="run kernels in pytest's process, as --pdb does")
+    parser.addini("verbosity_quantbench", "1 prints every table and failure, as -v does", default="auto")
 
 
 def pytest_configure(config: pytest.Config) -> None:

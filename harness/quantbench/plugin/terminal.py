@@ -1,6 +1,7 @@
-"""What a person sees: progress, the tables, what was not timed and why, and the gate's word."""
+"""What a person sees: progress, the tables, what was not timed and why, and last the conclusion."""
 
 import re
+import shlex
 from collections import Counter, defaultdict
 from collections.abc import Generator
 from contextlib import nullcontext, suppress
@@ -13,19 +14,26 @@ from quantbench.errors import InputError
 from quantbench.kernels.registry import load_kernels
 from quantbench.offline.small_cases import SmallCase
 from quantbench.phrases import counted
+from quantbench.plugin.failed_cases import failure_sheet, only_first_failures
 from quantbench.plugin.gating import Gate, gate_of
 from quantbench.plugin.offline import checks_of, offline_case_of
-from quantbench.plugin.sections import show
+from quantbench.plugin.sections import count_lines, fitted, is_verbose, show
 from quantbench.plugin.suite import case_of, suite_of
 from quantbench.plugin.vanished import vanished_cases
-from quantbench.records.record import kernel_records
+from quantbench.records.files import COMPILER, write_run
+from quantbench.records.record import Record, kernel_records
 from quantbench.report.attribution_table import attribution_sheets
 from quantbench.report.callable_table import callable_sheets
 from quantbench.report.case_table import case_sheets
+from quantbench.report.conclusion import accuracy_advice, best_kernels, conclusion_sheets, headlines, own_layer_sheets
 from quantbench.report.sheet import MOST_LISTED, Sheet, listing
-from quantbench.report.step_table import step_sheets
+from quantbench.report.step_table import operation_step_sheets
 from quantbench.report.sweep_table import sweep_sheets
 from quantbench.report.verdict_table import verdict_sheets
+
+_MOST_CASES_WITH_ROWS = 40
+_CONCLUSION_LINES, _VERDICT_LINES, _SWEEP_LINES = 48, 18, 16
+_MOST_HEADLINES = 3
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -59,17 +67,25 @@ class Terminal:
             self._skipped[report.longrepr[2].removeprefix("Skipped: ")][case.kernel.name] += 1
         return report
 
-    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+    @pytest.hookimpl(wrapper=True)
+    def pytest_report_header(self) -> Generator[None, list[object], list[object]]:
+        # pytest-benchmark's line names a timer and a warm-up that no case of ours uses.
+        return [lines for lines in (yield) if not str(lines).startswith("benchmark: ")]
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> Generator[None]:
+        """Around pytest's own, so that the conclusion comes last."""
+        with nullcontext() if is_verbose(self._config) else only_first_failures(terminalreporter):
+            yield
         gate = gate_of(self._config)
         timed = kernel_records(gate.records)
-        tables = case_sheets(timed) + sweep_sheets(timed) + step_sheets(timed) + attribution_sheets(timed)
-        show(terminalreporter, "quantbench", tables + callable_sheets(gate.records))
-        show(terminalreporter, "compiled and interpreted", checks_of(self._config).sheets(timed))
+        has_rows = is_verbose(self._config) or len(timed) <= _MOST_CASES_WITH_ROWS
+        show(terminalreporter, "cases", self._case_sheets(timed, has_rows) + callable_sheets(gate.records))
+        show(terminalreporter, "compiled and interpreted", self._fitted(checks_of(self._config).sheets(timed), 60))
         left_out = self._left_out_lines() if timed else []
         show(terminalreporter, "skipped", [Sheet(notes=self._skip_lines() + left_out + self._absent_lines())])
         show(terminalreporter, "checkpoints", [Sheet(notes=self._checkpoint_lines())])
-        saved = [f"saved {path}" for path in gate.saved]
-        show(terminalreporter, "baseline", [*self._verdict_sheets(gate), Sheet(notes=gate.notes + saved)])
+        show(terminalreporter, "quantbench", self._conclusion(terminalreporter, gate, timed, has_rows))
 
     @pytest.hookimpl(trylast=True)
     def pytest_unconfigure(self) -> None:
@@ -77,6 +93,47 @@ class Terminal:
         reporter = self._config.pluginmanager.get_plugin("terminalreporter")
         for complaint in gate_of(self._config).complaints if reporter else ():
             self._config.get_terminal_writer().line(f"ERROR: {complaint}", red=True, bold=True)
+
+    def _fitted(self, sheets: list[Sheet], lines: int) -> list[Sheet]:
+        return sheets if is_verbose(self._config) else fitted(sheets, lines)
+
+    def _case_sheets(self, timed: list[Record], has_rows: bool) -> list[Sheet]:
+        if is_verbose(self._config):
+            return case_sheets(timed) + sweep_sheets(timed) + operation_step_sheets(timed) + attribution_sheets(timed)
+        if has_rows:
+            # The conclusion has the steps of the best kernels.
+            steps = operation_step_sheets(timed) if len(best_kernels(timed)) < len(timed) else []
+            return case_sheets(timed) + fitted(sweep_sheets(timed) + steps, _SWEEP_LINES)
+        return fitted(sweep_sheets(timed) + own_layer_sheets(timed), _SWEEP_LINES)
+
+    def _conclusion(
+        self, reporter: pytest.TerminalReporter, gate: Gate, timed: list[Record], has_rows: bool
+    ) -> list[Sheet]:
+        """The verdict or the failures, the step table, and where the rest is."""
+        verdict = [failure_sheet(reporter, gate.verdicts), *self._verdict_sheets(gate)]
+        opening = [*self._fitted(verdict, _VERDICT_LINES if timed else _CONCLUSION_LINES), Sheet(notes=gate.notes)]
+        saved = [f"saved {path}" for path in gate.saved]
+        ending = Sheet(notes=headlines(timed)[:_MOST_HEADLINES] + accuracy_advice(timed) + saved)
+        if not has_rows:
+            ending.verbatim = self._command_for_rows(gate)
+            ending.notes.append("-v prints the row of every case" + (", and so does:" if ending.verbatim else "."))
+        room = _CONCLUSION_LINES - count_lines([*opening, ending]) - 2
+        steps = conclusion_sheets(timed)
+        if not is_verbose(self._config) and count_lines(steps) > room:
+            steps = fitted(conclusion_sheets(timed, is_brief=True), room)
+        return [*opening, *steps, ending]
+
+    def _command_for_rows(self, gate: Gate) -> list[str]:
+        """A long run that nobody asked to save is kept in pytest's cache, so that seeing its rows needs no second."""
+        path = next((path for path in gate.saved if path.parent.name != COMPILER), None)
+        if path is None and (cache := getattr(self._config, "cache", None)):
+            with suppress(InputError, OSError):
+                path = write_run(cache.mkdir("quantbench") / "last-run.json", gate.as_run())
+        if path is None:
+            return []
+        here = self._config.invocation_params.dir
+        shown = shlex.quote(str(path.relative_to(here) if path.is_relative_to(here) else path))
+        return [f"quantbench report {shown}"]
 
     def _skip_lines(self) -> list[str]:
         return [
@@ -126,7 +183,7 @@ class Terminal:
     def _verdict_sheets(self, gate: Gate) -> list[Sheet]:
         if not gate.verdicts:
             return []
-        sheets = verdict_sheets(gate.verdicts, gate.records, MOST_LISTED)
+        sheets = verdict_sheets(gate.verdicts, gate.records, None if is_verbose(self._config) else MOST_LISTED)
         if kernel_records(gate.records):
             vanished = vanished_cases(gate.baseline, suite_of(self._config).selection, suite_of(self._config).cases)
             sheets += [

@@ -11,7 +11,7 @@ _ROLES = ("paro_int4", "two-pass", "fused", "single")
 _HEADERS = [*_ROLES, "single/paro_int4"]
 
 
-def attribution_sheets(records: Sequence[Record]) -> list[Sheet]:
+def attribution_sheets(records: Sequence[Record], with_calls: bool = True) -> list[Sheet]:
     sheets = []
     relevant = (record for record in records if record.result.paro_role)
     for (target, world, backend), group in grouped(
@@ -21,10 +21,12 @@ def attribution_sheets(records: Sequence[Record]) -> list[Sheet]:
             models = " and ".join(dict.fromkeys(record.result.model for record in arms))
             title = f"ParoQuant attribution: {models}, {backend} kernels on {target}, TP={world}"
             headers = ["<shape", *arms[0].conditions.dimensions, "M", *_HEADERS]
-            sheets.append(Sheet(title, headers, _calls(arms), lead=["us per call"]))
+            if with_calls:
+                sheets.append(Sheet(title, headers, _calls(arms), lead=["us per call"]))
             if arms[0].result.model_sites:
                 for phase, own in grouped(arms, lambda record: record.result.phase).items():
-                    sheets.append(Sheet(f"ms per {phase} step", ["M", *_HEADERS, "<"], _steps(own)))
+                    heading = f"ms per {phase} step" if with_calls else f"{title}: ms per {phase} step"
+                    sheets.append(Sheet(heading, ["M", *_HEADERS, "<"], _steps(own)))
     return sheets
 
 
@@ -60,7 +62,7 @@ def _calls(arms: list[Record]) -> list[list[object]]:
 
 def _steps(arms: list[Record]) -> list[list[object]]:
     rows: list[list[object]] = []
-    for batch, own in grouped(arms, lambda record: record.result.M).items():
+    for batch, own in sorted(grouped(arms, lambda record: record.result.M).items()):
         by_role = grouped(own, lambda record: record.result.paro_role)
         # Sums over different layers have no ratio, so only the layers that every column has are counted.
         shared = set.intersection(*({record.result.shape for record in each} for each in by_role.values()))

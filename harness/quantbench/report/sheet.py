@@ -1,7 +1,7 @@
 """The one table model."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 MOST_LISTED = 24
 
@@ -21,6 +21,15 @@ class Sheet:
         """For a terminal: the heading, the table and a list of the notes, each set apart."""
         notes = Sheet(notes=[f"- {note}" for note in self.notes], verbatim=self.verbatim)
         return [Sheet(self.title, lead=self.lead), Sheet("", self.headers, self.rows), notes]
+
+    def first(self, count: int) -> "Sheet":
+        """With only so many rows and verbatim lines."""
+        rest = max(len(self.rows) - count, 0) + max(len(self.verbatim) - count, 0)
+        if rest <= 1:  # saying so would take the line that it saves
+            return self
+        if self.rows:
+            return replace(self, rows=self.rows[:count], notes=[f"and {rest} more, which -v prints", *self.notes])
+        return replace(self, verbatim=[*self.verbatim[:count], f"and {rest} more, which -v prints"])
 
 
 def listing(title: str, names: Iterable[str], most: int | None = MOST_LISTED) -> list[Sheet]:

@@ -12,7 +12,11 @@ _BATCHES_PER_TABLE = 5
 
 
 def step_sheets(records: Sequence[Record]) -> list[Sheet]:
-    """Each operation's, with all models side by side, and then each model's whole step."""
+    return operation_step_sheets(records) + whole_step_sheets(records)
+
+
+def operation_step_sheets(records: Sequence[Record]) -> list[Sheet]:
+    """Each operation's share, with all models side by side."""
     sheets = []
     for group in grouped(
         without_estimates(of_layers(records)), lambda r: (_setting(r), r.conditions.op_label)
@@ -30,7 +34,7 @@ def step_sheets(records: Sequence[Record]) -> list[Sheet]:
                 "MoE is an estimate: active experts and their rows follow from M and top-k, if routing is even."
             )
         sheets += own
-    return sheets + whole_step_sheets(records)
+    return sheets
 
 
 def _setting(record: Record) -> tuple[object, ...]:

@@ -16,13 +16,13 @@ from quantbench.report.arm_table import arm_sheets
 from quantbench.report.case_table import by_table, case_sheets, describe_setting
 from quantbench.report.choice_table import table_sheet
 from quantbench.report.comment import comment_sheets
+from quantbench.report.conclusion import accuracy_advice, conclusion_sheets, headlines
 from quantbench.report.page import charts
 from quantbench.report.page.choice_chart import trade_offs
 from quantbench.report.page.drawing import Chart
 from quantbench.report.rank_table import rank_sheets
 from quantbench.report.sheet import Sheet
 from quantbench.report.sweep_table import sweep_sheets
-from quantbench.report.whole_step_table import whole_step_sheets
 
 _MOST_REGRESSIONS = 500
 
@@ -34,24 +34,21 @@ class PageSection:
     sheets: Sequence[Sheet] = ()
     charts: Sequence[Chart] = ()
     folded: Sequence[Sheet] = ()
-    conclusion: str = ""
+    conclusion: Sequence[str] = ()
+    has_failed: bool = False
+    folded_charts: Sequence[Chart] = ()
 
 
 def render_page(timeline: Timeline, arms: ArmComparison | None, choices: Sequence[Choice] = ()) -> str:
     sections, runs, timed = list(map(_choice_section, choices)), timeline.runs, kernel_records(timeline.newest)
     if runs:
-        newest = f"The newest run is {runs[-1].source}, of {runs[-1].datetime[:16].replace('T', ' ')} UTC"
-        sections.append(PageSection("Verdicts", newest, comment_sheets(timeline)))
-    if sheets := whole_step_sheets(timed):
-        sections.append(PageSection("A whole step", sheets=sheets))
+        sections.append(_conclusion_section(timeline))
     for records, every_case in zip(by_table(timed), case_sheets(timed), strict=True):
         title = f"{records[0].result.model} {records[0].conditions.op_label}, TP={records[0].result.tp}"
         folded = [replace(every_case, title=f"All {counted(len(records), 'case')}")]
-        sections.append(
-            PageSection(
-                title, ": ".join(describe_setting(records)), sweep_sheets(records), charts.of_kernels(records), folded
-            )
-        )
+        shown, others = charts.of_kernels(records)
+        setting = ": ".join(describe_setting(records))
+        sections.append(PageSection(title, setting, sweep_sheets(records), shown, folded, folded_charts=others))
     if timeline.histories:
         chart = charts.history(timeline.histories, [run.datetime for run in runs])
         sections.append(PageSection("History", counted(len(runs), "run"), (), [chart], _regressions(timeline)))
@@ -64,12 +61,23 @@ def render_page(timeline: Timeline, arms: ArmComparison | None, choices: Sequenc
     return template.render(sections=sections, failing=FAILING)
 
 
-def _choice_section(choice: Choice) -> PageSection:
-    table = table_sheet(choice)
-    sheets, notes = [replace(table, notes=[])], [Sheet("How these figures were found", notes=table.notes)]
+def _conclusion_section(timeline: Timeline) -> PageSection:
+    """As a run ends in a terminal: the verdict or the failures, and then the best kernel of each format."""
+    run, timed = timeline.runs[-1], kernel_records(timeline.newest)
+    verdicts = comment_sheets(timeline)
+    has_failed = bool(timeline.failures) or any(each.verdict and each.verdict.has_failed for each in timeline.newest)
     return PageSection(
-        f"Which format for {choice.model}", "", sheets, [trade_offs(choice)], notes, choice.recommendation.reason
+        "Conclusion",
+        f"The newest run is {run.source}, of {run.datetime[:16].replace('T', ' ')} UTC",
+        [replace(verdicts[0], title=""), *verdicts[1:], *conclusion_sheets(timed)],
+        conclusion=[f"{verdicts[0].title}.", *headlines(timed), *accuracy_advice(timed)],
+        has_failed=has_failed,
     )
+
+
+def _choice_section(choice: Choice) -> PageSection:
+    title, reason = f"Which format for {choice.model}", choice.recommendation.reason
+    return PageSection(title, sheets=[table_sheet(choice)], charts=[trade_offs(choice)], conclusion=[reason])
 
 
 def _regressions(timeline: Timeline) -> list[Sheet]:

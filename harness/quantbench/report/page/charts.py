@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import cycle
 from typing import Any
 
@@ -17,6 +18,7 @@ from quantbench.phrases import figure as three_digits
 from quantbench.phrases import printable
 from quantbench.records.record import Record, grouped
 from quantbench.records.steps import Step, of_layers
+from quantbench.report.conclusion import one_kernel_a_format
 from quantbench.report.page.drawing import (
     ALARM,
     PALETTE,
@@ -28,14 +30,22 @@ from quantbench.report.page.drawing import (
     plain_log_ticks,
     strokes,
 )
+from quantbench.targets import CPU
 
 Drawn = tuple[str, str, Figure]
 
 
-def of_kernels(records: list[Record]) -> list[Chart]:
-    layers = of_layers(records)
-    of_steps = [_decode_step(layers), _error_against_speed(layers)] if layers else []
-    return [_time_against_batch(records), _bandwidth_shares(records), *of_steps]
+def of_kernels(records: list[Record]) -> tuple[list[Chart], list[Chart]]:
+    """Those of each format's best kernel, and those of every kernel, which are folded away."""
+    best = one_kernel_a_format(records)
+    layers = of_layers(best)
+    shown = [_time_against_batch(best), *([_decode_step(layers), _error_against_speed(layers)] if layers else [])]
+    if len(best) == len(records):
+        return [*shown, _bandwidth_shares(records)], []
+    shown[0] = replace(shown[0], caption=f"The best kernel of each format. {shown[0].caption}")
+    every = [_time_against_batch(records), *([_decode_step(of_layers(records))] if layers else [])]
+    every.append(_bandwidth_shares(records))
+    return shown, [replace(each, title=f"{each.title}, for every kernel") for each in every]
 
 
 def of_arms(comparison: ArmComparison) -> list[Chart]:
@@ -59,14 +69,17 @@ def _time_against_batch(records: list[Record]) -> Drawn:
     sites, styles = grouped(records, _site), strokes(records)
     figure, axes = panels(len(sites), 4 if len(sites) in (4, 7, 8) else 3, 2.9, math.ceil(len(styles) / 3), sharey=True)
     handles, batches = {}, sorted({each.result.M for each in records})
+    unit, scale = ("ms", 1e3) if records[0].result.target == CPU else ("\N{MICRO SIGN}s", 1e6)
     for axis, (site, own) in zip(axes, sites.items(), strict=True):
         for label, line in grouped(sorted(own, key=_batch), label_of).items():
-            (handles[label],) = axis.plot([r.result.M for r in line], [r.seconds * 1e3 for r in line], **styles[label])
+            (handles[label],) = axis.plot(
+                [r.result.M for r in line], [r.seconds * scale for r in line], **styles[label]
+            )
         axis.set(xscale="log", yscale="log", xlabel="M", title=printable(f"{site}, {_sizes(own[0])}"))
         axis.set_xticks(batches, list(map(str, batches)))
         axis.set_xticks([], minor=True)
         axis.grid()
-    plain_log_ticks(axes[0].yaxis, " ms")
+    plain_log_ticks(axes[0].yaxis, f" {unit}")
     legend_below(figure, handles, 3)
     return (
         "Time against M",

@@ -1,0 +1,62 @@
+"""A wrong kernel fails in every case, for one reason. The summary says so once."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+import pytest
+
+from quantbench.phrases import counted
+from quantbench.report.sheet import Sheet
+
+_MOST_IN_FULL = 2  # kernels whose first failure pytest prints
+
+
+def case_reports(reporter: pytest.TerminalReporter, *outcomes: str) -> list[pytest.TestReport]:
+    """Of the suite's cases, which plugin/coverage.py marks, and of no other test."""
+    reports = (report for outcome in outcomes for report in reporter.stats.get(outcome, ()))
+    return [report for report in reports if hasattr(report, "quantbench_case")]
+
+
+def _name(report: pytest.TestReport) -> str:
+    return report.nodeid.partition("::")[2]
+
+
+def _by_kernel(reports: list[pytest.TestReport]) -> dict[str, list[pytest.TestReport]]:
+    """A case's id ends with its kernel's name."""
+    groups = defaultdict(list)
+    for report in reports:
+        groups[_name(report).rpartition("-")[2].removesuffix("]")].append(report)
+    return groups
+
+
+@contextmanager
+def only_first_failures(reporter: pytest.TerminalReporter) -> Iterator[None]:
+    """Meanwhile pytest knows of one failure for each of the first few kernels. Its closing count has them all."""
+    failed = reporter.stats.get("failed", [])
+    whole, cases = list(failed), case_reports(reporter, "failed")
+    if len(cases) > _MOST_IN_FULL:
+        firsts = [own[0] for own in _by_kernel(cases).values()][:_MOST_IN_FULL]
+        hidden = set(map(id, cases)) - set(map(id, firsts))
+        failed[:] = [report for report in whole if id(report) not in hidden]
+    try:
+        yield
+    finally:
+        failed[:] = whole
+
+
+def failure_sheet(reporter: pytest.TerminalReporter, judged: Collection[str]) -> Sheet:
+    """The count of cases, and a line for each kernel that failed. A case that the gate has judged is in its table."""
+    passed, failed = case_reports(reporter, "passed"), case_reports(reporter, "failed", "error")
+    lines = [
+        f"{kernel}, in {counted(len(own), 'case')}: {_cause(own[0])}"
+        for kernel, own in _by_kernel([report for report in failed if _name(report) not in judged]).items()
+    ]
+    if failed:
+        return Sheet(f"FAILED: {len(failed)} of {counted(len(passed) + len(failed), 'case')}.", verbatim=lines)
+    return Sheet(f"No case failed, of {len(passed)} that ran." if passed else "")
+
+
+def _cause(report: pytest.TestReport) -> str:
+    message = getattr(getattr(report.longrepr, "reprcrash", None), "message", None) or str(report.longrepr)
+    return message.strip().partition("\n")[0].removeprefix("Failed: ")[:200]
