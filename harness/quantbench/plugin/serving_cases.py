@@ -12,7 +12,6 @@ from quantbench.plugin.opt_in import is_named
 from quantbench.plugin.options import as_usage_error
 from quantbench.plugin.sections import show
 from quantbench.records.record import Record
-from quantbench.report.latency_table import latency_sheets
 from quantbench.serving.workload import Workload, parse_concurrencies
 
 _NUMBERS = {
@@ -85,4 +84,7 @@ def measure_server(request: pytest.FixtureRequest) -> Callable[[], Record]:
 
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
-    show(terminalreporter, "serving", latency_sheets(gate_of(config).records))
+    if records := [record for record in gate_of(config).records if record.kind == "serving"]:
+        from quantbench.report.latency_table import latency_sheets  # which needs httpx
+
+        show(terminalreporter, "serving", latency_sheets(records))
