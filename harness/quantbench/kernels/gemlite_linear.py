@@ -9,7 +9,7 @@ import torch
 from quantbench.errors import Unsupported
 from quantbench.formats.elements import unpack_nibbles
 from quantbench.formats.linear import Linear
-from quantbench.kernels.merging import channel_scales, refuse_act_order, shared_scale, stacked
+from quantbench.kernels.merging import channel_scales, refuse_act_order, stacked
 from quantbench.kernels.registry import Call, kernel
 from quantbench.targets import AMPERE_ON
 
@@ -36,14 +36,6 @@ def gemlite_int4(layer: Linear) -> Call:
 def gemlite_mxfp4(layer: Linear) -> Call:
     scales = stacked(layer, "scales").view(torch.float8_e8m0fnu)  # it would take bytes for their values
     return _packer("A16W4_MXFP", layer).from_packed_weights(stacked(layer, "codes"), scales)
-
-
-@_in_float16(formats=["nvfp4"], targets=["sm89", "sm90", "sm100", "sm120"])
-def gemlite_nvfp4(layer: Linear) -> Call:
-    packer, (global_scale, mend) = _packer("A16W4_NVFP", layer), shared_scale(layer, "global_scale")
-    codes, scales = stacked(layer, "codes"), stacked(layer, "scales")
-    product = packer.from_packed_weights(codes, scales=scales, meta_scale=global_scale.reciprocal())
-    return lambda x: mend(product(x))
 
 
 def _eight_bit(name: str, layer: Linear) -> Call:

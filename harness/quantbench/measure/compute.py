@@ -26,7 +26,7 @@ def _floats(values: Tensor, dtype: torch.dtype) -> Product:
 
 
 def _onednn(values: Tensor) -> Product:
-    """MKL, which `linear` takes for float32, leaves half of each vector unused on an AMD processor."""
+    """`linear` takes MKL for float32, which is tuned for Intel's processors only."""
     return partial(functional.linear, values.to_mkldnn(), values.to_mkldnn())
 
 

@@ -145,6 +145,7 @@ class StepChange:
     head_seconds: float
     margin_seconds: float  # of the difference, at 95%; 0 if the verdicts have no intervals
     lacking: list[str]
+    phase: str
 
     @property
     def change(self) -> float:
@@ -184,4 +185,4 @@ def _change(records: Sequence[Record]) -> StepChange:
     kernel = records[0].kernel_label + (", with other arithmetic" if is_other else "")
     variant = ", ".join(filter(None, [first.variant, records[0].conditions.options_label]))
     names = first.model, first.tp, variant, kernel, first.M
-    return StepChange(*names, step.sum_of(bases), step.sum_of(heads), math.hypot(*margins), step.lacking)
+    return StepChange(*names, step.sum_of(bases), step.sum_of(heads), math.hypot(*margins), step.lacking, first.phase)

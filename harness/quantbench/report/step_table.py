@@ -83,8 +83,6 @@ def change_sheets(changes: Sequence[StepChange], most: int | None = None) -> lis
     if len(shown) < len(changes):
         notes.append(f"{len(changes) - len(shown)} more, none worse than these")
     headers = ["<model", "<format", "<kernel", "M", "base", "head", "change", "+-", "<"]
-    return (
-        [Sheet("One decode step: ms in these layers only (time x calls per step)", headers, rows, notes)]
-        if rows
-        else []
-    )
+    phases = " or ".join(sorted({step.phase for step in shown}))
+    title = f"One {phases} step: ms in these layers only (time x calls per step)"
+    return [Sheet(title, headers, rows, notes)] if rows else []
