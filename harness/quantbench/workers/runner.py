@@ -90,10 +90,10 @@ class Runner:
         case, operands = self._case, self._workbench.operands(self._case)
         ceiling = self._workbench.ceiling(case, self._device, seconds)
         work = operands.bytes_and_flop(case.rows, case.kernel.dtype_on(case.target))
-        errors = self._rel_error, operands.format_error
-        floors = ceiling.gbps, ceiling.probe, self._workbench.bare_read(self._device, work[0])
+        own = self._rel_error, operands.format_error, operands.bits_per_weight, *work, self._copy_count
+        read = self._workbench.bare_read(self._device, work[0])
         compute = self._workbench.compute_ceiling(case, self._device, work[1] / max(seconds, 1e-12) / 1e12)
-        return asdict(Findings(*errors, operands.bits_per_weight, *work, self._copy_count, *floors, *compute))
+        return asdict(Findings(*own, ceiling.gbps, ceiling.probe, read, *compute))
 
     def release(self) -> Message:
         """Lets go of the kernel, and says whether it has left a thread at work."""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from math import ceil
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -18,7 +18,7 @@ class Card:
 
     @classmethod
     def at_hand(cls) -> Self:
-        properties = torch.cuda.get_device_properties(torch.cuda.current_device())
+        properties: Any = torch.cuda.get_device_properties(torch.cuda.current_device())
         return cls(properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.major >= 9)
 
 

@@ -19,7 +19,7 @@ constexpr int SUM_STRIDE = ROWS + 4;  // floats; the padding keeps stores off ea
 
 // Left to itself, as it was for the timed code, the compiler may spill a little to fit one more block on a processor.
 // Where it has been seen to, it is told how many to fit: 16 warps, if a thread has few sums.
-constexpr bool IS_TOLD = TOKENS == ROUTED || (THREADS == 512 && __CUDA_ARCH__ >= 1200);
+constexpr bool IS_TOLD = THREADS == 512 ? __CUDA_ARCH__ >= 1200 : TOKENS == ROUTED;
 constexpr int LEAST_BLOCKS = !IS_TOLD ? 0 : ROW_TILES * TOKEN_TILES <= 4 ? 512 / THREADS : 1;
 
 // Where the 16-byte piece of a token's 128 k lies, so that neither copying nor reading it meets a bank conflict.
