@@ -37,7 +37,7 @@ def rotate_tokens(
     values = tl.load(x + token * k + channels, mask=inside, other=0).to(tl.float32)
     values *= tl.load(channel_scales + part * k + channels, mask=inside, other=0)
     for first in range(0, ROUNDS, FETCHED):
-        turns = ()
+        turns = ()  # type: tuple
         for turn in tl.static_range(FETCHED):
             entries = (part * ROUNDS + first + turn) * k + channels
             cos, sin = tl.load(cosines + entries, mask=inside, other=0), tl.load(sines + entries, mask=inside, other=0)
