@@ -15,6 +15,7 @@ from quantbench.kernels.registry import load_kernels
 from quantbench.measure.devices import torch_threads
 from quantbench.operations.inputs import Draw
 from quantbench.operations.trial import Arithmetic
+from test_native import core  # noqa: F401 - a fixture
 
 CPU = torch.device("cpu")
 GPT_OSS_ON_RANKS = {"activation": "gpt_oss", "world": 2, "options": BY_EXPERT}
@@ -35,11 +36,14 @@ def test_with_biases_and_other_ranks_experts(name, request_):
         ("native_moe_fp8", {"request": "fp8:block", "hidden": 136, "width": 200, "top_k": 1}),
         ("native_moe_int4", {"request": "int4:g32:sym", "hidden": 160, "width": 288}),
         ("native_moe_nvfp4", {"request": "nvfp4", "hidden": 48, "width": 16, "experts": 3}),
-        ("ort_qmoe4", {"request": "int4:sym", "hidden": 192, "width": 64}),
     ],
 )
-def test_on_ragged_sizes(name, layer):
+def test_native_kernels_on_ragged_sizes(core, name, layer):  # noqa: F811 - each build of the core
     check_and_time(built_in(name), small_experts(**layer), 11, timing=FEW_SAMPLES)
+
+
+def test_qmoe_without_zero_points():
+    check_and_time(built_in("ort_qmoe4"), small_experts("int4:sym", hidden=192, width=64), 11, timing=FEW_SAMPLES)
 
 
 def native_call(rows, request="mxfp4"):

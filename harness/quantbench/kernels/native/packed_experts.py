@@ -46,7 +46,7 @@ class PackedExperts:
             (gate_up_layout, gate_up), (down_layout, down) = pack(expert.gate_up), pack(expert.down)
             self._reserve(sum(_lines(part.panels) for part in (*gate_up, *down)), self._count - number)
             rows = layer.intermediate_size, layer.intermediate_size, layer.hidden_size
-            experts[number] = (gate_up_layout, down_layout), tuple(map(self._place, (*gate_up, *down), rows))
+            experts[number] = _Expert((gate_up_layout, down_layout), tuple(map(self._place, (*gate_up, *down), rows)))
         self._layer = _Layer(
             experts,
             tuple(map(self._keep, layer.stacked_biases())),

@@ -63,7 +63,7 @@ class MoeOperation(WeightOperation):
             names = " and ".join(model.name for model in models)
             raise InputError(
                 f"there are no routed experts in {names}, so --op=moe has no cases: "
-                f"name a mixture of experts, such as --model={_EXAMPLE_MODEL}"
+                f"name a mixture of experts, such as --model={_EXAMPLE_MODEL}, or leave moe out with --op"
             )
 
     def refusal(self, problem: Problem) -> str | None:
