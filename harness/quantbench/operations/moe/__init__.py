@@ -27,7 +27,7 @@ _LARGEST_SUGGESTED_WORLD = 256
 class MoeOperation(WeightOperation):
     name = "moe"
     options = (EXPERT_PARALLEL,)
-    probe_model = small_model(4, 2, 256, 256)
+    probe_model = small_model(2, 1, 256, 128)
     small_problems = (
         small_problem(1, 4, 2, 256, 128),  # what every kernel should take
         small_problem(5, 5, 3, 128, 64),  # nothing a power of two, and an expert narrower than a tile
@@ -41,12 +41,8 @@ class MoeOperation(WeightOperation):
         return {"E": len(split.experts(0)), "top": site.routing.top_k, "H": site.hidden, "I": split.width}
 
     def load(self, problem: Problem) -> MoeOperands:
-        model, site, split, activation = (
-            problem.model,
-            problem.site,
-            _split(problem, problem.world),
-            _activation(problem),
-        )
+        model, site = problem.model, problem.site
+        split, activation = _split(problem, problem.world), _activation(problem)
         if model.checkpoint:
             originals = stored_experts(model, site, split)
         else:
