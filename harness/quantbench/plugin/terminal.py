@@ -26,13 +26,13 @@ from quantbench.report.attribution_table import attribution_sheets
 from quantbench.report.callable_table import callable_sheets
 from quantbench.report.case_table import case_sheets
 from quantbench.report.conclusion import accuracy_advice, best_kernels, conclusion_sheets, headlines, own_layer_sheets
-from quantbench.report.sheet import MOST_LISTED, Sheet, listing
+from quantbench.report.sheet import Sheet, listing
 from quantbench.report.step_table import operation_step_sheets
 from quantbench.report.sweep_table import sweep_sheets
 from quantbench.report.verdict_table import verdict_sheets
 
 _MOST_CASES_WITH_ROWS = 40
-_CONCLUSION_LINES, _VERDICT_LINES, _SWEEP_LINES = 48, 18, 16
+_CONCLUSION_LINES, _LEAST_VERDICT_LINES, _SWEEP_LINES = 49, 14, 16
 _MOST_HEADLINES = 3
 
 
@@ -81,7 +81,8 @@ class Terminal:
         timed = kernel_records(gate.records)
         has_rows = is_verbose(self._config) or len(timed) <= _MOST_CASES_WITH_ROWS
         show(terminalreporter, "cases", self._case_sheets(timed, has_rows) + callable_sheets(gate.records))
-        show(terminalreporter, "compiled and interpreted", self._fitted(checks_of(self._config).sheets(timed), 60))
+        checks = checks_of(self._config).sheets(timed)
+        show(terminalreporter, "compiled and interpreted", checks if is_verbose(self._config) else fitted(checks, 60))
         left_out = self._left_out_lines() if timed else []
         show(terminalreporter, "skipped", [Sheet(notes=self._skip_lines() + left_out + self._absent_lines())])
         show(terminalreporter, "checkpoints", [Sheet(notes=self._checkpoint_lines())])
@@ -93,9 +94,6 @@ class Terminal:
         reporter = self._config.pluginmanager.get_plugin("terminalreporter")
         for complaint in gate_of(self._config).complaints if reporter else ():
             self._config.get_terminal_writer().line(f"ERROR: {complaint}", red=True, bold=True)
-
-    def _fitted(self, sheets: list[Sheet], lines: int) -> list[Sheet]:
-        return sheets if is_verbose(self._config) else fitted(sheets, lines)
 
     def _case_sheets(self, timed: list[Record], has_rows: bool) -> list[Sheet]:
         if is_verbose(self._config):
@@ -110,18 +108,19 @@ class Terminal:
         self, reporter: pytest.TerminalReporter, gate: Gate, timed: list[Record], has_rows: bool
     ) -> list[Sheet]:
         """The verdict or the failures, the step table, and where the rest is."""
-        verdict = [failure_sheet(reporter, gate.verdicts), *self._verdict_sheets(gate)]
-        opening = [*self._fitted(verdict, _VERDICT_LINES if timed else _CONCLUSION_LINES), Sheet(notes=gate.notes)]
         saved = [f"saved {path}" for path in gate.saved]
         ending = Sheet(notes=headlines(timed)[:_MOST_HEADLINES] + accuracy_advice(timed) + saved)
         if not has_rows:
             ending.verbatim = self._command_for_rows(gate)
             ending.notes.append("-v prints the row of every case" + (", and so does:" if ending.verbatim else "."))
-        room = _CONCLUSION_LINES - count_lines([*opening, ending]) - 2
-        steps = conclusion_sheets(timed)
-        if not is_verbose(self._config) and count_lines(steps) > room:
-            steps = fitted(conclusion_sheets(timed, is_brief=True), room)
-        return [*opening, *steps, ending]
+        verdict = [failure_sheet(reporter, gate.verdicts), *self._verdict_sheets(gate)]
+        warnings, steps = Sheet(notes=gate.notes), conclusion_sheets(timed)
+        if not is_verbose(self._config):
+            room = _CONCLUSION_LINES - count_lines([warnings, ending]) - 2
+            verdict = fitted(verdict, max(room - count_lines(steps), _LEAST_VERDICT_LINES))
+            if count_lines(steps) > (room := room - count_lines(verdict)):
+                steps = fitted(conclusion_sheets(timed, is_brief=True), room)
+        return [*verdict, warnings, *steps, ending]
 
     def _command_for_rows(self, gate: Gate) -> list[str]:
         """A long run that nobody asked to save is kept in pytest's cache, so that seeing its rows needs no second."""
@@ -183,7 +182,7 @@ class Terminal:
     def _verdict_sheets(self, gate: Gate) -> list[Sheet]:
         if not gate.verdicts:
             return []
-        sheets = verdict_sheets(gate.verdicts, gate.records, None if is_verbose(self._config) else MOST_LISTED)
+        sheets = verdict_sheets(gate.verdicts, gate.records)
         if kernel_records(gate.records):
             vanished = vanished_cases(gate.baseline, suite_of(self._config).selection, suite_of(self._config).cases)
             sheets += [

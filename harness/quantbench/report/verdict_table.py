@@ -24,20 +24,19 @@ def comparison_sheets(comparison: RunComparison) -> list[Sheet]:
     ]
 
 
-def verdict_sheets(verdicts: Mapping[str, Verdict], records: Iterable[Record], most: int | None = None) -> list[Sheet]:
+def verdict_sheets(verdicts: Mapping[str, Verdict], records: Iterable[Record]) -> list[Sheet]:
     """Worst first."""
     ordered = sorted(verdicts.items(), key=lambda each: each[1].rank)
     allowances = {record.name: record.conditions.allowances for record in records}
     rows = [
         [short_name(name) + allowances[name], *(times(x) for x in (v.ratio, v.limit, v.machine)), v.outcome]
-        for name, v in ordered[:most]
+        for name, v in ordered
     ]
-    rest = [f"and {len(ordered) - len(rows)} more"] if len(rows) < len(ordered) else []
     stale = (f"{name}: {times(verdict.ratio)}" for name, verdict in verdicts.items() if verdict.outcome == "faster")
     doubt = doubt_about(verdicts.values())
     return [
         Sheet(f"WARNING: {doubt}. Accept a baseline on a quiet machine, or add history" if doubt else ""),
-        Sheet("", ["<case", "time/\nbase", "fails\npast", "machine\ntaken out", "<verdict"], rows, rest),
+        Sheet("", ["<case", "time/\nbase", "fails\npast", "machine\ntaken out", "<verdict"], rows),
         Sheet(notes=_summary(list(verdicts.values()))),
         *listing(
             "faster, so the baseline is stale and would hide a slowdown; accept a run with --benchmark-save:", stale
