@@ -23,7 +23,7 @@ def recommend(rows: Sequence[Row], budget: float, device: str) -> Recommendation
         return Recommendation(
             None,
             "No recommendation, since no accuracy was measured and so nothing can be held to the budget. "
-            f"The {'fastest' if best.step_seconds else 'smallest'} row that fits on {device} is {best.name}.",
+            f"The {'fastest timed' if best.step_seconds else 'smallest'} row that fits on {device} is {best.name}.",
         )
     eligible = [row for row in fitting if row.within_budget]
     if not eligible:
@@ -55,7 +55,7 @@ def _why(best: Row, eligible: Sequence[Row], budget: float) -> str:
         return f"With no times to go by, it is the smallest row {among}."
     fastest = min(_timed(eligible), key=_seconds)
     if fastest is best:
-        return f"It is the fastest row {among}."
+        return f"It is the fastest {'row' if len(_timed(eligible)) == len(eligible) else 'timed row'} {among}."
     return f"The fastest row {among} is {fastest.name}, but by under {percent(TIE)}, and {best.name} is more accurate."
 
 
