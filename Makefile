@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist=loadfile --benchmark-disable
+unexport PYTHONDONTWRITEBYTECODE  # the tests start hundreds of processes, which would each compile the package
 TARGET_CHECKS := check-sm70 check-sm120 check-other-targets
 
 .PHONY: bench gpu-check test test-slow test-targets lint $(TARGET_CHECKS)

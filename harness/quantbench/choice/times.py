@@ -21,6 +21,7 @@ from quantbench.operations.operation import Problem
 from quantbench.phrases import counted
 from quantbench.progress import tracked
 from quantbench.records.conditions import Conditions
+from quantbench.records.levelling import levelled
 from quantbench.records.record import Record, grouped, kernel_records
 from quantbench.records.run import Run
 from quantbench.records.steps import of_layers
@@ -95,7 +96,7 @@ class SavedTimes(Times):
         wrong = [name for name, how in timeline.failures.items() if how != "failed"]
         faulty = {r.result.kernel for r in records if any(name.endswith(f"-{r.result.kernel}]") for name in wrong)}
         self.notes += [f"{kernel} is left out, since it failed a check in these runs." for kernel in sorted(faulty)]
-        self._records = [record for record in records if record.result.kernel not in faulty]
+        self._records = levelled([record for record in records if record.result.kernel not in faulty])
 
     def least_world(self, model: Model) -> int:
         """Of the runs of a model with these kinds of layer."""
@@ -142,7 +143,7 @@ class MeasuredTimes(Times):
                 except KernelFault as fault:
                     faults[case.kernel.name] = f"{case.id}: {first_line(fault)}"
             self.notes += worker.complaints
-        self._records = [record for record in self._records if record.result.kernel not in faults]
+        self._records = levelled([record for record in self._records if record.result.kernel not in faults])
         self.notes += [f"{kernel} is left out, since it failed in {fault}" for kernel, fault in faults.items()]
         self.notes.append(f"The times were measured here: {_how(self._timing.conditions(self._device))}.")
 

@@ -11,14 +11,13 @@ from functools import cached_property
 
 import numpy as np
 
+from quantbench.records.levelling import MOST_CORRECTION, USUAL_RESPONSE
 from quantbench.records.record import Record
 
-# How a kernel's time follows each yardstick's, until its history says otherwise, and how far off that guess may be.
-_USUAL_RESPONSE = {"vector": 0.45, "scalar": 0.35, "memory": 0.2}
+# The usual response holds until a case's history says otherwise. This is how far off it may be.
 _RESPONSE_DOUBT = 0.1
 _LASTING_DOUBT = 0.8  # the share of it that no history removes, since no response is quite linear
 _RIDGE = 0.03
-_MOST_CORRECTION = math.log(2)
 
 # Both from an H100: docs/baselines.md has the figures.
 _GPU_NOISE = 0.006
@@ -59,7 +58,7 @@ class Reading:
 
     def change_of_state(self, earlier: "Reading") -> list[float]:
         shared = self.state.keys() & earlier.state.keys()
-        return [self.state[name] - earlier.state[name] if name in shared else 0 for name in _USUAL_RESPONSE]
+        return [self.state[name] - earlier.state[name] if name in shared else 0 for name in USUAL_RESPONSE]
 
 
 @dataclass(frozen=True)
@@ -81,12 +80,12 @@ class Series:
         steps = unflagged if len(steps) - len(unflagged) <= 2 else steps
         self.steps = len(steps)
         self._times = np.array([b.level - a.level for a, b in steps])
-        self._states = np.array([b.change_of_state(a) for a, b in steps]).reshape(-1, len(_USUAL_RESPONSE))
+        self._states = np.array([b.change_of_state(a) for a, b in steps]).reshape(-1, len(USUAL_RESPONSE))
 
     @cached_property
     def _fit(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The response to each yardstick, what is left of the doubt about it, and each step's unexplained part."""
-        states, usual = self._states, np.array(list(_USUAL_RESPONSE.values()))  # [steps, 3], [3]
+        states, usual = self._states, np.array(list(USUAL_RESPONSE.values()))  # [steps, 3], [3]
         excess = self._times - states @ usual
         residuals = excess
         for _ in range(5):
@@ -116,7 +115,7 @@ class Series:
         """Of each run's time, with the machine's state taken out."""
         first = self.readings[0]
         states = np.array([each.change_of_state(first) for each in self.readings])
-        machine = np.clip(states @ self._fit[0], -_MOST_CORRECTION, _MOST_CORRECTION)
+        machine = np.clip(states @ self._fit[0], -MOST_CORRECTION, MOST_CORRECTION)
         return np.exp(np.array([each.level for each in self.readings]) - first.level - machine).tolist()
 
     def change(self, now: Reading, typical_variance: float) -> Change:
@@ -139,7 +138,7 @@ class Series:
         return Change(size, machine, math.sqrt(between_runs + unseen_state))
 
     def _machine(self, state: np.ndarray) -> float:
-        return float(np.clip(state @ self._fit[0], -_MOST_CORRECTION, _MOST_CORRECTION))
+        return float(np.clip(state @ self._fit[0], -MOST_CORRECTION, MOST_CORRECTION))
 
     def _anchors(self, deviation: float) -> list[Reading]:
         """The accepted run, and its neighbours that agree with it: they average out its luck, and cannot drift off."""

@@ -108,6 +108,7 @@ class Record:
     ranks: RanksResult | None = None
     verdict: Verdict | None = None
     details: dict[str, Any] = field(default_factory=dict)  # extra_info, for what only a model, server or user stores
+    drift: float | None = None  # the logarithm of what `levelled` divided its median by. It is never stored
 
     @classmethod
     def from_samples(cls, name: str, samples: Sequence[float], info: Mapping[str, Any]) -> "Record":

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
+from quantbench.records.levelling import doubt
 from quantbench.records.record import Record, grouped
 
 HEAD = "lm_head"  # a linear case that belongs to no layer
@@ -19,6 +20,12 @@ class Step:
     @property
     def seconds(self) -> float:
         return self.sum_of(record.seconds for record in self.records)
+
+    @property
+    def noise(self) -> float:
+        """The standard error of `seconds`, over it."""
+        errors = (doubt(record) * record.seconds * record.result.calls_per_step for record in self.records)
+        return math.hypot(*errors) / self.seconds
 
     @property
     def lacking(self) -> list[str]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from quantbench.phrases import figure
+from quantbench.records.levelling import levelled
 from quantbench.records.record import Record, grouped
 from quantbench.records.steps import Step
 from quantbench.report.sheet import Sheet
@@ -13,7 +14,7 @@ _HEADERS = [*_ROLES, "single/paro_int4"]
 
 def attribution_sheets(records: Sequence[Record], with_calls: bool = True) -> list[Sheet]:
     sheets = []
-    relevant = (record for record in records if record.result.paro_role)
+    relevant = (record for record in levelled(records) if record.result.paro_role)
     for (target, world, backend), group in grouped(
         relevant, lambda r: (r.result.target, r.result.tp, r.result.backend)
     ).items():
@@ -22,7 +23,14 @@ def attribution_sheets(records: Sequence[Record], with_calls: bool = True) -> li
             title = f"ParoQuant attribution: {models}, {backend} kernels on {target}, TP={world}"
             headers = ["<shape", *arms[0].conditions.dimensions, "M", *_HEADERS]
             if with_calls:
-                sheets.append(Sheet(title, headers, _calls(arms), lead=["us per call"]))
+                sheets.append(
+                    Sheet(
+                        title,
+                        headers,
+                        _calls(arms),
+                        lead=["us per call" + (", levelled" if arms[0].drift is not None else "")],
+                    )
+                )
             if arms[0].result.model_sites:
                 for phase, own in grouped(arms, lambda record: record.result.phase).items():
                     heading = f"ms per {phase} step" if with_calls else f"{title}: ms per {phase} step"

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from quantbench.kernels.backends import OUTSIDE
 from quantbench.phrases import duration
+from quantbench.records.levelling import levelled
 from quantbench.records.record import Record, grouped
 from quantbench.records.steps import Step, fastest, of_layers, without_estimates
 from quantbench.report.attribution_table import attribution_sheets
@@ -16,6 +17,7 @@ from quantbench.report.whole_step_table import whole_step_sheets
 
 def conclusion_sheets(records: Sequence[Record], is_brief: bool = False) -> list[Sheet]:
     """Of kernel records. `is_brief` gives a whole step at its smallest M alone."""
+    records = levelled(records)
     least = min((record.result.M for record in records), default=0)
     whole = whole_step_sheets([record for record in records if not is_brief or least == record.result.M])
     return [*operation_step_sheets(best_kernels(records)), *whole, *attribution_sheets(records, with_calls=False)]
@@ -60,7 +62,7 @@ def _best_step(records: Sequence[Record]) -> Step:
 def headlines(records: Sequence[Record]) -> list[str]:
     """A sentence for each model and operation, at its smallest M."""
     lines = []
-    for table in by_table(without_estimates(of_layers(records))):
+    for table in by_table(without_estimates(of_layers(levelled(records)))):
         least = min(record.result.M for record in table)
         own = [record for record in table if least == record.result.M]
         best, dense = _best_step(own), [record for record in own if record.result.format == "dense"]

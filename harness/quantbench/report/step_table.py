@@ -1,8 +1,11 @@
 """One operation's share of a decode step: for each kernel and M, and as a change from a base."""
 
+import math
+import statistics
 from collections.abc import Iterator, Sequence
 
 from quantbench.phrases import figure
+from quantbench.records.levelling import levelled
 from quantbench.records.record import Record, grouped
 from quantbench.records.steps import Step, StepChange, fastest, is_mixed, of_layers, without_estimates
 from quantbench.report.sheet import Footnotes, Sheet
@@ -19,7 +22,7 @@ def operation_step_sheets(records: Sequence[Record]) -> list[Sheet]:
     """Each operation's share, with all models side by side."""
     sheets = []
     for group in grouped(
-        without_estimates(of_layers(records)), lambda r: (_setting(r), r.conditions.op_label)
+        without_estimates(of_layers(levelled(records))), lambda r: (_setting(r), r.conditions.op_label)
     ).values():
         batches, footnotes, first = sorted({record.result.M for record in group}), Footnotes(), group[0]
         starts = range(0, len(batches), _BATCHES_PER_TABLE)
@@ -28,13 +31,22 @@ def operation_step_sheets(records: Sequence[Record]) -> list[Sheet]:
             f"One {first.result.phase} step on {first.result.target}, TP={first.result.tp}: "
             f"ms in {first.conditions.op_label} layers only (time x calls per step)"
         )
-        own[-1].notes = footnotes.notes
+        own[-1].notes = [*footnotes.notes, _noise_note(group)]
         if any(record.result.routing_estimated for record in group):
             own[-1].notes.append(
                 "MoE is an estimate: active experts and their rows follow from M and top-k, if routing is even."
             )
         sheets += own
     return sheets
+
+
+def _noise_note(group: list[Record]) -> str:
+    cells = (grouped(own, lambda record: record.result.M).values() for _, own in _sums(group))
+    margins = [2 * Step(step).noise for row in cells for step in row]
+    note = f"Noise is +-{statistics.median(margins):.1%} for the middle step, and +-{max(margins):.1%} at worst."
+    if drifts := [record.drift for record in group if record.drift is not None]:
+        note += f" Times are levelled for the CPU's speed, which moved {math.exp(max(drifts) - min(drifts)):.2f}x."
+    return note
 
 
 def _setting(record: Record) -> tuple[object, ...]:

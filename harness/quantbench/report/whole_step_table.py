@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from quantbench.phrases import figure
+from quantbench.records.levelling import levelled
 from quantbench.records.record import Record, grouped
 from quantbench.records.steps import WholeStep, whole_steps
 from quantbench.report.sheet import Footnotes, Sheet
@@ -14,7 +15,7 @@ _NEVER_TIMED = (
 
 def whole_step_sheets(records: Sequence[Record]) -> list[Sheet]:
     """One for each model of which more than one part was timed."""
-    of_models = (record for record in records if record.result.model_sites)
+    of_models = (record for record in levelled(records) if record.result.model_sites)
     groups = grouped(of_models, lambda r: (r.conditions.timing, r.result.model, r.result.tp, r.result.phase))
     return [_sheet(group[0], steps) for group in groups.values() if (steps := whole_steps(group))]
 

@@ -16,6 +16,7 @@ from quantbench.arms.comparison import ArmComparison
 from quantbench.gate.timeline import Point
 from quantbench.phrases import figure as three_digits
 from quantbench.phrases import printable
+from quantbench.records.levelling import levelled
 from quantbench.records.record import Record, grouped
 from quantbench.records.steps import Step, of_layers
 from quantbench.report.conclusion import one_kernel_a_format
@@ -37,6 +38,7 @@ Drawn = tuple[str, str, Figure]
 
 def of_kernels(records: list[Record]) -> tuple[list[Chart], list[Chart]]:
     """Those of each format's best kernel, and those of every kernel, which are folded away."""
+    records = levelled(records)
     best = one_kernel_a_format(records)
     layers = of_layers(best)
     shown = [_time_against_batch(best), *([_decode_step(layers), _error_against_speed(layers)] if layers else [])]

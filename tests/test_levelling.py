@@ -1,0 +1,54 @@
+"""Step tables are brought to one speed of the machine, and say how noisy they are."""
+
+from dataclasses import replace
+
+import pytest
+
+from quantbench.records.levelling import levelled
+from quantbench.records.record import MachineState
+from quantbench.records.steps import Step
+from quantbench.report.step_table import operation_step_sheets
+from samples import TINY_LLAMA, write_json
+from test_whole_step import cases_of, fake_records
+
+COLD = "vector", "scalar", "memory"
+
+
+@pytest.fixture
+def layers(tmp_path):
+    model = write_json(tmp_path / "tiny.json", TINY_LLAMA | {"model_type": "llama"})
+    found = fake_records(cases_of(model, ("linear",), shapes=("attn_qkv", "attn_out")))
+    return list({record.result.site: record for record in found}.values())
+
+
+def timed(records, kernel, machine=1.0, own=1.0, yardsticks=COLD):
+    """Fakes: the same work, at a moment when everything takes `machine` times as long."""
+    return [
+        replace(
+            record,
+            stats=replace(record.stats, median=record.seconds * machine * own),
+            state=MachineState(dict.fromkeys(yardsticks, 1e-4 * machine)),
+            kernel=replace(record.result, kernel=kernel, noise=0.01),
+        )
+        for record in records
+    ]
+
+
+def test_twins_agree_whenever_they_ran_and_a_slower_kernel_stays_slower(layers):
+    records = timed(layers, "early") + timed(layers, "late", machine=1.8) + timed(layers, "slow", own=1.5)
+    (sheet,) = operation_step_sheets(records)
+    truth = Step(layers).seconds * 1e3
+    assert [float(row[-1].split()[0]) for row in sheet.rows] == pytest.approx([truth, truth, 1.5 * truth], rel=0.005)
+    assert "levelled for the CPU's speed, which moved 1.80x" in sheet.notes[-1]
+    assert records[len(layers)].seconds == 1.8 * layers[0].seconds, "what is stored stays as it was measured"
+
+
+def test_levelling_a_part_again_changes_nothing(layers):
+    once = levelled(timed(layers, "early") + timed(layers, "late", machine=1.8))
+    assert levelled(once[:1]) == once[:1]
+
+
+def test_a_hot_run_is_not_levelled_and_still_shows_its_noise(layers):
+    records = timed(layers[:1], "early", yardsticks=COLD[:2]) + timed(layers[:1], "late", 2, yardsticks=COLD[:2])
+    assert levelled(records) == records
+    assert operation_step_sheets(records)[0].notes[-1] == "Noise is +-2.0% for the middle step, and +-2.0% at worst."
