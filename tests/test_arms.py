@@ -263,7 +263,7 @@ def test_a_note_or_a_command_opens_no_block_of_its_own(text):
         ("label,e2e_p50_ms\n" + "a,1\n" * 2001, "over 2000 rows"),
         ('{"benchmarks": [], "quantbench_format": 99}', "upgrade"),
         ('{"benchmarks": [], "quantbench_format": 1}', "no arm to report"),
-        ('{"kind": "plan", "quantbench_format": 2}', "upgrade"),
+        ('{"kind": "plan", "quantbench_format": 3}', "upgrade"),
         ('{"kind": "plan", "quantbench_format": 1}', "damaged plan"),
     ],
     ids=lambda value: value[:24],
@@ -294,6 +294,9 @@ def test_a_bad_option_gets_one_line(plain, options):
         ("ppl:16.5", "17.24 ppl", "perplexity", "17.24 +4.5%"),
         ("16.5", "17", "accuracy", "17 +0.5 (+3.0%)"),
         ("78", "76", "accuracy", "76.0% -2.0 pt"),
+        ("78.5", "76", "accuracy", "76.0% -2.5 pt"),
+        ("0.18", "16.5", "accuracy", "16.5% -1.5 pt"),
+        ("ppl:16.5", "17", "accuracy", "17 +0.5 (+3.0%)"),
         ("78.5%", "ppl=17", "accuracy", "17 ppl"),
     ],
 )
@@ -301,7 +304,11 @@ def test_a_perplexity_is_never_shown_as_a_percentage(plain, base, other, header,
     text = printed("report", plain, f"--accuracy=bf16={base}", f"--accuracy=fp8={other}")
     assert header in text.splitlines()[2]
     assert " ".join(text.splitlines()[4].split()).endswith(f"1.50x {cells}")
-    assert ("may be a percentage or a perplexity" in text) == (base == "16.5")
+    assert ("may be a percentage or a perplexity" in text) == (other == "17")
+
+
+def test_a_percentage_without_its_sign_is_saved_as_a_share(plain):
+    assert column("accuracy", plain, "--accuracy=bf16=78.5") == {"bf16": 0.785, "fp8": None}
 
 
 def test_points_between_thousands_are_read_or_refused_but_never_taken_for_decimals(tmp_path):
@@ -314,6 +321,19 @@ def test_points_between_thousands_are_read_or_refused_but_never_taken_for_decima
         for delimiter in ";\t":
             rows = written(f"label;e2e_p50_ms;tpot_mean_ms\na;2.849 ms;{cell}".replace(";", delimiter))
             assert column("e2e_p50_ms", rows) == {"a": expected}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "label;e2e_p50_ms;tpot_mean_ms\na;912.345;8.120",
+        'label,e2e_p50_ms,gpus\na,912.345,"0,1"',
+        "label;e2e_p50_ms;tpot_mean_ms;gpus\na;912.345;8.5;0,1",
+    ],
+)
+def test_three_decimals_are_not_taken_for_thousands(tmp_path, text):
+    (tmp_path / "rows.csv").write_text(text)
+    assert column("e2e_p50_ms", tmp_path / "rows.csv") == {"a": 912.345}
 
 
 @pytest.mark.parametrize("summary", ["Total,,2500", "TOTAL:,,2500", "Average,,1250", "Grand total (2 runs),,"])
@@ -330,8 +350,9 @@ def test_replies_that_ended_early_and_uncounted_give_no_speed_up(tmp_path):
 
 def test_a_plan_with_unknown_kv_is_reported_as_such(plain, tmp_path):
     config = write_json(tmp_path / "config.json", TINY_DEEPSEEK_V4)
-    printed("plan", "--config", config, "--save", tmp_path / "plan")
-    assert printed("report", plain, tmp_path / "plan").splitlines()[3].endswith("unknown")
+    assert parsed("plan", "--config", config, "--save", tmp_path / "plan")["quantbench_format"] == 2
+    for plan in (tmp_path / "plan", RUNS / "plan2.json"):
+        assert printed("report", plain, plan).splitlines()[3].endswith("unknown")
 
 
 def test_a_label_is_not_silently_preferred_to_the_stored_row(plain, tmp_path):

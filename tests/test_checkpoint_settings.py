@@ -266,11 +266,17 @@ def test_what_would_be_read_wrongly_is_refused_with_its_cause(tmp_path, name, ch
     assert cause in refusal(with_settings(name, tmp_path, **change))
 
 
-def test_any_other_unknown_field_is_named_in_a_warning(tmp_path):
-    folder = with_settings("awq_gemm", tmp_path, recipe_author="someone")
-    with pytest.warns(UserWarning, match="does not know the field recipe_author"):
+@pytest.mark.parametrize("field", ["recipe_author", "package_version", "calibration_block_size"])
+def test_any_other_unknown_field_is_named_in_a_warning(tmp_path, field):
+    folder = with_settings("awq_gemm", tmp_path, **{field: "some"})
+    with pytest.warns(UserWarning, match=f"does not know the field {field}"):
         assert is_golden(folder, "awq_gemm")
-    assert "recipe_author" in open_model(str(folder)).notes()[0]
+    assert field in open_model(str(folder)).notes()[0]
+
+
+def test_the_fields_of_qwens_fp8_exports_are_known(tmp_path):
+    folder = with_settings("hf_fp8_block", tmp_path, weight_per_tensor=False, act_per_tensor=False, store_dtype="fp8")
+    assert not open_checkpoint(folder).warnings
 
 
 @pytest.mark.parametrize(

@@ -52,6 +52,21 @@ def saved_bits(path):
             3 * (ATTENTION - OUT + EXPERTS) * (8 - 32 / 128**2),
         ),
         ({"quant_method": "mxfp4"}, 3 * EXPERTS * 11.75),
+        (NVFP4 | {"quant_algo": "W8A16", "ignore": ["lm_head", "*self_attn*"]}, 3 * (EXPERTS * 8 - 4 * 512 * 32)),
+        (
+            {"quant_method": "auto-round", "data_type": "fp", "bits": 8, "ignore": ["self_attn"]},
+            3 * (EXPERTS * 8 - 12 * 32),
+        ),
+        (
+            {"quant_method": "quark", "global_quant_config": {"weight": None}, "exclude": ["lm_head"]}
+            | {"layer_type_quant_config": {"Linear": MXFP4_WEIGHT}},
+            3 * (ATTENTION + EXPERTS) * 11.75,
+        ),
+        (
+            {"quant_method": "compressed-tensors"}
+            | {"config_groups": {"a": INT8_OUT, "b": INT4_GROUP | {"targets": ["model.layers.0.self_attn.o_proj"]}}},
+            OUT * (11.5 + 2 * (8 - 16 / 128)),
+        ),
         (
             {"quant_method": "awq", "bits": 4, "group_size": 128, "modules_to_not_convert": ["model.layers.0."]},
             2 * (ATTENTION + EXPERTS) * (12 - 20 / 128),
@@ -123,6 +138,12 @@ def test_every_row_counts_an_mtp_layer(tmp_path):
     assert {more - less for more, less in zip(with_mtp, sizes("plain", {}), strict=True)} == {4000}
 
 
+def test_the_note_on_the_stored_row_gives_that_rows_size(tmp_path):
+    fields = TINY_LLAMA | {"quantization_config": {"quant_method": "fp8"}}
+    tower = {"visual.weight": torch.zeros(2**25, dtype=torch.uint8)}
+    assert "row stored (0.03 GiB)" in printed("plan", "--config", write_checkpoint(tmp_path / "model", fields, tower))
+
+
 def test_deepseek_v4_has_weights_and_no_kv(tmp_path):
     settings = {"expert_dtype": "fp4", "quantization_config": {"quant_method": "fp8"}}
     config = write_json(tmp_path / "config.json", TINY_DEEPSEEK_V4 | settings)
@@ -165,6 +186,15 @@ def test_each_engines_rules_for_windows_and_states(tmp_path, fields, options, re
     row = first_row(config, *options)
     assert row["tokens"] == pytest.approx(row["kv_budget_gib"] * GIB / request_bytes * 8192, abs=1)
     assert row["is_upper_bound"] == ("upper bound" in printed("plan", "--config", config, *options)) == (not options)
+
+
+def test_gemma_3_27b_has_the_concurrency_that_vllm_logged(tmp_path):
+    """On an H100, vLLM 0.11 padded its 52 window layers to 60. It kept one batch of 8,192 tokens, not two."""
+    fields = WINDOWS | {"num_hidden_layers": 62, "sliding_window": 1024, "sliding_window_pattern": 6}
+    fields |= {"num_attention_heads": 32, "num_key_value_heads": 16, "head_dim": 128}
+    options = "--engine=vllm", "--batch-tokens=4096", "--context-len=25200", "--vram=80"
+    row = first_row(write_json(tmp_path / "config.json", fields), *options)
+    assert row["concurrency"] / row["kv_budget_gib"] * 63.38 == pytest.approx(10.31, rel=0.005)
 
 
 def test_sglangs_states_limit_short_requests(tmp_path):

@@ -12,6 +12,7 @@ from quantbench.formats.splits import Section
 from quantbench.resources import MODEL_CONFIGS
 
 DEFAULT_MODEL = "qwen3.5-27b"
+OTHER_TOWERS = re.compile(r"visual|vision|audio|multi_modal|mm_projector|mtp")  # in the names of their tensors
 
 
 def built_in_models() -> dict[str, Path]:

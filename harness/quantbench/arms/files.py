@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -215,14 +215,24 @@ def _digits(cell: str) -> str:
 
 def _has_decimal_commas(path: Path, delimiter: str, rows: list[dict[str, str]]) -> bool:
     """A spreadsheet puts ; between cells where it writes 2.849,5 for 2849.5."""
-    numbers = [_digits(cell) for row in rows for name, cell in row.items() if name != "label"]
-    comma = r"[\d.]+,\d+" if delimiter == ";" else r"[\d.]+,(\d{1,2}|\d{4,})|0,\d+"
-    if any(re.fullmatch(comma, number) for number in numbers):
+
+    def cells(pattern: str, names: Collection[str]) -> list[str]:
+        found = (_digits(row.get(name, "")) for row in rows for name in names)
+        return [cell for cell in found if re.fullmatch(pattern, cell)]
+
+    if delimiter != ";":
+        return bool(cells(r"[\d.]+,(\d{1,2}|\d{4,})|0,\d+", _NUMERIC))
+    comma, pointed, grouped = r"[\d.]+,\d+", cells(r"[\d.]+\.\d+", _NUMERIC), cells(_GROUPED, _NUMERIC)
+    if cells(comma, _NUMERIC):
         return True
-    pointed = [_digits(row[name]) for row in rows for name in _NUMERIC if re.search(r"\d\.\d", row.get(name, ""))]
-    if delimiter == ";" and pointed and all(re.fullmatch(_GROUPED, number) for number in pointed):
+    if pointed != grouped:  # 12.5 has no thousands
+        return False
+    if cells(comma, {name for row in rows for name in row} - {"label"}):
+        return True
+    # Where every time has three digits after its point, even a token's, those are decimals.
+    if grouped and (cells(r"\d+", TIMES) or not cells(_GROUPED, ["tpot_mean_ms"])):
         raise InputError(
-            f"{path}: {pointed[0]} may mean {pointed[0].replace('.', '')}, as it often does between semicolons: "
+            f"{path}: {grouped[0]} may mean {grouped[0].replace('.', '')}, as it often does between semicolons: "
             "save the numbers without separators of thousands, or save it with commas between the cells"
         )
     return False

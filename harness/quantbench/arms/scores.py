@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,6 +15,7 @@ BARE = "a number without a unit"
 
 _OPTION = "--accuracy"
 _MOST_SAMPLES = 10**9
+_PAST_USUAL_PERPLEXITIES = 50
 _AGREEMENT = "top1_agreement"
 _MODEL_METRICS = ("perplexity", "max_probability_error", "relative_error", _AGREEMENT)
 _SHARES = re.compile(r"(^|_)(acc|em|pass)([_@]|$)|exact_match")  # means of ones and zeros
@@ -57,20 +58,29 @@ class Score:
         return high.value - low.value <= math.hypot(high.value - high.interval[0], low.interval[1] - low.value)
 
 
-def may_be_perplexity(text: str) -> bool:
-    """16.5 may be one, or a percentage. A whole number, such as 78, is a percentage."""
-    return bool(re.fullmatch(r"\d{1,9}\.\d+", text.strip())) and float(text) > 1
+def is_bare(text: str) -> bool:
+    """16.5 may be a percentage or a perplexity."""
+    return bool(re.fullmatch(r"\d{1,9}(\.\d+)?", text)) and float(text) > 1
 
 
-def typed_score(text: str, has_bare_numbers: bool = False) -> Score | None:
+def bare_scores(texts: Mapping[str, str], others: Collection[Score], notes: list[str]) -> dict[str, Score]:
+    """Percentages, unless they look like perplexities and no other score is a share. Those are shown as typed."""
+    if texts and (any("." in text for text in texts.values()) or any(score.is_perplexity for score in others)):
+        least = min(texts.values(), key=float)
+        if float(least) < _PAST_USUAL_PERPLEXITIES and not any(score.is_share for score in others):
+            notes.append(f"{least} may be a percentage or a perplexity: write {least}% or ppl:{least} to say which")
+            return {label: Score(BARE, float(text), _OPTION, is_share=False) for label, text in texts.items()}
+        notes.append(f"{least} is taken as a percentage: write a perplexity as ppl:{least}")
+    return {label: _share(float(text) / 100, text) for label, text in texts.items()}
+
+
+def typed_score(text: str) -> Score | None:
     """0.78, 78 or 78%, each with an optional @1319 for the sample count; 1029/1319; or ppl:16.5. Else None."""
-    if match := re.fullmatch(r"(?i)(?:(?:ppl|perplexity) *[:=]? *)?(\d{1,9}(?:\.\d+)?) *(?:ppl)?", text.strip()):
-        if match[0] != match[1]:
-            if float(match[1]) < 1:
-                raise InputError(f"a perplexity cannot be {match[1]}: it is at least 1")
-            return Score("perplexity", float(match[1]), _OPTION, is_share=False)
-        if has_bare_numbers and float(match[1]) > 1:
-            return Score(BARE, float(match[1]), _OPTION, is_share=False)
+    match = re.fullmatch(r"(?i)(?:(?:ppl|perplexity) *[:=]? *)?(\d{1,9}(?:\.\d+)?) *(?:ppl)?", text.strip())
+    if match and match[0] != match[1]:
+        if float(match[1]) < 1:
+            raise InputError(f"a perplexity cannot be {match[1]}: it is at least 1")
+        return Score("perplexity", float(match[1]), _OPTION, is_share=False)
     if not (match := re.fullmatch(r"(-?[\d.]+) *(%)? *(?:([@/]) *(-?\d{1,12}))?", text.strip())):
         return None
     number, percent, separator, count = match.groups()
@@ -89,6 +99,10 @@ def typed_score(text: str, has_bare_numbers: bool = False) -> Score | None:
         )
     elif percent or value > 1:
         value /= 100
+    return _share(value, text, samples)
+
+
+def _share(value: float, text: str, samples: int | None = None) -> Score:
     if not 0 <= value <= 1:
         raise InputError(f"the accuracy {text} is not between 0 and 100%: write it as 0.78, 78%, 1029/1319 or ppl:16.5")
     return Score(TYPED, value, _OPTION, samples=samples)

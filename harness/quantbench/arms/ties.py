@@ -7,7 +7,7 @@ from typing import Any
 
 from quantbench.arms.arm import MODEL, SERVING, Arm
 from quantbench.arms.files import ReportFiles, read_inputs
-from quantbench.arms.scores import Score, evaluated_model, evaluation_score, may_be_perplexity, typed_score
+from quantbench.arms.scores import Score, bare_scores, evaluated_model, evaluation_score, is_bare, typed_score
 from quantbench.errors import InputError
 from quantbench.serving.footprint import STORED
 from quantbench.serving.plan import Plan
@@ -47,23 +47,21 @@ def tie_scores(inputs: ReportFiles, given: Sequence[str], task: str | None, note
     served = [arm for arm in inputs.arms if arm.kind == SERVING]
     labels = dict.fromkeys(arm.label for arm in served)
     explicit = _pairs("--accuracy", given, labels or dict.fromkeys(arm.label for arm in inputs.arms), notes)
-    is_bare = any(map(may_be_perplexity, explicit.values()))
-    scores = {label: typed_score(value, is_bare) or _score_of(label, value, task) for label, value in explicit.items()}
-    if is_bare:
-        notes.append("a number such as 16.5 may be a percentage or a perplexity: write 16.5% or ppl:16.5 to say which")
+    bare = {label: value for label, value in explicit.items() if is_bare(value)}
+    scores = {label: _score_of(label, value, task) for label, value in explicit.items() if label not in bare}
 
     named = {Path(value).expanduser() for value in explicit.values()}
     for path, content in inputs.evaluations.items():
         model = evaluated_model(content)
         owners = {arm.label for arm in served if model and arm.model in (model, Path(model).name)}
         label = find_label(path.stem, labels) or find_label(model, labels) or (len(owners) == 1 and owners.pop())
-        if label and label not in scores:
+        if label and label not in scores | bare:
             scores[label] = evaluation_score(content, path.name, task)
         elif path not in named:
             reason = f"{label} has an accuracy already" if label else "it names no single arm"
             notes.append(f"{path.name} is not used, since {reason}: tie it to one with --accuracy LABEL=FILE")
 
-    for label, arm in {arm.label: arm for arm in served if arm.label not in scores}.items():
+    for label, arm in {arm.label: arm for arm in served if arm.label not in scores | bare}.items():
         namesakes = [each for each in inputs.arms if each.score and each.label.casefold() == label.casefold()]
         found = [each.score for each in namesakes if each.score and _may_be_served_as(each, arm)]
         if len(found) == 1:
@@ -72,7 +70,7 @@ def tie_scores(inputs: ReportFiles, given: Sequence[str], task: str | None, note
             notes.append(
                 f"no whole-model result is surely that of {label}: name one with --accuracy LABEL=FILE#VARIANT"
             )
-    return scores
+    return scores | bare_scores(bare, scores.values(), notes)
 
 
 def _may_be_served_as(whole: Arm, served: Arm) -> bool:
@@ -81,6 +79,8 @@ def _may_be_served_as(whole: Arm, served: Arm) -> bool:
 
 
 def _score_of(label: str, value: str, task: str | None) -> Score:
+    if score := typed_score(value):
+        return score
     name, _, variant = (value, "", "") if _is_file(value) else value.rpartition("#")
     if not _is_file(name):
         raise InputError(

@@ -36,7 +36,7 @@ _GPTQ_WRITERS = _names("""
 """)
 _FP8 = _names("""
     activation_scheme activation_scale_ub fmt scale_fmt expert_dtype weight_block_size weight_scale_method
-    weight_scale_semantics
+    weight_scale_semantics weight_per_tensor act_per_tensor store_dtype
 """)
 _PAROQUANT = _GPTQ_WRITERS | _names("krot mxfp4_block scale_rule rotations")
 _BY_METHOD = {
@@ -85,6 +85,8 @@ _OF_ARITHMETIC = re.compile(
     r"|smooth|outlier|spars|residual|lora|low_?rank|adapter|invers|multipl|divi[ds]",
     re.IGNORECASE,
 )
+# These tell of the export, whatever other word they hold.
+_OF_THE_EXPORT = re.compile(r"^calib(ration)?_|observer|percentile|package|signature", re.IGNORECASE)
 
 
 def review_settings(origin: str, settings: Mapping[str, Any]) -> list[str]:
@@ -98,7 +100,7 @@ def review_settings(origin: str, settings: Mapping[str, Any]) -> list[str]:
         for name, value in fields.items():
             if name in known or value in (None, "", [], {}) or (name == "is_marlin_format" and not value):
                 continue
-            if _OF_ARITHMETIC.search(name) and value is not False:
+            if _OF_ARITHMETIC.search(name) and not _OF_THE_EXPORT.search(name) and value is not False:
                 raise InputError(
                     printable(
                         f"{origin}: the quantization config has {place}{name}, which quantbench does not know and "

@@ -11,7 +11,7 @@ from itertools import product
 from pathlib import Path
 
 from quantbench.architectures.config import Config
-from quantbench.architectures.decoder import built_in_models, model_name, shape_classes
+from quantbench.architectures.decoder import OTHER_TOWERS, built_in_models, model_name, shape_classes
 from quantbench.architectures.shapes import Projections, ShapeClass
 from quantbench.architectures.unread import unread_note
 from quantbench.checkpoints.checkpoint import Checkpoint, open_quietly
@@ -29,7 +29,6 @@ _INLINE = "config:"
 _BARE_LAYER = re.compile(r"([1-9]\d{0,9})x([1-9]\d{0,9}(?:\+[1-9]\d{0,9})*)")
 _FORMATS_OF_DEFAULT_WORLD = ("dense", "fp8", "int8", "int4", "mxfp4", "nvfp4", "paro_int4", "paro_mxfp4")
 _LAYER_PREFIX = re.compile(r"(.*?(?:layers|blocks)\.)\d+\.")  # transformers saves those of Kimi K2.5 as blocks
-_OTHER_TOWERS = re.compile(r"visual|vision|audio|mtp")
 
 
 @dataclass(frozen=True, eq=False)
@@ -222,7 +221,7 @@ def _checked_shapes(config: Config) -> list[ShapeClass]:
 
 def _layer_prefix(checkpoint: Checkpoint) -> str:
     matches = filter(None, map(_LAYER_PREFIX.match, checkpoint.store.tensors))
-    prefixes = Counter(match[1] for match in matches if not _OTHER_TOWERS.search(match[1]))
+    prefixes = Counter(match[1] for match in matches if not OTHER_TOWERS.search(match[1]))
     return prefixes.most_common(1)[0][0] if prefixes else ""
 
 

@@ -83,6 +83,9 @@ INT8 = Scheme("int8", code_bits=8, scale_bits=32, block=(1, WHOLE))
 INT4 = Scheme("int4", code_bits=4, scale_bits=16, block=(1, 128), zero_bits=4)
 MXFP4 = Scheme("mxfp4", code_bits=4, scale_bits=8, block=(1, 32))
 NVFP4 = Scheme("nvfp4", code_bits=4, scale_bits=8, block=(1, 16), global_scale_bits=32)
+# llama.cpp's
+Q4_0 = replace(INT4, block=(1, 32), zero_bits=0)
+Q8_0 = replace(INT8, block=(1, 32), scale_bits=16)
 
 _BASES = {scheme.base: scheme for scheme in (DENSE, FP8, INT8, INT4, MXFP4, NVFP4)}
 FORMATS = (*_BASES, "paro_int4", "paro_mxfp4")

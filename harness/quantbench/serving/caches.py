@@ -5,17 +5,9 @@ from dataclasses import dataclass, replace
 
 from quantbench.architectures.kv import KvLayout
 from quantbench.errors import InputError
-from quantbench.formats.schemes import DENSE, FP8, INT4, INT8, NVFP4, blocks_along
+from quantbench.formats.schemes import DENSE, FP8, NVFP4, Q4_0, Q8_0, blocks_along
 
-Q8_0 = replace(INT8, scale_bits=16, block=(1, 32))  # llama.cpp's
-KV_FORMATS = {
-    "bf16": DENSE,
-    "fp16": DENSE,
-    "fp8": FP8,
-    "nvfp4": NVFP4,
-    "q8_0": Q8_0,
-    "q4_0": replace(INT4, block=(1, 32), zero_bits=0),
-}
+KV_FORMATS = {"bf16": DENSE, "fp16": DENSE, "fp8": FP8, "nvfp4": NVFP4, "q8_0": Q8_0, "q4_0": Q4_0}
 
 _VLLM_BLOCK = 64
 _SGLANG_WINDOW_RATIO, _SGLANG_STATE_RATIO = 0.8, 0.9  # of those pools to the full one

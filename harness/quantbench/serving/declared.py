@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import translate
 from functools import cache, partial
+from itertools import chain
 from typing import Any
 
 from quantbench.architectures.config import Config
@@ -33,7 +34,8 @@ _MODELOPT = {
     "FP8_PB_WO": replace(FP8, block=GRANULARITIES["block"]),
     "MXFP8": replace(FP8, block=(1, 32), scale_bits=8),
     **dict.fromkeys(["NVFP4", "W4A16_NVFP4", "NVFP4_AWQ", "W4A8_NVFP4_FP8"], NVFP4),
-    **dict.fromkeys(["MXFP4", "W4A8_MXFP4_FP8"], MXFP4),
+    **dict.fromkeys(["MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8"], MXFP4),
+    **dict.fromkeys(["W8A16", "W8A8_SQ_PER_CHANNEL"], INT8),
     **dict.fromkeys(["W4A16_AWQ", "W4A8_AWQ"], replace(INT4, zero_bits=0, scale_bits=32)),
 }
 
@@ -144,7 +146,10 @@ def _compressed_tensors(settings: Settings, names: Names) -> Scheme:
     if (sparse := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
         raise ValueError(f"it is stored as {sparse}")
     groups = [group for group in (settings.get("config_groups") or {}).values() if group.get("weights")]
-    by_name = (group for group in groups if _matches(group["targets"], names))
+    by_name = chain(  # a module's own name comes first, then a pattern, then its class
+        (group for group in groups if any(name in group["targets"] for name in names)),
+        (group for group in groups if _matches(group["targets"], names)),
+    )
     if not (group := next(by_name, None) or next((each for each in groups if "Linear" in each["targets"]), None)):
         return DENSE
     weights = group["weights"]
@@ -186,6 +191,8 @@ def _auto_round(settings: Settings, names: Names) -> Scheme:
     settings = {"data_type": "int", **settings, **(own or {})}
     if settings["bits"] >= DENSE.code_bits or settings["data_type"].startswith("int"):
         return _integers(settings["bits"], settings["group_size"], has_zeros=True)
+    if settings["data_type"].startswith("fp") and settings["bits"] == 8:
+        return _fp8(settings, names)
     return {"mx_fp4": MXFP4, "mx_fp8": _MODELOPT["MXFP8"], "nv_fp4": NVFP4}[
         f"{settings['data_type'][:5]}{settings['bits']}"
     ]
@@ -193,7 +200,8 @@ def _auto_round(settings: Settings, names: Names) -> Scheme:
 
 def _quark(settings: Settings, names: Names) -> Scheme:
     own = (each for pattern, each in (settings.get("layer_quant_config") or {}).items() if _matches([pattern], names))
-    if not (weight := next(own, settings["global_quant_config"])["weight"]):
+    by_class = (settings.get("layer_type_quant_config") or {}).get("Linear")
+    if not (weight := next(own, by_class or settings["global_quant_config"])["weight"]):
         return DENSE
     grouped = replace(INT4, block=(1, weight.get("group_size") or WHOLE))
     by_type = {"fp4": MXFP4, "fp8_e4m3": FP8, "int8": INT8, "int4": grouped, "uint4": grouped}

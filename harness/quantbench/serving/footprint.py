@@ -8,16 +8,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from quantbench.architectures.config import MAX_DIMENSION, MAX_LAYERS, Config
-from quantbench.architectures.decoder import model_name, shape_classes
+from quantbench.architectures.decoder import OTHER_TOWERS, model_name, shape_classes
 from quantbench.architectures.kv import KvLayout, kv_layout, plain_layout
 from quantbench.architectures.parameters import Matrices, Parameters, count_parameters, matrices_of
 from quantbench.architectures.shapes import ShapeClass, single
 from quantbench.architectures.unread import unread_note
 from quantbench.checkpoints.gguf_header import is_gguf, read_gguf_header
 from quantbench.errors import InputError
-from quantbench.formats.schemes import DENSE, FORMATS, Scheme, choose_scheme
+from quantbench.formats.schemes import DENSE, FORMATS, Q8_0, Scheme, choose_scheme
 from quantbench.formats.splits import Section, require_split, split_obstacle
-from quantbench.serving.caches import Q8_0
 from quantbench.serving.declared import Declared
 from quantbench.serving.gguf_cache import gguf_layout
 from quantbench.serving.limits import require_within
@@ -28,7 +27,6 @@ _FIXED_SCHEMES = {"bf16": DENSE, "fp16": DENSE, "q8_0": Q8_0}
 WEIGHT_FORMATS = (*_FIXED_SCHEMES, *(name for name in FORMATS if name != "dense"), STORED)
 
 _TYPICAL_WIDTH = 4096  # for the share of scales, where no layer's shape is known
-_OTHER_TOWERS = re.compile(r"visual|vision|audio|multi_modal|mm_projector|mtp")
 _LAYER_NUMBER = re.compile(r"(?:^|\.)layers\.(\d{1,9})\.")
 _LLAMACPP_MIX = re.compile(r"(ud-)?[it]?q\d(_\w+)+|mxfp4_moe")
 _STORED_MERGED = {"phi3": ("attn_qkv", "mlp_gate_up"), "qwen3_next": ("gdn_in",)}
@@ -49,6 +47,7 @@ class Footprint:
     stored_note: str = _NOTHING_STORED  # where those come from, or why there are none
     tower_bytes: int = 0  # of the checkpoint's tensors that are outside the language model
     is_gguf: bool = False
+    is_quantized: bool = False  # by its quantization config
     notes: list[str] = field(default_factory=list)
 
     def weight_bytes(self, request: str) -> int:
@@ -172,7 +171,7 @@ def _add_towers(model: Footprint, source: Source) -> None:
 
     def is_outside(tensor: str) -> bool:
         number = _LAYER_NUMBER.search(tensor)  # DeepSeek and GLM store an MTP layer as one more
-        return bool(_OTHER_TOWERS.search(tensor) or (number and int(number[1]) >= layers))
+        return bool(OTHER_TOWERS.search(tensor) or (number and int(number[1]) >= layers))
 
     model.tower_bytes = sum(size for tensor, size in source.tensor_bytes.items() if is_outside(tensor))
     if model.tower_bytes:
@@ -189,6 +188,7 @@ def _add_towers(model: Footprint, source: Source) -> None:
 def _add_stored(model: Footprint, source: Source) -> None:
     config, share = source.config, model.share
     if source.quantization:
+        model.is_quantized = True
         declared = Declared(source.quantization, config)
         try:
             own, whole = (_declared_bits(config, declared, world) for world in (model.world, 1))
@@ -202,13 +202,14 @@ def _add_stored(model: Footprint, source: Source) -> None:
             model.stored_note = f"stored is what its quantization_config ({declared.method}) says: {_mix(own)}"
             if declared.unknown:
                 model.stored_note += f". It may be wrong: quantbench does not know {', '.join(declared.unknown[:20])}"
-            model.notes.append(
-                f"only the row stored ({model.stored_bytes / 2**30:.2f} GiB) follows the quantization_config: "
-                "in any other, every linear layer has that row's format"
-            )
     if size := sum(source.tensor_bytes.values()):
         model.stored_bytes = round(size * share)
         model.stored_note = f"stored is the checkpoint as it is: {size:,} bytes by its headers"
+    if model.is_quantized and model.stored_bytes:
+        model.notes.append(
+            f"only the row stored ({model.stored_bytes / 2**30:.2f} GiB) follows the quantization_config: "
+            "in any other, every linear layer has that row's format"
+        )
 
 
 def _declared_bits(config: Config, declared: Declared, world: int) -> Counter[str]:
@@ -261,7 +262,7 @@ def _from_gguf(path: Path, world: int) -> Footprint:
         notes.append(f"the layers are taken as dealt evenly over {world} cards, as llama.cpp's --split-mode layer does")
         shared = ("elements", "sliding_elements", "index_elements", "convolution_elements", "recurrent_elements")
         kv = replace(kv, **{name: -(-getattr(kv, name) // world) for name in (*shared, "state_bytes")})
-    name = re.sub(r"-\d{5}-of-\d{5}$", "", model_name(header.path))
+    name = model_name(header.path)
     model = Footprint(name, held.total, "its header", world, kv, held, 1 / world, is_gguf=True, notes=notes)
     model.stored_bytes = round(sizes.total() / world)
     model.stored_note = (

@@ -13,7 +13,7 @@ from quantbench.serving.engine_log import Allocation
 from quantbench.serving.footprint import STORED, Footprint
 from quantbench.serving.limits import require_within
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # may leave the tokens unknown. A plan that does not is still saved as 1
 GIB = 2**30
 
 _WEIGHTS, _KV = ("bf16", "fp8", "int4", "mxfp4", "nvfp4"), ("bf16", "fp8")
@@ -79,7 +79,7 @@ def make_plan(
     if logged and deployment.engine not in (None, logged.engine):
         notes.append(f"the log is {logged.engine}'s, and the rules are {deployment.engine}'s")
     return {
-        VERSION_FIELD: FORMAT_VERSION,
+        VERSION_FIELD: 1 if model.kv.is_known else FORMAT_VERSION,
         "kind": "plan",
         "basis": "arithmetic",
         "model": model.name,

@@ -5,8 +5,6 @@ Q8_0   float16 scale | 32 int8
 MXFP4  E8M0 scale    | 16 bytes    as in Q4_0, of E2M1 codes
 """
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -16,13 +14,9 @@ from quantbench.formats.elements import pack_nibbles
 from quantbench.formats.int4 import SYMMETRIC_ZERO, Int4Weight
 from quantbench.formats.int8 import Int8Weight
 from quantbench.formats.linear import Part
-from quantbench.formats.schemes import INT4, INT8, MXFP4
+from quantbench.formats.schemes import MXFP4, Q4_0, Q8_0
 
-SCHEMES = {
-    "Q4_0": replace(INT4, block=(1, 32), zero_bits=0),
-    "Q8_0": replace(INT8, block=(1, 32), scale_bits=16),
-    "MXFP4": MXFP4,
-}
+SCHEMES = {"Q4_0": Q4_0, "Q8_0": Q8_0, "MXFP4": MXFP4}
 
 
 def _in_order(halves: Tensor) -> Tensor:
