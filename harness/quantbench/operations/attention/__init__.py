@@ -87,7 +87,7 @@ class AttentionOperation(Operation):
     def tiled_problems(self, problems: Sequence[Problem], rows: int, tiling: Tiling) -> list[list[SmallProblem]]:
         """Each real site's heads, on a context of several tiles and an edge."""
         tile, m = max(tiling.columns, _LEAST_TILE), min(rows, _MOST_TILED_REQUESTS)
-        found = {}
+        found: dict[SmallProblem, None] = {}
         for problem in problems:
             sizes = self.dimensions(problem)
             kv_heads, window = min(sizes["kv"], 2), 4 * tile + 5 if problem.site.geometry.window else None
