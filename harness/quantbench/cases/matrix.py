@@ -97,7 +97,8 @@ def _why_no_problems(pairs: Sequence[tuple[Operation, Model]], selection: Select
     refusals = [problem.refusal() for problem in unasked]
     if all(refusals):
         return str(refusals[0])
-    return f"no selected layer can be measured as {', '.join(selection.formats)}: drop --format"
+    asked, offered = ", ".join(selection.formats), ", ".join(dict.fromkeys(each.format for each in unasked))
+    return f"no selected layer can be measured as {asked}: drop --format, or choose from {offered}"
 
 
 def _problems_of(operation: Operation, model: Model, selection: Selection) -> Iterator[Problem]:

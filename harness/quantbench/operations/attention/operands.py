@@ -66,8 +66,8 @@ class AttentionOperands(Operands):
         if needed <= room:
             return None
         return (
-            f"a {self.format} cache for M={requests.batch} at a context of {requests.context} needs {needed / 1e9:.1f} "
-            f"GB with its copies, and there are {room / 1e9:.1f}: use a smaller --batch or --context"
+            f"the {self.format} cache for M={requests.batch} and a context of {requests.context} needs "
+            f"{needed / 1e9:.1f} GB with its copies, and there are {room / 1e9:.1f}: use a smaller --batch or --context"
         )
 
     def require_room(self, device: torch.device) -> None:
