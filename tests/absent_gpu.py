@@ -1,11 +1,13 @@
 """Running our CUDA kernels in a test's own process: on the PTX executor, for a card that is only described."""
 
+import pytest
 import torch
 
 from checking import built_in
 from quantbench.cuda.kernel import CudaKernel
 from quantbench.kernels.cuda_kernels.tiling import Card
 from quantbench.measure.accuracy import check_output
+from quantbench.measure.devices import gpu_device
 from quantbench.measure.margins import GuardedInputs
 from quantbench.offline.cuda_launches import CudaExecutor
 from quantbench.operations.inputs import Draw
@@ -21,11 +23,13 @@ def stand_in(monkeypatch, target, launcher=CudaExecutor):
     return launcher(target)
 
 
-def check(name, operands, rows, place=CPU, kind="outliers", edit=lambda inputs: inputs, **options):
+def check(name, operands, rows, place=CPU, edit=lambda inputs: inputs, **options):
     """One call of a built-in kernel, under the suite's own limits."""
     kernel = built_in(name)
+    if place != CPU and gpu_device().target not in kernel.targets:
+        pytest.skip(f"{name} is not for this GPU")
     arithmetic = kernel.arithmetic_on("sm90")
-    (trial,) = operands.trials([edit(operands.draw(Draw(rows, kind), arithmetic))], arithmetic)
+    (trial,) = operands.trials([edit(operands.draw(Draw(rows, "outliers"), arithmetic))], arithmetic)
     inputs = GuardedInputs(trial.inputs, place)
     output = kernel.prepare(operands.copy(place, 0), "sm90")(*inputs.tensors, **options)
     assert inputs.hold(trial.inputs)

@@ -29,8 +29,8 @@ def place(request, monkeypatch):
     if request.param == "executor":
         stand_in(monkeypatch, "sm90")
         return CPU
-    if not (gpu := gpu_device()) or gpu.target not in built_in("cuda_paro_mxfp4_single").targets:
-        pytest.skip("needs a GPU of sm90 or later")
+    if not (gpu := gpu_device()):
+        pytest.skip("needs a GPU")
     return gpu.torch_device
 
 
