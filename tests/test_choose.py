@@ -354,3 +354,12 @@ def test_a_gguf_row_has_its_decoded_weights_and_a_step_if_its_type_can_be_timed(
     assert row["cost"]["perplexity"] == pytest.approx(perplexity_with(model, window, x=by_block), rel=2e-4)
     other = write_model(tmp_path / "other.gguf", settings={"block_count": 3})
     assert "was not made from" in refusal("choose", source, "--target=cpu", "--gguf", other)
+
+
+def test_a_config_takes_its_side_file_and_a_gguf_with_an_mtp_layer_as_rows(tmp_path):
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = write_json(tmp_path / "config.json", TINY_LLAMA | sizes | {"num_hidden_layers": 1, "head_dim": 32})
+    write_json(tmp_path / "hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}})
+    path = write_model(tmp_path / "m.gguf", settings={"nextn_predict_layers": 1})
+    choice = parsed("choose", config, "--target=sm90", "--format=bf16", "--gguf", path)
+    assert set(rows_of(choice)) == {"bf16", "stored", "m"}

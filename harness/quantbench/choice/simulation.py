@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from quantbench.architectures.decoder import OTHER_TOWERS
 from quantbench.checkpoints.model import Model, Site
 from quantbench.choice.candidates import DENSE, Recipe, Slot, model_of
 from quantbench.errors import InputError
@@ -21,7 +22,6 @@ from quantbench.models.language.layers import linear_layers
 _CHUNK_VALUES = 2**16  # keeps the float64 steps in cache
 _IN_A_LAYER = re.compile(r"(?P<prefix>.*?layers\.)(?P<layer>\d+)\.(?P<module>.*)")
 _EXPERT = re.compile(r"(?<=experts\.)\d+")
-OTHER_TOWERS = re.compile(r"visual|vision|audio|multi_modal|mtp")
 
 
 class SimulatedLinear(ReferenceLinear):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from quantbench.architectures.decoder import model_name
 from quantbench.checkpoints.gguf_header import is_gguf, read_gguf_header
+from quantbench.checkpoints.gguf_names import layer_count
 from quantbench.checkpoints.gguf_weights import decoded_weights
 from quantbench.checkpoints.locations import locate
 from quantbench.checkpoints.model import Model, open_model
@@ -52,10 +53,11 @@ def open_stored(source: str, original: Model) -> StoredModel:
     assert original.config
     if is_gguf(source):
         header = read_gguf_header(source)
-        sizes = header.setting("block_count"), header.setting("embedding_length")
+        sizes = layer_count(header), header.setting("embedding_length")
         if sizes != (len(original.config.layers), original.config.hidden):
             raise other_model(source, original.name, f"it has {sizes[0]} layers of width {sizes[1]}")
-        decoded_weights(source)  # which refuses what it cannot decode, and reads nothing yet
+        if original.checkpoint:
+            decoded_weights(source)  # which refuses what it cannot decode, and reads nothing yet
         return StoredModel(model_name(header.path), source, True, _timed_gguf(source, original))
     model = open_model(source)
     if not model.checkpoint:

@@ -7,10 +7,11 @@ from collections.abc import Iterable, Iterator
 
 from torch import Tensor, nn
 
+from quantbench.architectures.decoder import OTHER_TOWERS
 from quantbench.checkpoints.checkpoint import Checkpoint
 from quantbench.checkpoints.gguf_weights import decoded_weights
 from quantbench.choice.candidates import Recipe, model_of
-from quantbench.choice.simulation import OTHER_TOWERS, Place, SimulatedLinear, decoder_prefix, slot_at
+from quantbench.choice.simulation import Place, SimulatedLinear, decoder_prefix, slot_at
 from quantbench.choice.sources import other_model
 from quantbench.errors import InputError
 from quantbench.models.language.experts import is_expert_stack, with_separate_experts

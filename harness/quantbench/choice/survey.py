@@ -57,7 +57,7 @@ class Survey:
         self._notes: list[str] = []
         self._place = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self._entries = [entry for request in dict.fromkeys([DENSE, *formats]) if (entry := self._of_format(request))]
-        if model.config and model.config.given.get("quantization_config") and planner.footprint.stored_bytes:
+        if planner.footprint.is_quantized and planner.footprint.stored_bytes:
             self._entries.append(Entry(STORED, "checkpoint", planner.of_format(STORED), []))
         for source in dict.fromkeys(checkpoints):
             self._entries.append(self._of_stored(open_stored(source, model)))
