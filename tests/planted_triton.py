@@ -29,6 +29,10 @@ def matmul(x, w, y, m, n, k, is_live, N: tl.constexpr, K: tl.constexpr, FAULT: t
             total = tl.dot(a, b, total, out_dtype=total.dtype)
     if FAULT == "libdevice":
         total += 0 * libdevice.rint(total)
+    if FAULT == "wrong assembly":
+        total = tl.inline_asm_elementwise("abs.f32 $0, $1;", "=f,f", [total], tl.float32, True, 1)
+    if FAULT == "unknown assembly":
+        total = tl.inline_asm_elementwise("pmevent 1; mov.b32 $0, $1;", "=f,f", [total], tl.float32, True, 1)
     places, is_stored = y + rows[:, None] * n + columns[None, :], (rows < m)[:, None] & (columns < n)[None, :] & is_live
     if FAULT == "atomic":
         tl.atomic_add(places, total.to(tl.bfloat16), is_stored)
@@ -138,7 +142,17 @@ def planted_atomic_overrun(layer):
 
 @declared
 def planted_libdevice(layer):
-    return launcher(layer, fault="libdevice")
+    return launcher(layer, tuned, fault="libdevice")
+
+
+@declared
+def planted_faulty_assembly(layer):
+    return launcher(layer, fault="wrong assembly")
+
+
+@declared
+def planted_unknown_assembly(layer):
+    return launcher(layer, fault="unknown assembly")
 
 
 @declared

@@ -72,7 +72,9 @@ COMPILES, IS_RIGHT = "test_compiles", "test_is_right_when_interpreted"
         (COMPILES, "cuda_extension", "skipped", "its host code needs a real GPU"),
         (COMPILES, "typo", "failure", "no attribute 'dequantise'"),
         (COMPILES, "libdevice", "passed", ""),
-        (IS_RIGHT, "libdevice", "skipped", "cannot run it (libdevice.rint)"),
+        (IS_RIGHT, "libdevice", "passed", ""),
+        (IS_RIGHT, "faulty_assembly", "failure", "wrong result before timing"),
+        (IS_RIGHT, "unknown_assembly", "skipped", "and the PTX executor does not know `pmevent 1`, at "),
         (IS_RIGHT, "atomic_overrun", "failure", "outside its tensors"),
         (IS_RIGHT, "wrong", "failure", "wrong result before timing"),
         (IS_RIGHT, "overrun", "failure", "planted_triton.py:25: matmul reads"),
@@ -87,20 +89,22 @@ def test_an_outsiders_kernel_gets_both_checks(planted, test, kernel, outcome, me
 
 def test_sound_figures_are_stored_and_a_change_is_shown(planted, check):
     _, first, folder = planted
-    assert "sm120: 9 kernels compiled, 8 interpreted, 0 timed" in first.output
+    assert "sm120: 11 kernels compiled, 9 interpreted, 0 timed" in first.output
     assert re.search(r"planted_wrong +int4 +0 of 1 +- +FAILED", first.output)
-    assert "never checked for accuracy: planted_without_triton, planted_libdevice," in first.error_line()
+    assert "never checked for accuracy: planted_without_triton, planted_unknown_assembly," in first.error_line()
     (path,) = folder.glob("compiler/sm120-triton-*.json")
     stored = {case.rpartition("planted_")[2]: launches for case, launches in read_figures(path).items()}
     assert sorted(stored) == [
         "atomic",
         "atomic_overrun",
         "autotuned",
+        "faulty_assembly",
         "libdevice",
         "one_config_too_large",
         "overrun",
         "sound",
         "spills",
+        "unknown_assembly",
         "wrong",
     ]
     assert len(stored["autotuned"]) == 2

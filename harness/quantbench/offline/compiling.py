@@ -5,10 +5,12 @@ that a device would get.
 """
 
 import math
+import random
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -30,10 +32,23 @@ _DEEPEST = 1024
 _DROPPED_BY_THE_TUNER = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
 
 
-class Recorder:
-    """From its creation on, every launch in this process is compiled and noted, and none is run."""
+@dataclass(frozen=True)
+class Preference:
+    """There is nothing to time, so an autotuned kernel gets the config nearest to `settings`, or a random one."""
 
-    def __init__(self, target: str) -> None:
+    seed: int = 0
+    settings: Mapping[str, str] = field(default_factory=dict)
+
+    def rank(self, config: Mapping[str, str]) -> float:
+        unlike = sum(config.get(name) != value for name, value in self.settings.items())
+        return unlike + random.Random(f"{self.seed} {config}").random()
+
+
+class Recorder:
+    """From its creation on, every launch in this process is compiled and noted. Only `execute` may run it."""
+
+    def __init__(self, target: str, execute: Callable[[Any, Any, dict[str, object]], None] | None = None) -> None:
+        self.preference = Preference()
         self.launches: list[Launch] = []
         self.dropped: list[str] = []  # why, for each autotune config that a device would pass over
         self._target = target
@@ -47,6 +62,12 @@ class Recorder:
                 self._known[compiled.hash] = read_figures(compiled), read_tiling(compiled.asm["ttir"])
             largest = largest_tensor((*arguments, *options.values()))
             self.launches.append(Launch(*self._known[compiled.hash], largest, self._config))
+            if execute and not (warmup or self._config):
+                bound = function.signature.bind(
+                    *arguments, **{n: options[n] for n in function.arg_names if n in options}
+                )
+                bound.apply_defaults()
+                execute(compiled, grid, bound.arguments)
             return compiled
 
         def try_config(tuner: Autotuner, *arguments: Any, config: Any, **options: Any) -> list[float]:
@@ -62,7 +83,7 @@ class Recorder:
                 return [math.inf] * 3
             finally:
                 self._config = {}
-            return [0.0] * 3
+            return [self.preference.rank(settings_of(config))] * 3
 
         def tune_anew(tuner: Autotuner, *arguments: Any, **options: Any) -> Any:
             tuner.cache, tuner.cache_results = {}, False

@@ -2,9 +2,7 @@
 
 import math
 from functools import cache
-from importlib import import_module
 
-import torch
 from torch import Tensor
 
 from quantbench.cuda.kernel import CudaKernel
@@ -12,6 +10,7 @@ from quantbench.cuda.launch import CudaLaunch
 from quantbench.cuda.nvrtc import Binary
 from quantbench.errors import KernelFault, Unsupported
 from quantbench.offline.compiling import largest_tensor, read_usage, tensor_core_instructions
+from quantbench.offline.executing import PtxLaunches
 from quantbench.offline.figures import Figures, Launch, faults
 from quantbench.operations.operation import Tiling
 
@@ -60,17 +59,13 @@ class CudaRecorder(_AbsentGpu):
 class CudaExecutor(_AbsentGpu):
     def __init__(self, target: str) -> None:
         super().__init__(target)
-        self.launches = 0
+        self.ptx = PtxLaunches()
 
     def run(self, launch: CudaLaunch) -> None:
-        self.launches += 1
         if found := faults([self._figures(launch)], self._target, None):  # a GPU would refuse the launch
             raise KernelFault(found[0])
         code, sizes = (launch.binary.ptx, launch.binary.entry), (launch.grid, launch.block)
-        with torch._C.DisableTorchFunction():  # our own tensors need not pass for a GPU's
-            import_module("quantbench.ptx").execute(
-                *code, *sizes, launch.arguments, launch.shared_bytes, launch.cluster
-            )
+        self.ptx.run(*code, *sizes, launch.arguments, launch.shared_bytes, launch.cluster)
 
 
 @cache

@@ -1,7 +1,6 @@
 """Running launches in the mended interpreter. TRITON_INTERPRET=1 must be set before this is imported."""
 
 import math
-import random
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -14,7 +13,7 @@ from triton.runtime.errors import InterpreterError
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from quantbench.offline.bounds import ORIGIN, Bounds
-from quantbench.offline.compiling import settings_of
+from quantbench.offline.compiling import Preference, settings_of
 from quantbench.offline.mends import MENDS, active_addresses, wrap
 
 # The builder's method, what it does, and where its pointers and its mask are among its arguments.
@@ -35,9 +34,8 @@ class Interpreter:
 
     def __init__(self) -> None:
         self.launches = 0
-        self._seed = 0
+        self.preference = Preference()
         self._ruled_out: list[Mapping[str, str]] = []
-        self._preferred: Mapping[str, str] = {}
         self._bounds = Bounds({})
         self._patched: set[str] = set()
         for mend in MENDS:
@@ -55,10 +53,6 @@ class Interpreter:
         Autotuner._bench = lambda *_, config, **__: [self._rank(settings_of(config))] * 3
         wrap(Autotuner, "run", self._tune_anew)
 
-    def begin(self, seed: int, preferred: Mapping[str, str]) -> None:
-        """There is nothing to time, so an autotuned kernel gets the config nearest to `preferred`, or a random one."""
-        self.launches, self._seed, self._preferred = 0, seed, preferred
-
     def _tune_anew(self, original: Any, tuner: Any, *arguments: Any, **options: Any) -> Any:
         self._ruled_out = []
         while True:
@@ -72,10 +66,7 @@ class Interpreter:
                 self._ruled_out.append(settings_of(tuner.best_config))
 
     def _rank(self, settings: Mapping[str, str]) -> float:
-        if settings in self._ruled_out:
-            return math.inf
-        unlike = sum(settings.get(name) != value for name, value in self._preferred.items())
-        return unlike + random.Random(f"{self._seed} {settings}").random()
+        return math.inf if settings in self._ruled_out else self.preference.rank(settings)
 
     def _launch(self, original: Any, executor: Any, *arguments: Any, **options: Any) -> None:
         self.launches += 1

@@ -1,6 +1,6 @@
-"""The process that compiles or interprets.
+"""The process that compiles, that interprets, or that runs Triton's compiled code.
 
-Triton does one or the other in a process, never both. A crash in either then costs one case, not the run.
+Triton either compiles or interprets in a process, never both. A crash then costs one case, not the run.
 """
 
 import re
@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 import triton
@@ -22,7 +23,7 @@ from quantbench.measure.devices import Device
 from quantbench.measure.evidence import saving_evidence
 from quantbench.measure.timers import Timing
 from quantbench.measure.workbench import Latest, Workbench
-from quantbench.offline.compiling import Recorder
+from quantbench.offline.compiling import Preference, Recorder
 from quantbench.offline.cuda_launches import CudaExecutor, CudaRecorder
 from quantbench.offline.figures import Compiled
 from quantbench.offline.stand_ins import HONEST, PRETENDED, CpuAsGpu, Unanswered, stand_in_for
@@ -31,6 +32,9 @@ from quantbench.operations.trial import Arithmetic
 from quantbench.targets import CPU
 from quantbench.workers.library import KernelLibrary
 from quantbench.workers.process import Message, describe_error, serve
+
+if TYPE_CHECKING:
+    from quantbench.offline.interpreting import Interpreter
 
 _HOST = Device(CPU, "the host", "", cache_bytes=1, place="cpu")
 
@@ -117,34 +121,46 @@ class Compiler(OfflineRunner):
 
 class Checker(OfflineRunner):
     def __init__(self, library: KernelLibrary, target: str) -> None:
-        from quantbench.offline.interpreting import Interpreter
-
         super().__init__(library, target)
-        self._interpreter, self._cuda = Interpreter(), CudaExecutor(target)
+        self._ptx = CudaExecutor(target).ptx
+        self._interpreter: Interpreter | None = None
+        if triton.knobs.runtime.interpret:
+            from quantbench.offline import interpreting
+
+            self._interpreter = interpreting.Interpreter()
+        self._triton = self._interpreter or Recorder(target, self._ptx.run_triton)
 
     def _run(self, case: Case, device: torch.device, options: Message) -> Message:
         """With `config`, one call on that autotune config. Without, all the checks of a timed case."""
         config = options.get("config")
-        self._interpreter.begin(case.rows, config or {})
-        self._cuda.launches = 0
-        with self._workbench.prepared(case, _as_if_on_a_gpu(self._kernel, case.target, device), _HOST) as prepared:
+        self._triton.preference = Preference(case.rows, config or {})
+        interpreted_before = self._interpreted()
+        prepare = _as_if_on_a_gpu(self._kernel, case.target, device, self._ptx.require_defined)
+        with self._ptx.of_a_case(), self._workbench.prepared(case, prepare, _HOST) as prepared:
             if config is None:
                 prepared.check_before_timing()
                 prepared.check_after_timing()
             else:
                 prepared.check_once(self._workbench.trials(case)[0], "across its tiles")
-        _require_a_launch(self._interpreter.launches + self._cuda.launches > 0)
+        _require_a_launch(self._interpreted() > interpreted_before or self._ptx.count > 0)
         return {"rel_error": prepared.rel_error}
 
+    def _interpreted(self) -> int:
+        return self._interpreter.launches if self._interpreter else 0
 
-def _as_if_on_a_gpu(kernel: Kernel, target: str, device: torch.device) -> Callable[[object, str], Call]:
+
+def _as_if_on_a_gpu(
+    kernel: Kernel, target: str, device: torch.device, inspect: Callable[[object], None] = lambda _: None
+) -> Callable[[object, str], Call]:
     def prepare(operands: object, _: str) -> Call:
         with CpuAsGpu(device):
             prepared = kernel.prepare(operands, target)
 
         def call(*inputs: torch.Tensor) -> torch.Tensor:
             with CpuAsGpu(device):
-                return prepared(*inputs)
+                output = prepared(*inputs)
+            inspect(output)
+            return output
 
         return call
 
@@ -160,11 +176,11 @@ def _explained(error: Exception) -> Exception:
     cause: BaseException = error
     while cause.__cause__:
         cause = cause.__cause__
-    if isinstance(cause, KernelFault):
+    if isinstance(cause, KernelFault | Unsupported):
         return cause
     described = f"{type(cause).__name__}: {first_line(cause)}"
     if isinstance(error, TritonStopped) and isinstance(cause, NotImplementedError):
-        return Unsupported(f"Triton's interpreter cannot run it ({first_line(cause)})")
+        return InterpreterError(first_line(cause))
     if isinstance(error, TritonStopped) and not _is_kernels_assertion(cause):
         return InterpreterError(f"{described}\n\n{describe_error(cause)}")
     if isinstance(cause, Unanswered) or _wants_a_gpu(error):
@@ -192,8 +208,8 @@ def _wants_a_gpu(error: Exception) -> bool:
     return is_refusal and bool(speaks_of_it) and not any(map(_is_in_triton, frames))
 
 
-def make_handler(target: str, **settings: list[str]) -> Callable[[Message], Message]:
-    return (Checker if triton.knobs.runtime.interpret else Compiler)(KernelLibrary(**settings), target).handle
+def make_handler(target: str, role: str, **settings: list[str]) -> Callable[[Message], Message]:
+    return (Compiler if role == "compiled" else Checker)(KernelLibrary(**settings), target).handle
 
 
 if __name__ == "__main__":

@@ -9,4 +9,4 @@ from quantbench.workers.process import serve
 
 if __name__ == "__main__":
     sys.dont_write_bytecode = True  # into the working tree
-    serve(lambda target, **side: Compiler(SideLibrary(Side(**side)), target).handle)
+    serve(lambda target, role, **side: Compiler(SideLibrary(Side(**side)), target).handle)
