@@ -1,7 +1,8 @@
-"""Running pytest in a process that is forked with torch already imported, which saves seconds on every run."""
+"""Running pytest or quantbench in a process that is forked with torch already imported, which saves seconds on every run."""
 
 import multiprocessing
 import os
+import runpy
 import sys
 from functools import cache
 
@@ -13,17 +14,21 @@ _cpu_info = cache(cpuinfo.get_cpu_info)
 
 
 def run_pytest(arguments, cwd, environment, log):
-    """The exit code. The output goes to `log`."""
-    process = _CONTEXT.Process(target=_main, args=(list(map(str, arguments)), cwd, environment, log, _cpu_info()))
+    return run_module(["pytest", *arguments], cwd, environment, log)
+
+
+def run_module(words, cwd, environment, log):
+    """The exit code of `python -m WORDS`. The output goes to `log`."""
+    process = _CONTEXT.Process(target=_main, args=(list(map(str, words)), cwd, environment, log, _cpu_info()))
     process.start()
     process.join(600)
     process.kill()
     return process.exitcode
 
 
-def _main(arguments, cwd, environment, log, cpu_info):
-    import pytest
-
+def _main(words, cwd, environment, log, cpu_info):
+    sys.path[:0] = environment["PYTHONPATH"].split(os.pathsep)
+    sys.argv = words
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(environment)
@@ -31,4 +36,4 @@ def _main(arguments, cwd, environment, log, cpu_info):
         for stream in (sys.stdout, sys.stderr):
             os.dup2(output.fileno(), stream.fileno())
     cpuinfo.get_cpu_info = lambda: cpu_info
-    sys.exit(int(pytest.main(arguments)))
+    runpy.run_module(words[0], run_name="__main__")

@@ -1,17 +1,24 @@
-"""The slow tests: a published model, and the package as it is installed."""
+"""The slow tests: a published model, the package as it is installed, and the manual's commands."""
 
 import json
+import os
+import shutil
 import subprocess
 import sys
 import zipfile
 
 import pytest
+from typer.main import get_command
 
+from fake_server import fake_server
+from forking import run_module
+from manual import PAGES
+from manual_commands import SMOL, is_run, shortened, write_readers_files
+from quantbench.cli import app
 from quantbench.formats.schemes import FORMATS
 from samples import ROOT
 
 pytestmark = pytest.mark.slow
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def test_smollm2_is_saved_and_compared_in_all_eight_formats(suite, tmp_path):
@@ -29,16 +36,26 @@ def test_smollm2_is_saved_and_compared_in_all_eight_formats(suite, tmp_path):
     assert f"{len(results)} compared, 0 slower" in comparing.output
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_package_runs_in_an_empty_folder(command, tmp_path, source):
-    requirement = f"git+{ROOT.as_uri()}"
-    if source == "wheel":
-        subprocess.run([sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT], check=True)
-        (requirement,) = tmp_path.glob("*.whl")
-        top_level = {name.partition("/")[0] for name in zipfile.ZipFile(requirement).namelist()}
-        assert {name for name in top_level if not name.endswith(".dist-info")} == {"quantbench"}
-    site, empty = tmp_path / "site", tmp_path / "empty"
+def install(requirement, site):
     subprocess.run([sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, requirement], check=True)
+    return site
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """The folder that it is installed in."""
+    folder = tmp_path_factory.mktemp("wheel")
+    subprocess.run([sys.executable, "-m", "build", "--wheel", "--outdir", folder, ROOT], check=True)
+    (built,) = folder.glob("*.whl")
+    top_level = {name.partition("/")[0] for name in zipfile.ZipFile(built).namelist()}
+    assert {name for name in top_level if not name.endswith(".dist-info")} == {"quantbench"}
+    return install(built, folder / "site")
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_package_runs_in_an_empty_folder(command, wheel, tmp_path, source):
+    site = wheel if source == "wheel" else install(f"git+{ROOT.as_uri()}", tmp_path / "site")
+    empty = tmp_path / "empty"
     empty.mkdir()
 
     arguments = "run", "--shape=attn_out", "--batch=1", "--format=mxfp4", "--benchmark-save=first"
@@ -47,3 +64,69 @@ def test_an_installed_package_runs_in_an_empty_folder(command, tmp_path, source)
     assert f"rootdir: {site / 'quantbench' / 'bundled'}" in outcome.output
     assert list(empty.glob("baselines/*/0001_first.json"))
     assert "--kernel-file" not in command("-m", "pytest", "--help", cwd=empty, PYTHONPATH=str(site)).output
+
+
+def git(folder, *arguments):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
+    return subprocess.check_output(["git", *identity, *arguments], cwd=folder, text=True)
+
+
+@pytest.fixture(scope="module")
+def clone(tmp_path_factory):
+    """What a clone of the working tree would hold, with the reader's own files committed on top."""
+    folder = tmp_path_factory.mktemp("clone")
+    for name in git(ROOT, "ls-files", "--cached", "--others", "--exclude-standard").splitlines():
+        if (ROOT / name).exists():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name)
+    write_readers_files(folder)
+    for step in ("init --initial-branch=main", "add .", "commit --message=clone", "tag v1", "tag v2"):
+        git(folder, *step.split())
+    return folder
+
+
+@pytest.fixture
+def type_in(clone, tmp_path):
+    """Run a command in the clone, with the package that is in `site`. -> its output"""
+
+    def run(words, site):
+        log = tmp_path / "output.log"
+        environment = os.environ | {"PYTHONPATH": str(site), "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
+        for name in ("PYTEST_XDIST_WORKER", "PYTHONDONTWRITEBYTECODE"):  # one stops all timing, and the other is slow
+            environment.pop(name, None)
+        if words[0] in ("pytest", "quantbench"):
+            code = run_module(words, clone, environment, log)
+        else:
+            with log.open("w") as output:
+                code = subprocess.run(words, cwd=clone, env=environment, stdout=output, stderr=output).returncode
+        assert code == 0, f"{' '.join(words)}\n{log.read_text()}"
+        return log.read_text()
+
+    yield run
+    git(clone, "reset", "--hard")
+    git(clone, "clean", "-dfx", "--exclude=__pycache__")
+
+
+@pytest.mark.parametrize("page", [name for name, page in PAGES.items() if any(map(is_run, page.commands))])
+def test_the_manuals_commands_run(page, type_in, clone, wheel):
+    """In a page's order: `quantbench` from the wheel, and the others from a fresh clone.
+
+    They are not run at full size. manual_commands.py lists what is added to each, and those that are left out.
+    """
+    with fake_server() as server:
+        for command in filter(is_run, PAGES[page].commands):
+            type_in(shortened(command, server.url), wheel if command.startswith("quantbench") else clone / "harness")
+
+
+def subcommands(command, words):
+    yield words
+    for name, each in getattr(command, "commands", {}).items():
+        yield from subcommands(each, [*words, name])
+
+
+@pytest.mark.parametrize("source", ["wheel", "clone"])
+def test_every_command_has_help(source, type_in, clone, wheel):
+    for words in subcommands(get_command(app), ["quantbench"]):
+        assert "usage:" in type_in([*words, "--help"], wheel if source == "wheel" else clone / "harness").lower()
+    if source == "clone":
+        assert "--kernel-file" in type_in(["pytest", "--help"], clone / "harness")
