@@ -1,5 +1,6 @@
 """How the manual's commands are run in a test: which are left out, what stands in, and how the rest are shortened."""
 
+import json
 import re
 import shlex
 import shutil
@@ -21,9 +22,9 @@ NOT_RUN = {
     r"^trtllm": "it needs TensorRT-LLM and a Blackwell GPU",
     rf"^quantbench (quantize \w+|choose) {SMOL}|--model=smol-": "it needs the real model, which is a download",
     r"onnx_examples\.py|models/distilbert": "it needs the real model, which is a download",
-    r"^CASE=|\$CASE": "it needs a GPU",
+    r"^CASE=|\$CASE|-m sm120 --benchmark-compare": "it needs a GPU",
     r"^mkfifo|^perf ": "it needs perf, and the right to read the CPU's counters",
-    r"^torchrun": "it starts eight ranks; test_ranks.py starts two in this way",
+    r"^torchrun": "it starts eight ranks; test_ranks.py starts four in this way",
     r"python experiments/": "it measures for minutes, or needs another NVRTC",
 }
 
@@ -32,12 +33,16 @@ _SUITE = r"^(pytest|quantbench (run|ab))\b"
 _SHORTENED = [
     (r"^make ", "--dry-run"),  # CI runs these targets itself
     # Compiling and interpreting take minutes, and `make test-targets` does both. The other markers have tests of their own.
-    (r"^pytest (?!.*--kernel-file=mine_cuda)(?!.*--benchmark-json).*-m '?(sm|gfx|ranks|models)", "--collect-only"),
+    (
+        r"^pytest (?!.*--kernel-file=mine_cuda)(?!.*--benchmark-json).*-m '?(sm|gfx|ranks|models -k language)",
+        "--collect-only",
+    ),
     (r"^pytest .*-m sm.*--benchmark-json", "-k 'test_compiles and triton_int4'"),
     (r"^pytest .*--kernel-file=mine_cuda", "-k 'my_gemv and (test_compiles or M5-)'"),
     (r"^(pytest|quantbench run)", "--in-process --benchmark-max-time=0.001 '--ignore-glob=*_sharding.py'"),
     (r"^(pytest|quantbench run).*--benchmark-compare", "--benchmark-compare-fail=median:60"),  # noise is no failure
     (r"^quantbench ab ", "--seconds=0.1 --least-effect=90%"),
+    (r"^quantbench ab v1", "-k my_int4"),
     (_SUITE + r"(?!.*--model)", "--model=tiny.json"),
     (_SUITE + r"(?!.*--batch)", "--batch=1"),
     (_SUITE + r"(?!.*(--shape|--op|my_moe|my_attention))", "--shape=mlp_down"),
@@ -78,6 +83,11 @@ def write_readers_files(folder):
     write_model(folder / "model-Q4_K_M.gguf", types={"": "Q4_K"})
     for name, sample in {"ab": "format1-compared", "int8": "format2", "bf16": "serving1", "fp8": "serving1"}.items():
         shutil.copy(ROOT / "fixtures" / "runs" / f"{sample}.json", folder / f"{name}.json")
+    run = json.loads((folder / "int8.json").read_text())
+    write_json(folder / "A.json", run)
+    for record in run["benchmarks"]:
+        record["stats"]["data"].reverse()
+    write_json(folder / "B.json", run | {"datetime": "2027-01-01T00:00:00+00:00"})
     for label in ("bf16", "fp8"):
         write_json(folder / "lm-eval" / f"{label}.json", {"results": {"gsm8k": {"exact_match,strict-match": 0.78}}})
 

@@ -45,7 +45,9 @@ def test_its_links_and_anchors_lead_somewhere(page):
 def test_the_files_that_it_names_exist(page):
     text = " ".join(page.code_spans + page.commands)
     named = re.findall(r"(?<![\w/.])\.?[a-z_]+/[\w/.-]+\.(?:py|cu|csv|yml)\b", text)
-    assert [name for name in named if not any((top / name).exists() for top in (ROOT, ROOT / "harness/quantbench"))] == []
+    assert [
+        name for name in named if not any((top / name).exists() for top in (ROOT, ROOT / "harness/quantbench"))
+    ] == []
 
 
 @each_page
