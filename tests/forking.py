@@ -1,4 +1,4 @@
-"""Running pytest or quantbench in a process that is forked with torch already imported, which saves seconds on every run."""
+"""Running pytest or quantbench in a process forked with torch already imported, which saves seconds a run."""
 
 import multiprocessing
 import os

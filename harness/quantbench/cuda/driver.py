@@ -50,7 +50,8 @@ def _loaded(binary: Binary, shared_carveout: int | None, device: int) -> Any:
     module = _checked(name, driver.cuModuleLoadData(binary.cubin))
     function = _checked(name, driver.cuModuleGetFunction(module, name.encode()))
     static = _checked(name, driver.cuFuncGetAttribute(attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
-    most = torch.cuda.get_device_properties(device).shared_memory_per_block_optin - static
+    properties: Any = torch.cuda.get_device_properties(device)  # torch's stubs lack the field
+    most = properties.shared_memory_per_block_optin - static
     settings = {attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: most}
     if shared_carveout is not None:
         settings[attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT] = shared_carveout

@@ -111,7 +111,8 @@ class OfflineChecks:
 
     def sheets(self, timed: Sequence[Record]) -> list[Sheet]:
         sheets = []
-        for target in dict.fromkeys(each.target for each in (*self._compiled, *self._interpreted)):
+        targets = [build.target for build in self._compiled] + [case.target for case in self._interpreted]
+        for target in dict.fromkeys(targets):
             builds = {build: own for build, own in self._compiled.items() if build.target == target}
             for build, own in builds.items():
                 title = f"Compiled for {target} by {build.compiler} {build.version}"

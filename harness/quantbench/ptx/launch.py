@@ -141,7 +141,7 @@ def _pointer_to(tensor: Tensor | None, name: str, areas: list[Area]) -> int:
         return 0
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     # Aligned as it would be on a GPU, where every allocation starts on 256 bytes.
-    address = start_of(FIRST_REGION + len(areas)) + tensor.storage_offset() * tensor.element_size() % 256
+    address = start_of(FIRST_REGION + len(areas)) + int(tensor.storage_offset()) * tensor.element_size() % 256
     described = f"{name} ({str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)})"
     area = Area(described, address, (last + 1) * tensor.element_size(), tensor.data_ptr(), tensor)
     for index, other in enumerate(areas):

@@ -110,8 +110,8 @@ def _add_statement(scope: Scope, text: str, lines: tuple[Line, ...]) -> None:
         scope.jump_tables[str(scope.items.pop())] = _listed(text.removeprefix(".branchtargets"))
     elif text.startswith((".pragma", ".callprototype")) or not text:
         pass
-    elif text.startswith(".") and (name := re.search(r"\s([$%a-zA-Z_][$\w]*)\s*(\[|=|$)", text)):
-        scope.variables[name[1]] = text
+    elif text.startswith(".") and (declared := re.search(r"\s([$%a-zA-Z_][$\w]*)\s*(\[|=|$)", text)):
+        scope.variables[declared[1]] = text
     else:
         scope.items.append(Statement(text, lines))
 
