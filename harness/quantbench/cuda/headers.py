@@ -28,8 +28,9 @@ _BODIES = {
     **dict.fromkeys(["math.h", "cmath", "float.h", "cfloat"], _FLOATS),
     **dict.fromkeys(["limits.h", "climits"], "#include <cuda/std/climits>"),
     **{name: _from_libcudacxx(name) for name in ("array", "limits", "tuple", "type_traits", "utility")},
+    "cuda.h": "#include <stdint.h>",  # as the real one does, and Marlin relies on it
     # What device code may use of these is built in.
-    **dict.fromkeys(["assert.h", "stddef.h", "stdio.h", "stdlib.h", "string.h", "cuda.h"], ""),
+    **dict.fromkeys(["assert.h", "stddef.h", "stdio.h", "stdlib.h", "string.h"], ""),
     **dict.fromkeys(["cassert", "cstddef", "cstdio", "cstdlib", "cstring"], ""),
 }
 STANDARD_HEADERS = {name: f"#pragma once\n{body}\n" for name, body in _BODIES.items()}
