@@ -19,8 +19,8 @@ THREADS = torch.arange(64)
 
 
 @cache
-def ptx_of(file, any_kernel):
-    return cuda_kernel(KERNELS / file, any_kernel).compile("sm90").ptx
+def ptx_of(file, any_kernel, target="sm90"):
+    return cuda_kernel(KERNELS / file, any_kernel).compile(target).ptx
 
 
 def run(ptx, name, runner=execute):
@@ -48,7 +48,10 @@ ZOO = {
     "overwritten_too_early": "with no barrier in between",
     "no_syncwarp": "with no __syncwarp in between",
     "two_writers": "and another both write",
-    "no_wait": "before the cp.async of thread 0",
+    "no_wait": "zoo.cu:8 (called from line 69) has been waited for",
+    "race_within_and_between_warps": "with no barrier in between",
+    "wmma_too_early": "with no barrier in between",
+    "wmma_past_the_end": "past the end of argument 1",
     "wait_but_no_barrier": "with no barrier in between",
     "owner_exits": "a block that has exited",
     "barrier_counts_too_many": "deadlocks",
@@ -88,6 +91,8 @@ SOUND = {
     "exits_before_the_barrier": [*range(49, 9, -1), 0],
     "locks": [128] * 64,
     "neighbours": torch.arange(128) ^ 64,
+    "two_stages": 4 * (63 - THREADS) + 64 * 6,
+    "cooperative_tiles": (63 - THREADS) | 7,
     "scan": THREADS.view(8, 8).cumsum(1).flatten(),
     "votes": [31_011] * 32 + [63_111] * 32,
     "calls": [collatz(n) for n in range(1, 65)],
@@ -237,3 +242,34 @@ def test_volta_multiplies_in_pairs_of_quads(layouts):
     sums = "{" + ",".join(f"%r{index}" for index in range(8)) + "}"
     instruction = f"mma.sync.aligned.m8n8k4.{layouts}.f32.f16.f16.f32 {sums}, {{%r8,%r9}}, {{%r10,%r11}}, {sums}"
     assert torch.equal(by_hand(instruction, registers)[:, :8], expected)
+
+
+@pytest.mark.parametrize(
+    ("target", "name", "shape", "element", "total", "layouts"),
+    [
+        ("sm70", "square", (16, 16, 16), torch.float16, torch.float32, "row.col.row"),
+        ("sm70", "tall", (32, 8, 16), torch.float16, torch.float16, "col.row.col"),
+        ("sm120", "square", (16, 16, 16), torch.float16, torch.float32, "row.col.row"),
+        ("sm120", "wide", (8, 32, 16), torch.float16, torch.float32, "row.row.row"),
+        ("sm120", "brain", (8, 32, 16), torch.bfloat16, torch.float32, "col.col.row"),
+        ("sm120", "bytes", (32, 8, 16), torch.int8, torch.int32, "row.row.col"),
+        ("sm120", "tensor_floats", (16, 16, 8), torch.float32, torch.float32, "row.col.row"),
+    ],
+)
+def test_wmma_gives_the_product(target, name, shape, element, total, layouts):
+    stored = torch.randint(-7, 8, (3, 48, 48), generator=torch.Generator().manual_seed(0))
+    out = torch.zeros(48, 48, dtype=total)
+    execute(ptx_of("wmma.cu", "square", target), name, ONE, WARP, (*stored[:2].to(element), stored[2].to(total), out))
+    a, b, c = (each.T if layout == "col" else each for each, layout in zip(stored, layouts.split("."), strict=True))
+    (m, n, k), expected = shape, torch.zeros(48, 48)
+    expected[:m, :n] = 2 * (a[:m, :k] @ b[:k, :n] + c[:m, :n])
+    assert torch.equal(out.float(), expected.T if layouts.endswith("col") else expected)
+
+
+def test_cuda_h_brings_the_fixed_width_integers(tmp_path):
+    (source := tmp_path / "sized.cu").write_text(
+        "#include <cuda.h>\n__global__ void sized(uint32_t* out) { *out = 7; }"
+    )
+    binary, out = cuda_kernel(source, "sized").compile("sm80"), torch.zeros(1, dtype=torch.int32)
+    execute(binary.ptx, binary.entry, ONE, WARP, (out,))
+    assert out.item() == 7

@@ -1,4 +1,7 @@
 // Right kernels that look like those of the zoo, and ordinary CUDA. Each takes 256 ints, and runs 2 blocks of 64.
+#include <cooperative_groups.h>
+#include <cuda_pipeline.h>
+
 #include <cstdio>
 #define KERNEL(name) extern "C" __global__ void name(const int* __restrict__ in, int* out)
 #define T threadIdx.x
@@ -57,6 +60,25 @@ KERNEL(neighbours) {
     asm volatile("barrier.cluster.arrive; barrier.cluster.wait; mapa.u64 %0, %0, %1;" : "+l"(theirs) : "r"(1 - blockIdx.x) : "memory");
     out[T + 64 * blockIdx.x] = *theirs;
     asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+// Each turn reads one stage while the next is in flight.
+KERNEL(two_stages) {
+    __shared__ int stages[2][64];
+    int sum = 0;
+    for (int turn = 0; turn <= 4; turn++) {
+        if (turn < 4) __pipeline_memcpy_async(&stages[turn % 2][T], in + 64 * turn + T, 4);
+        __pipeline_commit(), __pipeline_wait_prior(1), __syncthreads();
+        if (turn) sum += stages[1 - turn % 2][63 - T];
+        __syncthreads();
+    }
+    out[T] = sum;
+}
+KERNEL(cooperative_tiles) {
+    const auto block = cooperative_groups::this_thread_block();
+    const auto tile = cooperative_groups::tiled_partition<8>(block);
+    dynamic[T] = tile.shfl(in[T], 7);
+    block.sync();
+    out[T] = dynamic[63 - T];
 }
 KERNEL(scan) {
     int sum = in[T];

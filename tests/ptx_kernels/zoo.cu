@@ -1,5 +1,6 @@
 // One planted fault each. A comment marks the line that must be named. Each takes 256 ints, and runs 2 blocks of 64.
 #include <cassert>
+#include <mma.h>
 #define KERNEL(name) extern "C" __global__ void name(const int* in, int* out)
 #define T threadIdx.x
 
@@ -75,6 +76,24 @@ KERNEL(wait_but_no_barrier) {
     copy4(dynamic + T, in + T);
     asm volatile("cp.async.wait_all;" ::: "memory");
     out[T] = dynamic[T % 32];  // wait_but_no_barrier
+}
+// A __syncwarp would mend only the first race that is met, so the message must not ask for one.
+KERNEL(race_within_and_between_warps) {
+    dynamic[T] = in[T] + 1;
+    out[T] = dynamic[(T + 1) % 64];  // race_within_and_between_warps
+}
+using Sums = nvcuda::wmma::fragment<nvcuda::wmma::accumulator, 16, 16, 16, int>;
+KERNEL(wmma_too_early) {
+    __shared__ __align__(32) int tile[256];
+    Sums sums;
+    for (int i = T; i < 256; i += 64) tile[i] = in[i];
+    load_matrix_sync(sums, tile, 16, nvcuda::wmma::mem_row_major);  // wmma_too_early
+    store_matrix_sync(out, sums, 16, nvcuda::wmma::mem_row_major);
+}
+KERNEL(wmma_past_the_end) {
+    Sums sums;
+    load_matrix_sync(sums, in, 24, nvcuda::wmma::mem_row_major);  // wmma_past_the_end
+    store_matrix_sync(out, sums, 16, nvcuda::wmma::mem_row_major);
 }
 KERNEL(owner_exits) {
     int* theirs = dynamic + T;

@@ -162,7 +162,11 @@ class Explainer:
         return [line for line in lines if not _NOT_THE_KERNEL.search(line[0])] or lines
 
     def _place(self, pc: int) -> str:
-        return " in ".join(f"{file}:{number}" for file, number in self._lines(pc)) or "an unknown line"
+        if not (lines := self._lines(pc)):
+            return "an unknown line"
+        (file, number), *callers = lines
+        calls = [f"line {line}" if other == file else f"{other}:{line}" for other, line in callers]
+        return f"{file}:{number} (called from {', '.join(calls)})" if calls else f"{file}:{number}"
 
     def _message(self, finding: Finding, problem: str) -> str:
         block = tuple(map(int, np.unravel_index(finding.block, self.grid, order="F")))

@@ -72,6 +72,13 @@ inline bool replace_bytes(const SharedPlace& place, const u8* from) {
     return true;
 }
 
+// One for each instruction. A race between warps is preferred, since the __syncwarp that mends the other would not do.
+inline void note_race(Step& s, const Finding& race) {
+    auto is_in_one_warp = [](const Finding& each) { return each.thread / 32 == each.other_thread / 32; };
+    Finding& noted = s.run.doubts.races.try_emplace(race.pc, race).first->second;
+    if (!is_in_one_warp(race) && is_in_one_warp(noted) && !strcmp(noted.kind, "race")) noted = race;
+}
+
 inline void note_doubt(Step& s, int lane, const SharedPlace& place, u16 doubtful) {
     Finding doubt = s.finding("unwritten", lane, start_of(SHARED) + place.address, place.size);
     if (doubtful & ~place.chunk.written) s.run.doubts.unwritten.try_emplace(s.pc, doubt);
@@ -79,7 +86,7 @@ inline void note_doubt(Step& s, int lane, const SharedPlace& place, u16 doubtful
         if (!((write.bytes | write.contested) & doubtful)) continue;
         doubt.kind = write.time == IN_FLIGHT ? "in flight" : write.contested & doubtful ? "contested" : "race";
         doubt.other_pc = write.pc, doubt.other_thread = thread_in_block(s, write);
-        s.run.doubts.races.try_emplace(s.pc, doubt);
+        note_race(s, doubt);
     }
 }
 
@@ -121,7 +128,7 @@ inline void note_late_write(Step& s, int lane, const SharedPlace& place, const A
     const Finding write = s.finding("race", lane, start_of(SHARED) + place.address, place.size);
     const Block& readers = s.cluster().blocks[read.thread / 32 / s.block().warps.size()];
     const Finding doubt{write.kind, read.pc, readers.index, thread_in_block(s, read), write.address, write.size, s.pc, write.thread};
-    s.run.doubts.races.try_emplace(read.pc, doubt);
+    note_race(s, doubt);
 }
 
 enum class Write { PLAIN, ATOMIC, ASYNCHRONOUS };
