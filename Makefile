@@ -10,8 +10,11 @@ TARGET_CHECKS := check-sm70 check-sm120 check-other-targets
 bench: $(READY)  # make bench ARGS="--format=int4 --benchmark-compare"
 	$(BIN)/pytest $(ARGS)
 
-gpu-check: $(READY)  # on a GPU, in under 8 minutes: its tests, a baseline of every kernel, and a sweep of the tilings
-	@$(BIN)/python experiments/gpu_check.py
+# A GPU machine often has its own torch and no way to install. Its Python is then used, with the checkout as it is.
+gpu-check:  # on a GPU, in under 8 minutes: its tests, a baseline of every kernel, and a sweep of the tilings
+	@if test ! -e $(READY) && $(PYTHON) -c "import hypothesis, pytest_benchmark, torch" 2>/dev/null; \
+	then $(PYTHON) experiments/gpu_check.py; \
+	else $(MAKE) --silent $(READY) && $(BIN)/python experiments/gpu_check.py; fi
 
 test: $(READY)
 	$(IN_PARALLEL) tests bench/test_*sharding.py -m "not slow" $(ARGS)

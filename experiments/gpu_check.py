@@ -7,6 +7,7 @@ left, saves those that it has, and fails. This file is also the pytest plugin th
 """
 
 import os
+import re
 import subprocess
 import sys
 import time
@@ -16,6 +17,7 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).resolve().parent
+HARNESS = HERE.parent / "harness"  # for a checkout that was never installed
 DEADLINE = "QUANTBENCH_DEADLINE"  # in seconds since the epoch
 GRACE_SECONDS = 10  # for the case in hand and the save, and as much again after SIGTERM
 OUT_OF_TIME = "make gpu-check had no time left for it"
@@ -29,6 +31,12 @@ class Step:
     arguments: tuple[str, ...]  # Python's. {seconds} is the time that it has
 
 
+def gpu_test_files():
+    """Only these are collected, since others import packages that a GPU machine may lack."""
+    files = sorted((HERE.parent / "tests").glob("test_*.py"))
+    return [f"tests/{file.name}" for file in files if re.search(r"pytest\.mark\.gpu\b", file.read_text("utf-8"))]
+
+
 def steps_for(target):
     from quantbench.kernels.registry import load_kernels
 
@@ -39,7 +47,7 @@ def steps_for(target):
 
     backends = {kernel.backend.name for kernel in load_kernels() if target in kernel.targets}
     steps = [
-        Step("tests", 75, (*PYTEST, "tests", "-m", "gpu")),
+        Step("tests", 75, (*PYTEST, *gpu_test_files(), "-m", "gpu")),
         timing("attention", 30, "--op=attention"),
         timing("moe", 60, "--op=moe", "--model=qwen3-30b-a3b"),
         timing("prefill", 35, "--batch=4096", "--shape=attn_out"),
@@ -54,7 +62,7 @@ def steps_for(target):
 
 def run(step, deadline):
     """Whether it passed in time."""
-    path = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [str(HERE), str(HARNESS), os.environ.get("PYTHONPATH")]))
     left = max(deadline - time.time() - GRACE_SECONDS, 1)  # less what Python takes to start
     process = subprocess.Popen(
         [sys.executable, *(argument.replace("{seconds}", f"{left:.0f}") for argument in step.arguments)],
@@ -86,6 +94,7 @@ def run_all(steps, start):
 
 def main():
     start = time.time()
+    sys.path.insert(0, str(HARNESS))
     from quantbench.measure.devices import gpu_device
 
     if not (gpu := gpu_device()):

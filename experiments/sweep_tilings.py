@@ -22,7 +22,7 @@ from quantbench.architectures.decoder import DEFAULT_MODEL
 from quantbench.cases.matrix import DEFAULT_BATCHES
 from quantbench.checkpoints.model import open_model
 from quantbench.cuda.kernel import CudaKernel
-from quantbench.errors import KernelFault
+from quantbench.errors import InputError, KernelFault, Unsupported
 from quantbench.formats.int4 import Int4Weight
 from quantbench.formats.linear import Linear, Part
 from quantbench.formats.schemes import INT4
@@ -31,7 +31,7 @@ from quantbench.kernels.cuda_kernels.product import Product, product_kernel
 from quantbench.kernels.cuda_kernels.tiling import Card, ProductTiling
 from quantbench.measure.devices import gpu_device, usable_cores
 from quantbench.measure.timers import Copies, Timing, make_timer
-from quantbench.saving import write_atomically
+from quantbench.saving import require_writable_file, write_atomically
 from quantbench.targets import AMPERE_ON
 
 FORMAT = TileFormat("int4", 128)
@@ -130,8 +130,14 @@ if __name__ == "__main__":
     parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--storage", type=Path, default=Path(__file__).parents[1] / "baselines")
     options, gpu = parser.parse_args(), gpu_device()
+    if not 0 <= options.seconds < math.inf:
+        sys.exit(f"--seconds cannot be {options.seconds}: give a time, such as 60")
     if not gpu or gpu.target not in AMPERE_ON:
         sys.exit("the sweep needs an NVIDIA GPU of sm80 or later, and torch finds none")
-    found = sweep(gpu, layers_of_a_step(), DEFAULT_BATCHES, options.seconds)
-    write_atomically(path := options.storage / gpu.key / "tilings.csv", as_csv(found))
+    try:
+        require_writable_file(path := options.storage / gpu.key / "tilings.csv")
+        found = sweep(gpu, layers_of_a_step(), DEFAULT_BATCHES, options.seconds)
+        write_atomically(path, as_csv(found))
+    except (InputError, KernelFault, Unsupported) as error:
+        sys.exit(str(error))
     print(f"{summary(found, layers_of_a_step())}\nsaved {path}")

@@ -1,6 +1,7 @@
 """`make gpu-check` and the bare read, as far as they go without a GPU. Every time here comes from a fake clock."""
 
 import importlib
+import subprocess
 import time
 from types import SimpleNamespace
 
@@ -48,6 +49,27 @@ def on_a_fake_clock(monkeypatch, milliseconds, executes=True):
 def test_without_a_gpu_it_says_so_in_one_line(experiment, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert experiment("gpu_check").main().startswith("gpu-check needs a GPU")
+
+
+@pytest.mark.parametrize(("has_packages", "first_use"), [(True, "experiments/gpu_check.py"), (False, "-m venv .venv")])
+def test_make_installs_only_if_the_machines_python_lacks_the_packages(tmp_path, has_packages, first_use):
+    python = tmp_path / "python"
+    python.write_text(f'#!/bin/sh\ntest "$1" = -c && exit {int(not has_packages)}\necho "$@"; exit 1\n')
+    python.chmod(0o755)
+    for name in ("Makefile", "pyproject.toml", "constraints.txt"):
+        (tmp_path / name).symlink_to(ROOT / name)
+    command = ["make", "--no-print-directory", "gpu-check", f"PYTHON={python}"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.strip()) == (2, first_use)
+
+
+def test_the_gpu_tests_load_without_the_packages_that_a_gpu_machine_may_lack(experiment, command):
+    files = experiment("gpu_check").gpu_test_files()
+    assert {"tests/test_timers.py", "tests/test_cuda_kernels.py"} <= set(files)
+    code = "import sys, runpy; sys.modules.update(gguf=None, torchao=None, modelopt=None, gemlite=None); "
+    code += "sys.path.append('tests'); [runpy.run_path(file) for file in sys.argv[1:]]"
+    outcome = command("-c", code, *files)
+    assert outcome.code == 0, outcome.output
 
 
 @pytest.mark.parametrize("target", GPU_TARGETS)
