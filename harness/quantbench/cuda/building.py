@@ -4,13 +4,16 @@ import hashlib
 import re
 import zipfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from quantbench.cuda.headers import STANDARD_HEADERS
 from quantbench.cuda.nvrtc import Binary, nvrtc_for
+from quantbench.errors import InputError
 from quantbench.saving import cache_folder, staging_beside
 
 _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*(?:[<"]([^>"\n]+)|\w)', re.MULTILINE)
+_OPTIONS_WITH_HEADERS = ("-I", "--include-path", "-include", "--pre-include")
 _FIRST_WITH_OWN_FEATURES = 90  # from here on, wgmma and block-scaled mma need the suffix "a"
 
 
@@ -18,6 +21,10 @@ def build(source: Path, name: str, options: Sequence[str], include_dirs: Sequenc
     """`architecture` is such as "sm86"."""
     nvrtc, number = nvrtc_for(architecture), int(architecture.removeprefix("sm"))
     folders = [source.parent, *include_dirs]
+    # Headers that an option brings in are not followed, so an edit to one would go unseen.
+    texts = None if any(each.startswith(_OPTIONS_WITH_HEADERS) for each in options) else _texts_reached(source, folders)
+    # NVRTC would take ours before an author's own of the same name.
+    headers = {name: text for name, text in STANDARD_HEADERS.items() if not any((f / name).is_file() for f in folders)}
     standard = [] if any(option.startswith(("--std", "-std")) for option in options) else ["--std=c++17"]
     options = [
         f"--gpu-architecture=sm_{number}{'a' if number >= _FIRST_WITH_OWN_FEATURES else ''}",
@@ -27,14 +34,13 @@ def build(source: Path, name: str, options: Sequence[str], include_dirs: Sequenc
         *(f"--include-path={folder}" for folder in (*folders, *nvrtc.header_folders)),
         *options,
     ]
-    texts = _texts_reached(source, folders)
-    compiler = nvrtc.version, nvrtc.path.stat().st_size, STANDARD_HEADERS
+    compiler = nvrtc.version, nvrtc.path.stat().st_size, headers
     key = hashlib.sha256(repr((compiler, name, options, texts)).encode()).hexdigest()[:24]
     cached = cache_folder() / "cuda" / f"{source.stem}-{architecture}-{key}.zip"
     if texts and (binary := _read(cached)):
         return binary
-    binary = nvrtc.compile(source, name, options, STANDARD_HEADERS)
-    with staging_beside(cached) as staging:
+    binary = nvrtc.compile(source, name, options, headers)
+    with suppress(InputError), staging_beside(cached) as staging:  # a cache that cannot be written only costs time
         with zipfile.ZipFile(staging / cached.name, "w") as archive:
             for part, content in vars(binary).items():
                 archive.writestr(part, content)

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar, Protocol
 
+import numpy as np
+
 from quantbench.cuda.building import build
 from quantbench.cuda.driver import Gpu
 from quantbench.cuda.launch import CudaLaunch, as_arguments, as_extents, directive
@@ -35,7 +37,7 @@ class CudaKernel:
     def compile(self, architecture: str) -> Binary:
         """For an architecture such as "sm120", with no GPU. The result has `ptx`, `cubin` and `entry`."""
         if architecture not in self._binaries:
-            if not re.fullmatch(r"sm\d+", architecture):
+            if not (isinstance(architecture, str) and re.fullmatch(r"sm\d+", architecture)):
                 raise InputError(f"CUDA C++ cannot be compiled for {architecture!r}: name one such as 'sm90'")
             binary = build(self._source, self._name, self._options, self._include_dirs, architecture)
             self._binaries[architecture] = binary
@@ -59,12 +61,13 @@ class CudaKernel:
         """
         architecture = self.launcher.architecture()
         binary = self.compile(architecture)
-        blocks = as_extents("cluster", cluster or directive(binary, "reqnctapercluster") or 1)
+        blocks = as_extents("cluster", (directive(binary, "reqnctapercluster") or 1) if cluster is None else cluster)
         if (overlap or blocks != (1, 1, 1)) and int(architecture[2:]) < _FIRST_WITH_CLUSTERS:
             raise KernelFault(f"{self._name} asks for a cluster or for overlap, and {architecture} has neither")
         sizes = as_extents("grid", grid), as_extents("block", block)
         arguments = as_arguments(self._name, binary, args)
-        launch = CudaLaunch(self._name, binary, *sizes, arguments, int(shared_mem), blocks, overlap, self._carveout)
+        shared_bytes = int(shared_mem) if isinstance(shared_mem, np.integer) else shared_mem
+        launch = CudaLaunch(self._name, binary, *sizes, arguments, shared_bytes, blocks, overlap, self._carveout)
         self.launcher.run(launch)
 
 
@@ -85,6 +88,16 @@ def cuda_kernel(
     `options` go to NVRTC, such as "--use_fast_math".
     `shared_carveout` is the percentage of L1 that it prefers to have as shared memory.
     """
+    if "__global__" in str(path):
+        raise InputError("cuda_kernel takes a path, and got source code: save it in a .cu file")
+    if not (isinstance(name, str) and name.strip()):
+        raise InputError(f"a CUDA kernel's name cannot be {name!r}: give that of a __global__ function")
+    if not isinstance(defines or {}, Mapping):
+        raise InputError(f'defines cannot be {defines!r}: give a dict, such as {{"WARPS": 4}}')
+    if shared_carveout is not None and not (isinstance(shared_carveout, int) and 0 <= shared_carveout <= 100):
+        raise InputError(f"shared_carveout cannot be {shared_carveout!r}: give a whole percentage, from 0 to 100")
+    include_dirs = [include_dirs] if isinstance(include_dirs, str | os.PathLike) else include_dirs
+    options = [options] if isinstance(options, str) else options
     folder = Path(sys._getframe(1).f_globals.get("__file__", "")).parent
     source, folders = (folder / path).resolve(), [(folder / each).resolve() for each in include_dirs]
     if not source.is_file():

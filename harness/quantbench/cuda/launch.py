@@ -45,8 +45,10 @@ class CudaLaunch:
                 f"{self.name} cannot have clusters of {self.cluster} on a grid of {self.grid}: "
                 f"a cluster divides the grid, and has at most {_MOST_CLUSTER_BLOCKS} blocks"
             )
-        if self.shared_bytes < 0:
-            raise KernelFault(f"{self.name} cannot have shared_mem={self.shared_bytes}: give a number of bytes")
+        if (fixed := directive(self.binary, "reqnctapercluster")) and as_extents("cluster", fixed) != self.cluster:
+            raise KernelFault(f"{self.name} has __cluster_dims__{tuple(fixed)}, and got {self.cluster}: omit `cluster`")
+        if not isinstance(self.shared_bytes, int) or self.shared_bytes < 0:
+            raise KernelFault(f"{self.name} cannot have shared_mem={self.shared_bytes!r}: give a whole number of bytes")
 
 
 def as_extents(kind: str, given: int | Sequence[int]) -> Extents:
@@ -63,6 +65,8 @@ def as_extents(kind: str, given: int | Sequence[int]) -> Extents:
 def as_arguments(name: str, binary: Binary, given: Sequence[object]) -> tuple[Argument, ...]:
     """A GPU would take the wrong bytes without a word, so each argument is held to its parameter's size and kind."""
     parameters = _parameters(binary)
+    if not isinstance(given, Sequence):
+        raise KernelFault(f"the arguments of {name} are a {type(given).__name__}: give a tuple, such as (x,)")
     if len(given) != len(parameters):
         raise KernelFault(f"{name} takes {counted(len(parameters), 'argument')}, and got {len(given)}")
     return tuple(
