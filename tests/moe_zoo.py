@@ -118,6 +118,16 @@ def shifted_past_empty_experts(ids, weights):
     return ids.unique(return_inverse=True)[1], weights
 
 
+def stale_where_no_expert_is_here(ids, weights):
+    """Such a token's row is not cleared, and holds something other than zeros."""
+    return torch.where((ids < 0).all(1, keepdim=True) & (torch.arange(ids.shape[1]) == 0), 0, ids), weights
+
+
+def with_at_least_one_pair(ids, weights):
+    """As when a launch of no blocks is avoided by rounding up."""
+    return stale_where_no_expert_is_here(ids, weights) if (ids < 0).all() else (ids, weights)
+
+
 GPT_OSS = {"activation": "gpt_oss", "request": "mxfp4"}
 ON_RANKS = {"world": 2, "options": BY_EXPERT}
 
@@ -136,6 +146,11 @@ BROKEN = {
     "adds to its last output": (lambda: {"start": by_one_buffer()}, {}),
     "is 5% large": (lambda: {"weigh": lambda output, bias, weight: 1.05 * output * weight}, {}),
     "takes another rank's expert for its last": (lambda: {"route": lambda ids, w: (ids % 5, w)}, ON_RANKS),
+    "does not clear a token with no expert here": (
+        lambda: {"route": stale_where_no_expert_is_here},
+        ON_RANKS | {"experts": 16, "top_k": 8},
+    ),
+    "cannot do nothing": (lambda: {"route": with_at_least_one_pair}, ON_RANKS),
     "adds the bias after the weight": (lambda: {"weigh": lambda output, bias, w: output * w + bias}, GPT_OSS),
     "forgets the clamp": (
         lambda: {"activate": lambda _, gate, up: (up + 1) * gate * torch.sigmoid(1.702 * gate)},

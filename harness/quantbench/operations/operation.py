@@ -80,6 +80,9 @@ class Operands(ABC):
 
     # True if a row's answer stays the same when rows are repeated. Prefill then needs a reference of only a few.
     can_repeat_rows = False
+    # What a failure calls those two kinds of draw.
+    massive_input = "values in the thousands"
+    padded_input = "a row of zeros"
 
     @property
     @abstractmethod

@@ -37,6 +37,8 @@ class MoeOperands(Operands):
     activation: str
     other_worlds: Mapping[int, float] = field(default_factory=dict)  # each larger --tp -> the share that it leaves
     can_repeat_rows = True
+    massive_input = "very large values, with no token for most experts"
+    padded_input = "a row of zeros, and every token on the same experts"
 
     @cached_property
     def _first(self) -> Expert:

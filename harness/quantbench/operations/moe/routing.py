@@ -11,6 +11,7 @@ from quantbench.operations.moe.splitting import Split
 
 LEAST_ROUTINGS = 3
 _CANDIDATES = 32
+_FEW_ROWS = 3
 _SEEDS_OF_IDS, _SEEDS_OF_WEIGHTS = 1000, 2000  # apart from those of x
 
 
@@ -26,21 +27,15 @@ class Router:
         return len(self.split.experts(0))
 
     def ids(self, draw: Draw) -> Tensor:
-        """int32 [M, top_k]. Each kind of x comes with a kind of routing."""
-        generator, experts = replace(draw, number=draw.number + _SEEDS_OF_IDS).generator(), self.split.global_experts
-        first, last = 0, self.local_experts - 1  # loops go wrong at their ends
-        if draw.kind == "outliers":  # the one that is timed
-            return self._even(draw.rows, generator)
-        if draw.kind == "padded":  # every token on the same experts
-            popularity = torch.ones(experts).index_fill(0, torch.tensor(last), 1e9)
-            return self._choose(popularity, 1, generator).repeat(draw.rows, 1)
-        popularity = 1 / (1.0 + torch.randperm(experts, generator=generator))
-        if draw.kind == "massive":  # most experts get no token, the first and the last among them
-            popularity = torch.where(popularity > 3 / experts, 1.0, 1e-9)
-            popularity[[first, last]] = 1e-18
-        else:  # skewed by Zipf's law. If tokens have a slot to spare, one expert gets them all, at ragged sizes too
-            popularity[first], popularity[last] = 1.0, 1e9 if self.top_k > 1 else 1.0
-        return self._choose(popularity, draw.rows, generator)
+        """int32 [M, top_k]"""
+        ids = self._routing(draw)
+        # Tokens, and whole calls, whose experts are all on other ranks. A kernel must still write their zeros.
+        if self.split.global_experts - self.local_experts >= self.top_k:
+            if draw.kind == "massive" and draw.rows > 1:
+                ids[0] = -1
+            elif draw.number and draw.rows <= _FEW_ROWS:
+                ids[: _FEW_ROWS - 1] = -1
+        return ids
 
     def weights(self, draw: Draw) -> Tensor:
         """float32 [M, top_k]. None is too small to matter, and they do not sum to 1, as DeepSeek's do not."""
@@ -60,6 +55,23 @@ class Router:
             renamed = torch.full((experts + 1,), -1, dtype=torch.int32).index_copy(0, hit, window)
             variations.append(renamed[ids])
         return variations
+
+    def _routing(self, draw: Draw) -> Tensor:
+        """Each kind of x comes with a kind of routing."""
+        generator, experts = replace(draw, number=draw.number + _SEEDS_OF_IDS).generator(), self.split.global_experts
+        first, last = 0, self.local_experts - 1  # loops go wrong at their ends
+        if draw.kind == "outliers":  # the one that is timed
+            return self._even(draw.rows, generator)
+        if draw.kind == "padded":  # every token on the same experts
+            popularity = torch.ones(experts).index_fill(0, torch.tensor(last), 1e9)
+            return self._choose(popularity, 1, generator).repeat(draw.rows, 1)
+        popularity = 1 / (1.0 + torch.randperm(experts, generator=generator))
+        if draw.kind == "massive":  # most experts get no token, the first and the last among them
+            popularity = torch.where(popularity > 3 / experts, 1.0, 1e-9)
+            popularity[[first, last]] = 1e-18
+        else:  # skewed by Zipf's law. If tokens have a slot to spare, one expert gets them all, at ragged sizes too
+            popularity[first], popularity[last] = 1.0, 1e9 if self.top_k > 1 else 1.0
+        return self._choose(popularity, draw.rows, generator)
 
     def _even(self, rows: int, generator: torch.Generator) -> Tensor:
         """Of several, the one that is nearest to the mean in the experts it hits, and then in the tokens they get."""
