@@ -181,6 +181,8 @@ BROKEN = {
     "drops the last token of the first page": dropping(lambda tokens: tokens == tokens[0] // 16 * 16 + 15),
     "drops a page that is not full": dropping(lambda tokens: tokens >= (tokens[-1] + 1) // 16 * 16),
     "drops one token where two splits meet": dropping(lambda tokens: tokens == tokens[len(tokens) // 2]),
+    "drops a last split that is full": dropping(lambda tokens: (tokens[-1] % 256 == 255) & (tokens > tokens[-1] - 64)),
+    "drops a last split of one token": dropping(lambda tokens: (tokens == tokens[-1]) & (tokens % 256 == 0)),
     "reads to the end of the last page": up_to(lambda length: -(-length // 16) * 16),
     "reads one token too many": up_to(lambda length: length + (length % 16 > 0)),
     "takes the first length for all": first_length_for_all,

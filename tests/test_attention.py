@@ -45,7 +45,7 @@ def operands_of(format_name, geometry=FULL, context=300, batch=2):
 @cache
 def trials_of(operands, arithmetic):
     batch = operands.contents.requests.batch
-    return [trial for each in draw_trials(operands, arithmetic, [batch], [7]).values() for trial in each]
+    return [trial for each in draw_trials(operands, arithmetic, [batch], [13]).values() for trial in each]
 
 
 def check(prepare, operands, arithmetic=BF16):
@@ -100,8 +100,8 @@ def test_right_kernels_pass(format_name, geometry, batch, dtype):
 def test_scores_in_bfloat16_must_be_declared():
     prepare = partial(zoo.rounds_scores, dtype=torch.bfloat16)
     check(prepare, operands_of("dense"), replace(BF16, accumulate="split"))
-    with pytest.raises(KernelFault):
-        check(prepare, operands_of("dense"))
+    with pytest.raises(KernelFault, match="keep them in float32"):
+        check_and_time(as_kernel(prepare, torch.bfloat16), operands_of("dense"), 2, timing=ONCE)
 
 
 @pytest.mark.parametrize("format_name", CACHE_FORMATS)
@@ -218,13 +218,25 @@ def test_mla_and_gdn_are_said_to_be_not_covered():
     problem = cases_of(TINY_HYBRID)[0].problem
     assert problem.operation.layers_by_site(problem.model) == {"attn_full": 1, "GDN (not covered)": 3}
     with pytest.raises(InputError, match="--op=attention has no layer in custom"):
-        cases_of("layers:64x64")
+        cases_of("layers:64x64", shapes=["64x64"])
 
 
-def test_a_cache_that_cannot_fit_is_skipped_before_it_is_made():
-    small, huge = cases_of("llama-3.1-8b", formats=["fp8"], batches=[1, 16384], options={"context": [131072]})
-    assert small.problem.refusal() is None
-    assert "use a smaller --batch or --context" in huge.problem.refusal()
+def test_a_cache_must_fit_only_where_it_is_made(monkeypatch):
+    monkeypatch.setattr("quantbench.operations.attention.operands.host_bytes", lambda: 8 * 10**9)
+    monkeypatch.setattr("quantbench.operations.attention.operands.room_on", lambda device: 80 * 10**9)
+    cases = cases_of("llama-3.1-8b", formats=["fp8"], batches=[64, 256], options={"context": [131072]})
+    large, huge = (case.operation.load(case.problem) for case in cases)
+    large.require_room(torch.device("cuda"))
+    for operands, device, place in ((large, CPU, "host"), (huge, torch.device("cuda"), "GPU")):
+        with pytest.raises(Unsupported, match=f"GB of {place} memory.*use a smaller --batch or --context"):
+            operands.require_room(device)
+
+
+@pytest.mark.parametrize("window", [None, 100])
+def test_every_checked_length_is_met_beside_a_single_request(window):
+    operands = operands_of("fp8", replace(FULL, window=window), batch=1)
+    trials = draw_trials(operands, BF16, [1], [17])
+    assert set(trials[17][0].inputs[2].tolist()) == set(operands.contents.requests.lengths) >= {256, 257}
 
 
 def test_through_the_suite_and_the_gate(suite, tmp_path):

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import attention_zoo as zoo
 from checking import built_in, check_and_time
 from quantbench.errors import InputError, Unsupported
-from quantbench.kernels import flashinfer_attention
+from quantbench.kernels import flashinfer_attention, torch_attention
 from quantbench.kernels.native.attention import PackedCache, attention_core
 from quantbench.kernels.native.build import FOR_THIS_CPU
 from quantbench.measure.devices import torch_threads
@@ -87,6 +87,19 @@ def test_native_passes_the_whole_check_on_cold_copies():
 @pytest.mark.parametrize("format_name", CACHE_FORMATS)
 def test_torchs_attention(format_name, geometry, target):
     check(lambda cache: built_in("torch_attention").prepare(cache, target), operands_of(format_name, geometry))
+
+
+def test_torchs_attention_on_a_gpu_gathers_a_few_requests_at_a_time(monkeypatch):
+    sizes, attend = set(), torch_attention.scaled_dot_product_attention
+
+    def watched(q, keys, values, **options):
+        sizes.add(keys.numel())
+        return attend(q, keys, values, **options)
+
+    monkeypatch.setattr(torch_attention, "_MOST_GATHERED", 2**17)
+    monkeypatch.setattr(torch_attention, "scaled_dot_product_attention", watched)
+    check(lambda cache: built_in("torch_attention").prepare(cache, "sm90"), operands_of("fp8"))
+    assert 2**16 < max(sizes) <= 2**17
 
 
 def fake_flashinfer_decode(

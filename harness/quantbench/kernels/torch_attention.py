@@ -1,5 +1,6 @@
 """torch's attention. It has no paged form, so each call first gathers and decodes the pages that it needs."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -11,6 +12,8 @@ from quantbench.formats.schemes import blocks_along
 from quantbench.kernels.registry import Call, kernel
 from quantbench.operations.attention.cache import CACHE_FORMATS, SCALE_BLOCK, PagedCache
 from quantbench.targets import CPU, TARGETS
+
+_MOST_GATHERED = 2**29  # elements of the keys, on a GPU at one time
 
 
 @kernel(op="attention", formats=CACHE_FORMATS, targets=list(TARGETS))
@@ -44,7 +47,15 @@ def torch_attention(cache: PagedCache, target: str) -> Call:
         rows = zip(q.split(1), page_table.split(1), lengths.split(1), strict=True)
         return torch.cat([attend(own, table[:, : blocks_along(int(n), page_size)], n) for own, table, n in rows])
 
-    return one_by_one if target == CPU else attend
+    def in_groups(q: Tensor, page_table: Tensor, lengths: Tensor) -> Tensor:
+        """Rows may share pages, so what is gathered can be many times the cache."""
+        tokens = min(page_table.shape[1] * page_size, window or math.inf)
+        size = max(1, int(_MOST_GATHERED / (tokens * kv_heads * q.shape[2])))
+        if len(q) <= size:
+            return attend(q, page_table, lengths)
+        return torch.cat(list(map(attend, q.split(size), page_table.split(size), lengths.split(size))))
+
+    return one_by_one if target == CPU else in_groups
 
 
 def _reader(codes: Tensor, block_scales: Tensor | None) -> Callable[[Tensor, torch.dtype], Tensor]:

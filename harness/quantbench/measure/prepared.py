@@ -55,12 +55,14 @@ def draw_trials(
     operands: Operands, arithmetic: Arithmetic, sizes: Sequence[int], ragged: Sequence[int] = ()
 ) -> dict[int, list[Trial]]:
     """For each of `sizes`, two trials for before timing and the rest for after. For each of `ragged`, one."""
-    draws = {rows: [Draw(min(rows, _RAGGED_PERIOD), "plain", rows)] for rows in ragged}
+
+    def distinct(rows: int, most: int) -> int:
+        return min(rows, most) if operands.can_repeat_rows else rows
+
+    draws = {rows: [Draw(distinct(rows, _RAGGED_PERIOD), "plain", rows)] for rows in ragged}
     for rows in sizes:
         # Outliers expose the channels they are in, and hide the others.
-        draws[rows] = [
-            Draw(min(rows, most) if operands.can_repeat_rows else rows, kind) for kind, most in _DISTINCT_ROWS.items()
-        ]
+        draws[rows] = [Draw(distinct(rows, most), kind) for kind, most in _DISTINCT_ROWS.items()]
         if rows == 1:  # its one row is then the padding
             draws[rows].insert(-1, Draw(rows, "plain", 1))
     inputs = {rows: [operands.draw(draw, arithmetic) for draw in each] for rows, each in draws.items()}
@@ -186,10 +188,10 @@ class PreparedKernel:
 
     def check_after_timing(self) -> None:
         massive, *plain, padded = self._trials[2:]
-        self._check_timed_path(massive, "after timing, on values in the thousands")
+        self._check_timed_path(massive, f"after timing, on {self._operands.massive_input}")
         for trial in plain:
             self.check_once(trial, "after timing, on a new buffer")
-        self.check_once(padded, "after timing, on a new buffer with a row of zeros")
+        self.check_once(padded, f"after timing, on a new buffer with {self._operands.padded_input}")
 
     def check_ragged(self, trials: Sequence[Trial]) -> None:
         """They are no part of this case's error, and a kernel may refuse any of them."""

@@ -15,9 +15,9 @@ LARGEST_DECODE_BATCH = 256  # a larger M is called prefill
 WORST_OVER_RMS = 4
 ACCUMULATIONS = ("float32", "split", "float16")
 ZERO_POINTS = ("exact", "premultiplied")
+TERMS_A_STEP = 16  # a tensor core adds this many before it rounds
 
 _MOST_PIECES = 32  # of a sum that is split
-_TERMS_A_STEP = 16  # a tensor core adds this many before it rounds
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def derive_limits(arithmetic: Arithmetic, roundings: int, terms: int) -> Limits:
     plain = math.hypot(
         rounding_error(arithmetic.dtype, roundings), 4 * _unit_roundoff(torch.float32) * math.sqrt(terms)
     )
-    steps = terms / _TERMS_A_STEP
+    steps = terms / TERMS_A_STEP
     allowance = {
         "float32": 0.0,
         "split": rounding_error(arithmetic.dtype, min(steps, _MOST_PIECES)),

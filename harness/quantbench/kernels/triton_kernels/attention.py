@@ -172,4 +172,4 @@ class SplitAttention:
     def _splits(self, programs: int, most: int) -> int:
         """A power of two: enough to give each processor several programs, while the pieces stay worth one."""
         wanted = blocks_along(_PROGRAMS_A_PROCESSOR * self._settings.processors, programs)
-        return 1 << max(1, min(wanted, most, _MOST_SPLITS)).bit_length() - 1
+        return 2 ** int(math.log2(max(1, min(wanted, most, _MOST_SPLITS))))

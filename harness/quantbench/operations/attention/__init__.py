@@ -10,7 +10,6 @@ from quantbench.operations.attention.contents import Contents
 from quantbench.operations.attention.operands import AttentionOperands
 from quantbench.operations.attention.requests import Requests
 from quantbench.operations.attention.sites import AttentionSite, Geometry, attention_sites, uncovered_layers
-from quantbench.operations.memory import host_bytes
 from quantbench.operations.operation import Operation, Problem, SmallProblem, Tiling
 from quantbench.operations.options import Option
 
@@ -82,7 +81,7 @@ class AttentionOperation(Operation):
             return f"a head of {geometry.head_dim} is too narrow to be checked: use at least {_LEAST_HEAD_DIM}"
         if problem.format == "nvfp4" and geometry.head_dim % SCALE_BLOCK:
             return f"nvfp4 needs a head dim that is a multiple of {SCALE_BLOCK}, not {geometry.head_dim}: use fp8"
-        return self.load(problem).lack_of_room(host_bytes())
+        return None
 
     def tiled_problems(self, problems: Sequence[Problem], rows: int, tiling: Tiling) -> list[list[SmallProblem]]:
         """Each real site's heads, on a context of several tiles and an edge."""

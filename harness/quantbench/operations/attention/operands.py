@@ -23,9 +23,10 @@ from quantbench.operations.attention.contents import LARGEST_KEY, LARGEST_VALUE,
 from quantbench.operations.attention.reference import Answer, attend, make_trial
 from quantbench.operations.attention.requests import attended_tokens, slots_of
 from quantbench.operations.inputs import Draw, stamp
-from quantbench.operations.memory import room_on
+from quantbench.operations.memory import host_bytes, room_on
 from quantbench.operations.operation import Operands
 from quantbench.operations.trial import Arithmetic, Inputs, Trial
+from quantbench.phrases import figure
 
 _CACHES_AT_ONCE = 3  # two prepared copies, and one that is being prepared
 _BYTES_A_BANK_ELEMENT = 48  # keys and values in float32 and float64, and one request's in the reference
@@ -40,6 +41,8 @@ class AttentionOperands(Operands):
     rank: int = 0
     world: int = 1
     dtype: torch.dtype = torch.bfloat16  # of a dense cache
+    massive_input = "short requests and scores near +-120 (keep them in float32, and subtract their maximum)"
+    padded_input = "nearly even weights, and a q of zeros"
 
     @property
     def stored_bytes(self) -> int:
@@ -59,20 +62,20 @@ class AttentionOperands(Operands):
     def cast(self, dtype: torch.dtype) -> Self:
         return replace(self, dtype=dtype) if self.format == "dense" and dtype != self.dtype else self
 
-    def lack_of_room(self, room: int) -> str | None:
-        requests, geometry = self.contents.requests, self.contents.geometry
-        one = self._bytes_of(requests.pages * PAGE_SIZE)
-        needed = _CACHES_AT_ONCE * one + _BYTES_A_BANK_ELEMENT * self.contents.bank_rows * geometry.head_dim
-        if needed <= room:
-            return None
-        return (
-            f"the {self.format} cache for M={requests.batch} and a context of {requests.context} needs "
-            f"{needed / 1e9:.1f} GB with its copies, and there are {room / 1e9:.1f}: use a smaller --batch or --context"
-        )
-
     def require_room(self, device: torch.device) -> None:
-        if reason := self.lack_of_room(room_on(device)):
-            raise Unsupported(reason)
+        requests = self.contents.requests
+        caches = _CACHES_AT_ONCE * self._bytes_of(requests.pages * PAGE_SIZE)
+        banks = _BYTES_A_BANK_ELEMENT * self.contents.bank_rows * self.contents.geometry.head_dim
+        places = [("host", caches + banks, host_bytes())]
+        if device.type != "cpu":
+            places = [("host", banks, host_bytes()), ("GPU", caches, room_on(device))]
+        for place, needed, room in places:
+            if needed > room:
+                raise Unsupported(
+                    f"the {self.format} cache for M={requests.batch} and a context of {requests.context} needs "
+                    f"{figure(needed / 1e9)} GB of {place} memory with its copies, and there is room for "
+                    f"{figure(room / 1e9)}: use a smaller --batch or --context"
+                )
 
     def copy(self, device: torch.device, number: int) -> PagedCache:
         """The same cache, with the channels of its values in another order."""

@@ -9,12 +9,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from quantbench.operations.trial import Arithmetic, Inputs, Trial, derive_limits, rounding_error
+from quantbench.operations.trial import TERMS_A_STEP, Arithmetic, Inputs, Trial, derive_limits, rounding_error
 
 _ROUNDINGS = 5  # of a value, its scale, a probability, a split's partial result and the output
 _SCORE_ROUNDINGS = 3  # of q times the scales, of a key and of its scale
 _WHOLE_SCORE_ROUNDINGS = 2  # of a score before and after its scale, if it is kept in q's type
-_TERMS_A_STEP = 16
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ def _score_variance(q: Tensor, keys: Tensor, scores: Tensor, arithmetic: Arithme
     of_the_sum = {
         "float32": 0.0,
         "split": rounding_error(dtype, _WHOLE_SCORE_ROUNDINGS),
-        "float16": rounding_error(torch.float16, _WHOLE_SCORE_ROUNDINGS + head_dim / _TERMS_A_STEP),
+        "float16": rounding_error(torch.float16, _WHOLE_SCORE_ROUNDINGS + head_dim / TERMS_A_STEP),
     }[arithmetic.accumulate]
     return variance + (of_the_sum**2 + rounding_error(torch.float32, head_dim) ** 2) * (scores.square() + terms)
 

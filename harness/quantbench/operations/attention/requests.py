@@ -1,5 +1,6 @@
 """The requests that a cache holds: their lengths, their shuffled pages, and which of them an input names."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,6 +12,7 @@ from quantbench.operations.attention.cache import PAGE_SIZE
 from quantbench.operations.inputs import Draw
 
 _SHORT_LENGTHS = (1, 2, PAGE_SIZE, PAGE_SIZE + 1, 4 * PAGE_SIZE, 8 * PAGE_SIZE + 3)
+_LONGEST_SPLIT = 1024  # tokens. A multiple of every usual tile and split of a context
 _SPREAD = 32  # the timed requests are within this fraction of the context
 
 
@@ -28,8 +30,10 @@ class Requests:
         shortfalls = torch.randint(spread, (self.batch - 1,), generator=torch.Generator().manual_seed(self.context))
         timed = [_mid_page(self.context - shortfall) for shortfall in [0, *shortfalls.tolist()]]
         around_the_window = (self.window, self.window + 1) if self.window else ()
-        short = dict.fromkeys(each for each in (*_SHORT_LENGTHS, *around_the_window) if each <= self.context)
-        return [*timed, _mid_page(self.context // 2 + 1), *short]
+        # The timed ones never end with a page, a tile or a split. These two do, and go one token further.
+        edge = min(2 ** int(math.log2(max(self.context - 1, 1))), _LONGEST_SPLIT)
+        checked = dict.fromkeys((*_SHORT_LENGTHS, *around_the_window, edge, edge + 1))
+        return [*timed, _mid_page(self.context // 2 + 1), *(each for each in checked if each <= self.context)]
 
     def attended(self, request: int) -> range:
         return attended_tokens(self.lengths[request], self.window)
