@@ -177,6 +177,12 @@ def cases_of(model, **choices):
     return list_cases(Selection([open_model(model)], load_kernels(), ["cpu"], [1], operations=["moe"], **choices))
 
 
+def test_a_format_that_leaves_out_the_stored_experts_is_refused_beside_another_operation(tmp_path):
+    model = open_model(str(gpt_oss(tmp_path)[0]))
+    with pytest.raises(InputError, match=r"no experts are stored as fp8.*add mxfp4 to --format"):
+        list_cases(Selection([model], load_kernels(), ["cpu"], formats=["fp8"], operations=["moe", "attention"]))
+
+
 def test_layers_in_different_formats_are_sites_of_their_own(tmp_path):
     def three_layers(tensors):
         plain = dict(tensors)

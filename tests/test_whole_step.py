@@ -77,6 +77,11 @@ def test_what_is_left_out_is_named(model, operations, shapes, lacking):
     assert step.lacking == lacking
 
 
+def test_attention_beside_the_experts_alone_still_gets_a_cache():
+    (step,) = whole_steps(fake_records(cases_of(MOE, ("moe", "attention"), formats=["int4"])))
+    assert (step.weights, step.cache) == ("int4", "dense, context 4096")
+
+
 def test_contexts_and_splits_of_the_experts_are_never_added_together():
     cases = cases_of(MOE, ALL, formats=["fp8"], options={"context": [100, 200]})
     cases += cases_of(MOE, ["moe"], formats=["fp8"], options={"expert_parallel": [1]})

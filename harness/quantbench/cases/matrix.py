@@ -35,7 +35,7 @@ class Selection:
 
     @property
     def is_whole_step(self) -> bool:
-        return LINEAR in self.operations and bool({EXPERTS, ATTENTION} & set(self.operations))
+        return len({LINEAR, EXPERTS, ATTENTION} & set(self.operations)) > 1
 
     def offers(self, operation: Operation, site: Any) -> bool:
         return not operation.is_opt_in(site) or site.shape_class in self.shapes
@@ -80,7 +80,7 @@ def _declared_variants(target: str, plain: Problem, selection: Selection) -> lis
 def _list_problems(selection: Selection) -> list[Problem]:
     pairs = list(product(map(operation_named, selection.operations), selection.models))
     known = dict.fromkeys(site.shape_class for operation, model in pairs for site in operation.sites(model))
-    if unknown := [name for name in selection.shapes if name not in known]:
+    if known and (unknown := [name for name in selection.shapes if name not in known]):
         raise InputError(f"there is no shape class {unknown[0]!r} here: choose from {', '.join(known)}")
     for name in selection.operations:
         operation_named(name).require_models(selection.models, selection.formats)

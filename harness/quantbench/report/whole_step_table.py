@@ -40,6 +40,8 @@ def _sheet(first: Record, steps: list[WholeStep]) -> Sheet:
         notes.append("~ estimated from one expert, as if routing were even. --op=moe times them.")
     if heads := dict.fromkeys(each.result.variant for step in steps for each in step.parts["lm_head"].records):
         notes.append(f"lm_head is {' or '.join(heads)}.")
+    if any(each.drift is not None for step in steps for part in step.parts.values() for each in part.records):
+        notes.append("Times are levelled for the CPU's speed, so they may differ from those of the cases.")
     between = "the all-reduce between ranks, " if result.tp > 1 else ""
     notes.append(f"Always left out: {_NEVER_TIMED}, {between}and the time between kernels.")
     return Sheet(title, ["<weights", "<KV cache", "M", *parts, "step", "<"], rows, notes)

@@ -61,6 +61,13 @@ class MoeOperation(WeightOperation):
                 f"there are no routed experts in {names}, so --op=moe has no cases: "
                 f"name a mixture of experts, such as --model={_EXAMPLE_MODEL}, or leave moe out with --op"
             )
+        sites = [site for model in models for site in self.sites(model)]
+        if all(site.stored for site in sites) and not any(self.requests(site, asked) for site in sites):
+            stored = dict.fromkeys(site.stored.format for site in sites if site.stored)
+            raise InputError(
+                f"no experts are stored as {', '.join(asked)}: a quantized checkpoint is measured as stored, "
+                f"so add {' or '.join(stored)} to --format, or leave moe out with --op"
+            )
 
     def refusal(self, problem: Problem) -> str | None:
         try:
