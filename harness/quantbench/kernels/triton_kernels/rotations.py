@@ -34,15 +34,17 @@ def rotate_tokens(
     channel_scales, cosines, sines, partners = tables
     channels = tl.program_id(2) * CHUNK + tl.arange(0, CHUNK // GROUP)[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     inside = channels < k
-    values = tl.load(x + token * k + channels, mask=inside, other=0).to(tl.float32)
-    values *= tl.load(channel_scales + part * k + channels, mask=inside, other=0)
-    for first in range(0, ROUNDS, FETCHED):
+    for first in tl.static_range(0, ROUNDS, FETCHED):
         turns = ()  # type: tuple
         for turn in tl.static_range(FETCHED):
             entries = (part * ROUNDS + first + turn) * k + channels
             cos, sin = tl.load(cosines + entries, mask=inside, other=0), tl.load(sines + entries, mask=inside, other=0)
             turns += ((cos, sin, tl.load(partners + entries, mask=inside, other=0)),)
-        tl.debug_barrier()  # or the assembler puts each load off until its round
+        if first == 0:
+            # The assembler would put each load off until its round. It cannot if x is loaded behind a barrier.
+            tl.debug_barrier()
+            values = tl.load(x + token * k + channels, mask=inside, other=0).to(tl.float32)
+            values *= tl.load(channel_scales + part * k + channels, mask=inside, other=0)
         for turn in tl.static_range(FETCHED):
             cos, sin, partner = turns[turn]
             # An explicit FMA, so that every kernel that inlines this rounds alike.
