@@ -46,7 +46,7 @@ ZOO = {
     "read_too_early": "with no barrier in between",
     "lucky_order": "with no barrier in between",
     "overwritten_too_early": "with no barrier in between",
-    "no_syncwarp": "with no __syncwarp in between",
+    "no_syncwarp": "with no barrier or __syncwarp in between",
     "two_writers": "and another both write",
     "no_wait": "zoo.cu:8 (called from line 69) has been waited for",
     "race_within_and_between_warps": "with no barrier in between",
@@ -220,6 +220,10 @@ def by_hand(instruction, registers):
         "add.f32 %r0, %r1, %r2, %r3",
         "max.f32 %r0, %r1, %r2, %r3, %r4",
         "mov.u32 %r0, %smid",
+        "wgmma.fence.sync.aligned",
+        "mbarrier.init.shared.b64 [%r0], 32",
+        "cp.async.bulk.commit_group",
+        "wmma.load.a.sync.aligned.row.m8n8k32.s4 {%r0}, [%rd1], 32",
         "mma.sp.sync.aligned.m16n8k8.row.col.f16.f16.f16.f16 {%r0,%r1}, {%r2,%r3}, {%r4}, {%r0,%r1}",
     ],
 )
@@ -242,6 +246,16 @@ def test_volta_multiplies_in_pairs_of_quads(layouts):
     sums = "{" + ",".join(f"%r{index}" for index in range(8)) + "}"
     instruction = f"mma.sync.aligned.m8n8k4.{layouts}.f32.f16.f16.f32 {sums}, {{%r8,%r9}}, {{%r10,%r11}}, {sums}"
     assert torch.equal(by_hand(instruction, registers)[:, :8], expected)
+
+
+def test_volta_keeps_a_row_of_float16_sums_in_each_lane():
+    a, b = torch.randint(-9, 9, (2, 4, 8, 4), generator=torch.Generator().manual_seed(0)).half()  # [product, m or n, k]
+    products, rows = zip(*((lane // 4 % 4, lane // 16 * 4 + lane % 4) for lane in range(32)), strict=True)
+    registers = torch.ones(32, 64, dtype=torch.float16)
+    registers[:, 8:12], registers[:, 12:16] = a[products, rows], b[products, rows]
+    sums = "{%r0,%r1,%r2,%r3}"
+    by_hand(f"mma.sync.aligned.m8n8k4.row.col.f16.f16.f16.f16 {sums}, {{%r4,%r5}}, {{%r6,%r7}}, {sums}", registers)
+    assert torch.equal(registers[:, :8], (a @ b.mT + 1)[products, rows])
 
 
 @pytest.mark.parametrize(

@@ -147,7 +147,7 @@ class Explainer:
     def _doubtful_read(self, doubt: Finding) -> str:
         area, offset = self._in_shared(doubt)
         other = f"thread {doubt.other_thread} at {self._place(doubt.other_pc)}" if doubt.other_pc >= 0 else ""
-        barrier = "__syncwarp" if doubt.thread // 32 == doubt.other_thread // 32 else "barrier"
+        barrier = "barrier or __syncwarp" if doubt.thread // 32 == doubt.other_thread // 32 else "barrier"
         why = _DOUBTS[doubt.kind.decode()].format(other=other, barrier=barrier)
         return f"reads shared memory (byte {offset} of {area.name}) {why}"
 
