@@ -8,18 +8,16 @@ drifts slows them all alike. "unpaged" is torch's attention alone, on keys and v
 """
 
 import argparse
-import random
-import statistics
-from collections import defaultdict
 
 import torch
+from turns import time_in_turns
 
 from quantbench.checkpoints.model import open_model
 from quantbench.kernels.registry import load_kernels
 from quantbench.measure.bandwidth import Ceiling
 from quantbench.measure.devices import cpu_device
 from quantbench.measure.prepared import PreparedKernel, draw_trials, prepare_copies
-from quantbench.measure.timers import Timing, collect
+from quantbench.measure.timers import Timing
 from quantbench.operations import OPERATIONS
 from quantbench.operations.operation import Problem
 from quantbench.operations.trial import Arithmetic
@@ -28,7 +26,6 @@ from quantbench.report.rendering import as_text
 from quantbench.report.sheet import Sheet
 
 ARMS = [("native", "dense"), ("native", "fp8"), ("native", "nvfp4"), ("torch", "dense"), ("unpaged", "dense")]
-TURNS = 7
 
 
 def unpaged(cache, target):
@@ -59,15 +56,8 @@ def measure(model, batch, context, device, timing):
         for call in copies.calls:
             call(*trials[1].inputs)
         subjects[arm] = PreparedKernel(copies, operands, trials, device, timing)
-        subjects[arm].check_before_timing()
-    turns = defaultdict(list)
-    for _ in range(TURNS):
-        for arm in random.sample(ARMS, len(ARMS)):
-            turns[arm].append(statistics.median(collect(subjects[arm].sample, timing)))
-    for subject in subjects.values():
-        subject.check_after_timing()
     heads = attention.dimensions(problem)
-    return {arm: statistics.median(times) for arm, times in turns.items()}, sizes, heads["heads"] // heads["kv"]
+    return time_in_turns(subjects, timing), sizes, heads["heads"] // heads["kv"]
 
 
 def main():

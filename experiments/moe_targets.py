@@ -8,19 +8,17 @@ slows them all alike.
 """
 
 import argparse
-import random
-import statistics
-import time
 from collections import defaultdict
 
 import torch
+from turns import time_in_turns
 
 from quantbench.checkpoints.model import open_model
 from quantbench.kernels.registry import load_kernels
 from quantbench.measure.bandwidth import Ceiling
 from quantbench.measure.devices import cpu_device
 from quantbench.measure.prepared import PreparedKernel, draw_trials, prepare_copies
-from quantbench.measure.timers import Timing, collect
+from quantbench.measure.timers import Timing
 from quantbench.operations import operation_named
 from quantbench.operations.operation import Problem
 from quantbench.phrases import duration
@@ -28,26 +26,17 @@ from quantbench.report.rendering import as_text
 from quantbench.report.sheet import Sheet
 
 FORMATS = ("int4", "mxfp4", "nvfp4", "fp8", "paro_int4", "paro_mxfp4")
-TURNS = 9
-SETTLE_SECONDS = 0.02  # for one library's idle threads to stop spinning before the next is timed
 
 
 def measure(operands, names, batches, device, timing):
     """(kernel, M) -> seconds"""
     kernels = [kernel for name in names for kernel in load_kernels() if kernel.name == name]
-    trials, subjects = draw_trials(operands, kernels[0].arithmetic_on("cpu"), batches), {}
+    trials, subjects = draw_trials(operands, kernels[0].arithmetic_on("cpu"), batches), defaultdict(dict)
     for kernel in kernels:
         copies = prepare_copies(kernel.prepare, operands, device, hot=False)
         for batch in batches:
-            subjects[kernel.name, batch] = PreparedKernel(copies, operands, trials[batch], device, timing)
-            subjects[kernel.name, batch].check_before_timing()
-    turns = defaultdict(list)
-    for batch in batches:
-        for _ in range(TURNS):
-            for name in random.sample(names, len(names)):
-                time.sleep(SETTLE_SECONDS * (timing.threads > 1))
-                turns[name, batch].append(statistics.median(collect(subjects[name, batch].sample, timing)))
-    return {key: statistics.median(times) for key, times in turns.items()}
+            subjects[batch][kernel.name, batch] = PreparedKernel(copies, operands, trials[batch], device, timing)
+    return {key: seconds for own in subjects.values() for key, seconds in time_in_turns(own, timing).items()}
 
 
 def main():

@@ -8,12 +8,10 @@ so that a machine whose speed drifts slows them all alike.
 """
 
 import argparse
-import random
-import statistics
-import time
 from collections import defaultdict
 
 import torch
+from turns import time_in_turns
 
 from quantbench.cases.matrix import DEFAULT_BATCHES
 from quantbench.checkpoints.model import open_model
@@ -21,7 +19,7 @@ from quantbench.kernels.registry import load_kernels
 from quantbench.measure.bandwidth import Ceiling
 from quantbench.measure.devices import cpu_device
 from quantbench.measure.prepared import PreparedKernel, draw_trials, prepare_copies
-from quantbench.measure.timers import Timing, collect
+from quantbench.measure.timers import Timing
 from quantbench.operations.linear.operands import LinearOperands
 from quantbench.phrases import figure
 from quantbench.report.rendering import as_text
@@ -39,31 +37,19 @@ COMPARISONS = {
     ("native_paro_int4", "paro_int4"): [INT4],
     **{(f"native_paro_mxfp4_{variant}", "paro_mxfp4"): [MXFP4] for variant in ("two_pass", "fused", "single")},
 }
-TURNS = 5
-SETTLE_SECONDS = 0.02  # for one library's idle threads to stop spinning before the next is timed
 
 
 def measure_site(model, site, arms, device, timing):
     """(arm, M) -> seconds, and arm -> weight bytes"""
     kernels = {kernel.name: kernel for kernel in load_kernels()}
-    subjects, sizes = {}, {}
+    subjects, sizes = defaultdict(dict), {}
     for arm in arms:
         kernel, operands = kernels[arm[0]], LinearOperands(*model.load(site, arm[1], rank=0, world=2))
         operands = operands.cast(kernel.dtype_on("cpu"))
         copies, sizes[arm] = prepare_copies(kernel.prepare, operands, device, hot=False), operands.stored_bytes
         for batch, trials in draw_trials(operands, kernel.arithmetic_on("cpu"), DEFAULT_BATCHES).items():
-            subjects[arm, batch] = PreparedKernel(copies, operands, trials, device, timing)
-            subjects[arm, batch].check_before_timing()
-
-    turns = defaultdict(list)
-    for batch in DEFAULT_BATCHES:
-        for _ in range(TURNS):
-            for arm in random.sample(arms, len(arms)):
-                time.sleep(SETTLE_SECONDS * (timing.threads > 1))
-                turns[arm, batch].append(statistics.median(collect(subjects[arm, batch].sample, timing)))
-    for subject in subjects.values():
-        subject.check_after_timing()
-    return {key: statistics.median(times) for key, times in turns.items()}, sizes
+            subjects[batch][arm, batch] = PreparedKernel(copies, operands, trials, device, timing)
+    return {key: seconds for own in subjects.values() for key, seconds in time_in_turns(own, timing).items()}, sizes
 
 
 def main():
