@@ -43,8 +43,9 @@ def product_with(change, dtype=torch.float32):
 @pytest.mark.parametrize("activations", [None, "int8/token", "e4m3/tensor", "nvfp4"])
 @pytest.mark.parametrize("rows", [257, 700])
 def test_the_few_answers_are_those_of_the_whole_input(activations, rows):
-    for trial in draw_trials(LinearOperands(LAYER), Arithmetic(torch.float32, activations), [rows])[rows]:
-        assert (len(trial.expected), len(trial.inputs[0])) == (256, rows)
+    trials = draw_trials(LinearOperands(LAYER), Arithmetic(torch.float32, activations), [rows])[rows]
+    for trial, distinct in zip(trials, (256, 256, 8, 8), strict=True):
+        assert (len(trial.expected), len(trial.inputs[0])) == (distinct, rows)
         torch.testing.assert_close(trial.expected[trial.expected_rows], LAYER.reference(*trial.inputs, activations))
 
 
