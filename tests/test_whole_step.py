@@ -15,8 +15,11 @@ from quantbench.measure.prepared import Measurement
 from quantbench.measure.recording import Findings, bare_record, conditions_of, kernel_result
 from quantbench.measure.timers import Timing
 from quantbench.operations.linear import head
+from quantbench.plugin.sections import fitted
+from quantbench.records.record import short_name
 from quantbench.records.run import Run
 from quantbench.records.steps import whole_steps
+from quantbench.report.conclusion import conclusion_sheets
 from quantbench.report.page import render_page
 from quantbench.report.rendering import as_text
 from quantbench.report.step_table import step_sheets
@@ -99,6 +102,12 @@ def test_prefill_has_a_step_of_its_own_and_the_page_has_the_whole_one():
     assert titles == ["One decode", "One prefill", "One decode", "One prefill", "A whole decode", "A whole prefill"]
     heads = [record for record in records if record.result.M == 1 and record.result.site in ("lm_head", "moe")]
     assert "A whole decode step" in render_page(Timeline([Run.of(heads)]), None)
+
+
+def test_a_crowded_conclusion_keeps_the_whole_step():
+    records = fake_records(cases_of(MOE, ALL, formats=["int4"]))
+    assert "A whole decode step" in as_text(fitted(conclusion_sheets(records, is_brief=True), 14))
+    assert not [record.name for record in records if "[" in short_name(record.name)]
 
 
 def head_problems(model, operations=("linear",), **choices):

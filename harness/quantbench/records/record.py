@@ -206,5 +206,6 @@ def setting_words(params: Mapping[str, Any]) -> list[str]:
 
 
 def short_name(name: str) -> str:
-    """Without the test's name, where that is the default operation's."""
-    return name.removeprefix(version1.TIMED_TEST)[:-1] if name.startswith(version1.TIMED_TEST) else name
+    """Without the test's name, where that is a built-in operation's. A case's id tells those apart."""
+    test, _, case = name.partition("[")
+    return case[:-1] if case and test in ("test_linear", "test_moe", "test_attention") else name

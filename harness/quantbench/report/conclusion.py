@@ -16,11 +16,12 @@ from quantbench.report.whole_step_table import whole_step_sheets
 
 
 def conclusion_sheets(records: Sequence[Record], is_brief: bool = False) -> list[Sheet]:
-    """Of kernel records. `is_brief` gives a whole step at its smallest M alone."""
+    """Of kernel records. `is_brief` gives a whole step at its smallest M alone, and first, where it is never cut."""
     records = levelled(records)
     least = min((record.result.M for record in records), default=0)
     whole = whole_step_sheets([record for record in records if not is_brief or least == record.result.M])
-    return [*operation_step_sheets(best_kernels(records)), *whole, *attribution_sheets(records, with_calls=False)]
+    shares = operation_step_sheets(best_kernels(records))
+    return [*(whole + shares if is_brief else shares + whole), *attribution_sheets(records, with_calls=False)]
 
 
 def own_layer_sheets(records: Sequence[Record]) -> list[Sheet]:
