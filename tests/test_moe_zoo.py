@@ -38,6 +38,12 @@ def test_the_intermediate_values_are_held_to_what_is_declared(declared, on_hidde
         check_and_time(kernel, small_experts(), 8)
 
 
+def test_a_call_with_no_expert_here_has_no_relative_error_to_print():
+    fault, layer = BROKEN["cannot do nothing"]
+    with pytest.raises(KernelFault, match="where the answer is all zeros"):
+        check_and_time(as_kernel(lambda own: plain_loop(own, **fault()), BF16), small_experts(**layer), 1)
+
+
 def test_copies_that_share_their_experts_fail():
     shared = {}
     with pytest.raises(KernelFault, match="right answer for another copy"):

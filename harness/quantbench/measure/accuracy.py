@@ -60,9 +60,10 @@ def _check_rows(trial: Trial, output: Tensor, when: str, first_row: int = 0) -> 
     row, column = divmod(int(error.argmax()), error.shape[1])
     is_gain = (rms <= rms_limit and worst <= limits.worst) or (actual - gain * expected).norm() < difference.norm() / 3
     is_wrong = error >= min(worst, limits.worst if worst > limits.worst else rms_limit)
+    overall = f"relative L2 {relative:.2g}" if size else "where the answer is all zeros"
     raise KernelFault(
         f"wrong result {when}: error {rms:.2g} (limit {rms_limit:.2g}), worst element {worst:.2g} "
-        f"(limit {limits.worst:.2g}), relative L2 {relative:.2g}\n"
+        f"(limit {limits.worst:.2g}), {overall}\n"
         f"it sits in {_locate(is_wrong, first_row)}\n"
         f"worst at [{first_row + row}, {column}]: got {actual[row, column]:.6g}, expected {expected[row, column]:.6g}"
         + (f"\nthe output is {_factor(gain)} times the reference" if is_gain else "")
