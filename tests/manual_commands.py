@@ -80,7 +80,7 @@ def write_readers_files(folder):
     write_json(folder / "tiny.json", TINY_LLAMA | experts | {"mlp_only_layers": [0], "num_attention_heads": 8})
     write_checkpoint(folder / SMOL, TINY_LLAMA, llama_weights())
     write_model(folder / "model-Q4_0.gguf", types={"": "Q4_0"})
-    write_model(folder / "model-Q4_K_M.gguf", types={"": "Q4_K"})
+    write_model(folder / "model-Q4_K_M.gguf", types={"": "Q5_0"})  # Q4_K needs rows of 256
     for name, sample in {"ab": "format1-compared", "int8": "format2", "bf16": "serving1", "fp8": "serving1"}.items():
         shutil.copy(ROOT / "fixtures" / "runs" / f"{sample}.json", folder / f"{name}.json")
     run = json.loads((folder / "int8.json").read_text())

@@ -119,11 +119,11 @@ def test_doctor_runs_each_kernel_and_fails_on_a_wrong_one(command, tmp_path):
     statuses = {kernel["name"]: kernel["status"] for kernel in json.loads(outcome.output)["kernels"]}
     assert (outcome.code, statuses["native_nvfp4"], statuses["triton_nvfp4"]) == (0, "runs", "cannot run")
 
-    source = (
-        "import quantbench\n@quantbench.kernel(formats=['int4'], targets=['cpu'])\ndef echo(layer): return lambda x: x"
+    (tmp_path / "mine.py").write_text(
+        "import quantbench\n@quantbench.kernel(formats=['int4'], targets=['cpu'], params={'tile': [8]})\n"
+        "def echo(layer, tile): return lambda x: x"
     )
-    (tmp_path / "mine.py").write_text(source)
     outcome = command("-m", "quantbench", "doctor", "--kernel-file", tmp_path / "mine.py")
     assert outcome.code == 1
-    assert outcome.output.partition("\necho")[2].split()[:3] == ["fails", "int4", "on"]
+    assert outcome.output.partition("\ntile:8-echo")[2].split()[:3] == ["fails", "int4", "on"]
     assert command("-m", "quantbench", "doctor", "--kernel-file", tmp_path / "typo.py").code == 2

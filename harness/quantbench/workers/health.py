@@ -38,7 +38,7 @@ def examine(machine: Machine, kernel_files: Sequence[Path]) -> dict[str, Any]:
         if each
     ]
     with closing(KernelWorker(kernel_files, Timing(hot=True), CASE_TIMEOUT)) as worker:
-        kernels = [{"name": kernel.name, **kernel_status(machine, kernel, worker)} for kernel in worker.declarations()]
+        kernels = [{"name": kernel.key, **kernel_status(machine, kernel, worker)} for kernel in worker.declarations()]
     return {"target": machine.own_target, "devices": devices, "versions": package_versions(), "kernels": kernels}
 
 
