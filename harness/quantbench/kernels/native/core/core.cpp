@@ -71,7 +71,7 @@ uint32_t qb_read(const uint8_t* data, int64_t bytes, int streams, int threads) {
         for (int64_t offset = 0; offset < run; offset += LINE) {
             for (int stream = 0; stream < streams; stream++) {
                 const uint8_t* line = data + (thread * streams + stream) * run + offset;
-                prefetch(line, PREFETCH_BYTES);
+                prefetch<PREFETCH_INTO>(line, PREFETCH_BYTES);
                 UNROLL for (int piece = 0; piece < LINE; piece += VECTOR_BYTES) seen ^= load<Words>(line + piece);
             }
         }

@@ -20,11 +20,13 @@ struct Layout {
     int32_t has_zeros;
 };
 
-constexpr int PREFETCH_BYTES = 2048;
+// Wide panels are read so fast that prefetches into L1 queue up behind each other, and stall the loads.
+constexpr int PREFETCH_BYTES = LANES > 8 ? 8192 : 2048;
+constexpr Cache PREFETCH_INTO = LANES > 8 ? L2 : L1;
 
 // Beside each line's use, since a whole block's prefetches at once would stall the core.
 INLINE void prefetch_line(const uint8_t* weights, int offset) {
-    if (offset % 64 == 0) prefetch(weights, PREFETCH_BYTES + offset);
+    if (offset % 64 == 0) prefetch<PREFETCH_INTO>(weights, PREFETCH_BYTES + offset);
 }
 
 // E4M3's bits, moved into place, are the fp16 of its value over 256.

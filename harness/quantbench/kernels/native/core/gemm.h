@@ -51,7 +51,8 @@ __attribute__((noinline)) void multiply_tile(const Product& product, const Part&
     for (int64_t offset = 0; offset < blocks * block_bytes; offset += block_bytes, x += Format::FIELDS * TOKENS) {
         UNROLL for (int s = 0; s < STREAMS; s++) {
             const uint8_t* weights = panels[s] + offset;
-            prefetch(weights, PREFETCH_BYTES + Format::CODE_BYTES);  // the scales
+            asm("" : "+r"(weights));  // or each prefetch gets a pointer of its own, and they spill
+            prefetch<PREFETCH_INTO>(weights, PREFETCH_BYTES + Format::CODE_BYTES);  // the scales
             const int32_t* own_x = x;
             // Or the streams would share x's broadcasts, and a long block's do not fit in registers.
             if (Format::BLOCK > 32) asm volatile("" : "+r"(own_x));
@@ -115,7 +116,7 @@ void multiply_decoded(const Product& product, const Part& part, int64_t first_to
         }
         // The first tokens decode as they multiply, so that memory and the multiplier are busy together.
         const auto decoding = [&](int i, int p) {
-            prefetch(blocks[p], (within + i) * LANES + PREFETCH_BYTES / 2);
+            prefetch<PREFETCH_INTO>(blocks[p], (within + i) * LANES + PREFETCH_BYTES / 2);
             return weights[i][p] = Format::decode(blocks[p], within + i);
         };
         for (int64_t token = 0; token < tokens; token += TOKENS_IN_REGISTERS) {

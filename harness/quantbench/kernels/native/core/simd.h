@@ -42,8 +42,10 @@ INLINE T load(const void* from) {
 INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
 
 // The address may lie past the end of the data, so it is never formed as a pointer into it.
+enum Cache { L2 = 2, L1 = 3 };  // as __builtin_prefetch numbers them
+template <Cache INTO = L1>
 INLINE void prefetch(const void* base, size_t ahead) {
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + ahead));
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + ahead), 0, INTO);
 }
 
 // Dot::add gives each lane the sum of its four unsigned bytes times its four signed bytes.
