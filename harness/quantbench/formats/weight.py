@@ -13,7 +13,7 @@ from quantbench.formats.schemes import WHOLE, Scheme, blocks_along
 
 Tile = tuple[int, int]  # the rows and columns of the matrix that one entry of a tensor covers
 
-_CHUNK_WEIGHTS = 2**20
+_CHUNK_WEIGHTS = 2**21
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -71,19 +71,32 @@ def one_node_session(
     """`widths` has those of the float32 [M, width] inputs that are no initializers, and last that of the output."""
     try:
         import onnxruntime
-        from onnx import TensorProto, helper, numpy_helper
+        from onnx import TensorProto, helper
     except ModuleNotFoundError as error:
         raise Unsupported(f"{error.name} is not installed") from None
 
     *fed, output = (helper.make_tensor_value_info(name, TensorProto.FLOAT, ["M", n]) for name, n in widths.items())
     node = helper.make_node(operator, inputs, [output.name], domain="com.microsoft", **attributes)
-    constants = [numpy_helper.from_array(tensor.contiguous().numpy(), name) for name, tensor in initializers.items()]
+    # The model only names them, since protobuf would copy each four times.
+    arrays = {name: tensor.contiguous().numpy() for name, tensor in initializers.items()}
+    constants = [
+        TensorProto(
+            name=name,
+            dims=array.shape,
+            data_type=helper.np_dtype_to_tensor_dtype(array.dtype),
+            data_location=TensorProto.EXTERNAL,
+            external_data=[{"key": "location", "value": "memory"}],
+        )
+        for name, array in arrays.items()
+    ]
     graph = helper.make_graph([node], operator, fed, [output], constants)
     # onnx's default versions run ahead of what ONNX Runtime accepts.
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
     options = onnxruntime.SessionOptions()
+    values = [onnxruntime.OrtValue.ortvalue_from_numpy(array) for array in arrays.values()]
+    options.add_external_initializers(list(arrays), values)
     options.intra_op_num_threads = torch.get_num_threads()
     # Each copy of the weights has a thread pool of its own, which must not spin while the next copy is timed.
     options.add_session_config_entry("session.force_spinning_stop", "1")

@@ -32,18 +32,12 @@ from quantbench.measure.timers import (
 from quantbench.measure.yardsticks import Yardsticks
 from quantbench.operations.inputs import Draw, Kind
 from quantbench.operations.operation import Operands
-from quantbench.operations.trial import LARGEST_DECODE_BATCH, Arithmetic, Trial
+from quantbench.operations.trial import Arithmetic, Trial
 from quantbench.records.record import MachineState
 
 RAGGED_SIZES = (2, 3, 17, 65)
 
-# The reference is most of a run's time. The first two inputs show any mix-up of rows, so the others repeat a few.
-_DISTINCT_ROWS: dict[Kind, int] = {
-    "plain": LARGEST_DECODE_BATCH,
-    "outliers": LARGEST_DECODE_BATCH,
-    "massive": 8,
-    "padded": 8,
-}
+_KINDS: tuple[Kind, ...] = ("plain", "outliers", "massive", "padded")
 _ROWS_COMPARED = 1024  # at a time, since each piece is copied to be shifted
 _RAGGED_PERIOD = 7  # longer ones repeat their rows, at a distance that divides no tile
 _SPIN_SECONDS = 0.3
@@ -55,20 +49,20 @@ def draw_trials(
     operands: Operands, arithmetic: Arithmetic, sizes: Sequence[int], ragged: Sequence[int] = ()
 ) -> dict[int, list[Trial]]:
     """For each of `sizes`, two trials for before timing and the rest for after. For each of `ragged`, one."""
-
-    def distinct(rows: int, most: int) -> int:
-        return min(rows, most) if operands.can_repeat_rows else rows
-
-    draws = {rows: [Draw(distinct(rows, _RAGGED_PERIOD), "plain", rows)] for rows in ragged}
+    draws = {
+        rows: [Draw(min(rows, _RAGGED_PERIOD) if operands.can_repeat_rows else rows, "plain", rows)] for rows in ragged
+    }
     for rows in sizes:
         # Outliers expose the channels they are in, and hide the others.
-        draws[rows] = [Draw(distinct(rows, most), kind) for kind, most in _DISTINCT_ROWS.items()]
+        draws[rows] = [Draw(operands.distinct_rows(kind, rows), kind) for kind in _KINDS]
         if rows == 1:  # its one row is then the padding
             draws[rows].insert(-1, Draw(rows, "plain", 1))
-    inputs = {rows: [operands.draw(draw, arithmetic) for draw in each] for rows, each in draws.items()}
-    varied = {rows: operands.variations(inputs[rows][1]) for rows in sizes}
-    drawn = iter(operands.trials(list(chain(*inputs.values(), *varied.values())), arithmetic))
-    trials = {rows: [next(drawn) for _ in each] for rows, each in draws.items()}
+    # Sizes that repeat the same few rows share their reference.
+    inputs = {draw: operands.draw(draw, arithmetic) for draw in dict.fromkeys(chain(*draws.values()))}
+    varied = {rows: operands.variations(inputs[draws[rows][1]]) for rows in sizes}
+    drawn = iter(operands.trials(list(chain(inputs.values(), *varied.values())), arithmetic))
+    answered = {draw: next(drawn) for draw in inputs}
+    trials = {rows: [answered[draw] for draw in each] for rows, each in draws.items()}
     for rows in varied:
         trials[rows][1] = replace(trials[rows][1], variations=tuple(next(drawn) for _ in varied[rows]))
         trials[rows] = [

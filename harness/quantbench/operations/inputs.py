@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 OUTLIER_GAIN = 20.0
+FEW_ROWS = 8  # of an input that repeats them
 _MASSIVE = (2200.0, -3100.0)  # a few channels of a few tokens reach thousands in real models
 _OUTLIER_SHARE = 1 / 1024
 

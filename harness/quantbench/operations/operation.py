@@ -12,7 +12,7 @@ from torch import Tensor
 from quantbench.architectures.decoder import DEFAULT_MODEL
 from quantbench.checkpoints.model import Model
 from quantbench.errors import InputError
-from quantbench.operations.inputs import Draw, stamp
+from quantbench.operations.inputs import FEW_ROWS, Draw, Kind, stamp
 from quantbench.operations.options import Option, OptionValues
 from quantbench.operations.trial import LARGEST_DECODE_BATCH, Arithmetic, Inputs, Trial
 
@@ -83,6 +83,12 @@ class Operands(ABC):
     # What a failure calls those two kinds of draw.
     massive_input = "values in the thousands"
     padded_input = "a row of zeros"
+
+    def distinct_rows(self, kind: Kind, rows: int) -> int:
+        """Of an input of so many. The reference is costly, and one input with no repeats shows any mix-up of rows."""
+        if not self.can_repeat_rows:
+            return rows
+        return min(rows, LARGEST_DECODE_BATCH if kind in ("plain", "outliers") else FEW_ROWS)
 
     @property
     @abstractmethod

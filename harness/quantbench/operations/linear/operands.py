@@ -12,11 +12,13 @@ from quantbench.formats.dense import DenseWeight
 from quantbench.formats.encoding import format_error
 from quantbench.formats.linear import Linear
 from quantbench.formats.weight import copy_to
-from quantbench.operations.inputs import Draw, draw_input
+from quantbench.operations.inputs import FEW_ROWS, Draw, Kind, draw_input
 from quantbench.operations.linear.reference import make_trials
 from quantbench.operations.linear.settling import settle
 from quantbench.operations.operation import Operands
-from quantbench.operations.trial import Arithmetic, Inputs, Trial
+from quantbench.operations.trial import LARGEST_DECODE_BATCH, Arithmetic, Inputs, Trial
+
+_LARGE_LAYER = 2**23  # weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +27,13 @@ class LinearOperands(Operands):
     source: Linear | None = None  # the same shard in float
 
     can_repeat_rows = True
+
+    def distinct_rows(self, kind: Kind, rows: int) -> int:
+        """On a large layer, only the timed input has no repeats. The reference would be a quarter of a run's time."""
+        is_large = self.layer.out_features * self.layer.in_features > _LARGE_LAYER
+        if is_large and kind == "plain" and rows <= LARGEST_DECODE_BATCH:
+            return min(rows, FEW_ROWS)
+        return super().distinct_rows(kind, rows)
 
     @property
     def stored_bytes(self) -> int:
