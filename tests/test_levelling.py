@@ -21,14 +21,14 @@ def layers(tmp_path):
     return list({record.result.site: record for record in found}.values())
 
 
-def timed(records, kernel, machine=1.0, own=1.0, yardsticks=COLD):
+def timed(records, kernel, machine=1.0, own=1.0, yardsticks=COLD, share=0.0):
     """Fakes: the same work, at a moment when everything takes `machine` times as long."""
     return [
         replace(
             record,
             stats=replace(record.stats, median=record.seconds * machine * own),
             state=MachineState(dict.fromkeys(yardsticks, 1e-4 * machine)),
-            kernel=replace(record.result, kernel=kernel, noise=0.01),
+            kernel=replace(record.result, kernel=kernel, noise=0.01, bandwidth_share=share),
         )
         for record in records
     ]
@@ -41,6 +41,16 @@ def test_twins_agree_whenever_they_ran_and_a_slower_kernel_stays_slower(layers):
     assert [float(row[-1].split()[0]) for row in sheet.rows] == pytest.approx([truth, truth, 1.5 * truth], rel=0.005)
     assert "levelled for the CPU's speed, which moved 1.80x" in sheet.notes[-1]
     assert records[len(layers)].seconds == 1.8 * layers[0].seconds, "what is stored stays as it was measured"
+
+
+def test_a_kernel_that_waits_for_memory_is_hardly_excused_by_slow_arithmetic(layers):
+    def correction(share):
+        usual, other = timed(layers, "usual", share=share), timed(layers[:1], "other", share=share)[0]
+        busy = replace(other, state=MachineState(other.state.yardsticks | {"vector": 2e-4}))
+        return busy.seconds / levelled([*usual, busy])[-1].seconds
+
+    assert 1 < correction(share=1.0) < 1.1
+    assert 1.7 < correction(share=0.1) < 2
 
 
 def test_levelling_a_part_again_changes_nothing(layers):

@@ -245,3 +245,12 @@ def test_built_in_kernels_pass(name, request_, k):
 def test_torch_int4_takes_act_order():
     layer = open_checkpoint(GOLDEN / "gptq_v1_desc_act").linear(DOWN_PROJ)
     assert check_and_time(built_in("torch_int4"), layer, 4)[0] < 0.004
+
+
+def test_on_a_large_layer_only_the_timed_input_has_no_repeated_rows(monkeypatch):
+    monkeypatch.setattr("quantbench.operations.linear.operands._LARGE_LAYER", 0)
+    layer = make_layer("int4", 256, [32])
+    trials = draw_trials(LinearOperands(layer), Arithmetic(torch.float32), [16, 64])
+    assert [len(trial.inputs[0].unique(dim=0)) for trial in trials[64]] == [8, 64, 8, 8]
+    for trial in (*trials[16], *trials[64]):
+        torch.testing.assert_close(trial.expected, layer.reference(*trial.inputs))

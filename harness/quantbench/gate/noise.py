@@ -11,10 +11,11 @@ from functools import cached_property
 
 import numpy as np
 
-from quantbench.records.levelling import MOST_CORRECTION, USUAL_RESPONSE
+from quantbench.records.levelling import MOST_CORRECTION
 from quantbench.records.record import Record
 
-# The usual response holds until a case's history says otherwise. This is how far off it may be.
+# How a kernel's time follows each yardstick's, until its history says otherwise, and how far off that guess may be.
+_USUAL_RESPONSE = {"vector": 0.45, "scalar": 0.35, "memory": 0.2}
 _RESPONSE_DOUBT = 0.1
 _LASTING_DOUBT = 0.8  # the share of it that no history removes, since no response is quite linear
 _RIDGE = 0.03
@@ -58,7 +59,7 @@ class Reading:
 
     def change_of_state(self, earlier: "Reading") -> list[float]:
         shared = self.state.keys() & earlier.state.keys()
-        return [self.state[name] - earlier.state[name] if name in shared else 0 for name in USUAL_RESPONSE]
+        return [self.state[name] - earlier.state[name] if name in shared else 0 for name in _USUAL_RESPONSE]
 
 
 @dataclass(frozen=True)
@@ -80,12 +81,12 @@ class Series:
         steps = unflagged if len(steps) - len(unflagged) <= 2 else steps
         self.steps = len(steps)
         self._times = np.array([b.level - a.level for a, b in steps])
-        self._states = np.array([b.change_of_state(a) for a, b in steps]).reshape(-1, len(USUAL_RESPONSE))
+        self._states = np.array([b.change_of_state(a) for a, b in steps]).reshape(-1, len(_USUAL_RESPONSE))
 
     @cached_property
     def _fit(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The response to each yardstick, what is left of the doubt about it, and each step's unexplained part."""
-        states, usual = self._states, np.array(list(USUAL_RESPONSE.values()))  # [steps, 3], [3]
+        states, usual = self._states, np.array(list(_USUAL_RESPONSE.values()))  # [steps, 3], [3]
         excess = self._times - states @ usual
         residuals = excess
         for _ in range(5):
