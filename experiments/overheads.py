@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from quantbench.measure import margins, prepared
+from quantbench.operations.inputs import FEW_ROWS
 from quantbench.operations.linear.operands import LinearOperands
 from quantbench.workers import global_settings, process
 from quantbench.workers.library import KernelLibrary
@@ -41,9 +42,9 @@ def charge(owner, name, account, share=lambda *arguments: 1):
 
 
 def share_of_extra_rows(operands, inputs, arithmetic):
-    """Each timed size has four inputs. A ragged size has one, and M=1 a fifth."""
-    by_rows = Counter(len(each[0]) for each in inputs)
-    return sum(rows * (count % 4) for rows, count in by_rows.items()) / sum(len(each[0]) for each in inputs)
+    """Of a default run: the ragged sizes' inputs, and the padded ones of M=1 and of the other sizes."""
+    rows = [len(each[0]) for each in inputs]
+    return (sum(count for count in rows if 1 < count < FEW_ROWS) + 1 + FEW_ROWS) / sum(rows)
 
 
 def make_handler(**settings):

@@ -14,7 +14,9 @@ from quantbench.formats.encoding import encode_part
 from quantbench.formats.linear import Linear
 from quantbench.formats.schemes import choose_scheme
 from quantbench.kernels.registry import load_kernels
+from quantbench.measure.prepared import draw_trials
 from quantbench.operations.linear.operands import LinearOperands
+from quantbench.operations.trial import Arithmetic
 from samples import DOWN_PROJ, GOLDEN, make_layer, random_weight
 from zoo import (
     BROKEN,
@@ -249,7 +251,7 @@ def test_torch_int4_takes_act_order():
 
 def test_on_a_large_layer_only_the_timed_input_has_no_repeated_rows(monkeypatch):
     monkeypatch.setattr("quantbench.operations.linear.operands._LARGE_LAYER", 0)
-    layer = make_layer("int4", 256, [32])
+    layer = make_layer("int4", 256, 32)
     trials = draw_trials(LinearOperands(layer), Arithmetic(torch.float32), [16, 64])
     assert [len(trial.inputs[0].unique(dim=0)) for trial in trials[64]] == [8, 64, 8, 8]
     for trial in (*trials[16], *trials[64]):
