@@ -22,7 +22,7 @@ NOT_RUN = {
     r"^trtllm": "it needs TensorRT-LLM and a Blackwell GPU",
     rf"^quantbench (quantize \w+|choose) {SMOL}|--model=smol-": "it needs the real model, which is a download",
     r"onnx_examples\.py|models/distilbert": "it needs the real model, which is a download",
-    r"^CASE=|\$CASE|-m sm120 --benchmark-compare": "it needs a GPU",
+    r"^make gpu-check|^CASE=|\$CASE|-m sm120 --benchmark-compare": "it needs a GPU",
     r"^mkfifo|^perf ": "it needs perf, and the right to read the CPU's counters",
     r"^torchrun": "it starts eight ranks; test_ranks.py starts four in this way",
     r"python experiments/": "it measures for minutes, or needs another NVRTC",
@@ -81,7 +81,8 @@ def write_readers_files(folder):
     write_checkpoint(folder / SMOL, TINY_LLAMA, llama_weights())
     write_model(folder / "model-Q4_0.gguf", types={"": "Q4_0"})
     write_model(folder / "model-Q4_K_M.gguf", types={"": "Q5_0"})  # Q4_K needs rows of 256
-    for name, sample in {"ab": "format1-compared", "int8": "format2", "bf16": "serving1", "fp8": "serving1"}.items():
+    saved = {"ab": "format1-compared", "int8": "format2", "bf16": "serving1", "fp8": "serving1", "choice": "choice1"}
+    for name, sample in saved.items():
         shutil.copy(ROOT / "fixtures" / "runs" / f"{sample}.json", folder / f"{name}.json")
     run = json.loads((folder / "int8.json").read_text())
     write_json(folder / "A.json", run)
