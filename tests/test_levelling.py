@@ -53,6 +53,11 @@ def test_a_kernel_that_waits_for_memory_is_hardly_excused_by_slow_arithmetic(lay
     assert 1.7 < correction(share=0.1) < 2
 
 
+def test_one_sample_is_not_said_to_have_no_noise(layers):
+    records = [replace(record, stats=replace(record.stats, rounds=1)) for record in timed(layers, "once")]
+    assert operation_step_sheets(records)[0].notes[-1].startswith("Some cases have too few samples")
+
+
 def test_levelling_a_part_again_changes_nothing(layers):
     once = levelled(timed(layers, "early") + timed(layers, "late", machine=1.8))
     assert levelled(once[:1]) == once[:1]

@@ -32,7 +32,7 @@ from quantbench.report.sweep_table import sweep_sheets
 from quantbench.report.verdict_table import verdict_sheets
 
 _MOST_CASES_WITH_ROWS = 40
-_CONCLUSION_LINES, _LEAST_VERDICT_LINES, _SWEEP_LINES = 49, 14, 16
+_CONCLUSION_LINES, _LEAST_VERDICT_LINES, _SWEEP_LINES, _CHECK_LINES = 49, 14, 16, 48
 _MOST_HEADLINES = 3
 
 
@@ -82,7 +82,8 @@ class Terminal:
         has_rows = is_verbose(self._config) or len(timed) <= _MOST_CASES_WITH_ROWS
         show(terminalreporter, "cases", self._case_sheets(timed, has_rows) + callable_sheets(gate.records))
         checks = checks_of(self._config).sheets(timed)
-        show(terminalreporter, "compiled and interpreted", checks if is_verbose(self._config) else fitted(checks, 60))
+        checks = checks if is_verbose(self._config) else fitted(checks, _CHECK_LINES)
+        show(terminalreporter, "compiled and interpreted", checks)
         left_out = self._left_out_lines() if timed else []
         show(terminalreporter, "skipped", [Sheet(notes=self._skip_lines() + left_out + self._absent_lines())])
         show(terminalreporter, "checkpoints", [Sheet(notes=self._checkpoint_lines())])
@@ -194,9 +195,8 @@ class Terminal:
 
 
 def _heading(item: pytest.Item) -> str | None:
-    if not (case := case_of(item) or offline_case_of(item)):
-        return None
-    if isinstance(case, SmallCase):
-        return f"{case.target} interpreting {case.kernel.name}"
-    problem, verb = case.problem, "" if case_of(item) else " compiling"
-    return f"{case.target}{verb} {problem.model.name} tp{problem.world} {problem.site.key}"
+    if case := case_of(item):
+        return f"{case.target} {case.problem.model.name} tp{case.problem.world} {case.problem.site.key}"
+    if case := offline_case_of(item):
+        return f"{case.target} {'interpreting' if isinstance(case, SmallCase) else 'compiling'}"
+    return None

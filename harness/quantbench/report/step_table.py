@@ -12,6 +12,7 @@ from quantbench.report.sheet import Footnotes, Sheet
 from quantbench.report.whole_step_table import whole_step_sheets
 
 _BATCHES_PER_TABLE = 5
+_LEAST_SAMPLES = 3
 
 
 def step_sheets(records: Sequence[Record]) -> list[Sheet]:
@@ -44,6 +45,8 @@ def _noise_note(group: list[Record]) -> str:
     cells = (grouped(own, lambda record: record.result.M).values() for _, own in _sums(group))
     margins = [2 * Step(step).noise for row in cells for step in row]
     note = f"Noise is +-{statistics.median(margins):.1%} for the middle step, and +-{max(margins):.1%} at worst."
+    if any(record.stats.rounds < _LEAST_SAMPLES for record in group):
+        note = "Some cases have too few samples to show their noise."
     if drifts := [record.drift for record in group if record.drift is not None]:
         note += f" Times are levelled for the CPU's speed, which moved {math.exp(max(drifts) - min(drifts)):.2f}x."
     return note
