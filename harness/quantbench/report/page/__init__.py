@@ -68,7 +68,7 @@ def _conclusion_section(timeline: Timeline) -> PageSection:
     has_failed = bool(timeline.failures) or any(each.verdict and each.verdict.has_failed for each in timeline.newest)
     return PageSection(
         "Conclusion",
-        f"The newest run is {run.source}, of {run.datetime[:16].replace('T', ' ')} UTC",
+        f"As of {run.datetime[:16].replace('T', ' ')} UTC",
         [replace(verdicts[0], title=""), *verdicts[1:], *conclusion_sheets(timed)],
         conclusion=[f"{verdicts[0].title}.", *headlines(timed), *accuracy_advice(timed)],
         has_failed=has_failed,
