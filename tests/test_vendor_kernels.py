@@ -198,8 +198,9 @@ def test_tensorrt_llm_is_tuned_and_gets_its_scales_the_right_way_up(monkeypatch,
 def test_a_packages_kernels_have_cases_only_where_it_is_installed(monkeypatch, is_installed):
     monkeypatch.setattr(backends, "find_spec", lambda module: is_installed or None)
     cases = list_cases(Selection([open_model(bare_source("256x256"))], load_kernels(), ["sm120"], [1]))
-    optional = {"vllm", "flashinfer", "gemlite", "tensorrt_llm"}
+    optional = {"vllm", "flashinfer", "gemlite"}
     assert {case.kernel.backend.name for case in cases} & optional == (optional if is_installed else set())
+    assert "trtllm_nvfp4" in {case.kernel.name for case in cases}  # its ids are released
     machine = SimpleNamespace(device_for=lambda target: None, gpu=None)
     reason = kernel_status(machine, built_in("flashinfer_nvfp4"), worker=None)["reason"]
     assert reason.startswith("needs sm100" if is_installed else "flashinfer-python is not installed")

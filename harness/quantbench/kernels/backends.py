@@ -28,21 +28,17 @@ def _importing(*modules: str) -> Callable[[], None]:
         for module in modules:
             if not find_spec(module):
                 raise Unsupported(f"{module} is not installed")
-            import_module(module)
+            try:
+                import_module(module)
+            except (ImportError, OSError) as error:  # as when it was built for another torch or CUDA
+                raise Unsupported(f"{module} cannot be imported ({first_line(error)})") from None
 
     return load
 
 
 def _optional(module: str, package: str) -> Backend:
     """Someone else's kernels, which run where their package is installed."""
-
-    def load() -> None:
-        try:
-            import_module(module)
-        except (ImportError, OSError) as error:  # as when it was built for another torch or CUDA
-            raise Unsupported(f"{package} cannot be imported ({first_line(error)})") from None
-
-    return Backend(module, (package,), load, optional_module=module)
+    return Backend(module, (package,), _importing(module), optional_module=module)
 
 
 def _native_core() -> object:
@@ -71,7 +67,8 @@ BUILT_IN = {
     "torch_moe": _TORCH,
     "torch_attention": _TORCH,
     "flashinfer_attention": _FLASHINFER,
-    "tensorrt": _optional("tensorrt_llm", "tensorrt_llm"),
+    # Not optional: its released case ids are listed on every machine, and skip where it is not installed.
+    "tensorrt": Backend("tensorrt_llm", ("tensorrt_llm",), _importing("tensorrt_llm")),
     "vllm_kernels": _optional("vllm", "vllm"),
     "flashinfer_linear": _FLASHINFER,
     "gemlite_linear": _optional("gemlite", "gemlite"),
