@@ -53,6 +53,27 @@ def test_a_kernel_that_waits_for_memory_is_hardly_excused_by_slow_arithmetic(lay
     assert 1.7 < correction(share=0.1) < 2
 
 
+def beside_traffic(layers, share, own):
+    """A step at a quiet moment, and its twin's when reading from memory takes 1.5 times as long."""
+    busy = [
+        replace(record, state=MachineState(record.state.yardsticks | {"memory": 1.5e-4}))
+        for record in timed(layers, "busy", own=own, share=share / own)
+    ]
+    records = levelled(2 * timed(layers, "quiet", share=share) + busy)
+    return Step(records[: len(layers)]), Step(records[-len(layers) :])
+
+
+@pytest.mark.parametrize(("share", "own"), [(0.95, 1.5), (0.05, 1.0)])
+def test_memory_traffic_is_corrected_in_the_kernels_that_memory_limits(layers, share, own):
+    quiet, busy = beside_traffic(layers, share, own)
+    assert busy.seconds == pytest.approx(quiet.seconds, rel=0.01)
+
+
+def test_traffic_that_is_not_corrected_counts_as_noise(layers):
+    quiet, busy = beside_traffic(layers, share=0.05, own=1.0)
+    assert busy.noise > 10 * quiet.noise
+
+
 def test_one_sample_is_not_said_to_have_no_noise(layers):
     records = [replace(record, stats=replace(record.stats, rounds=1)) for record in timed(layers, "once")]
     assert operation_step_sheets(records)[0].notes[-1].startswith("Some cases have too few samples")

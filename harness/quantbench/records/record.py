@@ -109,6 +109,7 @@ class Record:
     verdict: Verdict | None = None
     details: dict[str, Any] = field(default_factory=dict)  # extra_info, for what only a model, server or user stores
     drift: float | None = None  # the logarithm of what `levelled` divided its median by. It is never stored
+    traffic: float = 0.0  # likewise, of other work's memory traffic. Some kernels suffer more than `drift` allows for
 
     @classmethod
     def from_samples(cls, name: str, samples: Sequence[float], info: Mapping[str, Any]) -> "Record":
