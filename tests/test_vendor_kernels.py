@@ -213,6 +213,16 @@ def test_a_package_that_does_not_import_is_a_skip_with_its_reason(monkeypatch, t
         built_in("vllm_marlin_int4").backend.load()
 
 
+@pytest.mark.parametrize(("module", "kernel"), [("triton", "triton_int4"), ("onnxruntime", "ort_nbits4")])
+def test_a_broken_install_of_our_own_dependency_is_no_skip(monkeypatch, tmp_path, module, kernel):
+    backend = built_in(kernel).backend
+    (tmp_path / f"{module}.py").write_text("raise ImportError('undefined symbol')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, module, raising=False)
+    with pytest.raises(ImportError, match="undefined symbol"):
+        backend.load()
+
+
 def test_a_files_kernel_replaces_a_newer_built_in_but_no_released_one(tmp_path):
     source = "import quantbench\n@quantbench.kernel(formats=['int4'], targets=['cpu'])\ndef {}(layer): ..."
     (path := tmp_path / "mine.py").write_text(source.format("vllm_marlin_int4"))

@@ -1,7 +1,7 @@
 """The back ends: who built a kernel's code, and what follows from that. Nothing is inferred from a kernel's name."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -28,17 +28,21 @@ def _importing(*modules: str) -> Callable[[], None]:
         for module in modules:
             if not find_spec(module):
                 raise Unsupported(f"{module} is not installed")
-            try:
-                import_module(module)
-            except (ImportError, OSError) as error:  # as when it was built for another torch or CUDA
-                raise Unsupported(f"{module} cannot be imported ({first_line(error)})") from None
+            import_module(module)
 
     return load
 
 
 def _optional(module: str, package: str) -> Backend:
     """Someone else's kernels, which run where their package is installed."""
-    return Backend(module, (package,), _importing(module), optional_module=module)
+
+    def load() -> None:
+        try:
+            import_module(module)
+        except (ImportError, OSError) as error:  # as when it was built for another torch or CUDA
+            raise Unsupported(f"{package} cannot be imported ({first_line(error)})") from None
+
+    return Backend(module, (package,), load, optional_module=module)
 
 
 def _native_core() -> object:
@@ -67,8 +71,8 @@ BUILT_IN = {
     "torch_moe": _TORCH,
     "torch_attention": _TORCH,
     "flashinfer_attention": _FLASHINFER,
-    # Not optional: its released case ids are listed on every machine, and skip where it is not installed.
-    "tensorrt": Backend("tensorrt_llm", ("tensorrt_llm",), _importing("tensorrt_llm")),
+    # Its released case ids are listed on every machine, and skip where it is not installed.
+    "tensorrt": replace(_optional("tensorrt_llm", "tensorrt_llm"), optional_module=None),
     "vllm_kernels": _optional("vllm", "vllm"),
     "flashinfer_linear": _FLASHINFER,
     "gemlite_linear": _optional("gemlite", "gemlite"),
