@@ -48,6 +48,25 @@ def test_two_ranks_hold_the_halves_of_the_makers_values(name):
             torch.testing.assert_close(layer.shard(axis, rank=rank, world=2).dequantize(), half, rtol=1e-6, atol=0)
 
 
+# From each writer's preset. The others leave x in float.
+DECLARED_ACTIVATIONS = {
+    **dict.fromkeys(["ct_fp8_block", "ct_fp8_block_ragged", "hf_fp8_block"], "e4m3/128"),
+    **dict.fromkeys(["ct_fp8_channel", "modelopt_fp8_channel"], "e4m3/token"),
+    **dict.fromkeys(["ct_fp8_tensor", "modelopt_fp8"], "e4m3/static"),
+    **dict.fromkeys(["ct_mxfp4", "modelopt_mxfp4", "mxfp4_quark"], "mxfp4"),
+    **dict.fromkeys(["ct_nvfp4", "modelopt_nvfp4", "modelopt_mixed_full"], "nvfp4"),
+    "ct_int8_w8a8": "int8/token",
+}
+
+
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_a_layer_says_how_its_checkpoint_quantizes_x(name):
+    layer, x = open_golden(name).copy(), expected_of(name)["x"]
+    assert layer.activations == DECLARED_ACTIVATIONS.get(name)
+    assert (layer.parts[0].weight.input_scale is not None) == (layer.activations in ("e4m3/static", "nvfp4"))
+    assert torch.equal(layer.reference(x, layer.activations), layer.reference(x)) == (layer.activations is None)
+
+
 def test_mixed_precision_reads_each_module_in_its_own_format():
     checkpoint = quantbench.open_checkpoint(GOLDEN / "modelopt_mixed_full")
     head = checkpoint.linear("lm_head")

@@ -13,6 +13,7 @@ from typing import Any
 
 from quantbench.architectures.config import Config
 from quantbench.architectures.decoder import shape_classes
+from quantbench.checkpoints.containers import with_activations
 from quantbench.checkpoints.fields import review_settings, review_tensor
 from quantbench.checkpoints.gguf_header import is_gguf, read_gguf_header
 from quantbench.checkpoints.gguf_names import config_fields
@@ -20,6 +21,7 @@ from quantbench.checkpoints.gguf_store import GgufStore
 from quantbench.checkpoints.layouts import BY_QUANT_METHOD, ggml, plain, stacked_fp8
 from quantbench.checkpoints.locations import locate
 from quantbench.checkpoints.module import FLOATS, Module, Stored
+from quantbench.checkpoints.quantization.writers import WRITERS
 from quantbench.checkpoints.settings import quantization_settings
 from quantbench.checkpoints.store import Store, TensorStore
 from quantbench.errors import InputError, first_line
@@ -111,11 +113,12 @@ class Checkpoint:
             return plain.describe(found)
         if not self._settings:
             raise found.error("is not float, and there is no quantization config: put its config.json beside it")
-        if found.has(""):
-            return stacked_fp8.describe(found)
         self._review_tensors(name)
         try:
-            return BY_QUANT_METHOD[self.quant_method](found)
+            stored = stacked_fp8.describe(found) if found.has("") else BY_QUANT_METHOD[self.quant_method](found)
+            writer = WRITERS.get(self.quant_method)
+            declared = writer(self._settings, (name,)) if writer else None
+            return with_activations(found, stored, declared.activations) if declared else stored
         # Layouts index into a user's JSON, where any field can be absent or of another type.
         except (KeyError, TypeError, AttributeError, re.error) as error:
             raise InputError(

@@ -112,12 +112,27 @@ def eight_bit(
         module.require_finite(codes, not (is_fp8 and _has_e4m3_nan(values)))
         if module.has(".weight_zero_point") and module.load(".weight_zero_point").float().any():
             raise module.unsupported(f"asymmetric {scheme.base}")
-        static = next(filter(module.has, (".input_scale", ".activation_scale", ".qscale_act")), None)
-        input_scale = _load_scalar(module, static) if static else None
         weight_class = Fp8Weight if is_fp8 else Int8Weight
-        return Part(weight_class(scheme=scheme, codes=values, scales=scales, input_scale=input_scale))
+        return Part(weight_class(scheme=scheme, codes=values, scales=scales, input_scale=_load_input_scale(module)))
 
     return Stored(scheme, (n, k), load)
+
+
+def _load_input_scale(module: Module) -> Tensor | None:
+    suffix = next(filter(module.has, (".input_scale", ".activation_scale", ".qscale_act")), None)
+    return _load_scalar(module, suffix) if suffix else None
+
+
+def with_activations(module: Module, stored: Stored, activations: str | None) -> Stored:
+    """With the quantization of x that the config declares, and the scale that a static one needs."""
+
+    def load() -> Part:
+        part = replace(stored.load(), activations=activations)
+        if "/static" not in (activations or "") or part.weight.input_scale is not None:
+            return part
+        return replace(part, weight=replace(part.weight, input_scale=_load_input_scale(module)))
+
+    return replace(stored, load=load, activations=activations)
 
 
 def smoothed(module: Module, stored: Stored, suffix: str) -> Stored:

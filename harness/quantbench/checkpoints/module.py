@@ -26,6 +26,7 @@ class Stored:
     load: Callable[[], Part]
     doubt: Callable[[], str | None] = lambda: None  # reads tensors, and says if they can be read in two ways
     untimed: str = ""  # a step of this layer that the suite leaves out, as a sentence
+    activations: str | None = None  # as in Part
 
 
 @dataclass(frozen=True)

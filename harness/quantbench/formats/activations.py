@@ -128,7 +128,10 @@ ACTIVATIONS = {
     "int8/static": Quantizer(_round_to_int8, _static_scale, _PER_TOKEN),
     # fbgemm's. Its zero point is a whole number of steps and nothing clips, so it does not change the values.
     "uint7/tensor": Quantizer(torch.round, _range_over_127, _PER_TENSOR, grid_doubt=127 * FLOAT32_DOUBT),
-    **{f"e4m3/{n}": Quantizer(round_to_e4m3, _amax_over(E4M3_MAX), _BLOCKS[n]) for n in ("tensor", "token", "128")},
+    **{
+        f"e4m3/{name}": Quantizer(round_to_e4m3, _amax_over(E4M3_MAX), _BLOCKS[name])
+        for name in ("tensor", "token", "32", "128")
+    },
     "e4m3/static": Quantizer(round_to_e4m3, _static_scale, _PER_TOKEN),
     "mxfp4": Quantizer(round_to_e2m1, _mxfp4_scales, (1, 32)),
     "nvfp4": Quantizer(round_to_e2m1, _nvfp4_scales, (1, 16)),

@@ -23,6 +23,8 @@ class Part:
     weight: Weight
     rotation: Rotation | None = None
     sections: tuple[Section, ...] = ()  # none: the rows can be cut anywhere
+    # How its checkpoint says that x is quantized, such as "int8/static", whose scale is weight.input_scale.
+    activations: str | None = None
 
     @property
     def scheme(self) -> Scheme:
@@ -52,7 +54,7 @@ class Part:
 
     def map_tensors(self, change: Callable[[Tensor], Tensor]) -> "Part":
         rotation = self.rotation.map_tensors(change) if self.rotation else None
-        return Part(self.weight.map_tensors(change), rotation, self.sections)
+        return replace(self, weight=self.weight.map_tensors(change), rotation=rotation)
 
     def padded(self, sections: tuple[Section, ...], in_features: int) -> "Part":
         """With zeros after the last row and column."""
@@ -63,15 +65,15 @@ class Part:
             rows, columns = (blocks_along(*each) - has for *each, has in zip(shape, tile, tensor.shape, strict=True))
             # Under act-order, a tile that spans K has a column for each group.
             grown[name] = torch.nn.functional.pad(tensor, (0, max(columns, 0), 0, rows))
-        return Part(replace(self.weight, **grown), self.rotation, sections)
+        return replace(self, weight=replace(self.weight, **grown), sections=sections)
 
     def shard(self, axis: str, rank: int, world: int) -> "Part":
         if axis == "column":
             weight = self.weight.take_rows(rank_rows(self.row_sections, rank, world))
-            return Part(weight, self.rotation, tuple(section.shard(world) for section in self.sections))
+            return replace(self, weight=weight, sections=tuple(section.shard(world) for section in self.sections))
         columns = rank_columns(self.weight.shape[1], rank, world)
         rotation = self.rotation.take_columns(columns) if self.rotation else None
-        return Part(self.weight.take_columns(columns), rotation, self.sections)
+        return replace(self, weight=self.weight.take_columns(columns), rotation=rotation)
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +83,13 @@ class Linear:
     @property
     def format(self) -> str:
         return self.parts[0].scheme.format
+
+    @property
+    def activations(self) -> str | None:
+        """How its checkpoint says that x is quantized, for `reference`. None where x stays in float."""
+        if len(declared := {part.activations for part in self.parts}) > 1:
+            raise InputError("these projections quantize x in different ways: load them one by one")
+        return declared.pop()
 
     @property
     def in_features(self) -> int:

@@ -1,0 +1,1 @@
+"""The one reader of a quantization config, for the suite, `plan` and `choose`. Imports no torch."""
