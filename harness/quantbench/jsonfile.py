@@ -5,24 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from quantbench.errors import InputError, first_line
+from quantbench.userfile import read_bytes
 
 MAX_BYTES = 256 * 2**20
 
 
-def refuse_lfs_pointer(path: Path) -> None:
-    with path.open("rb") as file:
-        if b"version https://git-lfs" in file.read(64):
-            raise InputError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull` in its repository")
-
-
 def read_object(path: Path) -> dict[str, Any]:
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise InputError(f"{path} is over the {MAX_BYTES >> 20} MiB limit for a JSON file: check the path")
-        refuse_lfs_pointer(path)
-        content = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {path} ({error.strerror}): check the path and its permissions") from None
+    content = read_bytes(path, MAX_BYTES, "a JSON file")
     try:
         parsed = json.loads(content)
     except (ValueError, RecursionError) as error:

@@ -16,11 +16,12 @@ from quantbench.arms.scores import is_evaluation
 from quantbench.choice.result import KIND as CHOICE
 from quantbench.choice.result import Choice, choice_in
 from quantbench.errors import InputError, first_line
-from quantbench.jsonfile import MAX_BYTES, refuse_lfs_pointer
+from quantbench.jsonfile import MAX_BYTES
 from quantbench.records.files import COMPILER, HISTORY, VERSION_FIELD, require_known_version, run_in
 from quantbench.records.run import Run
 from quantbench.serving.plan import FORMAT_VERSION as PLAN_VERSION
 from quantbench.serving.plan import Plan
+from quantbench.userfile import read_utf8
 
 MAX_ROWS = 2000
 MOST_FILES = 1000
@@ -75,7 +76,7 @@ def read_inputs(paths: Sequence[Path]) -> ReportFiles:
 
 
 def _add_file(inputs: ReportFiles, path: Path) -> None:
-    text = _read_text(path)
+    text = read_utf8(path, MAX_BYTES, "a result")
     content = _parse_json(path, text) if text.lstrip()[:1] in ("{", "[") else None
     fields = content if isinstance(content, dict) else {}
     if "benchmarks" in fields:
@@ -91,21 +92,6 @@ def _add_file(inputs: ReportFiles, path: Path) -> None:
     else:
         rows = _csv_rows(path, text) if content is None else _json_rows(path, content)
         inputs.arms += _plain_arms(path, rows, inputs.notes)
-
-
-def _read_text(path: Path) -> str:
-    try:
-        if path.is_file():  # a pipe can be read only once
-            refuse_lfs_pointer(path)
-        with path.open("rb") as file:
-            content = b"" if path.stat().st_size > MAX_BYTES else file.read(MAX_BYTES + 1)
-        if max(len(content), path.stat().st_size) > MAX_BYTES:
-            raise InputError(f"{path} is over the {MAX_BYTES >> 20} MiB limit: check the path")
-        return content.decode("utf-8-sig")
-    except OSError as error:
-        raise InputError(f"cannot read {path} ({error.strerror}): check the path and its permissions") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from None
 
 
 def _parse_json(path: Path, text: str) -> Any:

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from quantbench.errors import InputError, first_line
-from quantbench.jsonfile import MAX_BYTES, refuse_lfs_pointer
+from quantbench.jsonfile import MAX_BYTES
 from quantbench.phrases import printable
+from quantbench.userfile import refuse_lfs_pointer
 
 if TYPE_CHECKING:
     from torch import Tensor

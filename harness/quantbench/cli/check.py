@@ -9,7 +9,9 @@ import typer
 from typer import Option
 
 from quantbench.errors import InputError
+from quantbench.jsonfile import MAX_BYTES
 from quantbench.saving import require_writable_file
+from quantbench.userfile import read_bytes
 
 Temperature = Annotated[float | None, Option(help="Divides the logits before the softmax.")]
 Logits = Annotated[str | None, Option(metavar="OUTPUT", help="The output that holds logits, if not named for them.")]
@@ -70,7 +72,7 @@ def require_safe_to_save(save: Path | None, vectors: Path | None) -> None:
         return
     require_writable_file(save)
     is_vectors = vectors and save.exists() and vectors.resolve() in (save.resolve(), save.resolve().parent)
-    if save.suffix.lower() != ".json" or (is_vectors and b'"benchmarks"' not in save.read_bytes()):
+    if save.suffix.lower() != ".json" or (is_vectors and b'"benchmarks"' not in read_bytes(save, MAX_BYTES, "JSON")):
         raise InputError(f"--save {save} could overwrite a model or its vectors: name a .json file of its own")
 
 

@@ -11,6 +11,7 @@ from quantbench.cuda.headers import STANDARD_HEADERS
 from quantbench.cuda.nvrtc import Binary, nvrtc_for
 from quantbench.errors import InputError
 from quantbench.saving import cache_folder, staging_beside
+from quantbench.userfile import MAX_SOURCE_BYTES, read_bytes
 
 _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*(?:[<"]([^>"\n]+)|\w)', re.MULTILINE)
 _OPTIONS_WITH_HEADERS = ("-I", "--include-path", "-include", "--pre-include")
@@ -55,7 +56,7 @@ def _texts_reached(source: Path, folders: Sequence[Path]) -> dict[Path, bytes] |
     while waiting:
         if (path := waiting.pop().resolve()) in texts or not path.is_file():
             continue
-        texts[path] = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
+        texts[path] = read_bytes(path, MAX_SOURCE_BYTES, "a CUDA file").removeprefix(b"\xef\xbb\xbf")
         for included in _INCLUDE.findall(texts[path]):
             if not included:
                 return None

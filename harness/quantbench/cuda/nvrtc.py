@@ -18,6 +18,7 @@ from pathlib import Path
 import torch
 
 from quantbench.errors import InputError, KernelFault, Unsupported
+from quantbench.userfile import MAX_SOURCE_BYTES, read_bytes
 
 _CHOICE = "QUANTBENCH_NVRTC"
 _ERROR = re.compile(r"\b(error|fatal)( #[\w-]+)? *:")
@@ -60,7 +61,7 @@ class Nvrtc:
         in_memory = len(headers), _strings(list(headers.values())), _strings(list(headers))
         if self._has_own_cache:  # in the driver, where there is one. Without it, NVRTC does the same on every machine
             options = [*options, "--no-cache"]
-        text = source.read_text(encoding="utf-8-sig", errors="replace").encode()
+        text = read_bytes(source, MAX_SOURCE_BYTES, "a CUDA file").decode("utf-8-sig", errors="replace").encode()
         library.nvrtcCreateProgram(byref(program), text, os.fsencode(source), *in_memory)
         try:
             library.nvrtcAddNameExpression(program, name.encode())

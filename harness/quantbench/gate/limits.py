@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from quantbench.errors import InputError, first_line
+from quantbench.userfile import read_utf8
 
 FILE_NAME = "limits.toml"
 _MAX_BYTES = 2**20
@@ -31,11 +32,10 @@ def read_tolerances(given: Path | None, storage: Path) -> Tolerances:
     path = given or storage / FILE_NAME
     if not given and not path.exists():
         return Tolerances()
+    text = read_utf8(path, _MAX_BYTES, "a file of limits")
     try:
-        if path.stat().st_size > _MAX_BYTES:
-            raise InputError(f"it is over {_MAX_BYTES >> 20} MiB")
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
+        table = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
         raise InputError(f'cannot read {path} ({first_line(error)}): write lines like "mlp_down*M1-" = "10%"') from None
     return Tolerances(
         {pattern: parse_share(value, f"the limit of {pattern!r} in {path}") for pattern, value in table.items()}

@@ -24,6 +24,7 @@ from quantbench.operations.trial import ACCUMULATIONS, ZERO_POINTS, Arithmetic
 from quantbench.records.conditions import allowances
 from quantbench.records.record import setting_words
 from quantbench.targets import TARGETS
+from quantbench.userfile import MAX_SOURCE_BYTES, read_bytes
 
 Call = Callable[..., Tensor]  # takes the operation's inputs: for linear, [M, K] -> [M, N]
 Prepare = TypeVar("Prepare", bound=Callable[..., Call])
@@ -224,12 +225,13 @@ def _run_kernel_file(path: Path) -> list[Kernel]:
     spec = importlib.util.spec_from_file_location(f"quantbench_kernel_file_{len(_registered)}", path.resolve())
     if not path.is_file() or spec is None or spec.loader is None:
         raise InputError(f"{path} is not a Python file: check the path given to --kernel-file")
+    source = read_bytes(path, MAX_SOURCE_BYTES, "a kernel file")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.path.append(str(path.resolve().parent))  # for the modules that the author keeps beside it
     before = len(_registered)
     try:
         # Not through the bytecode cache, which misses an edit of the same length within the same second.
-        exec(compile(path.read_bytes(), str(spec.origin), "exec"), vars(module))
+        exec(compile(source, str(spec.origin), "exec"), vars(module))
     except (Exception, SystemExit) as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == spec.origin]
         where = f"{path}:{lines[-1]}" if lines else path

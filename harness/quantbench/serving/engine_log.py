@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from quantbench.errors import InputError
+from quantbench.userfile import read_bytes
 
 MAX_BYTES = 256 * 2**20
 
@@ -28,13 +29,7 @@ class Allocation:
 
 def read_engine_log(path: Path) -> Allocation:
     """Of the last start in the log."""
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES)
-            if file.read(1):
-                raise InputError(f"{path} is over the {MAX_BYTES >> 20} MiB limit for a log: keep its start-up lines")
-    except OSError as error:
-        raise InputError(f"cannot read {path} ({error.strerror}): check the path and its permissions") from None
+    content = read_bytes(path, MAX_BYTES, "a log", "keep its start-up lines")
     text = content.decode("utf-16" if content.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8", errors="replace")
     text = text.replace("\N{NO-BREAK SPACE}", " ")  # as when it is copied from a web page
     # A start reaches from one banner to the next. A log that was cut down to its KV lines has none.

@@ -2,6 +2,7 @@
 
 import json
 import lzma
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,8 @@ import torch
 from torch import Tensor
 
 from quantbench.errors import InputError, first_line
-from quantbench.jsonfile import refuse_lfs_pointer
 from quantbench.resources import SUITE_ROOT
+from quantbench.userfile import read_utf8
 
 MAX_BYTES = 16 * 2**20
 _BUNDLED = SUITE_ROOT / "fixtures" / "texts"
@@ -43,15 +44,7 @@ def _share_within(part: str, whole: str) -> float:
 def read_text(file: str | Path) -> str:
     """Plain text, or JSON Lines with its documents joined by blank lines."""
     path = Path(file).expanduser()
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise InputError(f"{path} is over the {MAX_BYTES >> 20} MiB limit for a text: give a part of it")
-        refuse_lfs_pointer(path)
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise InputError(f"cannot read {path} ({error.strerror}): check the path and its permissions") from None
-    except UnicodeDecodeError:
-        text = "\0"
+    text = re.sub(r"\r\n?", "\n", read_utf8(path, MAX_BYTES, "a text", "give a part of it"))
     if "\0" in text:
         raise InputError(f"{path} is not UTF-8 text: save it as UTF-8 text or JSON Lines")
     if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or text.lstrip().startswith('{"'):

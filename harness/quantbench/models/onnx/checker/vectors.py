@@ -73,12 +73,14 @@ def _parse(path: Path) -> Any:
     try:
         if path.suffix.lower() == ".npz":
             return _parse_npz(path)
-        if path.stat().st_size > MAX_JSON_BYTES:
+        with path.open("rb") as file:  # as quantbench.userfile does, which a copy of this folder cannot import
+            content = file.read(MAX_JSON_BYTES + 1)
+        if len(content) > MAX_JSON_BYTES:
             raise InputError(f"{path} is over the {MAX_JSON_BYTES >> 20} MiB limit for JSON: use .npz")
         if path.suffix.lower() in (".jsonl", ".ndjson"):
-            lines = enumerate(path.read_text("utf-8-sig").split("\n"), 1)
+            lines = enumerate(content.decode("utf-8-sig").split("\n"), 1)
             return [_parse_line(path, number, line) for number, line in lines if line.strip()]
-        return json.loads(path.read_bytes())
+        return json.loads(content)
     except InputError:
         raise
     except OSError as error:
@@ -97,6 +99,8 @@ def _parse_line(path: Path, number: int, line: str) -> Any:
 
 
 def _parse_npz(path: Path) -> dict[str, Any]:
+    if path.exists() and not path.is_file():  # zipfile would read a device to its end
+        raise InputError(f"{path} is no regular file: name a saved .npz file")
     with zipfile.ZipFile(path) as archive:
         if sum(member.file_size for member in archive.infolist()) > MAX_NPZ_BYTES:
             raise InputError(f"{path} unpacks to over the {MAX_NPZ_BYTES >> 30} GiB limit: keep fewer cases")
