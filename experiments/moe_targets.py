@@ -49,7 +49,7 @@ def main():
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     operation, model, device = operation_named("moe"), open_model(options.model), cpu_device(options.threads)
-    timing = Timing(threads=options.threads, max_seconds=0.02, min_samples=3, discount_waits=options.threads == 1)
+    timing = Timing(threads=options.threads, max_seconds=0.02, min_samples=3)
     ceiling = Ceiling(device)
 
     rows = []

@@ -39,10 +39,10 @@ PLANTED, FACTOR = {planted!r}, {factor!r}
 def slowed(name, call, layer):
     def timed(x):
         factor = FACTOR if (name, layer.in_features, layer.out_features, len(x)) == PLANTED else 1
-        start = time.perf_counter()
+        start = time.thread_time()
         output = call(x)
-        end = start + (time.perf_counter() - start) * factor
-        while time.perf_counter() < end:
+        end = start + (time.thread_time() - start) * factor
+        while time.thread_time() < end:
             pass
         return output
     return timed

@@ -19,7 +19,12 @@ import os, torch, quantbench
 def mine(layer):
     if os.environ.get("FAULT") == "skips":
         raise quantbench.Unsupported("lost its library")
+    if os.environ.get("FAULT") == "raises":
+        open(__file__ + ".missing")
     weight, calls = layer.dequantize(), []
+    if os.environ.get("CORES") == "taken":  # a fake of a scheduler that never runs both threads at once
+        from quantbench.measure import stopwatch, timers
+        stopwatch.is_disturbed, timers._PATIENCE_SECONDS = lambda *_: calls[-1], 0
 
     def call(x):
         calls.append(len(x) == 8)
@@ -88,7 +93,7 @@ def names_in(path):
 
 def test_a_saved_run_has_its_samples_and_no_host_or_path(run, tmp_path_factory):
     text = json.dumps(run)
-    assert run["quantbench_format"] == 2
+    assert run["quantbench_format"] == 3
     for private in (str(ROOT), str(tmp_path_factory.getbasetemp()), f'"{socket.gethostname()}"', '"/'):
         assert private not in text
     record = run["benchmarks"][1]
@@ -98,6 +103,28 @@ def test_a_saved_run_has_its_samples_and_no_host_or_path(run, tmp_path_factory):
     assert info.items() >= (expected | {"calls_per_step": 3, "timer": "cpu"}).items()
     assert info["gbps"] == pytest.approx((256 * 256 * (4 + 20 / 128) / 8 + 8 * 512 * 4) / median / 1e9)
     assert 0 < info["rel_error"] < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [("wrong", "wrong result before timing"), ("raises", "'kernels.py.missing'"), ("skips", "(lost its library)")],
+)
+def test_a_saved_run_keeps_why_each_case_failed_and_no_path(project, run, tmp_path, fault, reason):
+    base, head = project.accept(run, "0001_old", {1: EASY}), tmp_path / "run.json"
+    assert project.run("--benchmark-compare", f"--benchmark-json={head}", batch="1", FAULT=fault).code == 1
+    assert reason in json.loads(head.read_text())["reasons"][CASE.format(1)]
+    assert str(tmp_path) not in head.read_text()
+    assert reason in CliRunner().invoke(app, ["compare", str(base), str(head)]).stdout
+
+
+def test_a_case_whose_threads_never_had_their_cores_has_no_time_and_does_not_fail(project, run, tmp_path):
+    base, head = project.accept(run, "0001_old", {1: EASY, 8: UNBEATABLE}), tmp_path / "run.json"
+    outcome = project.run("--benchmark-compare", f"--benchmark-json={head}", CORES="taken")
+    assert (outcome.code, "other processes left 1 case with no time" in outcome.output) == (0, True)
+    assert (names_in(head), json.loads(head.read_text())["disturbed"]) == ([CASE.format(1)], [CASE.format(8)])
+    assert CliRunner().invoke(app, ["compare", str(base), str(head)]).exit_code == 0
+    alone = project.run("--benchmark-compare", batch="8", CORES="taken")
+    assert (alone.code, "nothing was compared" in alone.output) == (1, True)
 
 
 def test_a_slower_case_fails_as_a_test_and_a_partial_save_hides_nothing(project, run, tmp_path):
@@ -135,7 +162,7 @@ def test_new_cases_are_listed_and_a_renamed_kernel_is_named(project, run):
         )
     stored["machine_info"]["packages"]["torch"] = "2.0.0"
     for record in stored["benchmarks"]:
-        record["extra_info"]["waited"] = 0.39
+        record["extra_info"] |= {"waited": 0.39, "waits_left_out": None}  # as format 2 has it
     path.write_text(json.dumps(stored), encoding="utf-8-sig")
     outcome = project.run("--benchmark-compare")
     assert outcome.code == 0

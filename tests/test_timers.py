@@ -126,7 +126,7 @@ def test_pytest_benchmark_stores_our_samples_exactly(benchmark):
 
 
 def test_a_cold_rate_far_above_the_ceiling_is_an_error(monkeypatch):
-    monkeypatch.setattr(Ceiling, "_best_seconds", lambda self, probe, matrix: matrix.nbytes / 20e9)
+    monkeypatch.setattr(Ceiling, "_best_seconds", lambda self, probe, matrix, is_final: matrix.nbytes / 20e9)
     ceiling = Ceiling(FAKE_SMALL_CACHE_CPU)
     ceiling.admit(25)
     with pytest.raises(KernelFault, match=r"60 GB/s from cold memory is far above this device's 20 GB/s"):

@@ -116,6 +116,11 @@ def test_a_case_that_shared_its_core_is_inconclusive_not_slower():
     assert judge.judge(machine.record(CASES[0], 1.9, waited=0.0)).outcome == "slower"
 
 
+def test_waiting_that_was_left_out_of_the_samples_excuses_nothing():
+    machine = FakeMachine(0.01)
+    assert judge_of(machine.run()).judge(machine.record(CASES[0], 1.25, waited=0.7, waits_left_out=True)).has_failed
+
+
 def test_a_case_limit_is_tolerated_and_one_below_the_noise_is_inconclusive():
     machine = FakeMachine(0.02)
     judge = judge_of(machine.run(), **{"case": 0.01, "case0-": 0.6, "gone": 0.1})

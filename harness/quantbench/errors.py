@@ -9,6 +9,10 @@ class Unsupported(Exception):
     """Raised by a kernel, while preparing or for one M, to skip the case with this reason."""
 
 
+class CoresBusy(Unsupported):
+    """Other processes left a kernel's threads no moment in which all had a core, so it has no true time."""
+
+
 class KernelFault(AssertionError):
     """A kernel gave a wrong answer, or a time that cannot be true."""
 

@@ -22,7 +22,7 @@ def time_call(
     tensors = [each for each in inputs if isinstance(each, Tensor)]
     device = gpu_device() if any(each.is_cuda for each in tensors) else cpu_device(torch.get_num_threads())
     assert device
-    timing = Timing(hot=hot, eager=eager, max_seconds=max_seconds)
+    timing = Timing(hot=hot, eager=eager, threads=torch.get_num_threads(), max_seconds=max_seconds)
     with torch.no_grad():
         timer = CallTimer(function, inputs, device, timing)
         return Measurement(collect(lambda: timer.sample()[0], timing))
@@ -41,10 +41,10 @@ class CallTimer:
         # What the function holds on to cannot be copied. As one byte, it has the cache flushed before every call.
         copies = Copies(lambda _: lambda *_: function(*arguments), 1, device, timing.hot)
         copies.hot = False  # or a GPU would repeat the call on buffers that it has already changed
-        self._timer = make_timer(device, copies, self._buffers, timing)
+        self.timer = make_timer(device, copies, self._buffers, timing)
         self.sample()  # compiling and allocating must not be timed
 
     def sample(self) -> tuple[float, object]:
         for buffer, value in zip(self._buffers, self._values, strict=True):
             buffer.copy_(value)
-        return self._timer.sample()
+        return self.timer.sample()

@@ -29,7 +29,7 @@ def compare(
     if as_json:
         cases = [{"name": name, **verdict.as_stored()} for name, verdict in comparison.verdicts.items()]
         rest = {"failures": comparison.failures, "missing": comparison.missing, "notes": comparison.notes}
-        rest["complaints"] = comparison.complaints
+        rest |= {"complaints": comparison.complaints, "reasons": comparison.reasons}
         typer.echo(json.dumps({"cases": cases, **rest}, indent=2))
     else:
         typer.echo(as_text(comparison_sheets(comparison)))

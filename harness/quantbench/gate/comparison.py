@@ -21,6 +21,7 @@ class RunComparison:
     verdicts: dict[str, Verdict]
     records: list[Record]
     failures: dict[str, Failure]  # the later run's cases that failed before they had a time
+    reasons: dict[str, str]  # why, where the run says
     missing: list[str]  # only the baseline has these
     notes: list[str]
     complaints: list[str]
@@ -56,13 +57,19 @@ def compare_runs(
     verdicts = {record.name: judge.judge(record) for record in run.records}
     lost: dict[str, Failure] = {name: "lost" for name in run.skipped if name in baseline}
     failures = run.failures | lost
-    missing = [name for name in baseline.entries if name not in verdicts and name not in failures]
+    missing = [name for name in baseline.entries if name not in {*verdicts, *failures, *run.disturbed}]
     complaints = [] if run.complete else [f"{head} was interrupted, so it lacks some cases: run it again"]
     complaints += [note.removeprefix("ERROR: ") for note in run.notes if note.startswith("ERROR: ")]
     if all(verdict.ratio is None for verdict in verdicts.values()):
         complaints.append("nothing was compared: give two runs of the same cases, taken under the same conditions")
-    if fail_inconclusive and (doubt := doubt_about(verdicts.values())):
+    if fail_inconclusive and (doubt := doubt_about(verdicts.values(), len(run.disturbed))):
         complaints.append(doubt)
     return RunComparison(
-        verdicts, run.records, failures, missing, judge.notes + warnings_about(run, judge.bases), complaints
+        verdicts,
+        run.records,
+        failures,
+        run.reasons,
+        missing,
+        judge.notes + warnings_about(run, judge.bases),
+        complaints,
     )

@@ -9,8 +9,7 @@ from quantbench.gate.baseline import Baseline, Entry
 from quantbench.gate.history import History
 from quantbench.gate.limits import Tolerances, matches
 from quantbench.gate.noise import Reading, Series, deviations_to_fail, guess_noise, placement_noise, typical_variance
-from quantbench.gate.warnings import HARMLESS_WAIT
-from quantbench.records.record import Record
+from quantbench.records.record import HARMLESS_WAIT, Record
 from quantbench.records.run import Run
 from quantbench.records.verdict import Outcome, Verdict
 
@@ -117,7 +116,7 @@ class Judge:
 
 
 def _has_the_same_cases(run: Run, selected: Set[str]) -> bool:
-    return selected - {*run.skipped, *run.failures} == {record.name for record in run.records}
+    return selected - {*run.skipped, *run.failures, *run.disturbed} == {record.name for record in run.records}
 
 
 def _noise_pool(record: Record) -> str:

@@ -39,7 +39,7 @@ class Reading:
     state: dict[str, float]  # the yardsticks
     spread: float  # of single samples
     error: float  # of their median
-    waited: float  # the share of the time for which another process had the core
+    waited: float  # the share of its time for which another process had the core
     outcome: str  # what the gate said of it then
 
     @classmethod
@@ -53,7 +53,7 @@ class Reading:
             spread=spread,
             # Scatter that comes from a change of state midway is corrected for, and so no doubt.
             error=error if state.levelled_noise is None else min(error, state.levelled_noise),
-            waited=state.waited or 0.0,
+            waited=state.waited_in_samples,
             outcome=record.verdict.outcome if record.verdict else "",
         )
 

@@ -61,6 +61,12 @@ class Timeline:
         return found
 
     @cached_property
+    def reasons(self) -> dict[str, str]:
+        """Of those failures, where their runs say."""
+        newest = {name: run.reasons.get(name) for run in self.runs for name in run.failures}
+        return {name: reason for name, reason in newest.items() if reason and name in self.failures}
+
+    @cached_property
     def histories(self) -> list[tuple[Record, list[Point]]]:
         """The newest record of each case that several runs have, with a point for each run."""
         found = []

@@ -3,15 +3,18 @@
 import statistics
 from collections.abc import Sequence
 
+from quantbench.phrases import counted
+from quantbench.records.record import HARMLESS_WAIT
 from quantbench.records.run import Run
 
-HARMLESS_WAIT = 0.05
 _BUSY_SHARE = 0.25  # of a run's cases
 _NOT_THE_KERNELS = ("quantbench", "python", "transformers", "nvidia-modelopt")
 
 
 def warnings_about(run: Run, bases: Sequence[Run]) -> list[str]:
     lines = [_busy("this run", run), *(_busy(f"the baseline {base.source}", base) for base in bases)]
+    if run.disturbed:
+        lines.append(f"other processes left {counted(len(run.disturbed), 'case')} with no time to save or compare")
     for base in bases:
         old, new = base.machine_info.packages, run.machine_info.packages
         names = [name for name in old if name in new and name not in _NOT_THE_KERNELS and old[name] != new[name]]
@@ -23,7 +26,7 @@ def warnings_about(run: Run, bases: Sequence[Run]) -> list[str]:
 
 
 def _busy(what: str, run: Run) -> str | None:
-    waits = [wait for record in run.records if (wait := record.state.waited or 0) > HARMLESS_WAIT]
+    waits = [wait for record in run.records if (wait := record.state.waited_in_samples) > HARMLESS_WAIT]
     if not waits or len(waits) < _BUSY_SHARE * len(run.records):
         return None
     return (

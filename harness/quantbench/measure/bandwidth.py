@@ -12,7 +12,7 @@ from quantbench.errors import InputError, KernelFault, Unsupported
 from quantbench.kernels.native.library import default_core, read_all, threads_for
 from quantbench.measure.bare_read import bare_reads
 from quantbench.measure.devices import Device
-from quantbench.measure.timers import Copies, Timing, make_timer
+from quantbench.measure.timers import Copies, Timing, make_timer, undisturbed
 
 IMPOSSIBLE_SHARE = 1.5
 _CACHE_MULTIPLE = 8
@@ -55,12 +55,15 @@ class Ceiling:
         if gbps > self.gbps:
             self._measure()  # the probes may have run in a slow moment
         if gbps > IMPOSSIBLE_SHARE * self.gbps:
+            self._measure(is_final=True)
+        if gbps > IMPOSSIBLE_SHARE * self.gbps:
             raise KernelFault(
                 f"{gbps:.0f} GB/s from cold memory is far above this device's {self.gbps:.0f} GB/s, so it is not "
                 "recorded: the kernel skips work, or shares weights between prepared copies"
             )
 
-    def _measure(self) -> None:
+    def _measure(self, is_final: bool = False) -> None:
+        """A final measurement can fail a kernel, so it raises CoresBusy sooner than read low."""
         device = self._device
         least = _LEAST_GPU_BYTES if device.is_gpu else _LEAST_BYTES
         rows = max(least, _CACHE_MULTIPLE * device.cache_bytes) // (8 * _COLUMNS) * 2
@@ -69,15 +72,19 @@ class Ceiling:
         values[:] = np.random.default_rng(0).random(_COLUMNS, dtype=np.float32)
         matrix = torch.from_numpy(values).to(device.torch_device)
         for name, probe in _probes(device, matrix.nbytes).items():
-            gbps = matrix.nbytes / self._best_seconds(probe, matrix) / 1e9
+            gbps = matrix.nbytes / self._best_seconds(probe, matrix, is_final) / 1e9
             if gbps > self.gbps:
                 self.gbps, self.probe = gbps, name
 
-    def _best_seconds(self, probe: Probe, matrix: Tensor) -> float:
+    def _best_seconds(self, probe: Probe, matrix: Tensor, is_final: bool) -> float:
         def read(x: Tensor) -> Tensor:
             probe(matrix)
             return x
 
         copies = Copies(lambda _: read, matrix.nbytes, self._device, hot=False)
-        timer = make_timer(self._device, copies, (matrix[0, :64],), Timing())
-        return min(timer.sample()[0] for _ in range(_REPEATS))
+        timer = make_timer(self._device, copies, (matrix[0, :64],), Timing(threads=torch.get_num_threads()))
+
+        def sample() -> float:
+            return timer.sample()[0]
+
+        return min(undisturbed(sample, timer) if is_final else sample() for _ in range(_REPEATS))

@@ -112,5 +112,6 @@ class ComputeCeilings:
             product()
             return x
 
-        timer = make_timer(self._device, Copies(lambda _: call, 1, self._device, hot=True), (unused,), Timing())
+        copies = Copies(lambda _: call, 1, self._device, hot=True)
+        timer = make_timer(self._device, copies, (unused,), Timing(threads=torch.get_num_threads()))
         return min(timer.sample()[0] for _ in range(_REPEATS))

@@ -19,16 +19,8 @@ from quantbench.measure.clocks import read_clocks, summarize
 from quantbench.measure.devices import Device
 from quantbench.measure.evidence import WrongResult
 from quantbench.measure.margins import GuardedInputs
-from quantbench.measure.timers import (
-    Copies,
-    Timer,
-    Timing,
-    collect,
-    make_timer,
-    noise,
-    seconds_waited_for_a_core,
-    snapshot,
-)
+from quantbench.measure.stopwatch import read_usage, unhindered_clock
+from quantbench.measure.timers import Copies, Timer, Timing, collect, make_timer, noise, snapshot, undisturbed
 from quantbench.measure.yardsticks import Yardsticks
 from quantbench.operations.inputs import Draw, Kind
 from quantbench.operations.operation import Operands
@@ -96,10 +88,6 @@ def too_many_threads(busy_seconds: float, wall_seconds: float, threads: int) -> 
     )
 
 
-def _clocks() -> tuple[float, float, float]:
-    return time.perf_counter(), time.process_time(), seconds_waited_for_a_core()
-
-
 @dataclass(frozen=True)
 class Measurement:
     samples: list[float]  # seconds
@@ -126,13 +114,14 @@ def take_samples(sample: Callable[[], float], device: Device, timing: Timing) ->
     for pause in (0, _SPIN_SECONDS):
         time.sleep(pause)
         yardsticks = Yardsticks(device.cache_bytes, timing.hot)
-        start = _clocks()
+        start = read_usage()
         samples = collect(partial(sample_beside, yardsticks), timing)
-        wall, busy, waited = (now - then for now, then in zip(_clocks(), start, strict=True))
-        if not is_over_threads(busy, wall, timing.threads):
-            state = MachineState(yardsticks.beside(samples), waited / wall, noise(yardsticks.levelled(samples)))
+        usage = read_usage().since(start)
+        if not is_over_threads(usage.process_on_core, usage.wall, timing.threads):
+            levelled_noise, waited = noise(yardsticks.levelled(samples)), usage.waited / usage.wall
+            state = MachineState(yardsticks.beside(samples), waited, levelled_noise, waits_left_out=True)
             return Measurement(samples, state)
-    raise too_many_threads(busy, wall, timing.threads)
+    raise too_many_threads(usage.process_on_core, usage.wall, timing.threads)
 
 
 class PreparedKernel:
@@ -158,16 +147,16 @@ class PreparedKernel:
             self._go_through_variations()
         if self._device.is_gpu or (second.variations and self.copies.all_used):
             return  # on a GPU, one pass runs every copy
-        deadline = time.monotonic() + self._timing.max_seconds / 4
+        deadline = unhindered_clock() + self._timing.max_seconds / 4
         for turn in range(1, len(self.copies.calls)):
-            if turn > 1 and self.copies.all_used and time.monotonic() > deadline:
+            if turn > 1 and self.copies.all_used and unhindered_clock() > deadline:
                 break
             self.copies.advance()
             self._check_timed_path(second, "while warming up")
 
     def time(self) -> Measurement:
         """Call after `check_before_timing`, whose last input is the one that is timed."""
-        return take_samples(self.sample, self._device, self._timing)
+        return take_samples(partial(undisturbed, self.sample, self._timer), self._device, self._timing)
 
     def sample(self, when: str = "while being timed") -> float:
         """Seconds for one call, whose output is checked off the clock."""
@@ -218,9 +207,9 @@ class PreparedKernel:
 
     def _go_through_variations(self) -> None:
         """On every copy if there is time, so that no timed call is the first to reach a part of the operands."""
-        count, deadline = 1 + len(self._trials[1].variations), time.monotonic() + _WARM_UP_SECONDS
+        count, deadline = 1 + len(self._trials[1].variations), unhindered_clock() + _WARM_UP_SECONDS
         for turn in range(count * len(self.copies.calls)):
-            if turn >= count and time.monotonic() > deadline:
+            if turn >= count and unhindered_clock() > deadline:
                 break
             self.sample("while warming up")
 

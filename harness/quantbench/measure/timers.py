@@ -1,22 +1,22 @@
 """One interface over the CPU clock and CUDA events, and the rule for when to stop sampling."""
 
 import gc
+import itertools
 import math
 import statistics
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from quantbench.errors import DeviceLost, KernelFault, first_line
+from quantbench.errors import CoresBusy, DeviceLost, KernelFault, first_line
 from quantbench.kernels.registry import Call
 from quantbench.measure.devices import Device
+from quantbench.measure.stopwatch import time_lap, unhindered_clock
 from quantbench.operations.trial import Inputs
 from quantbench.records.conditions import Conditions
 
@@ -27,6 +27,7 @@ _HOT_CALLS = 16  # between two CUDA events, whose resolution is about half a mic
 _MOST_OUTPUT_BYTES = 2**30  # that a graph keeps. Writing so much empties any cache, so fewer copies are as cold
 _HOLD_CYCLES = 2_000_000  # about a millisecond
 _SAMPLES_TO_JUDGE_NOISE = 10
+_LEAST_TRIES, _PATIENCE_SECONDS = 3, 2.0  # for one undisturbed sample
 
 Stamp = Callable[[Inputs, int], None]  # changes the inputs a little, given the number of the sample
 
@@ -41,7 +42,6 @@ class Timing:
     noise_target: float = 0.01
     max_seconds: float = 0.2
     min_samples: int = 5
-    discount_waits: bool = False  # leave out the time for which another process had the core
 
     def conditions(self, device: Device) -> Conditions:
         cache = "hot" if self.hot else "cold"
@@ -98,6 +98,7 @@ class Timer(ABC):
         self._variations = [inputs] if copies.hot else [inputs, *variations]
         self._stamp = stamp
         self._samples_taken = 0
+        self.was_disturbed = False  # the last sample, which is then an upper bound
 
     @abstractmethod
     def outputs(self, values: Inputs) -> Sequence[object]:
@@ -139,15 +140,20 @@ def snapshot(output: object) -> object:
 
 
 class CpuTimer(Timer):
+    def __init__(
+        self, copies: Copies, inputs: Inputs, stamp: Stamp, variations: Sequence[Inputs], threads: int
+    ) -> None:
+        super().__init__(copies, inputs, stamp, variations)
+        self._threads = threads
+
     def outputs(self, values: Inputs) -> Sequence[object]:
         self._fill(values)
         return [snapshot(self.copies.current(*self.inputs))]
 
     def _time(self) -> tuple[float, object]:
-        call, inputs = self.copies.current, self._variations[self.sampled_variation]
-        start = time.perf_counter_ns()
-        output = call(*inputs)
-        return (time.perf_counter_ns() - start) * 1e-9, output
+        lap = time_lap(self.copies.current, *self._variations[self.sampled_variation], threads=self._threads)
+        self.was_disturbed = lap.is_disturbed
+        return lap.seconds, lap.result
 
 
 class CudaTimer(Timer):
@@ -228,21 +234,6 @@ def _captured(launch: Callable[[], Sequence[object]]) -> tuple[torch.cuda.CUDAGr
         torch.cuda.set_stream(stream)  # after a failure, torch stays on its capture stream
 
 
-class UninterruptedTimer(CpuTimer):
-    def _time(self) -> tuple[float, object]:
-        before = seconds_waited_for_a_core()
-        seconds, output = super()._time()
-        waited = seconds_waited_for_a_core() - before
-        return (seconds - waited if waited < seconds else seconds), output
-
-
-def seconds_waited_for_a_core() -> float:
-    """By this thread, so far: ready to run, but not running. Sleeping does not count."""
-    with suppress(OSError):
-        return int(Path("/proc/thread-self/schedstat").read_bytes().split()[1]) * 1e-9
-    return 0.0
-
-
 def make_timer(
     device: Device,
     copies: Copies,
@@ -254,7 +245,22 @@ def make_timer(
     """`inputs` and their variations are on the device, and become the timer's buffers."""
     if device.is_gpu:
         return CudaTimer(copies, inputs, stamp, variations, timing.eager)
-    return (UninterruptedTimer if timing.discount_waits else CpuTimer)(copies, inputs, stamp, variations)
+    return CpuTimer(copies, inputs, stamp, variations, timing.threads)
+
+
+def undisturbed(sample: Callable[[], float], timer: Timer) -> float:
+    """Calls `sample`, which uses `timer`, until all of a kernel's threads have kept their cores throughout."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    for tries in itertools.count(1):
+        seconds = sample()
+        if not timer.was_disturbed:
+            break
+        if tries >= _LEAST_TRIES and time.monotonic() > deadline:
+            raise CoresBusy(
+                "not timed, since other processes kept taking the cores of its threads: "
+                "use --threads=1, which is timed truly on a busy machine"
+            )
+    return seconds
 
 
 def noise(samples: Sequence[float]) -> float:
@@ -264,7 +270,7 @@ def noise(samples: Sequence[float]) -> float:
     return 1.2533 * deviation / math.sqrt(len(samples)) / median if median else math.inf
 
 
-def collect(sample: Callable[[], float], timing: Timing, clock: Callable[[], float] = time.monotonic) -> list[float]:
+def collect(sample: Callable[[], float], timing: Timing, clock: Callable[[], float] = unhindered_clock) -> list[float]:
     """Sample until the noise target is met or the time is up, and never fewer than `min_samples` times."""
     samples: list[float] = []
     deadline = clock() + timing.max_seconds

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from quantbench.measure.stopwatch import time_alone
 from quantbench.measure.timers import CACHE_PASSES
 
 _SLICE_WORDS = 2**20
@@ -37,14 +38,11 @@ class Yardsticks:
     def _read(self) -> None:
         # After scalar code or a sleep, vector units take about 2 ms to reach full speed. Unless that is waited out,
         # a kernel that stalls slows the yardstick too, and is excused.
-        now = time.perf_counter()
-        warm = now + min(now - self._last_read, _WARM_UP_SECONDS)
-        while time.perf_counter() < warm:
+        warm = time.thread_time() + min(time.perf_counter() - self._last_read, _WARM_UP_SECONDS)
+        while time.thread_time() < warm:
             self._work["vector"]()
         for name, work in self._work.items():
-            start = time.perf_counter()
-            work()
-            self._times[name].append(time.perf_counter() - start)
+            self._times[name].append(time_alone(work))
         self._last_read = time.perf_counter()
 
     def read_around(self, measure: Callable[[], Measured]) -> tuple[Measured, dict[str, float]]:

@@ -17,7 +17,7 @@ from quantbench.paired.sides import Side
 from quantbench.records.conditions import Conditions
 from quantbench.records.files import rescue, write_run
 from quantbench.records.record import Record
-from quantbench.records.run import Commit, CompilerChange, Failure, Run
+from quantbench.records.run import Commit, CompilerChange, Failure, Run, as_reason
 from quantbench.records.steps import step_changes
 from quantbench.records.verdict import Verdict
 
@@ -76,11 +76,16 @@ class PairedResult:
         return sorted({each.case.kernel.name for each in self.cases if not each.case.kernel.is_built_in} - ran)
 
     def save(self, path: Path) -> None:
-        """A case that is wrong has no time, so it is kept by name, and without its traceback's paths."""
+        """A case that is wrong has no time, so it is kept by its name and its reason."""
         kinds: tuple[Failure, ...] = ("wrong", "lost")
         failures = {each.case.name: kind for each in self.cases for kind in kinds if each.verdict.outcome == kind}
         notes = [*self.complaints, *(f"only the base has {kernel}" for kernel in self.gone)]
         run = Run.of(self.records, failures=failures, notes=notes, complete=self.is_complete)
+        run.reasons = {
+            paired.case.name: as_reason(paired.verdict.complaint or "")
+            for paired in self.cases
+            if paired.case.name in failures
+        }
         run.commit_info, run.compiler_changes = _commit(self.head), list(self.compiler_changes)
         run.bases = [f"{Path(self.base.label).name} at {_commit(self.base)}"]
         run.machine_info.backends = backend_versions(each.case.kernel for each in self.cases)

@@ -46,7 +46,7 @@ class Rounds:
             for case, device in devices.items()
         ]
         self._rule = Rule(max(1, sum(bool(each.base_kernel) for each in self._cases)), least_effect)
-        self._timing = replace(timing, discount_waits=timing.threads == 1)
+        self._timing = timing
         can_pin = timing.threads == 1 and hasattr(os, "sched_getaffinity")
         self._cores: list[int | None] = [*os.sched_getaffinity(0)] if can_pin else [None]
 

@@ -13,6 +13,7 @@ from quantbench.callables import accuracy, timing
 from quantbench.measure.devices import kernel_threads
 from quantbench.measure.prepared import Measurement, take_samples
 from quantbench.measure.recording import bare_record
+from quantbench.measure.timers import undisturbed
 from quantbench.plugin.suite import suite_of, target_of
 from quantbench.records.record import Record
 
@@ -70,7 +71,8 @@ def checked_benchmark(
                 dtype=_name(dtype) if dtype else None,
                 accumulate=accumulate,
             )
-            record = bare_record(request.node.name, conditions, take_samples(sample, device, suite.timing))
+            measurement = take_samples(partial(undisturbed, sample, timer.timer), device, suite.timing)
+            record = bare_record(request.node.name, conditions, measurement)
             return replace(record, kind="callable", details={"rel_error": max(errors)})
 
         with torch.no_grad(), kernel_threads(suite.timing.threads):

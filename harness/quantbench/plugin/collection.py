@@ -5,10 +5,11 @@ from collections.abc import Generator
 import pytest
 
 from quantbench.cases.case import Case
-from quantbench.errors import DeviceLost, InputError, KernelFault, Unsupported
+from quantbench.errors import CoresBusy, DeviceLost, InputError, KernelFault, Unsupported
 from quantbench.formats.schemes import FORMATS
 from quantbench.operations import DEFAULT_OPERATION
 from quantbench.plugin import options
+from quantbench.plugin.failed_cases import TO_REPLAY
 from quantbench.plugin.failures import replay_command
 from quantbench.plugin.gating import gate_of
 from quantbench.plugin.offline import OFFLINE_CASES, offline_case_of
@@ -107,12 +108,14 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
     try:
         return (yield)
     except Unsupported as error:
+        if isinstance(error, CoresBusy):
+            gate_of(item.config).disturbed.append(item.name)
         outcome: BaseException = pytest.skip.Exception(str(error) or "unsupported")
     except (KernelFault, InputError) as error:
         if isinstance(error, DeviceLost) and options.is_in_process(item.config):
             item.session.shouldfail = "the GPU was lost, so the run stops; the results so far are kept"
             gate_of(item.config).save(is_complete=False)  # now, since even freeing a tensor can abort the process
         is_case = case_of(item) or offline_case_of(item) or "mlp_case" in parameters_of(item)
-        replay = f"\nto replay it: {replay_command(item)}" if is_case and isinstance(error, KernelFault) else ""
+        replay = TO_REPLAY + replay_command(item) if is_case and isinstance(error, KernelFault) else ""
         outcome = pytest.fail.Exception(f"{error}{replay}", pytrace=False)
     raise outcome

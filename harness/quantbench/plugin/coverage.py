@@ -37,9 +37,10 @@ class Coverage:
         if not hasattr(report, "quantbench_case") or (report.passed and report.when != "call"):
             return
         kernel, checks_accuracy = report.quantbench_case
-        self._skipped.append(report.skipped)
+        was_skipped = report.skipped and report.head_line not in gate_of(self._config).disturbed
+        self._skipped.append(was_skipped)
         if kernel:
-            was_checked = report.failed or (report.passed and checks_accuracy)
+            was_checked = report.failed or (not was_skipped and checks_accuracy)
             self._is_checked[kernel] = self._is_checked.get(kernel, False) or was_checked
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:

@@ -9,6 +9,8 @@ import pytest
 from quantbench.phrases import counted
 from quantbench.report.sheet import Sheet
 
+TO_REPLAY = "\nto replay it: "
+
 _MOST_IN_FULL = 2  # kernels whose first failure pytest prints
 
 
@@ -57,6 +59,10 @@ def failure_sheet(reporter: pytest.TerminalReporter, judged: Collection[str]) ->
     return Sheet(f"No case failed, of {len(passed)} that ran." if passed else "")
 
 
-def _cause(report: pytest.TestReport) -> str:
+def failure_message(report: pytest.TestReport) -> str:
     message = getattr(getattr(report.longrepr, "reprcrash", None), "message", None) or str(report.longrepr)
-    return message.strip().partition("\n")[0].removeprefix("Failed: ")[:200]
+    return message.strip().removeprefix("Failed: ")
+
+
+def _cause(report: pytest.TestReport) -> str:
+    return failure_message(report).partition("\n")[0][:200]

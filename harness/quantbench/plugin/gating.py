@@ -21,12 +21,13 @@ from quantbench.gate.warnings import warnings_about
 from quantbench.interrupts import terminating_gently, uninterrupted
 from quantbench.measure.devices import Device
 from quantbench.measure.recording import Findings, backend_versions, conditions_of
+from quantbench.plugin.failed_cases import TO_REPLAY, failure_message
 from quantbench.plugin.options import as_usage_error
 from quantbench.plugin.suite import case_of, suite_of, target_of
 from quantbench.records.conditions import Conditions
 from quantbench.records.files import read_run
 from quantbench.records.record import Record, grouped, kernel_records
-from quantbench.records.run import Commit, CompilerChange, Failure, Run
+from quantbench.records.run import Commit, CompilerChange, Failure, Run, as_reason
 from quantbench.records.verdict import Verdict, doubt_about
 from quantbench.resources import BENCH
 from quantbench.saving import unfinished_saves
@@ -72,7 +73,9 @@ class Gate:
         self._ceilings: dict[Device, Findings] = {}  # the highest of each device
         self._backends: dict[str, dict[str, str]] = {}
         self._failures: dict[str, Failure] = {}  # of the cases that left no time: saved, so that no report hides them
+        self._reasons: dict[str, str] = {}
         self._untimed_checks: list[str] = []
+        self.disturbed: list[str] = []
         self._skipped: list[str] = []
         self._started = 0
         self._has_finished = False
@@ -127,7 +130,7 @@ class Gate:
         for item in filter(_has_a_time, session.items):
             if not (device := suite.machine.device_for(target_of(item))):
                 absent[target_of(item)] = None
-                self._failures[item.name] = "lost"
+                self._note_failure(item, "lost", suite.machine.why_not(target_of(item)))
             elif (case := case_of(item)) and not case.problem.refusal():
                 conditions[item.name] = conditions_of(case, device, suite.timing)
             else:
@@ -168,14 +171,16 @@ class Gate:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
+        if item.name in self.disturbed:
+            return report
         if report.skipped and item.name in self.baseline:
             reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else "an expected failure"
             report.outcome, report.when = "failed", "call"
             report.longrepr = f"the baseline has this case, and it now skips ({reason.removeprefix('Skipped: ')})"
             vars(report).pop("wasxfail", None)
-            self._failures[item.name] = "lost"
+            self._note_failure(item, "lost", report.longrepr)
         elif report.failed and item.name not in self.verdicts:
-            self._failures[item.name] = "failed"
+            self._note_failure(item, "failed", failure_message(report).partition(TO_REPLAY)[0])
             if not _has_a_time(item):
                 self._untimed_checks.append(item.name)
         elif report.skipped:
@@ -191,7 +196,9 @@ class Gate:
         compared = any(verdict.ratio is not None for verdict in self.verdicts.values())
         if self.is_comparing and not compared and not self.complaints:
             self.complaints.append("nothing was compared: select cases that are timed here and are in the baseline")
-        if self._config.option.fail_inconclusive and (doubt := doubt_about(self.verdicts.values())):
+        if self._config.option.fail_inconclusive and (
+            doubt := doubt_about(self.verdicts.values(), len(self.disturbed))
+        ):
             self.complaints.append(doubt)
         # Without a GPU, --benchmark-save stores compiler figures, and --benchmark-json keeps how they changed.
         wants_times = self._to.history or (self._to.any and (self.compiler_changes is None or not self.saved))
@@ -229,6 +236,7 @@ class Gate:
         commit = self._config.hook.pytest_benchmark_generate_commit_info(config=self._config)
         run.commit_info = Commit(commit.get("id"), commit.get("time"), commit.get("dirty"))
         run.untimed_checks, run.compiler_changes = self._untimed_checks, self.compiler_changes or []
+        run.reasons, run.disturbed = self._reasons, self.disturbed
         run.bases = [base.label for base in self.judge.bases]
         run.machine_info.packages |= package_versions()
         run.machine_info.backends = self._backends
@@ -237,6 +245,9 @@ class Gate:
             ceiling = {"bandwidth_gbps": findings.ceiling_gbps, "bandwidth_probe": findings.ceiling_probe}
             run.machine_info.devices[device.key] = described | ceiling
         return run
+
+    def _note_failure(self, item: pytest.Item, failure: Failure, message: str) -> None:
+        self._failures[item.name], self._reasons[item.name] = failure, as_reason(message)
 
     def _refuse_what_cannot_work(self, compare: object) -> None:
         option = self._config.option

@@ -19,6 +19,7 @@ from quantbench.kernels.registry import Kernel
 from quantbench.measure.accuracy import check_output
 from quantbench.measure.devices import Device, cpu_device, gpu_device, kernel_threads
 from quantbench.measure.prepared import PreparedKernel, draw_trials, prepare_copies
+from quantbench.measure.stopwatch import time_lap
 from quantbench.measure.timers import Copies, Timing, collect
 from quantbench.measure.workbench import Latest
 from quantbench.operations.linear.operands import LinearOperands
@@ -148,12 +149,14 @@ def _check(share: Share, trial: MlpTrial, device: Device, when: str) -> float:
     if isinstance(summed, Tensor) and summed.shape == trial.expected.shape:
         _together(dist.all_reduce, summed := summed.contiguous())
     check_output(trial.row, summed, f"of down, summed over the ranks {when}")
-    return trial.check_whole(_forward(share, x, lambda: None), when)
+    return trial.check_whole(_reduced(_computed(share, x)), when)
 
 
-def _forward(share: Share, x: Tensor, before_reducing: Callable[[], None]) -> Tensor:
-    output = share.down.current(activate(share.gate_up.current(x), share.interleaved)).contiguous()
-    before_reducing()
+def _computed(share: Share, x: Tensor) -> Tensor:
+    return share.down.current(activate(share.gate_up.current(x), share.interleaved)).contiguous()
+
+
+def _reduced(output: Tensor) -> Tensor:
     _together(dist.all_reduce, output)
     return output
 
@@ -168,18 +171,18 @@ def _time(share: Share, trials: list[MlpTrial], device: Device, timing: Timing) 
             copies.advance()
             if copies.evict:
                 copies.evict()
-        turn, laps = len(computing) % len(trials), _Laps(device)
+        turn = len(computing) % len(trials)
         _together(dist.barrier)
-        laps.mark()
-        output = _forward(share, inputs[turn], laps.mark)
-        laps.mark()
-        # Every rank gets the same three figures, and so stops after the same sample.
-        slowest = torch.tensor([*laps.seconds(), time.monotonic() - start], dtype=torch.float64, device=output.device)
+        output, compute_seconds, reduce_seconds = _timed_forward(share, inputs[turn], device, timing.threads)
         trials[turn].check_whole(output, "while being timed")
-        _together(dist.all_reduce, slowest, dist.ReduceOp.MAX)
-        computed, total, elapsed[0] = slowest.tolist()
-        computing.append(computed)
-        return total
+        # Every rank gets the same figures, and so stops after the same sample. The last to arrive at the all-reduce
+        # waits for no other, so the shortest is its true time.
+        figures = [compute_seconds, -reduce_seconds, time.monotonic() - start]
+        largest = torch.tensor(figures, dtype=torch.float64, device=output.device)
+        _together(dist.all_reduce, largest, dist.ReduceOp.MAX)
+        slowest_compute, minus_shortest_reduce, elapsed[0] = largest.tolist()
+        computing.append(slowest_compute)
+        return slowest_compute - minus_shortest_reduce
 
     for _ in range(len(share.down.calls) - 1):  # every copy is called before any is timed
         sample()
@@ -187,23 +190,20 @@ def _time(share: Share, trials: list[MlpTrial], device: Device, timing: Timing) 
     return {"samples": collect(sample, timing, lambda: elapsed[0]), "computing": computing[warm_up:]}
 
 
-class _Laps:
-    """Seconds from the first mark to each later one."""
-
-    def __init__(self, device: Device) -> None:
-        self._events = [torch.cuda.Event(enable_timing=True) for _ in range(3 if device.is_gpu else 0)]
-        self._readings: list[float] = []
-
-    def mark(self) -> None:
-        if self._events:
-            self._events[len(self._readings)].record()
-        self._readings.append(time.perf_counter())
-
-    def seconds(self) -> list[float]:
-        if not self._events:
-            return [reading - self._readings[0] for reading in self._readings[1:]]
-        self._events[-1].synchronize()
-        return [self._events[0].elapsed_time(event) * 1e-3 for event in self._events[1:]]
+def _timed_forward(share: Share, x: Tensor, device: Device, threads: int) -> tuple[Tensor, float, float]:
+    """The output, and the seconds of the two layers and of the all-reduce."""
+    if not device.is_gpu:
+        compute = time_lap(_computed, share, x, threads=threads)
+        reduce = time_lap(_reduced, compute.result, threads=threads)
+        return reduce.result, compute.seconds, reduce.seconds
+    start, computed, end = (torch.cuda.Event(enable_timing=True) for _ in range(3))
+    start.record()
+    output = _computed(share, x)
+    computed.record()
+    _reduced(output)
+    end.record()
+    end.synchronize()
+    return output, start.elapsed_time(computed) * 1e-3, computed.elapsed_time(end) * 1e-3
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from quantbench.records.run import Run
 from quantbench.saving import explaining_failure, write_atomically
 from quantbench.schema import WrongField
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 VERSION_FIELD = "quantbench_format"
 HISTORY = "history"
 COMPILER = "compiler"  # beside the devices' folders

@@ -12,6 +12,8 @@ from quantbench.schema import WrongField, read_as
 
 Key = TypeVar("Key", bound=Hashable)
 
+HARMLESS_WAIT = 0.05  # as a share of the time
+
 
 @dataclass(frozen=True)
 class Statistics:
@@ -36,6 +38,11 @@ class MachineState:
     sm_mhz: float | None = None
     memory_mhz: float | None = None
     throttled_by: list[str] | None = None
+    waits_left_out: bool | None = None  # of the samples. Formats 1 and 2 counted them
+
+    @property
+    def waited_in_samples(self) -> float:
+        return 0.0 if self.waits_left_out else self.waited or 0.0
 
 
 @dataclass

@@ -14,6 +14,7 @@ from quantbench.records.record import Record
 from quantbench.schema import WrongField, read_as
 
 _PACKAGES = ("torch", "triton", "onnxruntime", "transformers", "nvidia-modelopt", "tensorrt_llm", "quantbench")
+_MOST_REASON_CHARACTERS = 2000
 
 Failure = Literal["wrong", "lost", "failed"]
 
@@ -24,6 +25,11 @@ def installed_versions(packages: Iterable[str]) -> dict[str, str]:
         with suppress(PackageNotFoundError):
             versions[package] = version(package)
     return versions
+
+
+def as_reason(message: str) -> str:
+    """Fit to be shared: short, and with each path cut down to its file's name."""
+    return re.sub(r"(?<![\w/.:])(?:/[^\s/\"']+)+/(?=[^\s/])", "", message.strip())[:_MOST_REASON_CHARACTERS]
 
 
 @dataclass
@@ -71,8 +77,10 @@ class Run:
     machine_info: MachineInfo = field(default_factory=MachineInfo)
     complete: bool = True  # False if it was interrupted
     failures: dict[str, Failure] = field(default_factory=dict)  # the cases that failed before they had a time
+    reasons: dict[str, str] = field(default_factory=dict)  # why each of them failed, from format 3 on
     untimed_checks: list[str] = field(default_factory=list)  # those of them that never have one
     skipped: list[str] = field(default_factory=list)
+    disturbed: list[str] = field(default_factory=list)  # right, but other processes left them no true time
     notes: list[str] = field(default_factory=list)
     bases: list[str] = field(default_factory=list)  # what it was compared with, in words
     compiler_changes: list[CompilerChange] = field(default_factory=list)

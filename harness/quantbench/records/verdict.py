@@ -44,9 +44,10 @@ class Verdict:
         return {name: value for name, value in asdict(self).items() if value is not None}
 
 
-def doubt_about(verdicts: Iterable[Verdict]) -> str | None:
-    """A sentence, if the comparison is mostly inconclusive."""
+def doubt_about(verdicts: Iterable[Verdict], disturbed: int = 0) -> str | None:
+    """A sentence, if the comparison is mostly inconclusive. `disturbed` counts the cases left with no time."""
     compared = [verdict.outcome for verdict in verdicts if verdict.ratio is not None]
+    compared += ["inconclusive"] * disturbed
     if (unclear := compared.count("inconclusive")) * 2 <= len(compared):
         return None
     return f"mostly inconclusive: in {unclear} of {len(compared)} cases the noise could hide a slowdown"

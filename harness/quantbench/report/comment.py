@@ -12,7 +12,7 @@ from quantbench.records.steps import step_changes
 from quantbench.records.verdict import Verdict, doubt_about
 from quantbench.report.sheet import Sheet
 from quantbench.report.step_table import change_sheets
-from quantbench.report.verdict_table import times
+from quantbench.report.verdict_table import failure_lines, times
 
 _MOST_CASES, _MOST_UNCHANGED, _MOST_STEPS, _MOST_FUNCTIONS = 12, 3, 6, 12
 
@@ -39,6 +39,7 @@ def _cases(timeline: Timeline) -> Sheet:
     notable = sum(verdict.wording not in ("same", "new") for verdict in verdicts)
     shown = cases[: min(max(notable, min(compared, _MOST_UNCHANGED)), _MOST_CASES)]
     notes = [doubt] if doubt else []
+    notes += failure_lines([name for _, name, _ in shown if name in timeline.reasons], timeline.reasons)
     notes += arithmetic_notes(timeline.newest)
     if 0 < len(shown) < len(cases):
         notes.append(f"{counted(len(cases) - len(shown), 'more case')}, none worse than these")

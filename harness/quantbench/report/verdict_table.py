@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from quantbench.gate.comparison import RunComparison
-from quantbench.phrases import counted
+from quantbench.phrases import counted, printable
 from quantbench.records.record import Record, short_name
 from quantbench.records.verdict import Verdict, doubt_about
 from quantbench.report.sheet import Sheet, listing
@@ -18,10 +18,14 @@ def comparison_sheets(comparison: RunComparison) -> list[Sheet]:
     return [
         *verdict_sheets(verdicts, comparison.records),
         *listing("failed:", (f"{short_name(name)}: {v.complaint}" for name, v in verdicts.items() if v.complaint)),
-        *listing("failed in that run, before they had a time:", comparison.failures),
+        *listing("failed in that run, before they had a time:", failure_lines(comparison.failures, comparison.reasons)),
         *listing("only in the baseline:", comparison.missing),
         Sheet(notes=comparison.notes + [f"ERROR: {complaint}" for complaint in comparison.complaints]),
     ]
+
+
+def failure_lines(names: Iterable[str], reasons: Mapping[str, str]) -> list[str]:
+    return [f"{name}: {printable(reasons[name].splitlines()[0])}" if reasons.get(name) else name for name in names]
 
 
 def verdict_sheets(verdicts: Mapping[str, Verdict], records: Iterable[Record]) -> list[Sheet]:

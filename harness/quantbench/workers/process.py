@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from quantbench.errors import DeviceLost, InputError, InterpreterError, KernelFault, Unsupported, is_refusal
+from quantbench.errors import CoresBusy, DeviceLost, InputError, InterpreterError, KernelFault, Unsupported, is_refusal
 
 Message = dict[str, Any]
 
@@ -33,6 +33,7 @@ _POLL_SECONDS = 0.25
 _ERRORS: dict[str, type[Exception]] = {
     "device lost": DeviceLost,
     "interpreter": InterpreterError,
+    "cores busy": CoresBusy,
     "skip": Unsupported,
     "fail": KernelFault,
     "refuse": InputError,

@@ -8,6 +8,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict
 
 from quantbench.cases.case import CaseAddress
+from quantbench.errors import CoresBusy
 from quantbench.measure.devices import Device
 from quantbench.measure.evidence import saving_evidence
 from quantbench.measure.recording import Findings
@@ -65,7 +66,11 @@ class Runner:
         self._prepared.check_before_timing()
 
     def time(self) -> Message:
-        return asdict(self._prepared.time())
+        try:
+            return asdict(self._prepared.time())
+        except CoresBusy:
+            self.check_after_timing()  # a wrong kernel must still fail
+            raise
 
     def check_after_timing(self) -> None:
         assert self._workbench

@@ -1,7 +1,6 @@
 """Timing whole models on one request, in turns, so that a change in the machine's speed falls on all alike."""
 
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from quantbench.measure.stopwatch import time_lap
 from quantbench.models.language.metrics import call_on_copy, float_leaves
 from quantbench.models.language.study import Study
 from quantbench.progress import tracked
@@ -48,29 +48,40 @@ def time_in_turns(study: Study, models: Sequence[nn.Module]) -> list[RequestTime
 def _call(study: Study, model: nn.Module, timing: RequestTimes) -> None:
     call = call_on_copy(model, study.evaluation[0])
     result = float_leaves(call())[0]  # says which device to wait for
-    _when_ready(result)
-    start, calls, elapsed = time.perf_counter(), 0, 0.0
-    while elapsed < _LEAST_SECONDS:
+    _wait_for(result)
+
+    def call_and_wait() -> None:
         call()
-        elapsed = _when_ready(result) - start
-        calls += 1
-    timing.seconds.append(elapsed / calls)
+        _wait_for(result)
+
+    laps: list[float] = []
+    while sum(laps) < _LEAST_SECONDS:
+        laps.append(_seconds(call_and_wait))
+    timing.seconds.append(sum(laps) / len(laps))
 
 
 def _generate(study: Study, model: Any, timing: RequestTimes) -> None:
     """Every model is fed the same tokens, whichever it would have chosen."""
     prompt, steps = _prompt(study), _steps(study)
     following = study.evaluation[0][:1, prompt.shape[1] :][:, :steps]
-    start = time.perf_counter()
-    output = model(input_ids=prompt, use_cache=True, logits_to_keep=1)
-    prefilled = _when_ready(output.logits)
-    for token in following.split(1, dim=1):
-        cache = {name: output[name] for name in ("past_key_values", "cache_params") if name in output}
-        output = model(input_ids=token, use_cache=True, **cache)
-    end = _when_ready(output.logits)
-    timing.seconds.append(end - start)
-    timing.prefill_seconds.append(prefilled - start)
-    timing.step_seconds.append((end - prefilled) / steps)
+    output: Any = None
+
+    def prefill() -> None:
+        nonlocal output
+        output = model(input_ids=prompt, use_cache=True, logits_to_keep=1)
+        _wait_for(output.logits)
+
+    def decode() -> None:
+        nonlocal output
+        for token in following.split(1, dim=1):
+            cache = {name: output[name] for name in ("past_key_values", "cache_params") if name in output}
+            output = model(input_ids=token, use_cache=True, **cache)
+        _wait_for(output.logits)
+
+    prefill_seconds, decode_seconds = _seconds(prefill), _seconds(decode)
+    timing.seconds.append(prefill_seconds + decode_seconds)
+    timing.prefill_seconds.append(prefill_seconds)
+    timing.step_seconds.append(decode_seconds / steps)
 
 
 def _steps(study: Study) -> int:
@@ -81,7 +92,10 @@ def _prompt(study: Study) -> Tensor:
     return study.evaluation[0][:1, : -_steps(study)][:, :PROMPT_TOKENS]
 
 
-def _when_ready(output: Tensor) -> float:
+def _seconds(work: Callable[[], None]) -> float:
+    return time_lap(work, threads=torch.get_num_threads()).seconds
+
+
+def _wait_for(output: Tensor) -> None:
     if output.is_cuda:
         torch.cuda.synchronize(output.device)
-    return time.perf_counter()

@@ -1,8 +1,8 @@
 """Latency, with the models taking turns so that a change in the machine's speed reaches them all."""
 
-import time
 from collections.abc import Sequence
 
+from quantbench.measure.stopwatch import time_lap
 from quantbench.models.onnx.checker.session import Arrays, Session
 from quantbench.progress import tracked
 
@@ -14,12 +14,7 @@ def time_in_turns(sessions: Sequence[Session], inputs: Arrays) -> list[list[floa
     """The samples of each, in seconds."""
 
     def one_round() -> list[float]:
-        seconds = []
-        for session in sessions:
-            started = time.perf_counter()
-            session.run(inputs)
-            seconds.append(time.perf_counter() - started)
-        return seconds
+        return [time_lap(session.run, inputs, threads=session.threads).seconds for session in sessions]
 
     warming = sum(one_round())
     count = min(max(int(_SECONDS_PER_MODEL * len(sessions) / warming), _FEWEST_ROUNDS), _MOST_ROUNDS)

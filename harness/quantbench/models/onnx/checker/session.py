@@ -22,7 +22,7 @@ class Input(NamedTuple):
 class Session:
     def __init__(self, path: Path, threads: int = 1) -> None:
         self.outline = read_outline(path)
-        self.name = path.name
+        self.name, self.threads = path.name, threads
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
         options.log_severity_level = 4  # its errors also arrive as exceptions

@@ -1,0 +1,98 @@
+"""What a CPU sample is charged for. No test here depends on how fast the machine is."""
+
+import os
+import subprocess
+import threading
+import time
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import pytest
+
+from quantbench.errors import CoresBusy
+from quantbench.measure import timers
+from quantbench.measure.stopwatch import Usage, charged_seconds, is_disturbed, time_alone, time_lap
+
+
+def usage(wall, on_core, waited=0, sleeps=0, others_on_core=0, others_waited=0):
+    return Usage(wall, on_core, waited, sleeps, on_core + others_on_core, others_waited)
+
+
+@pytest.mark.parametrize(
+    ("situation", "threads", "charged"),
+    [
+        pytest.param(usage(10, 10), 1, 10, id="alone"),
+        pytest.param(usage(10, 6, waited=4), 1, 6, id="another process has the core"),
+        pytest.param(usage(10, 6), 1, 6, id="the hypervisor has the core"),
+        pytest.param(usage(10, 1, sleeps=1), 1, 10, id="it sleeps"),
+        pytest.param(usage(10, 1, waited=4, sleeps=1), 1, 6, id="it sleeps, and then waits for a core"),
+        pytest.param(usage(10, 1, sleeps=1, others_on_core=5, others_waited=4), 1, 6, id="its helper waits for a core"),
+        pytest.param(usage(10, 1, waited=9, others_on_core=9), 1, 10, id="it yields the core to its helper"),
+        pytest.param(usage(10, 2, waited=8, others_on_core=10), 2, 6, id="its other thread goes on without it"),
+    ],
+)
+def test_only_time_off_the_core_is_left_out(situation, threads, charged):
+    assert charged_seconds(situation.wall, situation.on_core, situation, threads) == charged
+
+
+@pytest.mark.parametrize(
+    ("situation", "disturbed"),
+    [
+        pytest.param(usage(10, 10, others_on_core=10), False, id="both have a core"),
+        pytest.param(usage(10, 10, others_on_core=2, others_waited=8), True, id="it spins for a thread that has none"),
+        pytest.param(usage(10, 2, waited=8, others_on_core=10), True, id="a thread spins for it"),
+        pytest.param(usage(10, 2, waited=8), False, id="it uses one thread of two"),
+        pytest.param(usage(10, 7, waited=3, others_on_core=13, others_waited=7), False, id="it crowds itself"),
+    ],
+)
+def test_threads_that_wait_for_each_other_through_no_fault_of_theirs_are_disturbed(situation, disturbed):
+    assert is_disturbed(situation.wall, situation, threads=2) == disturbed
+    assert not is_disturbed(situation.wall, situation, threads=1)
+
+
+@contextmanager
+def sharing_one_core():
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(allowed)})
+    rivals = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in range(2)]
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
+        for rival in rivals:
+            rival.kill()
+            rival.wait()
+
+
+def work_for(seconds):
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
+        pass
+
+
+def in_a_thread(seconds):
+    helper = threading.Thread(target=work_for, args=(seconds,))
+    helper.start()
+    helper.join()
+
+
+def test_beside_busy_processes_work_and_sleep_are_charged_and_waiting_is_not():
+    # The work is defined in the scheduler's own accounts. By the wall clock it takes three times as long.
+    with sharing_one_core():
+        assert min(time_lap(work_for, 0.05).seconds for _ in range(3)) == pytest.approx(0.05, rel=0.2)
+        assert min(time_alone(lambda: work_for(0.05)) for _ in range(3)) == pytest.approx(0.05, rel=0.2)
+        assert time_lap(time.sleep, 0.05).seconds > 0.045
+        assert time_lap(in_a_thread, 0.05).seconds > 0.045
+
+
+def test_a_disturbed_sample_is_taken_again_and_never_kept(monkeypatch):
+    timer, laps = SimpleNamespace(), iter([(9.0, True), (8.0, True), (1.0, False), *[(9.0, True)] * 3])
+
+    def sample():
+        seconds, timer.was_disturbed = next(laps)
+        return seconds
+
+    monkeypatch.setattr(timers, "_PATIENCE_SECONDS", -1)
+    assert timers.undisturbed(sample, timer) == 1.0
+    with pytest.raises(CoresBusy, match="--threads=1"):
+        timers.undisturbed(sample, timer)
