@@ -180,6 +180,14 @@ def test_a_run_that_stops_early_is_not_accepted(project):
     assert (project.saved(), len(project.saved("*/history/*.json"))) == ([], 1)
 
 
+def test_a_run_that_stops_early_goes_beside_the_finished_json(project, run, tmp_path):
+    (tmp_path / "out.json").write_text(json.dumps(run))
+    outcome = project.run(f"--benchmark-json={tmp_path / 'out.json'}", "-x", batch="1,8,16", FAULT="late")
+    assert f"What was measured is in {tmp_path / 'out.partial.json'}" in outcome.output
+    assert json.loads((tmp_path / "out.json").read_text()) == run
+    assert names_in(tmp_path / "out.partial.json") == [CASE.format(1)]
+
+
 def test_a_saved_run_is_never_overwritten_by_the_json_option(project, run):
     path = project.accept(run, "0001_old", {1: EASY})
     assert "would be taken for a baseline" in project.run(f"--benchmark-json={path}").error_line()

@@ -149,6 +149,7 @@ def test_a_kill_during_a_save_leaves_the_old_runs_and_no_lock_and_is_reported(co
     first = add_run(tmp_path, "first", run_of(record(1.0)))
     assert command("-c", SAVE, tmp_path, "killed", 2).code == -9
     assert numbered_runs(tmp_path) == [first]
-    assert add_run(tmp_path, "next", run_of(record(3.0))).name == "0002_next.json"
     (line,) = unfinished_saves(tmp_path)
     assert "a save was cut short" in line
+    assert add_run(tmp_path, "next", run_of(record(3.0))).name == "0002_next.json"
+    assert not unfinished_saves(tmp_path)

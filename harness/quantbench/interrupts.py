@@ -16,24 +16,37 @@ def terminating_gently() -> Iterator[None]:
         signal.signal(signal.SIGTERM, lambda *_: None)  # a second one must not cut the saving short
         raise Terminated("stopped by SIGTERM")
 
-    with _handling_sigterm(terminate):
+    with _handling(signal.SIGTERM, terminate):
         yield
 
 
 @contextmanager
-def uninterrupted() -> Iterator[None]:
-    """For the saving at the end of a run, which is about to exit anyway."""
-    with _handling_sigterm(lambda *_: None):
-        yield
+def uninterrupted() -> Iterator[list[int]]:
+    """For the saving at the end of a run, which is about to exit anyway. Yields the signals that were passed over."""
+    arrived: list[int] = []
+
+    def note(number: int, _: object) -> None:
+        arrived.append(number)
+
+    with _handling(signal.SIGTERM, note), _handling(signal.SIGINT, note):
+        yield arrived
 
 
 @contextmanager
-def _handling_sigterm(handler: Callable[..., None]) -> Iterator[None]:
+def interrupted_only_afterwards() -> Iterator[None]:
+    with uninterrupted() as arrived:
+        yield
+    for number in arrived:
+        signal.raise_signal(number)
+
+
+@contextmanager
+def _handling(number: signal.Signals, handler: Callable[..., None]) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():  # where Python takes no signals
         yield
         return
-    before = signal.signal(signal.SIGTERM, handler)
+    before = signal.signal(number, handler)
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, before)
+        signal.signal(number, before)

@@ -1,11 +1,12 @@
 """Writing so that nothing is lost: under a temporary name, which is then renamed."""
 
+import fcntl
 import os
 import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from quantbench.errors import InputError, first_line
@@ -14,7 +15,8 @@ DEVICE_FOLDER = r"(cpu|sm\d+|gfx\w+)-[^/]+"
 
 _CHECKPOINT_FILES = ("*config*.json", "*.index.json", "*.safetensors")
 _STORED = re.compile(rf"/{DEVICE_FOLDER}/(history/)?\d+_[^/]*\.json$|/compiler/[^/]+-(triton|nvrtc)-[^/]+\.json$")
-_STAGING = ".quantbench-", ".tmp"
+_PREFIX, _SUFFIX = "quantbench-", ".tmp"
+_LOCK, _CONTENT = "owner.lock", "content"
 
 
 def cache_folder() -> Path:
@@ -35,21 +37,56 @@ def write_atomically(path: Path, text: str) -> None:
 
 @contextmanager
 def staging_beside(path: Path) -> Iterator[Path]:
-    """A hidden, empty folder from which a rename to `path` is atomic. It is removed afterwards."""
+    """A hidden, empty folder from which a rename to `path` is atomic. It is removed as `scratch_folder` is."""
     with explaining_failure(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        staging = Path(tempfile.mkdtemp(prefix=_STAGING[0], suffix=_STAGING[1], dir=path.parent))
-        try:
+        with _owned_folder(path.parent, f".{_PREFIX}") as staging:
             yield staging
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
+
+
+def scratch_folder() -> AbstractContextManager[Path]:
+    """An empty temporary folder. It is removed afterwards, or after a kill by the next run that makes one.
+
+    So it must never hold the only copy of anything that a user had.
+    """
+    return _owned_folder(Path(tempfile.gettempdir()), _PREFIX)
+
+
+@contextmanager
+def _owned_folder(parent: Path, prefix: str) -> Iterator[Path]:
+    """The owner holds a lock, which ends with the process however that ends, and which other hosts see over NFS."""
+    for other in parent.glob(f"{prefix}*{_SUFFIX}"):
+        _remove_if_abandoned(other)
+    folder = Path(tempfile.mkdtemp(prefix=prefix, suffix=_SUFFIX, dir=parent))
+    try:
+        with (folder / "unlocked").open("wb") as lock:
+            with suppress(OSError):  # a file system without locks: nobody else then takes the folder for abandoned
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                (folder / "unlocked").rename(folder / _LOCK)  # only now, or a run could find it free
+            (folder / _CONTENT).mkdir()
+            yield folder / _CONTENT
+    finally:
+        _remove(folder)
+
+
+def _remove_if_abandoned(folder: Path) -> None:
+    with suppress(OSError):  # its owner lives, or it has no lock and so is not known to be ours
+        if not folder.is_symlink() and folder.stat().st_uid == os.geteuid():
+            with (folder / _LOCK).open("r+b") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _remove(folder)
+
+
+def _remove(folder: Path) -> None:
+    shutil.rmtree(folder / _CONTENT, ignore_errors=True)  # before the lock, in case this is killed too
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def unfinished_saves(folder: Path) -> list[str]:
     """A line for each save below `folder` that was killed, and so could not say so itself."""
     return [
         f"a save was cut short, or is under way, and left {path}: the saved runs are whole, and it can be deleted"
-        for path in sorted(folder.rglob("*".join(_STAGING)))
+        for path in sorted(folder.rglob(f".{_PREFIX}*{_SUFFIX}"))
     ]
 
 

@@ -4,7 +4,6 @@ import json
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Annotated
 
 import typer
@@ -47,7 +46,7 @@ def ab(
     from quantbench.paired.side_workers import SideWorkers
     from quantbench.paired.sides import resolve_sides
     from quantbench.records.verdict import doubt_about
-    from quantbench.saving import require_writable_file
+    from quantbench.saving import require_writable_file, scratch_folder
 
     effect = parse_share(least_effect, "--least-effect")
     if not 0 < seconds <= _MOST_SECONDS:
@@ -69,8 +68,8 @@ def ab(
     flags = {"--hot": hot, "--eager": eager, "--expert-parallel": expert_parallel}
     arguments += ["-k", keyword, "-m", marker, *(flag for flag, is_set in flags.items() if is_set)]
 
-    with TemporaryDirectory(prefix="quantbench-") as scratch:
-        sides = resolve_sides(base, head, kernel_file or [], Path(scratch))
+    with scratch_folder() as scratch:
+        sides = resolve_sides(base, head, kernel_file or [], scratch)
         with closing(SideWorkers(*sides, case_timeout)) as workers:  # they start up while torch is imported here
             from quantbench.paired.compiling import compare_compiled
             from quantbench.paired.pairing import Pairing
@@ -88,7 +87,8 @@ def ab(
             try:
                 result = replace(result, compiler_changes=compare_compiled(sides, pairing, listing.cases, case_timeout))
             except KeyboardInterrupt:  # the times are still to be saved
-                result = replace(result, complaints=[*result.complaints, "it was interrupted while compiling"])
+                complaints = [*result.complaints, "it was interrupted while compiling"]
+                result = replace(result, complaints=complaints, is_complete=False)
     if result.unchecked and not allow_unchecked:
         complaint = f"never checked for accuracy: {', '.join(result.unchecked)}. Add --allow-unchecked if that is meant"
         result = replace(result, complaints=[*result.complaints, complaint])

@@ -41,7 +41,7 @@ def check(
 ) -> None:
     """Run an ONNX file on test vectors. Exits 1 if it is off by more than the limits."""
     from quantbench.models.onnx.check import check_onnx, record_of
-    from quantbench.records.files import write_run
+    from quantbench.records.files import save_run
     from quantbench.records.run import Run
     from quantbench.report.onnx_table import check_sheet
     from quantbench.report.rendering import as_text
@@ -63,7 +63,7 @@ def check(
     )
     typer.echo(json.dumps(asdict(result), indent=2) if as_json else as_text([check_sheet(result)]))
     if save:
-        write_run(save, Run.of([record_of(result)]))
+        save_run(save, Run.of([record_of(result)]))
     raise typer.Exit(int(not result.passed))
 
 

@@ -37,7 +37,7 @@ def run_and_report(
     import torch
 
     from quantbench.measure.devices import torch_threads, usable_cores
-    from quantbench.records.files import write_run
+    from quantbench.records.files import save_run
     from quantbench.records.run import Run
     from quantbench.report.language_table import language_json, language_sheets
     from quantbench.report.rendering import as_text
@@ -54,5 +54,5 @@ def run_and_report(
             "\n".join([as_text(language_sheets(result)), f"Saved in {out}." if out else "Not saved: give --out DIR."])
         )
     if save:
-        write_run(save, Run.of(result.measured))
+        save_run(save, Run.of(result.measured))
     return result.within_budget

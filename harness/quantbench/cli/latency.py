@@ -37,7 +37,7 @@ def latency(
     as_json: Annotated[bool, Option("--json", help="Print JSON only.")] = False,
 ) -> None:
     """Measure a running server's streaming latency. Exits 1 if some requests failed, and 2 if all did."""
-    from quantbench.records.files import run_as_json, write_run
+    from quantbench.records.files import run_as_json, save_run
     from quantbench.records.run import Run
     from quantbench.report.latency_table import latency_sheets
     from quantbench.report.rendering import as_text
@@ -73,6 +73,6 @@ def latency(
             run = Run.of(sweep.records, complete=is_complete)
             typer.echo(run_as_json(run) if as_json else as_text(latency_sheets(sweep.records)))
             if save:
-                write_run(save, run)
+                save_run(save, run)
     has_failed = not is_complete or any(record.details["failed"] for record in sweep.records)
     raise typer.Exit(int(has_failed or (limits is not None and not highest_within(sweep.outcomes)[0])))

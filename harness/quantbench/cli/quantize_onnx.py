@@ -48,7 +48,7 @@ def quantize_onnx(
 ) -> None:
     """Quantize ONNX files to dynamic INT8 or MatMulNBits. Exits 1 past the accuracy budget."""
     from quantbench.models.onnx import pipeline
-    from quantbench.records.files import write_run
+    from quantbench.records.files import save_run
     from quantbench.records.run import Run
     from quantbench.report.onnx_table import quantization_sheets
     from quantbench.report.rendering import as_text
@@ -81,5 +81,5 @@ def quantize_onnx(
     else:
         typer.echo(as_text(sheet for result in results for sheet in quantization_sheets(result)))
     if save:
-        write_run(save, Run.of([result.record(variant) for result in results for variant in result.variants]))
+        save_run(save, Run.of([result.record(variant) for result in results for variant in result.variants]))
     raise typer.Exit(int(not passed))

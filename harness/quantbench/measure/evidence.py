@@ -6,7 +6,7 @@ from dataclasses import fields, is_dataclass
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -38,6 +38,15 @@ class WrongResult(KernelFault):
         with staging_beside(path) as staging:
             save_file(tensors, staging / "new", {"quantbench_format": _FORMAT_VERSION, "failure": str(self)})
             (staging / "new").replace(path)
+
+
+def is_evidence(path: Path) -> bool:
+    """--failures may name a folder that also holds a user's own tensors."""
+    try:
+        with safe_open(path, "numpy") as file:
+            return {"quantbench_format", "failure"} <= (file.metadata() or {}).keys()
+    except (OSError, SafetensorError):
+        return False
 
 
 @contextmanager

@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from quantbench.cases.case import Case
-from quantbench.errors import InputError
 from quantbench.kernels.registry import Declaration
 from quantbench.measure.prepared import Measurement
 from quantbench.measure.recording import Findings, backend_versions, bare_record, kernel_result
 from quantbench.paired.intervals import Rule
 from quantbench.paired.sides import Side
 from quantbench.records.conditions import Conditions
-from quantbench.records.files import rescue, write_run
+from quantbench.records.files import save_run
 from quantbench.records.record import Record
 from quantbench.records.run import Commit, CompilerChange, Failure, Run, as_reason
 from quantbench.records.steps import step_changes
@@ -89,10 +88,7 @@ class PairedResult:
         run.commit_info, run.compiler_changes = _commit(self.head), list(self.compiler_changes)
         run.bases = [f"{Path(self.base.label).name} at {_commit(self.base)}"]
         run.machine_info.backends = backend_versions(each.case.kernel for each in self.cases)
-        try:
-            write_run(path, run)
-        except InputError as error:
-            raise InputError(f"{error}{rescue(run)}") from None
+        save_run(path, run)
 
     def as_json(self) -> dict[str, Any]:
         return {

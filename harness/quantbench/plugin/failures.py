@@ -4,28 +4,75 @@ import os
 import re
 import shlex
 import time
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
+from quantbench.measure.evidence import is_evidence
 from quantbench.operations import operation_options
+from quantbench.phrases import counted
 from quantbench.resources import BENCH
 
-_MOST_BYTES = 2**30  # of one run; a wrong kernel fails in every case, each with a whole layer
-_STARTED = pytest.StashKey[float]()
+_MOST_BYTES = 2**30  # a wrong kernel fails in every case, each with a whole layer
+_FILES = pytest.StashKey["FailureFiles"]()
 _REPEATED = ("--model", "--kernel-file", "--op", "--tp", "--shape", "--format", "--batch")
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.stash[_STARTED] = time.time()
+    config.stash[_FILES] = FailureFiles(config.invocation_params.dir / config.option.failures.expanduser())
+    config.pluginmanager.register(config.stash[_FILES], "quantbench-failure-files")
 
 
 def evidence_path(item: pytest.Item) -> str | None:
-    """None once this run has saved enough."""
-    folder = item.config.invocation_params.dir / item.config.option.failures.expanduser()
-    files = [path.stat() for path in folder.glob("*.safetensors")]
-    if sum(file.st_size for file in files if file.st_mtime >= item.config.stash[_STARTED]) > _MOST_BYTES:
-        return None
-    return str(folder / (re.sub(r"[^\w.+-]+", "_", item.name).strip("_")[-200:] + ".safetensors"))
+    return item.config.stash[_FILES].path_for(item.name)
+
+
+class FailureFiles:
+    """Over all runs, the folder holds at most _MOST_BYTES and one more file. Earlier runs' files make way."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._started = folder, time.time()
+        self._removed = 0
+
+    def path_for(self, name: str) -> str | None:
+        """None once this run has saved enough."""
+        stem = re.sub(r"[^\w.+-]+", "_", name).strip("_")[-200:]
+        return None if self._is_full() else str(self._folder / f"{stem}.safetensors")
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if not report.failed:
+            return
+        files = self._oldest_first()
+        if not any(status.st_mtime >= self._started for _, status in files):
+            return  # nothing was saved, so nothing has to go
+        files = [(path, status) for path, status in files if is_evidence(path)]
+        excess = sum(status.st_size for _, status in files) - _MOST_BYTES
+        for path, status in files:
+            if excess <= 0 or status.st_mtime >= self._started:
+                break
+            with suppress(OSError):
+                path.unlink()
+                self._removed += 1
+            excess -= status.st_size
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        effects = [f"{counted(self._removed, 'file')} of earlier runs made way"] if self._removed else []
+        effects += ["any later failure's tensors were not saved"] if self._is_full() else []
+        if effects:
+            limit = f"{self._folder} is at its limit of {_MOST_BYTES >> 30} GiB"
+            terminalreporter.write_line(f"{limit}: {', and '.join(effects)}")
+
+    def _is_full(self) -> bool:
+        own = (status.st_size for _, status in self._oldest_first() if status.st_mtime >= self._started)
+        return sum(own) > _MOST_BYTES
+
+    def _oldest_first(self) -> list[tuple[Path, os.stat_result]]:
+        files = []
+        for path in self._folder.glob("*.safetensors"):
+            with suppress(OSError):  # another run has just removed it
+                files.append((path, path.stat()))
+        return sorted(files, key=lambda file: file[1].st_mtime)
 
 
 def replay_command(item: pytest.Item) -> str:

@@ -85,6 +85,8 @@ class Gate:
         self.saved: list[Path] = []
         self.complaints: list[str] = []  # each makes the run fail
         self._refuse_what_cannot_work(option.benchmark_compare)
+        uses_storage = self.is_comparing or self._to.accepted or self._to.history
+        self._killed_saves = unfinished_saves(self.storage) if uses_storage else []  # now, since a save clears them
 
     @property
     def is_comparing(self) -> bool:
@@ -96,8 +98,7 @@ class Gate:
 
     @property
     def notes(self) -> list[str]:
-        uses_storage = self.is_comparing or self._to.accepted or self._to.history
-        return self._warnings + self.judge.notes + (unfinished_saves(self.storage) if uses_storage else [])
+        return self._warnings + self.judge.notes + self._killed_saves
 
     @property
     def baseline(self) -> Baseline:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import pytest
 
@@ -15,6 +14,7 @@ from quantbench.plugin.options import as_usage_error
 from quantbench.plugin.sections import show
 from quantbench.plugin.suite import parameters_of, suite_of
 from quantbench.records.record import Record
+from quantbench.saving import scratch_folder
 
 _EXAMPLE = "distilbert-sst2"
 _FLOAT = "float"
@@ -91,8 +91,8 @@ class OnnxModel:
 @pytest.fixture(scope="session")
 def onnx_folder() -> Iterator[Path]:
     """pytest would keep its own temporary folders, and these files are large."""
-    with TemporaryDirectory(prefix="quantbench-") as folder:
-        yield Path(folder)
+    with scratch_folder() as folder:
+        yield folder
 
 
 @pytest.fixture

@@ -7,13 +7,13 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from quantbench.errors import KernelFault
 from quantbench.measure.devices import usable_cores
 from quantbench.measure.timers import Timing
 from quantbench.ranks.cases import MlpCase
 from quantbench.records.record import Record
+from quantbench.saving import scratch_folder
 from quantbench.targets import CPU
 from quantbench.workers.library import library_settings
 from quantbench.workers.process import Child, Message, receive_all
@@ -73,7 +73,7 @@ class Group:
         key = f"{case.id}/{self._attempts[case.id]}"
         settings = {"timing": asdict(self._timing), "batches": list(self._batches), "timeout": self._timeout}
         try:
-            with TemporaryDirectory(prefix="quantbench-") as folder:
+            with scratch_folder() as folder:
                 store = None if launched_as() else f"{folder}/store"
                 for child in self._children:
                     child.forget_output()

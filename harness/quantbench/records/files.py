@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from quantbench.errors import InputError
+from quantbench.interrupts import uninterrupted
 from quantbench.jsonfile import read_object
+from quantbench.progress import announce
 from quantbench.records.run import Run
 from quantbench.saving import explaining_failure, write_atomically
 from quantbench.schema import WrongField
@@ -60,8 +62,32 @@ def run_as_json(run: Run) -> str:
 
 
 def write_run(path: Path, run: Run) -> Path:
-    write_atomically(path, run_as_json(run))
-    return path
+    """Returns where it went: a run that was cut short goes beside a finished result, as NAME.partial.json."""
+    place = path
+    while not run.complete and _holds_finished_result(place):
+        place = place.with_name(f"{place.stem}.partial{place.suffix}")
+    write_atomically(place, run_as_json(run))
+    if place != path:
+        announce(f"This run was cut short, so {path} is left as it was. What was measured is in {place}")
+    return place
+
+
+def _holds_finished_result(path: Path) -> bool:
+    """Whatever is not known to be unfinished counts."""
+    if not path.is_file() or not path.stat().st_size:
+        return False
+    with suppress(InputError):
+        return read_object(path).get("complete") is not False
+    return True
+
+
+def save_run(path: Path, run: Run) -> None:
+    """A command's --save."""
+    with uninterrupted():
+        try:
+            write_run(path, run)
+        except InputError as error:
+            raise InputError(f"{error}{rescue(run)}") from None
 
 
 def rescue(run: Run) -> str:

@@ -1,6 +1,7 @@
 """The folder that a quantized model is saved in. It appears whole, and replaces only what we wrote before."""
 
 import json
+import os
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from quantbench.errors import InputError
+from quantbench.interrupts import interrupted_only_afterwards
 from quantbench.jsonfile import read_object
 from quantbench.records.files import VERSION_FIELD, require_known_version
 from quantbench.saving import require_writable, staging_beside
@@ -49,14 +51,15 @@ def replacing(folder: Path) -> Iterator[Path]:
     """An empty folder, which takes the place of `folder` if the block succeeds."""
     folder = folder.resolve()
     with staging_beside(folder) as staging:
-        new, old = staging / "new", staging / "old"
-        new.mkdir()
-        yield new
+        yield staging
         require_replaceable(folder)  # again: the run was long
-        try:
-            if folder.exists():
-                folder.rename(old)
-            new.rename(folder)
-        finally:
-            if old.exists() and not folder.exists():
-                old.rename(folder)
+        # Not among what the next run clears: after a kill between the two renames, it is the only copy.
+        previous = folder.with_name(f"{folder.name[:200]}.previous-{os.urandom(4).hex()}")
+        with interrupted_only_afterwards():
+            try:
+                if folder.exists():
+                    folder.rename(previous)
+                staging.rename(folder)
+            finally:
+                if previous.exists():
+                    previous.rename(staging if folder.exists() else folder)

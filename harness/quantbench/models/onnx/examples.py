@@ -8,6 +8,7 @@ import torch
 
 from quantbench.errors import InputError, first_line
 from quantbench.resources import SUITE_ROOT
+from quantbench.saving import staging_beside
 
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 DISTILBERT_VECTORS = SUITE_ROOT / "fixtures" / "vectors" / "distilbert-sst2.json"
@@ -61,16 +62,17 @@ class _Traced(torch.nn.Module):
 
 
 def _export(traced: _Traced, path: Path, axes: dict[str, dict[int, str]]) -> Path:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with warnings.catch_warnings(action="ignore"), torch.no_grad():  # tracing warns of every Python branch
+    # Tracing warns of every Python branch.
+    with staging_beside(path) as staging, warnings.catch_warnings(action="ignore"), torch.no_grad():
         torch.onnx.export(
             traced.eval(),
             tuple(traced.inputs.values()),
-            path,
+            staging / path.name,
             input_names=list(traced.inputs),
             output_names=[traced.output],
             dynamic_axes=axes,
             opset_version=_OPSET,
             dynamo=False,
         )
+        (staging / path.name).replace(path)
     return path

@@ -8,6 +8,7 @@ from pathlib import Path
 from onnx import helper
 
 from quantbench.errors import InputError
+from quantbench.interrupts import interrupted_only_afterwards
 from quantbench.models.onnx.checker import comparing, generating
 from quantbench.models.onnx.checker.check import expecting, notes_on_kinds, run_cases
 from quantbench.models.onnx.checker.limits import DEFAULT_MAX_ERROR, checked_limits, require_positive
@@ -82,9 +83,10 @@ def quantize_onnx(
 
     with staging_beside(out / "NAME.PRESET.onnx") as staging:
         results = [job.run(name, outline, inputs[name], staging) for name, outline in sources.models.items()]
-        for variant in (variant for result in results for variant in result.variants):
-            if variant.path and not variant.is_float:
-                variant.path = publish(variant.path, out)
+        with interrupted_only_afterwards():  # an encoder and its decoder are replaced together
+            for variant in (variant for result in results for variant in result.variants):
+                if variant.path and not variant.is_float:
+                    variant.path = publish(variant.path, out)
     return results
 
 

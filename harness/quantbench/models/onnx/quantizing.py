@@ -2,6 +2,7 @@
 
 import logging
 import math
+import tempfile
 import uuid
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,7 +10,6 @@ from copy import deepcopy
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import onnx
 from onnx import ModelProto, TensorProto
@@ -119,13 +119,23 @@ def _applies(setting: Setting, reader: Reader) -> bool:
     return node.op_type in ("MatMul", "Gemm")
 
 
+@contextmanager
+def _as_temporary_folder(folder: Path) -> Iterator[None]:
+    """ONNX Runtime copies the model to the temporary folder, where it would outlive a kill."""
+    before, tempfile.tempdir = tempfile.tempdir, str(folder.absolute())
+    try:
+        yield
+    finally:
+        tempfile.tempdir = before
+
+
 def _dynamic(model: ModelProto, setting: Dynamic, chosen: set[str], scratch: Path) -> ModelProto:
     from onnxruntime.quantization import QuantType, quantize_dynamic
 
     nodes = [node for node in graphs.nodes_in(model) if node.name in chosen]
     # Older runtimes, 1.23 among them, have ConvInteger only for unsigned weights.
     unsigned = {node.input[1]: [{"quant_type": QuantType.QUInt8}] for node in nodes if node.op_type == "Conv"}
-    with TemporaryDirectory(dir=scratch) as folder:
+    with _as_temporary_folder(scratch), tempfile.TemporaryDirectory() as folder:
         # It appends to a data file that exists, and refuses a name that exists in the working folder.
         path = Path(folder, f"{uuid.uuid4().hex}.onnx")
         quantize_dynamic(

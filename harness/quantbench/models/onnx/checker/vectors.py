@@ -7,12 +7,11 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 
-from . import InputError
+from . import InputError, staging_beside
 from .limits import require_positive
 from .session import Arrays, Input, Session
 
@@ -62,9 +61,9 @@ def write_vectors(path: Path, cases: list[VectorCase], temperature: float | None
             arrays.update({f"{number}/{group}/{name}": array for name, array in named.items()})
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix=".quantbench-", dir=path.parent) as staging:
-            np.savez_compressed(Path(staging, "new.npz"), **arrays)
-            Path(staging, "new.npz").replace(path)
+        with staging_beside(path) as staging:
+            np.savez_compressed(staging / "new.npz", **arrays)
+            (staging / "new.npz").replace(path)
     except OSError as error:
         raise InputError(f"could not save {path} ({error.strerror}): free space or choose another place") from None
 
