@@ -36,13 +36,20 @@ def trained_model():
 
 
 def fake_run(path, source, kernels, world=1, batch=1, device=FAKE_CARD, timing=None, head=None, **fields):
-    """`kernels` holds (format, name, activations, made-up microseconds a call)."""
+    """`kernels` holds (format, name, activations, made-up microseconds a call). NAME_overlapped overlaps."""
     model, records = open_model(str(source)), []
     timed = [(problem, each) for each in kernels for problem in problems_of(model, each[0], world)]
     if head:
         timed.append((*head_problems(model, world), ("dense", "plain", None, head)))
     for problem, (request, name, activations, microseconds) in timed:
-        kernel = Declaration(name, (request,), (device.target,), dtype="float32", activations=activations)
+        kernel = Declaration(
+            name,
+            (request,),
+            (device.target,),
+            dtype="float32",
+            activations=activations,
+            overlaps=name.endswith("_overlapped"),
+        )
         case = Case(device.target, problem, kernel, batch)
         measurement = Measurement([microseconds * 1e-6] * 5, MachineState())
         record = bare_record(case.name, conditions_of(case, device, timing or Timing()), measurement)

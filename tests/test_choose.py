@@ -231,8 +231,9 @@ def test_a_config_gives_speed_and_the_plans_capacity_and_no_accuracy(config, tmp
     assert "without lm_head" in " ".join(choice["notes"])
 
 
-def test_saved_runs_give_no_time_of_a_wrong_kernel_or_of_a_hot_cache(config, tmp_path):
-    failures = {"test_linear[sm90-tiny-tp1-mlp_down-M64-int4-racy]": "wrong"}
+@pytest.mark.parametrize("how", ["wrong", "failed", "lost"])
+def test_saved_runs_give_no_time_of_a_failed_kernel_or_of_a_hot_cache(config, tmp_path, how):
+    failures = {"test_linear[sm90-tiny-tp1-mlp_down-M64-int4-racy]": how}
     fake_run(tmp_path / "runs" / "a.json", config, [*KERNELS, ("int4", "racy", None, 1)], failures=failures)
     fake_run(tmp_path / "runs" / "b.json", config, [("int4", "cached", None, 1)], timing=Timing(hot=True))
     choice = parsed("choose", config, "--runs", tmp_path / "runs")
@@ -245,12 +246,41 @@ def test_saved_runs_give_no_time_of_a_wrong_kernel_or_of_a_hot_cache(config, tmp
     assert "one device" in refusal("choose", config, "--runs", tmp_path / "runs")
 
 
+@pytest.mark.parametrize(("batch", "milliseconds"), [(1, 4.10), (16, 8.16)])
+def test_a_step_on_the_h100_is_the_sum_of_the_fastest_plain_kernels(batch, milliseconds):
+    folder, fastest = ROOT / "baselines" / "sm90-nvidia-h100-80gb-hbm3", {}
+    files = [folder / "0001_torch.json", folder / "0002_cuda.json"]
+    for case in (case for file in files for case in json.loads(file.read_text())["benchmarks"]):
+        info = case["extra_info"]
+        if (info["variant"], info["M"]) == ("int4", batch) and not info["kernel"].endswith("_overlapped"):
+            seconds = case["stats"]["median"] * info["calls_per_step"]
+            fastest[info["site"]] = min(seconds, fastest.get(info["site"], math.inf))
+    runs = [f"--runs={file}" for file in files]
+    choice = parsed("choose", "qwen3.5-27b", "--vram=80", *runs, f"--batch={batch}", "--format=int4")
+    assert rows_of(choice)["int4"]["step_seconds"] == pytest.approx(sum(fastest.values()))
+    assert round(sum(fastest.values()) * 1e3, 2) == milliseconds
+    assert "Overlapped times are a best case, and are left out" in " ".join(choice["notes"])
+
+
+def test_runs_of_another_model_are_named_and_must_give_some_row_a_step(config, tmp_path):
+    run = fake_run(tmp_path / "run.json", config, KERNELS)
+    deeper = write_json(tmp_path / "deeper.json", TINY_LLAMA | {"num_hidden_layers": 7})
+    assert "saved runs of tiny:" in " ".join(parsed("choose", deeper, "--runs", run)["notes"])
+    wider = write_json(tmp_path / "wider.json", TINY_LLAMA | {"intermediate_size": 2 * TINY_LLAMA["intermediate_size"]})
+    refused = refusal("choose", wider, "--runs", run)
+    assert "this model's mlp_gate_up, mlp_down at" in refused
+    assert "it has tiny at --tp 1" in refused
+
+
 def test_a_wrong_kernel_is_never_the_fastest(config, tmp_path, monkeypatch):
     (tmp_path / "mine.py").write_text(
         "import torch, quantbench\n"
         "@quantbench.kernel(formats=['dense'], targets=['cpu'], dtype=torch.float32)\n"
         "def idle(layer):\n"
         "    return lambda x: x.new_zeros(len(x), layer.out_features)\n"
+        "@quantbench.kernel(formats=['dense'], targets=['cpu'], dtype=torch.float32, overlaps=True)\n"
+        "def early(layer):\n"
+        "    return lambda x: x @ layer.dequantize().T\n"
     )
     monkeypatch.setattr(times, "KernelWorker", lambda *arguments: KernelWorker(*arguments, in_process=True))
     measured = times.MeasuredTimes(FAKE_SMALL_CACHE_CPU, Timing(hot=True, max_seconds=0.005), [tmp_path / "mine.py"])
@@ -258,8 +288,9 @@ def test_a_wrong_kernel_is_never_the_fastest(config, tmp_path, monkeypatch):
     measured.obtain([problem], 1)
     kernels = {record.result.kernel for record in measured.of(problem, 1)}
     assert "torch_dense_fp32" in kernels
-    assert "idle" not in kernels
-    assert measured.notes[0].startswith("idle is left out")
+    assert kernels.isdisjoint({"idle", "early"})
+    assert measured.notes[0].endswith("left out: those of early.")
+    assert measured.notes[1].startswith("idle is left out")
 
 
 def row(name, rise, seconds=None, size=100, fits=True, margin=0.001):

@@ -2,13 +2,20 @@
 
 import re
 
+import pytest
+
 from choice_samples import fake_run
+from quantbench.gate.timeline import Timeline
 from quantbench.plugin.sections import count_lines, fitted
 from quantbench.records.files import read_run
-from quantbench.report.conclusion import best_kernels, headlines
+from quantbench.report.case_table import case_sheets
+from quantbench.report.conclusion import best_kernels, conclusion_sheets, headlines
+from quantbench.report.page import render_page
 from quantbench.report.sheet import Sheet
 from samples import TINY_LLAMA, write_json
+from serving_support import parsed, printed
 
+HIDDEN = TINY_LLAMA["hidden_size"]
 KERNELS = """
 import torch, quantbench
 declared = quantbench.kernel(formats=["dense"], targets=["cpu"], dtype=torch.float32)
@@ -55,6 +62,57 @@ def test_the_best_kernel_is_the_fastest_at_some_batch_size_that_runs_every_layer
     assert {record.result.kernel for record in best_kernels(records)} == {"small", "large"}
     (line,) = headlines(records)
     assert "M=1: int4 with small is fastest, at 24.0 us" in line
+
+
+def test_a_kernel_that_is_wrong_in_one_layer_is_in_no_step_of_the_run(suite, tmp_path):
+    (tmp_path / "mine.py").write_text(KERNELS.replace("T / 2", f"T / (1 + (layer.in_features != {HIDDEN}))"))
+    options = "--format=dense", "--hot", "--benchmark-max-time=0.001", f"--kernel-file={tmp_path / 'mine.py'}"
+    outcome = suite(*options, "--shape=mlp_gate_up,mlp_down", "--batch=1", "--tp=1", "-k", "mine or halved")
+    assert "1 failed, 3 passed" in outcome.output
+    assert "halved !" in outcome.output
+    assert "halved is left out, since it failed in" in outcome.output
+    assert set(re.findall(r"^dense +(\w+) ", outcome.output, re.MULTILINE)) == {"mine"}
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [
+        {"failures": {"test_linear[sm90-tiny-tp1-mlp_down-M1-int4-racy]": "failed"}},
+        {"failures": {"test_compiles[sm120-tiny-tp1-mlp_down-M64-fp8-block:16-racy]": "failed"}},
+        {"notes": ["ERROR: after sm90-tiny-tp1-mlp_down-M1-int4-racy, as the kernel was freed, it crashed"]},
+    ],
+)
+def test_a_report_ranks_no_kernel_that_failed_in_any_of_its_runs(tmp_path, failure):
+    config, kernels = write_json(tmp_path / "tiny.json", TINY_LLAMA), [("int4", "sound", None, 3)]
+    fake_run(tmp_path / "runs" / "1.json", config, kernels, **failure)
+    fake_run(tmp_path / "runs" / "2.json", config, [*kernels, ("int4", "racy", None, 1)], head=5)
+    text = printed("report", tmp_path / "runs")
+    steps = text.partition("One decode step")[2].partition("Kernels:")[0]
+    assert "racy" not in steps
+    assert re.search(r"int4 .* 0\.036 +0\.005 +0\.041", steps)  # 12 calls of 3 us, and the head
+    assert "racy is left out" in text
+    assert {case["kernel"] for case in parsed("report", tmp_path / "runs")["cases"] if case["kernel_failed"]} == {
+        "racy"
+    }
+    timeline = Timeline(map(read_run, (tmp_path / "runs").glob("*.json")))
+    assert "int4 with sound takes 36.0 us" in (page := render_page(timeline, None))
+    assert "int4: racy" not in page  # as a chart would name it
+
+
+def test_overlapped_times_share_no_table_sum_or_sentence_with_plain_ones(tmp_path):
+    kernels = [("int4", "w4_overlapped", None, 1), ("dense", "plain", None, 9), ("int4", "w4", None, 3)]
+    run = fake_run(tmp_path / "run.json", write_json(tmp_path / "tiny.json", TINY_LLAMA), kernels, head=5)
+    records = read_run(run).records
+    plain, overlapped = headlines(records)
+    assert "M=1: int4 with w4 is fastest, at 36.0 us" in plain
+    assert overlapped.endswith("M=1, overlapped: int4 with w4_overlapped takes 12.0 us a step in linear layers.")
+    sheets = case_sheets(records) + conclusion_sheets(records)
+    for sheet in sheets:
+        cells = " ".join(str(cell) for row in sheet.rows for cell in row)
+        assert ("(overlaps)" in cells) == (", overlapped" in sheet.title)
+        assert not ("(overlaps)" in cells and re.search(r"\b(w4|plain)\b|\dx", cells))
+    (whole,) = (sheet for sheet in sheets if sheet.title.startswith("A whole"))
+    assert [row[-2] for row in whole.rows] == ["0.113", "0.041"]
 
 
 def test_tables_are_cut_to_fit_and_say_so():

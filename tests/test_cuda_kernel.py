@@ -4,6 +4,7 @@ import ctypes
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,6 +18,7 @@ from quantbench.cuda.headers import STANDARD_HEADERS
 from quantbench.cuda.kernel import CudaKernel
 from quantbench.cuda.nvrtc import Nvrtc
 from quantbench.errors import KernelFault
+from quantbench.kernels.registry import Kernel
 from quantbench.measure.bare_read import bare_reads
 from quantbench.offline.cuda_launches import CudaRecorder
 from quantbench.offline.figures import read_figures
@@ -255,6 +257,19 @@ def test_the_driver_gets_each_arguments_bytes(written, monkeypatch):
     with pytest.raises(KernelFault, match="this GPU has room for 16"):
         written()(1, 32, GOOD, shared_mem=17)
     assert len(contexts) == 2
+
+
+def test_a_kernel_that_overlaps_must_say_so(written):
+    recorder, launch = CudaRecorder("sm90"), written()
+
+    def early(layer):
+        return lambda x: launch(1, 32, GOOD, overlap=True)
+
+    silent = Kernel("early", ("dense",), ("sm90",), function=early)
+    with pytest.raises(KernelFault, match="add overlaps=True"):
+        silent.prepare(None, "sm90")(None)
+    replace(silent, overlaps=True).prepare(None, "sm90")(None)
+    assert [seen.overlaps for seen in recorder.seen] == [True]
 
 
 @pytest.mark.gpu

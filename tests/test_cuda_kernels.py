@@ -13,6 +13,7 @@ from quantbench.formats.linear import Linear
 from quantbench.kernels.cuda_kernels.packing import TileFormat
 from quantbench.kernels.cuda_kernels.product import require_indexable
 from quantbench.kernels.cuda_kernels.tiling import ProductTiling, choose_tiling
+from quantbench.kernels.registry import load_kernels
 from quantbench.measure.devices import gpu_device
 from quantbench.offline.cuda_launches import CudaRecorder
 from quantbench.operations import operation_named
@@ -174,3 +175,4 @@ def test_only_the_overlapped_forms_overlap(monkeypatch, ending, overlaps):
     call(torch.zeros(1, 128, dtype=torch.bfloat16))
     assert [launch.overlaps for launch in recorder.seen] == [overlaps] * 2
     assert recorder.seen[-1].arguments[-1] == overlaps
+    assert {kernel.overlaps for kernel in load_kernels() if kernel.backend.name == f"cuda{ending}"} == {overlaps}

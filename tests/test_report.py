@@ -100,7 +100,8 @@ def test_a_later_run_of_other_cases_hides_no_failure_and_no_slowdown(night):
     assert report("--markdown", night(1), night(2, 3, {NAMES[0]: "failed"}), other).stdout.startswith(
         "### Kernels: 1 failed, 1 slower"
     )
-    assert "failed" not in report("--markdown", night(2, 3, {NAMES[0]: "failed"}), night(4)).stdout
+    mended = report("--markdown", night(2, 3, {NAMES[0]: "failed"}), night(4)).stdout
+    assert [line.partition(",")[0] for line in mended.splitlines() if "failed" in line] == ["- torch_int4 is left out"]
 
 
 def test_hot_and_cold_times_are_never_added_up(night):

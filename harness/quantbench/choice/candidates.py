@@ -105,14 +105,14 @@ def head_problems(model: Model, world: int) -> list[Problem]:
 
 
 def recipes(problems: Sequence[Problem], times: Times, batch: int, is_gguf: bool) -> list[Recipe]:
-    """The fastest kernel's, and then that of each slower one that takes x in another way.
+    """One for each way in which the kernels take x, the fastest first.
 
     With no times, x is as the native instruction needs it, and then left in float. A GGUF's is only left in float.
     """
     found = [[] if problem.refusal() else times.of(problem, batch) for problem in problems]
     if found and all(found):
         quantized = [own for own in found if own[0].result.format != DENSE] or found
-        names = dict.fromkeys(record.result.kernel for own in quantized for record in own)
+        names = dict.fromkeys(record.conditions.activations for own in quantized for record in own)
         timed = ([_slot(*each, name) for each in zip(problems, found, strict=True)] for name in names)
         ways = sorted(timed, key=lambda slots: seconds_of(recipe_of(slots)) or 0)
     else:
@@ -125,7 +125,7 @@ def recipes(problems: Sequence[Problem], times: Times, batch: int, is_gguf: bool
     return list(distinct.values())
 
 
-def _slot(problem: Problem, records: Sequence[Record], kernel: str) -> Slot:
-    """That kernel at its best settings. Where it does not run, the fastest that does."""
-    record = min(records, key=lambda record: (record.result.kernel != kernel, record.seconds))
+def _slot(problem: Problem, records: Sequence[Record], activations: str | None) -> Slot:
+    """The fastest kernel that takes x in that way. Where none does, the fastest of all."""
+    record = min(records, key=lambda record: (record.conditions.activations != activations, record.seconds))
     return Slot(problem, record.conditions.activations, record)

@@ -1,5 +1,8 @@
 """What a reader must know to trust the table."""
 
+from collections import defaultdict
+from collections.abc import Mapping
+
 from quantbench.choice.result import Choice, Row
 from quantbench.formats.schemes import ROTATED
 from quantbench.phrases import counted, duration
@@ -36,13 +39,20 @@ def on_accuracy(choice: Choice) -> list[str]:
     return notes
 
 
-def on_steps(choice: Choice, head_seconds: float | None, is_routed: bool) -> list[str]:
+def on_steps(
+    choice: Choice, head_seconds: float | None, is_routed: bool, untimed: Mapping[str, list[str]]
+) -> list[str]:
+    """`untimed` holds each row's sites that have no time."""
     head = f"and lm_head in float ({duration(head_seconds)})" if head_seconds else "without lm_head, which has no time"
     notes = [f"A step is the linear layers, {head}. Attention and all else would add the same to every row."]
     if is_routed:
         notes.append("The experts' time is an estimate: it follows from M and top-k, if routing is even.")
-    if untimed := [row.name for row in choice.rows if not row.step_seconds]:
-        notes.append(f"There is no step for {', '.join(untimed)}: some layer has no time from a right kernel.")
+    by_lack: dict[str, list[str]] = defaultdict(list)
+    for row in choice.rows:
+        if not row.step_seconds:
+            by_lack[", ".join(untimed.get(row.name, ())) or "some of its layers"].append(row.name)
+    for sites, names in by_lack.items():
+        notes.append(f"There is no step for {', '.join(names)}: no right kernel has a time for {sites}.")
     return notes
 
 

@@ -70,6 +70,7 @@ class Survey:
         times, deployment = self._times, self._planner.deployment
         problems = [problem for entry in self._entries for problem in entry.problems if not problem.refusal()]
         times.obtain([*problems, *self._heads], self._batch)
+        times.require_a_step([entry.problems for entry in self._entries], self._batch)
         head_seconds = min((each.seconds for head in self._heads for each in times.of(head, self._batch)), default=None)
         maker = RowMaker(times.target, head_seconds or 0)
         ways = {entry: recipes(entry.problems, times, self._batch, entry.source == "gguf") for entry in self._entries}
@@ -104,8 +105,9 @@ class Survey:
             inputs_sha256=digest,
         )
         is_routed = any(site.shape.routing for site in self._model.sites)
+        untimed = {entry.name: times.untimed(entry.problems, self._batch) for entry in self._entries}
         choice.notes = notes.on_accuracy(choice) + self._notes
-        choice.notes += notes.on_steps(choice, head_seconds, is_routed) if is_timed else []
+        choice.notes += notes.on_steps(choice, head_seconds, is_routed, untimed) if is_timed else []
         choice.notes += times.notes + [f"In the plan, {note}." for note in self._planner.notes]
         return choice
 

@@ -1,7 +1,7 @@
 """Where the kernels' times come from: this device, or saved runs of another."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -21,10 +21,10 @@ from quantbench.operations.operation import Problem
 from quantbench.phrases import counted
 from quantbench.progress import tracked
 from quantbench.records.conditions import Conditions
+from quantbench.records.failures import failed_in, failed_kernels, left_out_notes, trusted
 from quantbench.records.levelling import levelled
 from quantbench.records.record import Record, grouped, kernel_records
 from quantbench.records.run import Run
-from quantbench.records.steps import of_layers
 from quantbench.schema import read_as
 from quantbench.targets import TARGETS
 from quantbench.workers.client import KernelWorker
@@ -34,18 +34,26 @@ _LAST_RESORT = "torch_decode_matmul"  # it decodes the weights on every call, so
 
 
 class Times(ABC):
-    """The records of the kernels that are right, on one device."""
+    """The plain times of the kernels that failed nowhere, on one device."""
 
     origin: Origin | None = None
 
     def __init__(self, device: str, target: str | None) -> None:
         self.device, self.target = device, target
         self.notes: list[str] = []
+        self.models: list[str] = []  # those that the times were taken of, if they are from saved runs
         self._records: list[Record] = []
 
     @abstractmethod
     def obtain(self, problems: Sequence[Problem], batch: int) -> None:
         """Call it once, before `of`."""
+
+    def require_a_step(self, rows: Sequence[Sequence[Problem]], batch: int) -> None:  # noqa: B027
+        """After `obtain`. `rows` holds the problems of each."""
+
+    def untimed(self, problems: Sequence[Problem], batch: int) -> list[str]:
+        """Their sites that have no time."""
+        return [problem.site.key for problem in problems if problem.refusal() or not self.of(problem, batch)]
 
     def of(self, problem: Problem, batch: int) -> list[Record]:
         """Matched by the work, not by the model's name: a time holds for any weights of that shape and scheme."""
@@ -93,10 +101,13 @@ class SavedTimes(Times):
             raise InputError(f"--runs has times of {' and '.join(devices)}: give the runs of one device")
         names = (run.machine_info.devices.get(devices[0], {}).get("name") for run in runs)
         super().__init__(str(next(filter(None, names), devices[0])), records[0].result.target)
-        wrong = [name for name, how in timeline.failures.items() if how != "failed"]
-        faulty = {r.result.kernel for r in records if any(name.endswith(f"-{r.result.kernel}]") for name in wrong)}
-        self.notes += [f"{kernel} is left out, since it failed a check in these runs." for kernel in sorted(faulty)]
-        self._records = levelled([record for record in records if record.result.kernel not in faulty])
+        failed = failed_in(timeline.runs)
+        self.notes += left_out_notes(records, failed)
+        self.notes += _on_overlap(record.result.kernel for record in records if record.conditions.overlaps)
+        self._records = levelled([record for record in trusted(records, failed) if not record.conditions.overlaps])
+        held = grouped(self._records, lambda record: f"{record.result.model} at --tp {record.result.tp}")
+        sizes = ", ".join(map(str, sorted({record.result.M for record in self._records})))
+        self._contents = f"it has {', '.join(held)}, with --batch {sizes}" if held else "it has no right, plain kernel"
 
     def least_world(self, model: Model) -> int:
         """Of the runs of a model with these kinds of layer."""
@@ -106,18 +117,24 @@ class SavedTimes(Times):
 
     def obtain(self, problems: Sequence[Problem], batch: int) -> None:
         found = [record for problem in problems for record in self.of(problem, batch)]
-        if not of_layers(found):
-            held = grouped(self._records, lambda record: f"{record.result.model} at --tp {record.result.tp}")
-            sizes = ", ".join(map(str, sorted({record.result.M for record in self._records})))
-            raise InputError(
-                f"--runs has no times for this model's layers at --tp {problems[0].world} and --batch {batch}: "
-                f"it has {', '.join(held) or 'no right kernel'}, with --batch {sizes}"
-            )
+        if not found:
+            return
         # Times that were taken in different ways are never compared. A decode step finds its weights cold.
         ways = grouped(found, lambda record: record.conditions.timing).values()
         conditions = max(ways, key=lambda own: (own[0].conditions.cache == "cold", len(own)))[0].conditions
         self._records = [record for record in self._records if record.conditions.timing == conditions.timing]
-        self.notes.append(f"The times are from saved runs: {_how(conditions)}.")
+        used = [record.result for record in found if record.conditions.timing == conditions.timing]
+        self.models = list(dict.fromkeys(result.model for result in used))
+        self.notes.append(f"The times are from saved runs of {' and '.join(self.models)}: {_how(conditions)}.")
+
+    def require_a_step(self, rows: Sequence[Sequence[Problem]], batch: int) -> None:
+        nearest = min((self.untimed(problems, batch) for problems in rows if problems), key=len)
+        if nearest:
+            first = next(problem for problems in rows for problem in problems)
+            raise InputError(
+                f"--runs has no times for this model's {', '.join(nearest)} at --tp {first.world} and --batch {batch}, "
+                f"so no row has a step: {self._contents}. Save a run of {first.model.name}, or use --target"
+            )
 
 
 class MeasuredTimes(Times):
@@ -133,7 +150,9 @@ class MeasuredTimes(Times):
         faults: dict[str, str] = {}
         distinct = {repr(_work(problem, batch)): problem for problem in problems}.values()
         with closing(KernelWorker(self._files, self._timing, CASE_TIMEOUT)) as worker:
-            kernels = worker.declarations()
+            offered = [kernel for kernel in worker.declarations() if not kernel.backend.is_opt_in]
+            self.notes += _on_overlap(kernel.name for kernel in offered if kernel.overlaps)
+            kernels = [kernel for kernel in offered if not kernel.overlaps]
             cases = [case for problem in distinct for case in self._cases(problem, kernels, batch)]
             for case in tracked(cases, "timing kernels"):
                 try:
@@ -143,7 +162,8 @@ class MeasuredTimes(Times):
                 except KernelFault as fault:
                     faults[case.kernel.name] = f"{case.id}: {first_line(fault)}"
             self.notes += worker.complaints
-        self._records = levelled([record for record in self._records if record.result.kernel not in faults])
+        faults = failed_kernels([], worker.complaints) | faults
+        self._records = levelled(trusted(self._records, faults))
         self.notes += [f"{kernel} is left out, since it failed in {fault}" for kernel, fault in faults.items()]
         self.notes.append(f"The times were measured here: {_how(self._timing.conditions(self._device))}.")
 
@@ -164,6 +184,12 @@ class MeasuredTimes(Times):
         findings = Findings(**ask("findings", seconds=measurement.seconds))
         record = bare_record(case.name, conditions_of(case, self._device, self._timing), measurement)
         return replace(record, kernel=kernel_result(case, measurement, findings))
+
+
+def _on_overlap(kernels: Iterable[str]) -> list[str]:
+    names = list(dict.fromkeys(kernels))
+    others = f" and {counted(len(names) - 1, 'other')}" if len(names) > 1 else ""
+    return [f"Overlapped times are a best case, and are left out: those of {names[0]}{others}."] if names else []
 
 
 def _how(conditions: Conditions) -> str:

@@ -13,6 +13,7 @@ from quantbench.cuda.building import build
 from quantbench.cuda.driver import Gpu
 from quantbench.cuda.launch import CudaLaunch, as_arguments, as_extents, directive
 from quantbench.cuda.nvrtc import Binary
+from quantbench.cuda.overlap import require_declared_overlap
 from quantbench.errors import InputError, KernelFault
 
 _FIRST_WITH_CLUSTERS = 90
@@ -58,12 +59,15 @@ class CudaKernel:
         `shared_mem` is the bytes of `extern __shared__` memory.
         `cluster` is the blocks of one cluster. It needs sm90 or later.
         `overlap` lets it start before the kernel ahead of it has ended (programmatic dependent launch, sm90 or later).
+        Its `@quantbench.kernel` must then say `overlaps=True`.
         """
         architecture = self.launcher.architecture()
         binary = self.compile(architecture)
         blocks = as_extents("cluster", (directive(binary, "reqnctapercluster") or 1) if cluster is None else cluster)
         if (overlap or blocks != (1, 1, 1)) and int(architecture[2:]) < _FIRST_WITH_CLUSTERS:
             raise KernelFault(f"{self._name} asks for a cluster or for overlap, and {architecture} has neither")
+        if overlap:
+            require_declared_overlap(self._name)
         sizes = as_extents("grid", grid), as_extents("block", block)
         arguments = as_arguments(self._name, binary, args)
         shared_bytes = int(shared_mem) if isinstance(shared_mem, np.integer) else shared_mem

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from quantbench.cuda.overlap import without_overlap
 from quantbench.errors import InputError, first_line
 from quantbench.formats.activations import quantizer_named
 from quantbench.formats.schemes import is_variant_of
@@ -23,7 +24,7 @@ from quantbench.operations.operation import Operation
 from quantbench.operations.trial import ACCUMULATIONS, ZERO_POINTS, Arithmetic
 from quantbench.records.conditions import allowances
 from quantbench.records.record import setting_words
-from quantbench.targets import TARGETS
+from quantbench.targets import CPU, TARGETS
 from quantbench.userfile import MAX_SOURCE_BYTES, read_bytes
 
 Call = Callable[..., Tensor]  # takes the operation's inputs: for linear, [M, K] -> [M, N]
@@ -56,6 +57,7 @@ class Declaration:
     accumulate: str = ACCUMULATIONS[0]
     zero_points: str = ZERO_POINTS[0]
     params: dict = field(default_factory=dict)  # one combination, as JSON holds it
+    overlaps: bool = False
 
     @property
     def key(self) -> str:
@@ -65,7 +67,7 @@ class Declaration:
     @property
     def label(self) -> str:
         """For a table."""
-        return self.key + allowances(self.activations, self.accumulate, self.zero_points)
+        return self.key + allowances(self.activations, self.accumulate, self.zero_points, self.overlaps)
 
     @property
     def backend(self) -> Backend:
@@ -95,7 +97,7 @@ class Declaration:
 
     def arithmetic_names(self, target: str) -> dict[str, Any]:
         """As a record's conditions hold them."""
-        return vars(self.arithmetic_on(target)) | {"dtype": self.dtype_name_on(target)}
+        return vars(self.arithmetic_on(target)) | {"dtype": self.dtype_name_on(target), "overlaps": self.overlaps}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -104,6 +106,12 @@ class Kernel(Declaration):
     arguments: Mapping[str, Any] = field(default_factory=dict)  # `params`, as they were given
 
     def prepare(self, operands: object, target: str) -> Call:
+        call = self._call_function(operands, target)
+        # A CPU's timer would count the wrapper. Tests hold the built-in kernels to what they declare.
+        is_watched = callable(call) and not (self.overlaps or self.is_built_in or target == CPU)
+        return without_overlap(call) if is_watched else call
+
+    def _call_function(self, operands: object, target: str) -> Call:
         # A second parameter with a default is the author's own setting, unless it is called `target`.
         parameters = inspect.signature(self.function).parameters.values()
         second = [each for each in parameters if each.name not in self.arguments][1:2]
@@ -128,6 +136,7 @@ def kernel(
     accumulate: str = ACCUMULATIONS[0],
     zero_points: str = ZERO_POINTS[0],
     params: Mapping[str, Iterable[Any]] | None = None,
+    overlaps: bool = False,
 ) -> Callable[[Prepare], Prepare]:
     """Register `function(layer)` or `function(layer, target)`, which prepares a layer and returns the timed call.
 
@@ -139,6 +148,7 @@ def kernel(
     `accumulate` is "float32", "split" (pieces in float32, added in x's type) or "float16". The limits follow from it.
     `zero_points` is "premultiplied" if an int4 kernel keeps zero x scale in x's type.
     `params` gives one case for each combination of its values, which the function gets as keyword arguments.
+    `overlaps` says that a call may start before the one ahead of it has ended. Such times are kept apart.
     """
     known_formats = _known_formats(formats, operation_named(op))
     known_targets = _known("target", targets, tuple(TARGETS))
@@ -147,6 +157,8 @@ def kernel(
     if activations is not None:
         quantizer_named(activations)
     Arithmetic(torch.float32, activations, accumulate, zero_points)  # which checks them
+    if not isinstance(overlaps, bool):
+        raise InputError(f"a kernel's overlaps cannot be {overlaps!r}: give True or False")
     sweep = combinations(params or {})
     by_target = dict.fromkeys(known_targets, mma) if isinstance(mma, str) else dict(mma or {})
     if not by_target.keys() <= set(known_targets):
@@ -159,7 +171,13 @@ def kernel(
         backend = BUILT_IN[home] if function.__module__.startswith(f"{__package__}.") else OUTSIDE
         declared = function.__name__, known_formats, known_targets, op, _DTYPES[dtype] if dtype else None, activations
         entry = Kernel(
-            *declared, by_target, backend.name, accumulate=accumulate, zero_points=zero_points, function=function
+            *declared,
+            by_target,
+            backend.name,
+            accumulate=accumulate,
+            zero_points=zero_points,
+            overlaps=overlaps,
+            function=function,
         )
         require_parameters(function, params or {})
         _registered.extend(replace(entry, params=as_stored(each), arguments=each) for each in sweep)

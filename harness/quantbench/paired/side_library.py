@@ -119,6 +119,7 @@ def _adopt(theirs: Any) -> Kernel:
     declared["dtype"] = theirs.dtype and str(theirs.dtype).removeprefix("torch.")
     home = theirs.function.__module__.removeprefix(f"{_NAME}.kernels.").partition(".")[0]
     declared["backend_name"] = (BUILT_IN.get(home, OUTSIDE) if theirs.is_built_in else OUTSIDE).name
+    declared.setdefault("overlaps", home == "cuda_overlapped")
     return Kernel(**declared, function=prepare)
 
 

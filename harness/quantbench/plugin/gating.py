@@ -25,6 +25,7 @@ from quantbench.plugin.failed_cases import TO_REPLAY, failure_message
 from quantbench.plugin.options import as_usage_error
 from quantbench.plugin.suite import case_of, suite_of, target_of
 from quantbench.records.conditions import Conditions
+from quantbench.records.failures import FailedKernels, failed_kernels
 from quantbench.records.files import read_run
 from quantbench.records.record import Record, grouped, kernel_records
 from quantbench.records.run import Commit, CompilerChange, Failure, Run, as_reason
@@ -103,6 +104,10 @@ class Gate:
     @property
     def baseline(self) -> Baseline:
         return self.judge.baseline
+
+    @property
+    def failed_kernels(self) -> FailedKernels:
+        return failed_kernels(self._failures, suite_of(self._config).faults)
 
     def has_run_to_the_end(self, session: pytest.Session) -> bool:
         """Neither interrupted, nor stopped early by -x."""

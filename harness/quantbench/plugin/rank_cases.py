@@ -14,6 +14,7 @@ from quantbench.plugin.sections import show
 from quantbench.plugin.suite import suite_of
 from quantbench.ranks.cases import MlpCase, list_mlp_cases
 from quantbench.ranks.group import Group, launched_as
+from quantbench.records.failures import trusted
 from quantbench.records.record import Record
 from quantbench.report.rank_table import rank_sheets
 from quantbench.targets import CPU
@@ -77,4 +78,5 @@ def on_ranks(rank_group: Group, gated: Callable[..., Record], benchmark: object)
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
     if not (launched_as() or [0])[0]:
-        show(terminalreporter, "real ranks", rank_sheets(gate_of(config).records))
+        gate = gate_of(config)
+        show(terminalreporter, "real ranks", rank_sheets(trusted(gate.records, gate.failed_kernels)))

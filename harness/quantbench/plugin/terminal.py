@@ -20,6 +20,7 @@ from quantbench.plugin.offline import checks_of, offline_case_of
 from quantbench.plugin.sections import count_lines, fitted, is_verbose, show
 from quantbench.plugin.suite import case_of, suite_of
 from quantbench.plugin.vanished import vanished_cases
+from quantbench.records.failures import FailedKernels, left_out_notes, trusted
 from quantbench.records.files import COMPILER, write_run
 from quantbench.records.record import Record, kernel_records
 from quantbench.report.attribution_table import attribution_sheets
@@ -80,7 +81,8 @@ class Terminal:
         gate = gate_of(self._config)
         timed = kernel_records(gate.records)
         has_rows = is_verbose(self._config) or len(timed) <= _MOST_CASES_WITH_ROWS
-        show(terminalreporter, "cases", self._case_sheets(timed, has_rows) + callable_sheets(gate.records))
+        cases = self._case_sheets(timed, gate.failed_kernels, has_rows)
+        show(terminalreporter, "cases", cases + callable_sheets(gate.records))
         checks = checks_of(self._config).sheets(timed)
         checks = checks if is_verbose(self._config) else fitted(checks, _CHECK_LINES)
         show(terminalreporter, "compiled and interpreted", checks)
@@ -96,26 +98,29 @@ class Terminal:
         for complaint in gate_of(self._config).complaints if reporter else ():
             self._config.get_terminal_writer().line(f"ERROR: {complaint}", red=True, bold=True)
 
-    def _case_sheets(self, timed: list[Record], has_rows: bool) -> list[Sheet]:
+    def _case_sheets(self, records: list[Record], failed: FailedKernels, has_rows: bool) -> list[Sheet]:
+        timed = trusted(records, failed)
         if is_verbose(self._config):
-            return case_sheets(timed) + sweep_sheets(timed) + operation_step_sheets(timed) + attribution_sheets(timed)
+            sums = sweep_sheets(timed) + operation_step_sheets(timed) + attribution_sheets(timed)
+            return case_sheets(records, failed) + sums
         if has_rows:
             # The conclusion has the steps of the best kernels.
             steps = operation_step_sheets(timed) if len(best_kernels(timed)) < len(timed) else []
-            return case_sheets(timed) + fitted(sweep_sheets(timed) + steps, _SWEEP_LINES)
+            return case_sheets(records, failed) + fitted(sweep_sheets(timed) + steps, _SWEEP_LINES)
         return fitted(sweep_sheets(timed) + own_layer_sheets(timed), _SWEEP_LINES)
 
     def _conclusion(
-        self, reporter: pytest.TerminalReporter, gate: Gate, timed: list[Record], has_rows: bool
+        self, reporter: pytest.TerminalReporter, gate: Gate, records: list[Record], has_rows: bool
     ) -> list[Sheet]:
         """The verdict or the failures, the step table, and where the rest is."""
+        timed, left_out = trusted(records, gate.failed_kernels), left_out_notes(records, gate.failed_kernels)
         saved = [f"saved {path}" for path in gate.saved]
         ending = Sheet(notes=headlines(timed)[:_MOST_HEADLINES] + accuracy_advice(timed) + saved)
         if not has_rows:
             ending.verbatim = self._command_for_rows(gate)
             ending.notes.append("-v prints the row of every case" + (", and so does:" if ending.verbatim else "."))
         verdict = [failure_sheet(reporter, gate.verdicts), *self._verdict_sheets(gate)]
-        warnings, steps = Sheet(notes=gate.notes), conclusion_sheets(timed)
+        warnings, steps = Sheet(notes=gate.notes + left_out[:_MOST_HEADLINES]), conclusion_sheets(timed)
         if not is_verbose(self._config):
             room = _CONCLUSION_LINES - count_lines([warnings, ending]) - 2
             verdict = fitted(verdict, max(room - count_lines(steps), _LEAST_VERDICT_LINES))

@@ -10,6 +10,7 @@ from quantbench.schema import read_as
 _TIMING = ("device", "timer", "cache", "threads")
 _WORK = ("op", "rows", "scheme", "workload")
 _ARITHMETIC = ("dtype", "activations", "accumulate", "zero_points")
+_OVERLAPPING_BACKEND = "cuda_overlapped"  # up to format 2, all that told of an overlapped time
 
 
 @dataclass(frozen=True)
@@ -30,15 +31,21 @@ class Conditions:
     accumulate: str | None = None
     zero_points: str | None = None
     op_options: Mapping[str, int] = field(default_factory=dict)  # the operation's own, such as its context
+    overlaps: bool = False  # a call starts before the one ahead of it has ended
 
     @classmethod
     def from_stored(cls, info: Mapping[str, Any]) -> "Conditions":
         named = {name: info.get(name) for name in _TIMING + _WORK + _ARITHMETIC}
         options = read_as(dict[str, int], info.get("op_options", {}), "op_options") if "model_sites" in info else {}
-        return cls(dimensions=info["dimensions"], op_options=options, **named)
+        overlaps = info.get("overlaps", info.get("backend") == _OVERLAPPING_BACKEND)
+        is_ours = "model_sites" in info or info.get("kind") == "ranks"
+        overlaps = is_ours and read_as(bool, overlaps, "overlaps")
+        return cls(dimensions=info["dimensions"], op_options=options, overlaps=overlaps, **named)
 
     def as_stored(self) -> dict[str, Any]:
         stated = {name: value for name, value in self._values.items() if value is not None}
+        if not self.overlaps:
+            del stated["overlaps"]
         if self.dimensions:
             stated["dimensions"] = dict(self.dimensions)
         if self.op_options:
@@ -53,7 +60,12 @@ class Conditions:
     @property
     def timing(self) -> str:
         """Times that differ in this are never added up, and share no table."""
-        return repr([getattr(self, name) for name in _TIMING])
+        return repr([*(getattr(self, name) for name in _TIMING), self.overlaps])
+
+    @property
+    def overlap_mark(self) -> str:
+        """To follow what a table, a chart or a sentence is of."""
+        return ", overlapped" if self.overlaps else ""
 
     @property
     def op_label(self) -> str:
@@ -67,7 +79,7 @@ class Conditions:
 
     @property
     def allowances(self) -> str:
-        return allowances(self.activations, self.accumulate, self.zero_points)
+        return allowances(self.activations, self.accumulate, self.zero_points, self.overlaps)
 
     def differences(self, here: "Conditions", places: tuple[str, str] = ("there", "here")) -> str:
         """Empty for the same conditions."""
@@ -84,15 +96,17 @@ class Conditions:
 
     @property
     def _values(self) -> dict[str, Any]:
-        values = {name: getattr(self, name) for name in _TIMING + _WORK + _ARITHMETIC}
+        values = {name: getattr(self, name) for name in (*_TIMING, *_WORK, *_ARITHMETIC, "overlaps")}
         return values | dict(sorted({**self.dimensions, **self.op_options}.items()))
 
 
-def allowances(activations: str | None, accumulate: str | None, zero_points: str | None) -> str:
+def allowances(activations: str | None, accumulate: str | None, zero_points: str | None, overlaps: bool) -> str:
     """To follow a kernel's name in every table: what it declares beyond its dtype and the usual quantizers."""
     words = [f"accumulate {accumulate}"] if accumulate in ("split", "float16") else []
     if zero_points == "premultiplied":
         words.append("premultiplied zeros")
     if ":" in str(activations).partition("/")[2]:
         words.append(str(activations))
+    if overlaps:
+        words.append("overlaps")
     return f" ({', '.join(words)})" if words else ""

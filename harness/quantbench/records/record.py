@@ -176,7 +176,8 @@ class Record:
         info = self.details | self.conditions.as_stored() | ({"kind": self.kind} if self.kind else {})
         info |= {name: value for name, value in asdict(self.state).items() if value is not None}
         if self.kernel:
-            info |= {"activations": self.conditions.activations, **asdict(self.kernel)}
+            info |= {"activations": self.conditions.activations, "overlaps": self.conditions.overlaps}
+            info |= asdict(self.kernel)
         if self.verdict:
             info["verdict"] = self.verdict.as_stored()
         return info

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from quantbench.phrases import counted, duration, figure
+from quantbench.records.failures import FailedKernels, trusted
 from quantbench.records.record import Record, grouped
 from quantbench.report.sheet import Sheet
 
@@ -20,10 +21,12 @@ def by_table(records: Sequence[Record]) -> list[list[Record]]:
     return list(grouped(records, table).values())
 
 
-def case_sheets(records: Sequence[Record]) -> list[Sheet]:
+def case_sheets(records: Sequence[Record], failed: FailedKernels | None = None) -> list[Sheet]:
+    """A kernel that `failed` elsewhere keeps its rows, which come last and are compared with nothing."""
+    failed = failed or {}
     # A dense kernel of any model in the run will do: a float checkpoint can stand beside a quantized one.
-    dense = grouped((record for record in records if record.result.format == "dense"), _work)
-    return [_sheet(group, dense) for group in by_table(records)]
+    dense = grouped((record for record in trusted(records, failed) if record.result.format == "dense"), _work)
+    return [_sheet(group, dense, failed) for group in by_table(records)]
 
 
 def describe_setting(records: Sequence[Record]) -> tuple[str, str]:
@@ -34,7 +37,7 @@ def describe_setting(records: Sequence[Record]) -> tuple[str, str]:
     phase = " prefill" if result.phase == "prefill" else ""
     return (
         f"{result.model} {conditions.op_label}{phase} ({result.weights} weights), "
-        f"rank 0 of TP={result.tp}, on {conditions.device}",
+        f"rank 0 of TP={result.tp}, on {conditions.device}{conditions.overlap_mark}",
         f"{conditions.timer} timer, {conditions.cache} cache{threads}, {bandwidth}",
     )
 
@@ -44,7 +47,7 @@ def _work(record: Record) -> str:
     return f"{conditions.timing} {conditions.op_label} {conditions.dimensions} {conditions.rows}"
 
 
-def _sheet(records: list[Record], dense: dict[str, list[Record]]) -> Sheet:
+def _sheet(records: list[Record], dense: dict[str, list[Record]], failed: FailedKernels) -> Sheet:
     title, how = describe_setting(records)
     peers = [peer for record in records for peer in dense.get(_work(record), [])]
     # A 16-bit product is what a format replaces, and may be twice as fast.
@@ -55,13 +58,15 @@ def _sheet(records: list[Record], dense: dict[str, list[Record]]) -> Sheet:
     headers = ["<shape", *records[0].conditions.dimensions, "M", "<format", "<kernel", *figures, versus, *_ERRORS]
     rows = []
     for site in grouped(records, lambda r: (r.result.shape, str(r.conditions.dimensions))).values():
-        for own in grouped(sorted(site, key=lambda r: (r.result.M, r.seconds)), lambda r: r.result.M).values():
+        ranked = sorted(site, key=lambda r: (r.result.M, r.result.kernel in failed, r.seconds))
+        for own in grouped(ranked, lambda r: r.result.M).values():
             for record in own:
-                rivals = dense.get(_work(record), [])
+                has_failed = record.result.kernel in failed
+                rivals = [] if has_failed else dense.get(_work(record), [])
                 if not is_float32_only and all(peer.conditions.dtype == "float32" for peer in rivals):
                     rivals = []
                 place = _place(record) if record is own[0] else [""] * len(_place(record))
-                rows.append(place + _figures(record, rivals, has_reads))
+                rows.append(place + _figures(record, rivals, has_reads, has_failed))
     if not any(record.verdict for record in records):
         rows = [row[:-1] for row in rows]
     else:
@@ -71,6 +76,8 @@ def _sheet(records: list[Record], dense: dict[str, list[Record]]) -> Sheet:
     )
     if any(record.result.routing_estimated for record in records):
         sheet.notes.append("M~R: one expert, timed on the R rows that it is estimated to see at batch size M.")
+    if any(record.result.kernel in failed for record in records):
+        sheet.notes.append("! marks a kernel that failed elsewhere. Its times are in no step and no ranking.")
     if is_float32_only:
         sheet.notes.append("vs fp32: no 16-bit dense kernel was timed, and one may be faster. Name it with -k to see.")
     return sheet
@@ -112,11 +119,11 @@ def _rates(record: Record, has_reads: bool) -> dict[str, str]:
     return rates
 
 
-def _figures(record: Record, dense: list[Record], has_reads: bool) -> list[str]:
+def _figures(record: Record, dense: list[Record], has_reads: bool, has_failed: bool) -> list[str]:
     result, ratio = record.result, record.verdict and record.verdict.ratio
     return [
         str(record.conditions.scheme),
-        record.kernel_label,
+        record.kernel_label + (" !" if has_failed else ""),
         duration(record.seconds),
         *_rates(record, has_reads).values(),
         f"{min(each.seconds for each in dense) / record.seconds:.2f}x" if dense else "-",

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from quantbench.gate.timeline import Timeline
 from quantbench.phrases import counted, duration
+from quantbench.records.failures import failed_in, left_out_notes, trusted
 from quantbench.records.record import Record, short_name
 from quantbench.records.run import CompilerChange
 from quantbench.records.steps import step_changes
@@ -18,7 +19,7 @@ _MOST_CASES, _MOST_UNCHANGED, _MOST_STEPS, _MOST_FUNCTIONS = 12, 3, 6, 12
 
 
 def comment_sheets(timeline: Timeline) -> list[Sheet]:
-    steps = change_sheets(step_changes(timeline.newest), _MOST_STEPS)
+    steps = change_sheets(step_changes(trusted(timeline.newest, failed_in(timeline.runs))), _MOST_STEPS)
     return [_cases(timeline), *steps, *compiler_change_sheets(timeline.runs[-1].compiler_changes)]
 
 
@@ -40,7 +41,7 @@ def _cases(timeline: Timeline) -> Sheet:
     shown = cases[: min(max(notable, min(compared, _MOST_UNCHANGED)), _MOST_CASES)]
     notes = [doubt] if doubt else []
     notes += failure_lines([name for _, name, _ in shown if name in timeline.reasons], timeline.reasons)
-    notes += arithmetic_notes(timeline.newest)
+    notes += arithmetic_notes(timeline.newest) + left_out_notes(timeline.newest, failed_in(timeline.runs))
     if 0 < len(shown) < len(cases):
         notes.append(f"{counted(len(cases) - len(shown), 'more case')}, none worse than these")
     if limits := [verdict.limit - 1 for verdict in verdicts if verdict.limit]:

@@ -61,9 +61,9 @@ def _best_step(records: Sequence[Record]) -> Step:
 
 
 def headlines(records: Sequence[Record]) -> list[str]:
-    """A sentence for each model and operation, at its smallest M."""
-    lines = []
-    for table in by_table(without_estimates(of_layers(levelled(records)))):
+    """A sentence for each model and operation, at its smallest M. Those on overlapped times come last."""
+    lines, tables = [], by_table(without_estimates(of_layers(levelled(records))))
+    for table in sorted(tables, key=lambda table: table[0].conditions.overlaps):
         least = min(record.result.M for record in table)
         own = [record for record in table if least == record.result.M]
         best, dense = _best_step(own), [record for record in own if record.result.format == "dense"]
@@ -74,7 +74,8 @@ def headlines(records: Sequence[Record]) -> list[str]:
         scope = f"in {', '.join(sorted(sites))} alone" if best.lacking else f"in {first.conditions.op_label} layers"
         is_alone = len({(record.result.variant, record.result.kernel) for record in own}) == 1
         line = (
-            f"{result.model} on {result.target}, TP={result.tp}, M={least}: {result.variant} with {result.kernel} "
+            f"{result.model} on {result.target}, TP={result.tp}, M={least}{first.conditions.overlap_mark}: "
+            f"{result.variant} with {result.kernel} "
             f"{'takes' if is_alone else 'is fastest, at'} {duration(best.seconds)} a step {scope}"
         )
         if dense and result.format != "dense" and len((base := _best_step(dense)).records) == len(best.records):

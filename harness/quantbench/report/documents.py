@@ -10,6 +10,7 @@ from quantbench.choice.result import Choice
 from quantbench.errors import InputError
 from quantbench.gate.timeline import Timeline
 from quantbench.records import version1
+from quantbench.records.failures import failed_in, trusted
 from quantbench.records.files import VERSION_FIELD
 from quantbench.records.record import kernel_records
 from quantbench.report.arm_table import FILL_IN, arm_figures, arm_sheets
@@ -34,6 +35,8 @@ _NEWER = (
     "accumulate",
     "zero_points",
     "changes",
+    "overlaps",
+    "kernel_failed",
 )  # last, so that the released columns keep their places
 
 
@@ -58,14 +61,16 @@ class Report:
         return (comment_sheets(self.timeline) if self.timeline.runs else []) + self._arm_sheets
 
     def _table(self) -> str:
-        records = kernel_records(self.timeline.newest)
+        failed = failed_in(self.timeline.runs)
+        sound = trusted(self.timeline.newest, failed)
+        records = kernel_records(sound)
         spaced = [part for sheet in self._sheets for part in sheet.spaced()]
         return as_text(
-            case_sheets(records)
+            case_sheets(kernel_records(self.timeline.newest), failed)
             + sweep_sheets(records)
             + step_sheets(records)
             + callable_sheets(self.timeline.newest)
-            + rank_sheets(self.timeline.newest)
+            + rank_sheets(sound)
             + spaced
             + [sheet for choice in self.choices for sheet in choice_sheets(choice)]
         )
@@ -98,11 +103,12 @@ class Report:
         return json.dumps({VERSION_FIELD: FORMAT_VERSION, "kind": "report", **arms, **cases, **choices}, indent=2)
 
     def _cases(self) -> list[dict[str, Any]]:
-        newest = self.timeline.newest
+        newest, failed = self.timeline.newest, failed_in(self.timeline.runs)
         cases = [
             record.extra_info()
             | (record.verdict.as_stored() if record.verdict else {})
             | {"name": record.name, "seconds": record.seconds}
+            | ({"kernel_failed": record.result.kernel in failed} if record.kernel else {})
             for record in newest
         ]
         cases += [{"name": name, "outcome": how} for name, how in self.timeline.failures.items()]

@@ -29,5 +29,5 @@ def _title(record: Record, ranks: RanksResult) -> str:
     crowded = ". There are more ranks' threads than cores, so these times say little" if ranks.shares_cores else ""
     return (
         f"{ranks.model}: one MLP ({sizes} a rank) on {ranks.tp} {ranks.backend} ranks, "
-        f"{conditions.cache} cache, on {conditions.device}{crowded}"
+        f"{conditions.cache} cache, on {conditions.device}{conditions.overlap_mark}{crowded}"
     )

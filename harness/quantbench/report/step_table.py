@@ -29,8 +29,8 @@ def operation_step_sheets(records: Sequence[Record]) -> list[Sheet]:
         starts = range(0, len(batches), _BATCHES_PER_TABLE)
         own = [_sheet(group, batches[start : start + _BATCHES_PER_TABLE], footnotes) for start in starts]
         own[0].title = (
-            f"One {first.result.phase} step on {first.result.target}, TP={first.result.tp}: "
-            f"ms in {first.conditions.op_label} layers only (time x calls per step)"
+            f"One {first.result.phase} step on {first.result.target}, TP={first.result.tp}"
+            f"{first.conditions.overlap_mark}: ms in {first.conditions.op_label} layers only (time x calls per step)"
         )
         own[-1].notes = [*footnotes.notes, _noise_note(group)]
         if any(record.result.routing_estimated for record in group):

@@ -32,8 +32,8 @@ def _sheet(first: Record, steps: list[WholeStep]) -> Sheet:
         rows.append([*(["", ""] if names == above else names), step.M, *cells, total, footnotes.mark(step.lacking)])
         above = names
     title = (
-        f"A whole {result.phase} step of {result.model} on {result.target}, TP={result.tp}: "
-        "ms, with the fastest kernel for each layer"
+        f"A whole {result.phase} step of {result.model} on {result.target}, TP={result.tp}"
+        f"{first.conditions.overlap_mark}: ms, with the fastest kernel for each layer"
     )
     notes = footnotes.notes
     if any(step.is_estimate for step in steps):

@@ -10,6 +10,7 @@ from quantbench.arms.comparison import ArmComparison
 from quantbench.choice.result import Choice
 from quantbench.gate.timeline import Timeline
 from quantbench.phrases import counted
+from quantbench.records.failures import failed_in, trusted
 from quantbench.records.record import kernel_records, short_name
 from quantbench.records.verdict import FAILING
 from quantbench.report.arm_table import arm_sheets
@@ -41,18 +42,20 @@ class PageSection:
 
 def render_page(timeline: Timeline, arms: ArmComparison | None, choices: Sequence[Choice] = ()) -> str:
     sections, runs, timed = list(map(_choice_section, choices)), timeline.runs, kernel_records(timeline.newest)
+    failed = failed_in(runs)
     if runs:
         sections.append(_conclusion_section(timeline))
-    for records, every_case in zip(by_table(timed), case_sheets(timed), strict=True):
-        title = f"{records[0].result.model} {records[0].conditions.op_label}, TP={records[0].result.tp}"
+    for records, every_case in zip(by_table(timed), case_sheets(timed, failed), strict=True):
+        result, conditions, sound = records[0].result, records[0].conditions, trusted(records, failed)
+        title = f"{result.model} {conditions.op_label}, TP={result.tp}{conditions.overlap_mark}"
         folded = [replace(every_case, title=f"All {counted(len(records), 'case')}")]
-        shown, others = charts.of_kernels(records)
+        shown, others = charts.of_kernels(sound) if sound else ([], [])
         setting = ": ".join(describe_setting(records))
-        sections.append(PageSection(title, setting, sweep_sheets(records), shown, folded, folded_charts=others))
+        sections.append(PageSection(title, setting, sweep_sheets(sound), shown, folded, folded_charts=others))
     if timeline.histories:
         chart = charts.history(timeline.histories, [run.datetime for run in runs])
         sections.append(PageSection("History", counted(len(runs), "run"), (), [chart], _regressions(timeline)))
-    if sheets := rank_sheets(timeline.newest):
+    if sheets := rank_sheets(trusted(timeline.newest, failed)):
         sections.append(PageSection("Real ranks", sheets=sheets))
     if arms:
         sections.append(PageSection("Models and serving", sheets=arm_sheets(arms), charts=charts.of_arms(arms)))
@@ -63,7 +66,7 @@ def render_page(timeline: Timeline, arms: ArmComparison | None, choices: Sequenc
 
 def _conclusion_section(timeline: Timeline) -> PageSection:
     """As a run ends in a terminal: the verdict or the failures, and then the best kernel of each format."""
-    run, timed = timeline.runs[-1], kernel_records(timeline.newest)
+    run, timed = timeline.runs[-1], trusted(kernel_records(timeline.newest), failed_in(timeline.runs))
     verdicts = comment_sheets(timeline)
     has_failed = bool(timeline.failures) or any(each.verdict and each.verdict.has_failed for each in timeline.newest)
     return PageSection(
