@@ -10,6 +10,8 @@ import pytest
 from scipy import stats
 
 from quantbench import InputError
+from quantbench.cases.matrix import Selection, list_cases
+from quantbench.checkpoints.model import bare_source, open_model
 from quantbench.kernels.registry import Declaration
 from quantbench.paired.intervals import Rule, estimate_ratio
 from quantbench.paired.pairing import Pairing
@@ -192,6 +194,43 @@ def test_a_revision_that_would_import_the_working_tree_is_refused(ab, repository
     )
     commit_all(repository)
     assert "imports elsewhere from the working tree" in ab(repository, "HEAD", "--kernel-file=kernels.py").error_line()
+
+
+def test_a_selected_case_that_is_gone_from_head_fails(ab, repository):
+    second = '\n@quantbench.kernel(formats=["int4"], targets=["cpu"])\ndef other(layer): ...\n'
+    (repository / "two.py").write_text(KERNELS + second)
+    outcome = ab(repository, "two.py", "kernels.py", "--batch=1", "--save=ab.json")
+    assert "the base has 1 selected case that HEAD cannot run" in outcome.error_line()
+    saved = json.loads((repository / "ab.json").read_text())
+    assert list(saved["failures"]) == ["test_linear[cpu-tiny-tp2-mlp_down-M1-int4-other]"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("option", ["--allow-unchecked", "-kmine"])
+def test_a_removal_that_is_allowed_or_not_selected_passes(ab, repository, option):
+    (repository / "two.py").write_text(KERNELS + KERNELS.replace("mine", "other"))
+    assert ab(repository, "two.py", "kernels.py", "--batch=1", option).code == 0
+
+
+@pytest.mark.parametrize(
+    ("head", "gone"),
+    [
+        ({"a": "int4 int8", "b": "int4"}, []),
+        ({"a": "int4", "b": "int4"}, ["int8-a"]),
+        ({"a": "int4 int8", "renamed": "int4"}, []),
+        ({"a": "int4 int8", "c": "int4", "d": "int4"}, ["int4-b"]),
+        ({"a": "int4:g32 int8", "b": "int4"}, ["int4-a"]),
+    ],
+)
+def test_a_case_is_gone_when_nothing_on_head_is_set_against_it(head, gone):
+    def cases(kernels):
+        return list_cases(Selection([open_model(bare_source("256x256"))], kernels, ["cpu"], batches=[1]))
+
+    sides = ({"a": "int4 int8", "b": "int4"}, head)
+    pairing = Pairing(*([Declaration(k, tuple(v.split()), ("cpu",)) for k, v in side.items()] for side in sides))
+    found = pairing.gone_cases(cases(pairing.of_either_side()), cases(pairing.head))
+    assert [case.id.partition("-M1-")[2] for case in found] == gone
+    assert {case.kernel for case in found} <= set(pairing.dropped())
 
 
 def test_a_match_that_compared_nothing_is_never_green(ab, repository):

@@ -36,12 +36,12 @@ def ab(
     least_effect: Annotated[str, typer.Option(help="A smaller change counts as the same.")] = "5%",
     seconds: Annotated[float, typer.Option(help="The cap on a case's turns in the first round.")] = 1.0,
     case_timeout: Annotated[float, typer.Option(help="Seconds after which a kernel has hung.")] = CASE_TIMEOUT,
-    allow_unchecked: Annotated[bool, typer.Option("--allow-unchecked", help="As in the suite.")] = False,
+    allow_unchecked: Annotated[bool, typer.Option("--allow-unchecked", help="Pass an unchecked or gone case.")] = False,
     fail_inconclusive: FailInconclusive = False,
     save: Annotated[Path | None, typer.Option(help="Save HEAD's times and the verdicts, for `report`.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON only.")] = False,
 ) -> None:
-    """Time two versions of the kernels in turns. Exits 1 if a case is slower or wrong, or none was compared."""
+    """Time two versions of the kernels in turns. Exits 1 if a case is slower, wrong or gone, or none compared."""
     from quantbench.gate.limits import parse_share
     from quantbench.paired.side_workers import SideWorkers
     from quantbench.paired.sides import resolve_sides
@@ -81,6 +81,9 @@ def ab(
 
             pairing = Pairing(*map(read_declarations, workers.declarations()))
             listing = list_selected(arguments, pairing.head)
+            gone = []
+            if pairing.dropped() and not allow_unchecked:
+                gone = pairing.gone_cases(list_selected(arguments, pairing.of_either_side()).cases, listing.cases)
             rounds = Rounds(workers, pairing, listing.devices, listing.timing, effect)
             result = rounds.run(seconds, listing.absent_devices)
         if result.is_complete:
@@ -89,6 +92,8 @@ def ab(
             except KeyboardInterrupt:  # the times are still to be saved
                 complaints = [*result.complaints, "it was interrupted while compiling"]
                 result = replace(result, complaints=complaints, is_complete=False)
+    if gone:
+        result = result.failing_on(gone)
     if result.unchecked and not allow_unchecked:
         complaint = f"never checked for accuracy: {', '.join(result.unchecked)}. Add --allow-unchecked if that is meant"
         result = replace(result, complaints=[*result.complaints, complaint])

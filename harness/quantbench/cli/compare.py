@@ -18,18 +18,20 @@ def compare(
     ] = None,
     limits: Annotated[Path | None, typer.Option(help="Per-case limits. Default: baselines/limits.toml.")] = None,
     fail_inconclusive: FailInconclusive = False,
+    allow_unchecked: Annotated[bool, typer.Option("--allow-unchecked", help="Pass although a case is gone.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON only.")] = False,
 ) -> None:
-    """Judge a saved run against another, as the gate does. Exits 1 on a slower case, or if nothing was compared."""
+    """Judge a saved run against another, as the gate does. Exits 1 if a case is slower or gone, or none compared."""
     from quantbench.gate.comparison import compare_runs
     from quantbench.report.rendering import as_text
     from quantbench.report.verdict_table import comparison_sheets
 
-    comparison = compare_runs(base, head, history or [], limits, fail_inconclusive)
+    comparison = compare_runs(base, head, history or [], limits, fail_inconclusive, allow_unchecked)
     if as_json:
         cases = [{"name": name, **verdict.as_stored()} for name, verdict in comparison.verdicts.items()]
-        rest = {"failures": comparison.failures, "missing": comparison.missing, "notes": comparison.notes}
-        rest |= {"complaints": comparison.complaints, "reasons": comparison.reasons}
+        gone = [case.name for case in comparison.gone]
+        rest = {"failures": comparison.failures, "missing": comparison.missing + gone, "notes": comparison.notes}
+        rest |= {"complaints": comparison.complaints, "reasons": comparison.reasons, "gone": gone}
         typer.echo(json.dumps({"cases": cases, **rest}, indent=2))
     else:
         typer.echo(as_text(comparison_sheets(comparison)))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from quantbench.errors import InputError
 from quantbench.gate.baseline import Baseline
+from quantbench.gate.gone import GoneCase, complaint_about, gone_cases
 from quantbench.gate.history import History, recent_runs
 from quantbench.gate.judge import Judge
 from quantbench.gate.limits import read_tolerances
@@ -25,6 +26,7 @@ class RunComparison:
     missing: list[str]  # only the baseline has these
     notes: list[str]
     complaints: list[str]
+    gone: list[GoneCase]  # likewise, and the later run could not have had them
 
     @property
     def has_failed(self) -> bool:
@@ -37,6 +39,7 @@ def compare_runs(
     history_paths: Sequence[Path] = (),
     limits: Path | None = None,
     fail_inconclusive: bool = False,
+    allow_unchecked: bool = False,
 ) -> RunComparison:
     accepted, run = read_run(base), read_run(head)
     if base.samefile(head) or (run.records and accepted.identity == run.identity):
@@ -56,10 +59,15 @@ def compare_runs(
     judge = Judge(baseline, history, read_tolerances(limits, storage), selected={record.name for record in run.records})
     verdicts = {record.name: judge.judge(record) for record in run.records}
     lost: dict[str, Failure] = {name: "lost" for name in run.skipped if name in baseline}
-    failures = run.failures | lost
-    missing = [name for name in baseline.entries if name not in {*verdicts, *failures, *run.disturbed}]
+    gone = gone_cases(baseline, run.scope)
+    gone_names = {case.name for case in gone}
+    failures = {name: how for name, how in (run.failures | lost).items() if name not in gone_names}
+    accounted_for = {*verdicts, *failures, *run.disturbed, *gone_names}
+    missing = [name for name in baseline.entries if name not in accounted_for]
     complaints = [] if run.complete else [f"{head} was interrupted, so it lacks some cases: run it again"]
     complaints += [note.removeprefix("ERROR: ") for note in run.notes if note.startswith("ERROR: ")]
+    if (selected := [case.name for case in gone if case.is_selected]) and not allow_unchecked:
+        complaints.append(complaint_about(selected))
     if all(verdict.ratio is None for verdict in verdicts.values()):
         complaints.append("nothing was compared: give two runs of the same cases, taken under the same conditions")
     if fail_inconclusive and (doubt := doubt_about(verdicts.values(), len(run.disturbed))):
@@ -72,4 +80,5 @@ def compare_runs(
         missing,
         judge.notes + warnings_about(run, judge.bases),
         complaints,
+        gone,
     )

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import product
 
+from quantbench.cases.case import Case
 from quantbench.kernels.registry import Declaration
 
 
@@ -20,6 +22,32 @@ class Pairing:
             for request in (kernel.formats if target in kernel.targets else ())
             if kernel not in [self.rival(each, target, request) for each in _takers(self.head, kernel, target, request)]
         ]
+
+    def dropped(self) -> list[Declaration]:
+        """The base's kernels that HEAD lacks under that name, or has with fewer formats or targets."""
+        return [
+            kernel
+            for kernel in self.base
+            if not all(self._is_kept(kernel, *wanted) for wanted in product(kernel.targets, kernel.formats))
+        ]
+
+    def of_either_side(self) -> list[Declaration]:
+        """The base's, and HEAD's new ones: options that fit either side fit these."""
+        keys = {kernel.key for kernel in self.base}
+        return [*self.base, *(kernel for kernel in self.head if kernel.key not in keys)]
+
+    def gone_cases(self, of_either_side: Iterable[Case], of_head: Iterable[Case]) -> list[Case]:
+        """The base's selected cases that HEAD cannot run, and that none of HEAD's is set against."""
+        paired = {(case.stem, self.rival(case.kernel, case.target, case.problem.settings)) for case in of_head}
+        return [
+            case
+            for case in dict.fromkeys(of_either_side)
+            if case.kernel in self.base and (case.stem, case.kernel) not in paired
+            if not self._is_kept(case.kernel, case.target, case.problem.settings)
+        ]
+
+    def _is_kept(self, kernel: Declaration, target: str, request: str) -> bool:
+        return any(taker.key == kernel.key for taker in _takers(self.head, kernel, target, request))
 
     def rival(self, kernel: Declaration, target: str, request: str) -> Declaration | None:
         """The one of the same name; or the only one that is left over on each side, as after a rename."""

@@ -13,6 +13,7 @@ from quantbench.measure.prepared import Measurement
 from quantbench.measure.recording import Findings, backend_versions, bare_record, kernel_result
 from quantbench.paired.intervals import Rule
 from quantbench.paired.sides import Side
+from quantbench.phrases import counted
 from quantbench.records.conditions import Conditions
 from quantbench.records.files import save_run
 from quantbench.records.record import Record
@@ -59,6 +60,7 @@ class PairedResult:
     complaints: Sequence[str]
     is_complete: bool
     compiler_changes: Sequence[CompilerChange] = ()
+    gone_cases: Sequence[Case] = ()  # the base's, which were selected
 
     @cached_property
     def records(self) -> list[Record]:
@@ -74,17 +76,25 @@ class PairedResult:
         ran = {each.case.kernel.name for each in self.cases if each.verdict.outcome != "skipped"}
         return sorted({each.case.kernel.name for each in self.cases if not each.case.kernel.is_built_in} - ran)
 
+    def failing_on(self, gone_cases: Sequence[Case]) -> "PairedResult":
+        complaint = (
+            f"the base has {counted(len(gone_cases), 'selected case')} that HEAD cannot run: "
+            "restore the kernel or its format, or add --allow-unchecked if that is meant"
+        )
+        return replace(self, gone_cases=gone_cases, complaints=[*self.complaints, complaint])
+
     def save(self, path: Path) -> None:
         """A case that is wrong has no time, so it is kept by its name and its reason."""
         kinds: tuple[Failure, ...] = ("wrong", "lost")
         failures = {each.case.name: kind for each in self.cases for kind in kinds if each.verdict.outcome == kind}
+        failures |= {case.name: "lost" for case in self.gone_cases}
         notes = [*self.complaints, *(f"only the base has {kernel}" for kernel in self.gone)]
         run = Run.of(self.records, failures=failures, notes=notes, complete=self.is_complete)
         run.reasons = {
             paired.case.name: as_reason(paired.verdict.complaint or "")
             for paired in self.cases
             if paired.case.name in failures
-        }
+        } | {case.name: "HEAD has no such kernel or format" for case in self.gone_cases}
         run.commit_info, run.compiler_changes = _commit(self.head), list(self.compiler_changes)
         run.bases = [f"{Path(self.base.label).name} at {_commit(self.base)}"]
         run.machine_info.backends = backend_versions(each.case.kernel for each in self.cases)
@@ -95,7 +105,10 @@ class PairedResult:
             "base": self.base.label,
             "head": self.head.label,
             "least_effect": self.rule.least_effect,
-            "cases": [{"name": each.case.id, **each.verdict.as_stored()} for each in self.cases],
+            "cases": [
+                *({"name": case.id, **Verdict("lost").as_stored()} for case in self.gone_cases),
+                *({"name": paired.case.id, **paired.verdict.as_stored()} for paired in self.cases),
+            ],
             "steps": list(map(asdict, step_changes(self.records))),
             "compiler_changes": list(map(asdict, self.compiler_changes)),
             "gone": self.gone,

@@ -13,6 +13,7 @@ from quantbench.architectures.decoder import built_in_models
 from quantbench.cases.case import Case
 from quantbench.errors import InputError
 from quantbench.gate.baseline import Baseline, accepted_runs, explain_no_baseline, named_runs
+from quantbench.gate.gone import GoneCase, accepted_baseline, complaint_about, gone_cases
 from quantbench.gate.history import History, recent_runs
 from quantbench.gate.judge import Judge
 from quantbench.gate.limits import FILE_NAME, Tolerances, read_tolerances
@@ -23,12 +24,14 @@ from quantbench.measure.devices import Device
 from quantbench.measure.recording import Findings, backend_versions, conditions_of
 from quantbench.plugin.failed_cases import TO_REPLAY, failure_message
 from quantbench.plugin.options import as_usage_error
+from quantbench.plugin.scope import scope_of
 from quantbench.plugin.suite import case_of, suite_of, target_of
 from quantbench.records.conditions import Conditions
 from quantbench.records.failures import FailedKernels, failed_kernels
 from quantbench.records.files import read_run
 from quantbench.records.record import Record, grouped, kernel_records
 from quantbench.records.run import Commit, CompilerChange, Failure, Run, as_reason
+from quantbench.records.scope import Scope
 from quantbench.records.verdict import Verdict, doubt_about
 from quantbench.resources import BENCH
 from quantbench.saving import unfinished_saves
@@ -78,6 +81,8 @@ class Gate:
         self._untimed_checks: list[str] = []
         self.disturbed: list[str] = []
         self._skipped: list[str] = []
+        self._scope: Scope | None = None
+        self.gone: list[GoneCase] = []
         self._started = 0
         self._has_finished = False
         self._is_complete = False
@@ -128,7 +133,10 @@ class Gate:
         self._config.add_cleanup(handler.close)
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        if not self.is_comparing or not session.items or self._config.option.collectonly:
+        if not session.items or self._config.option.collectonly:
+            return
+        self._scope = scope_of(session)
+        if not self.is_comparing:
             return
         suite = suite_of(self._config)
         conditions: dict[str, Conditions] = {}  # of the selected cases that can be timed here
@@ -150,6 +158,13 @@ class Gate:
         if conditions:
             with as_usage_error():
                 self._load_baseline(conditions)
+        self.gone = gone_cases(self.baseline, self._scope)
+        lost = {case.name: f"its {case.what} is gone" for case in self.gone if case.is_selected}
+        if lost and not self._config.option.allow_unchecked:
+            self.complaints.append(complaint_about(list(lost)))
+            self._failures |= dict.fromkeys(lost, "lost")
+            self._reasons |= lost
+            self._untimed_checks += lost  # they never get a time again, so a report goes by the next run of the others
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
@@ -243,7 +258,7 @@ class Gate:
         run.commit_info = Commit(commit.get("id"), commit.get("time"), commit.get("dirty"))
         run.untimed_checks, run.compiler_changes = self._untimed_checks, self.compiler_changes or []
         run.reasons, run.disturbed = self._reasons, self.disturbed
-        run.bases = [base.label for base in self.judge.bases]
+        run.bases, run.scope = [base.label for base in self.judge.bases], self._scope
         run.machine_info.packages |= package_versions()
         run.machine_info.backends = self._backends
         for device, findings in self._ceilings.items():
@@ -284,7 +299,7 @@ class Gate:
             lacking = [device for device in devices if not accepted_runs(self.storage, [device])]
         history = History.read(recent_runs(self.storage / device for device in devices))
         tolerances = read_tolerances(self._config.option.limits, self.storage)
-        self.judge = Judge(Baseline(map(read_run, paths)), history, tolerances, self._checks, set(conditions))
+        self.judge = Judge(accepted_baseline(map(read_run, paths)), history, tolerances, self._checks, set(conditions))
 
         differences = []
         for name, here in conditions.items():

@@ -46,7 +46,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--eager", action="store_true", help="on a GPU, launch from Python (default: replay a graph)")
     hung = f"fail a case whose kernel takes longer over one step (default: {CASE_TIMEOUT:g})"
     group.addoption("--case-timeout", type=float, default=CASE_TIMEOUT, metavar="SECONDS", help=hung)
-    group.addoption("--allow-unchecked", action="store_true", help="pass although a kernel was never checked")
+    group.addoption("--allow-unchecked", action="store_true", help="pass although a kernel is unchecked or gone")
     group.addoption("--fail-inconclusive", action="store_true", help="fail a comparison that is mostly inconclusive")
     kept = "for the tensors of failed checks (default: %(default)s)"
     group.addoption("--failures", type=Path, default=Path("quantbench-failures"), metavar="DIR", help=kept)

@@ -19,7 +19,6 @@ from quantbench.plugin.gating import Gate, gate_of
 from quantbench.plugin.offline import checks_of, offline_case_of
 from quantbench.plugin.sections import count_lines, fitted, is_verbose, show
 from quantbench.plugin.suite import case_of, suite_of
-from quantbench.plugin.vanished import vanished_cases
 from quantbench.records.failures import FailedKernels, left_out_notes, trusted
 from quantbench.records.files import COMPILER, write_run
 from quantbench.records.record import Record, kernel_records
@@ -27,10 +26,10 @@ from quantbench.report.attribution_table import attribution_sheets
 from quantbench.report.callable_table import callable_sheets
 from quantbench.report.case_table import case_sheets
 from quantbench.report.conclusion import accuracy_advice, best_kernels, conclusion_sheets, headlines, own_layer_sheets
-from quantbench.report.sheet import Sheet, listing
+from quantbench.report.sheet import Sheet
 from quantbench.report.step_table import operation_step_sheets
 from quantbench.report.sweep_table import sweep_sheets
-from quantbench.report.verdict_table import verdict_sheets
+from quantbench.report.verdict_table import gone_sheets, verdict_sheets
 
 _MOST_CASES_WITH_ROWS = 40
 _CONCLUSION_LINES, _LEAST_VERDICT_LINES, _SWEEP_LINES, _CHECK_LINES = 49, 14, 16, 48
@@ -188,15 +187,7 @@ class Terminal:
     def _verdict_sheets(self, gate: Gate) -> list[Sheet]:
         if not gate.verdicts:
             return []
-        sheets = verdict_sheets(gate.verdicts, gate.records)
-        if kernel_records(gate.records):
-            vanished = vanished_cases(gate.baseline, suite_of(self._config).selection, suite_of(self._config).cases)
-            sheets += [
-                each
-                for what, names in vanished.items()
-                for each in listing(f"in the baseline, but {what} is gone:", names)
-            ]
-        return sheets
+        return verdict_sheets(gate.verdicts, gate.records) + gone_sheets(gate.gone)
 
 
 def _heading(item: pytest.Item) -> str | None:

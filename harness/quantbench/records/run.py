@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from quantbench.records import version1
 from quantbench.records.record import Record
+from quantbench.records.scope import Scope
 from quantbench.schema import WrongField, read_as
 
 _PACKAGES = ("torch", "triton", "onnxruntime", "transformers", "nvidia-modelopt", "tensorrt_llm", "quantbench")
@@ -84,6 +85,7 @@ class Run:
     notes: list[str] = field(default_factory=list)
     bases: list[str] = field(default_factory=list)  # what it was compared with, in words
     compiler_changes: list[CompilerChange] = field(default_factory=list)
+    scope: Scope | None = None  # of a run of the suite's kernel cases
     records: list[Record] = field(default_factory=list)
     source: str = ""  # the file's name
 
@@ -121,5 +123,6 @@ class Run:
     def as_stored(self) -> dict[str, Any]:
         stored = vars(self) | {"commit_info": vars(self.commit_info), "machine_info": vars(self.machine_info)}
         stored["compiler_changes"] = list(map(vars, self.compiler_changes))
+        stored["scope"] = self.scope and vars(self.scope)
         del stored["records"], stored["source"]
         return stored | {"benchmarks": [record.as_stored() for record in self.records]}

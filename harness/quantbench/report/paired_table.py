@@ -27,6 +27,7 @@ def paired_sheets(result: PairedResult) -> list[Sheet]:
         Sheet(f"WARNING: {doubt}" if (doubt := doubt_about(each.verdict for each in shown)) else ""),
         Sheet(title, headers, list(map(_row, shown))),
         *(_failure(each) for each in shown if each.verdict.has_failed and each.verdict.complaint),
+        *listing("lost, since HEAD has no such kernel or format:", (case.id for case in result.gone_cases)),
         *listing("only in the base:", result.gone),
         *listing("skipped on both sides:", (f"{count}: {reason}" for reason, count in skips.items())),
         Sheet(notes=arithmetic_notes(result.records) + _summary(shown, len(result.records))),

@@ -1,10 +1,11 @@
 """What the gate says of a run."""
 
 import statistics
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 
 from quantbench.gate.comparison import RunComparison
+from quantbench.gate.gone import GoneCase
 from quantbench.phrases import counted, printable
 from quantbench.records.record import Record, short_name
 from quantbench.records.verdict import Verdict, doubt_about
@@ -19,6 +20,7 @@ def comparison_sheets(comparison: RunComparison) -> list[Sheet]:
         *verdict_sheets(verdicts, comparison.records),
         *listing("failed:", (f"{short_name(name)}: {v.complaint}" for name, v in verdicts.items() if v.complaint)),
         *listing("failed in that run, before they had a time:", failure_lines(comparison.failures, comparison.reasons)),
+        *gone_sheets(comparison.gone),
         *listing("only in the baseline:", comparison.missing),
         Sheet(notes=comparison.notes + [f"ERROR: {complaint}" for complaint in comparison.complaints]),
     ]
@@ -47,6 +49,14 @@ def verdict_sheets(verdicts: Mapping[str, Verdict], records: Iterable[Record]) -
         ),
         *listing("new, and so not gated:", (name for name, each in verdicts.items() if each.outcome == "new"), None),
     ]
+
+
+def gone_sheets(gone: Sequence[GoneCase]) -> list[Sheet]:
+    titles: dict[str, list[str]] = defaultdict(list)
+    for case in sorted(gone, key=lambda case: not case.is_selected):
+        where = "in the baseline" if case.is_selected else "in the baseline and not asked for"
+        titles[f"{where}, but their {case.what} is gone:"].append(case.name)
+    return [sheet for title, names in titles.items() for sheet in listing(title, names)]
 
 
 def times(ratio: float | None) -> str:

@@ -1,0 +1,21 @@
+"""What a run of the suite could have run, and what it was asked for. It tells a case that is gone from a slice."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Scope:
+    kernels: dict[str, dict[str, list[str]]]  # target -> the key of each installed kernel -> its formats
+    sites: dict[str, list[str]]  # "OPERATION MODEL" -> all of its sites, selected or not
+    layers: list[str]  # the selected cases' names, up to their M
+    batches: list[int]
+    files: dict[str, list[str]] = field(default_factory=dict)  # each --kernel-file's name -> its kernels
+    opt_in_backends: list[str] = field(default_factory=list)
+    named: list[str] = field(default_factory=list)  # the slow and opt-in kernels that -k brought in
+    # As they were given. Empty means no limit.
+    operations: list[str] = field(default_factory=list)
+    shapes: list[str] = field(default_factory=list)
+    formats: list[str] = field(default_factory=list)
+    keyword: str = ""
+    node_names: list[str] = field(default_factory=list)  # after the "::" of pytest's arguments
+    deselected: list[str] = field(default_factory=list)  # likewise, of --deselect
