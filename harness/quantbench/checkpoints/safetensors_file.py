@@ -45,6 +45,10 @@ class TensorInfo:
         return math.prod(self.shape) * (int(width[0]) if width else 8) // 8
 
 
+def tensors_in_header(entries: dict, data_start: int = 0) -> dict[str, TensorInfo]:
+    return {name: _info(entry, data_start) for name, entry in entries.items() if name != "__metadata__"}
+
+
 def read_header(path: Path) -> dict[str, TensorInfo]:
     try:
         refuse_lfs_pointer(path)
@@ -54,7 +58,7 @@ def read_header(path: Path) -> dict[str, TensorInfo]:
             if length > min(size - 8, MAX_BYTES):
                 raise ValueError("its header does not fit")
             entries = json.loads(file.read(length))
-        tensors = {name: _info(entry, 8 + length) for name, entry in entries.items() if name != "__metadata__"}
+        tensors = tensors_in_header(entries, 8 + length)
         end = 8 + length
         for offset, nbytes in sorted((info.offset, info.nbytes) for info in tensors.values()):
             if offset != end:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from quantbench.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from quantbench.checkpoints.hub import hub_failure
 from quantbench.errors import InputError, first_line
 from quantbench.models.language.settings import require_extra
 from quantbench.progress import announce
@@ -81,6 +82,8 @@ def explaining_failure(origin: str) -> Iterator[None]:
             yield
     # transformers, tokenizers and the hub client share no base class for a bad file.
     except Exception as error:
+        if failure := hub_failure(error):
+            raise InputError(f"a file of {origin} is needed, and {failure}") from None
         raise InputError(
             f"transformers cannot load {origin} ({first_line(error)[:200]}): "
             "give a causal language model with its config and tokenizer, and that needs no code of its own"

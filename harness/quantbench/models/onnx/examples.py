@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from quantbench.checkpoints.hub import hub_failure
 from quantbench.errors import InputError, first_line
 from quantbench.resources import SUITE_ROOT
 from quantbench.saving import staging_beside
@@ -46,7 +47,8 @@ def _pretrained(kind: str, name: str) -> Any:
     except ImportError:
         raise InputError('exporting a model needs transformers: pip install ".[models]", or pass --onnx=FILE') from None
     except OSError as error:
-        raise InputError(f"cannot download {name} ({first_line(error)}): connect, or pass --onnx=FILE") from None
+        failure = hub_failure(error) or f"it cannot be loaded ({first_line(error)}): check the cache"
+        raise InputError(f"{name} is needed, and {failure}. Or pass --onnx=FILE") from None
 
 
 class _Traced(torch.nn.Module):
