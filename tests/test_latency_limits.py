@@ -1,6 +1,9 @@
 """Streams whose times would mislead, and the search for the highest concurrency within limits."""
 
+import errno
+import itertools
 import json
+import socket
 
 import pytest
 
@@ -119,3 +122,71 @@ def test_the_report_sets_it_beside_the_capacity(tmp_path):
     expected = f"fp8 p90 TTFT 1350 ms 13 65.0 {int(row['concurrency'])} {row['tokens']:,}"
     assert expected in [" ".join(line.split()) for line in printed("report", *files).splitlines()]
     assert {each["highest_concurrency_within_limits"] for each in parsed("report", *files)["rows"]} == {13}
+
+
+@pytest.mark.parametrize(("chunks", "has_speedup"), [(16, True), (4, False), (15, False), (32, False)])
+def test_uncounted_replies_have_a_speed_up_only_if_their_chunks_show_the_length(server, tmp_path, chunks, has_speedup):
+    printed(*latency(server), "--label=whole", "--save", tmp_path / "whole.json")
+    pieces = [*[token()] * (chunks - 1), token(finish_reason="length"), DONE]
+    silent = info(*latency(server, *pieces), "--label=silent", "--save", tmp_path / "silent.json")
+    assert silent["short"] == (chunks < 16)
+    for base in ("whole", "silent"):
+        rows = parsed("report", tmp_path / "whole.json", tmp_path / "silent.json", "--base", base)["rows"]
+        assert (rows[1]["speedup"] is not None) == has_speedup
+
+
+UNDER_A_LIMIT = """
+import resource, sys
+from quantbench.cli import app
+
+resource.setrlimit(resource.RLIMIT_NOFILE, (32, int(sys.argv[1])))
+app(sys.argv[2:])
+"""
+
+
+def test_the_soft_limit_on_open_files_is_raised_and_the_hard_one_is_named(server, command):
+    search = *latency(server, 0.05, *[token()] * 16, *END), "--max-ttft=60000", "--max-concurrency=64"
+    outcome = command("-c", UNDER_A_LIMIT, 64, *search)
+    assert "this client's hard limit on open files is 64" in outcome.error_line()
+    assert "60000 ms is at least 32" in outcome.output
+    assert "FAILED" not in outcome.output
+
+
+@pytest.mark.parametrize(
+    ("error", "named"),
+    [
+        (OSError(errno.EMFILE, "Too many open files"), "open files"),
+        (OSError(errno.EADDRNOTAVAIL, "Cannot assign requested address"), "local ports"),
+        (RuntimeError("can't start new thread"), "threads"),
+    ],
+)
+def test_a_limit_of_the_client_is_never_a_failed_request(server, monkeypatch, error, named):
+    connect, calls = socket.socket.connect, itertools.count()
+
+    def connect_until_the_limit(*arguments):
+        if server.requests and next(calls):  # the second client at concurrency 2
+            raise error
+        return connect(*arguments)
+
+    monkeypatch.setattr(socket.socket, "connect", connect_until_the_limit)
+    result = invoke(*latency(server), "--max-ttft=60000")
+    assert f"this client, not the server, has reached its limit on {named}" in result.stderr
+    assert (result.exit_code, "is at least 1" in result.stdout, "FAILED" in result.stdout) == (1, True, False)
+
+
+def test_a_search_that_the_client_held_back_gives_a_lower_bound(server, tmp_path, monkeypatch):
+    monkeypatch.setattr("quantbench.serving.workload.MAX_PROMPT_TOKENS", 16)
+    assert "the search stopped at this client's limit of 16" in printed(*latency(server), "--max-ttft=60000")
+
+    sweep = Sweep(made_up, LatencyLimits(ttft_ms=250))
+    sweep.search(1024)
+    sweep.records[2].details["is_client_bound"] = True
+    assert "at least 2" in printed("report", write_run(tmp_path / "run.json", Run.of(sweep.records)))
+
+
+def test_a_finished_run_outlives_a_server_that_dies_under_the_next(server, tmp_path):
+    printed(*latency(server), "--save", tmp_path / "run.json")
+    finished, whole = (tmp_path / "run.json").read_text(), server.answer
+    server.answer = lambda request: whole(request) if len(server.requests) < 3 else stream()
+    assert "run.partial.json" in invoke(*latency(server), "--concurrency=1,2", "--save", tmp_path / "run.json").stderr
+    assert (tmp_path / "run.json").read_text() == finished

@@ -17,6 +17,8 @@ from quantbench.serving.search import LatencyLimits
 
 SERVING, MODEL = "serving", "model"
 TIMES = ("ttft_p50_ms", "tpot_mean_ms", "e2e_p50_ms", "output_tok_per_s")
+# How far the input and the output tokens may differ. Tokenizers differ on a prompt, but a reply's length is its time.
+SAME_LENGTH = (0.05, 0.01)
 
 _BLANKS = ("", "-", "n/a", "na", "none", "null", "nan")
 
@@ -35,7 +37,8 @@ class Arm:
     is_plain: bool = False
     caveats: list[str] = field(default_factory=list)
     port: int | None = None
-    is_short: bool = False  # some replies ended early, by an amount that the server did not count
+    has_unknown_length: bool = False  # the server counted no tokens, and its chunks do not show the length asked for
+    is_client_bound: bool = False
     limits: LatencyLimits | None = None
     is_within_limits: bool = False
     # Of a whole model only.
@@ -55,6 +58,8 @@ class _SavedArm:
     warnings: list[str] = field(default_factory=list)
     failed: int = 0
     short: int = 0
+    length_mean: float = 0.0
+    is_client_bound: bool = False
     latency_limits: LatencyLimits | None = None
     within_limits: bool = False
     accuracy: dict = field(default_factory=dict)
@@ -80,7 +85,9 @@ def arm_of_record(record: Record, source: str) -> Arm:
         )
         arm.port = int(_number(saved.server, "port", where) or 0)
         arm.caveats = list(map(_text, saved.warnings))
-        arm.is_short = bool(saved.short) and arm.counted[1] is None
+        if arm.counted[1] is None and (asked := arm.lengths[1]):
+            arm.has_unknown_length = bool(saved.short) or abs(saved.length_mean - asked) > SAME_LENGTH[1] * asked
+        arm.is_client_bound = saved.is_client_bound
         arm.limits, arm.is_within_limits = saved.latency_limits, saved.within_limits
         if saved.failed:
             arm.caveats.insert(0, f"{saved.failed} requests failed, and are in none of its latencies")

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from quantbench.arms.arm import MODEL, SERVING, Arm
+from quantbench.arms.arm import MODEL, SAME_LENGTH, SERVING, Arm
 from quantbench.arms.files import ReportFiles
 from quantbench.arms.scores import BARE, Score
 from quantbench.arms.ties import find_label, tie_plan_rows, tie_scores
@@ -18,7 +18,6 @@ from quantbench.serving.search import highest_within
 
 _FLOAT_LABEL = re.compile(r"(?i)(.*[\W_])?(bf16|fp?16|fp?32|b?float(16|32)?|base(line)?)")
 _QUANTIZED_LABEL = re.compile(r"(?i)fp[48]|int[48]|q\d|awq|gptq")
-_SAME_LENGTH = 0.05  # how far the tokens that two servers counted may differ
 
 
 @dataclass
@@ -39,7 +38,7 @@ class Sustained:
 
     row: Compared  # at the highest concurrency that was within them, or else at the lowest
     clients: int
-    is_lower_bound: bool  # no concurrency was past them
+    is_lower_bound: bool  # no concurrency was past them, but for one at which the client itself was too busy
 
 
 @dataclass
@@ -57,7 +56,8 @@ class ArmComparison:
             rows = [row for row in self.rows if row.arm.limits and row.arm.label == label]
             levels = {row.arm.concurrency or 1: row for row in rows if row.arm.limits == rows[0].arm.limits}
             within, past = highest_within({level: row.arm.is_within_limits for level, row in levels.items()})
-            found[label] = Sustained(levels.get(within, rows[0]), within, past is None)
+            is_lower_bound = past is None or (within > 0 and levels[past].arm.is_client_bound)
+            found[label] = Sustained(levels.get(within, rows[0]), within, is_lower_bound)
         return found
 
 
@@ -136,8 +136,9 @@ def _compare(rows: Sequence[Compared], notes: list[str]) -> None:
         if base is None:
             where = "every concurrency of the others' searches" if arm.limits else f"concurrency {arm.concurrency or 1}"
             notes.append(f"{row.base} was not run at {where}, so there is no speed-up there")
-        elif base is not row and (short := next((each for each in (arm, base.arm) if each.is_short), None)):
-            notes.append(f"{_named(arm)} has no speed-up, since replies of {short.label} ended early, and uncounted")
+        elif base is not row and (unknown := [one.label for one in (arm, base.arm) if one.has_unknown_length]):
+            cause = f"replies of {unknown[0]} were uncounted, and may have ended early or run on"
+            notes.append(f"{_named(arm)} has no speed-up, since {cause}")
         elif differences := _differences(arm, base.arm):
             notes.append(f"{_named(arm)} has no speed-up, since {differences} for {row.base}")
         elif (time := arm.times["e2e_p50_ms"]) and (base_time := base.arm.times["e2e_p50_ms"]):
@@ -169,7 +170,7 @@ def _differences(arm: Arm, base: Arm) -> str | None:
         came, base_came = arm.counted[side] or asked, base.counted[side] or base_asked
         if asked and base_asked and asked != base_asked:
             found.append(f"{asked:g} {name} tokens against {base_asked:g}")
-        elif came and base_came and abs(came - base_came) > _SAME_LENGTH * base_came:
+        elif came and base_came and abs(came - base_came) > SAME_LENGTH[side] * base_came:
             found.append(f"{came:g} {name} tokens counted against {base_came:g}")
     return f"the lengths are different: {', '.join(found)}" if found else None
 

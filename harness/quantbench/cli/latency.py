@@ -59,7 +59,13 @@ def latency(
     is_complete = False
     try:
         if limits and not concurrency:
-            sweep.search(min(max_concurrency, MAX_PROMPT_TOKENS // (max(warmup, iters) * input_len)))
+            ceiling = min(max_concurrency, MAX_PROMPT_TOKENS // (max(warmup, iters) * input_len))
+            sweep.search(ceiling)
+            if ceiling < max_concurrency and sweep.outcomes.get(ceiling):
+                sweep.records[-1].details["warnings"].append(
+                    f"the search stopped at this client's limit of {MAX_PROMPT_TOKENS:,} prompt tokens at one "
+                    "concurrency: lower --iters or --input-len to go higher"
+                )
         else:
             for level in levels:
                 sweep.is_within(level)

@@ -31,12 +31,14 @@ def _outcome(records: Sequence[Record]) -> list[Sheet]:
         return []
     limits = LatencyLimits(**next(iter(judged.values()))["latency_limits"])
     within, past = highest_within({level: info["within_limits"] for level, info in judged.items()})
+    is_ours = past is not None and judged[past].get("is_client_bound")
+    doubt = ", but this client was too busy there to tell whether the server is" if is_ours else ""
     if not within:
-        return [Sheet(f"No concurrency is within {limits.words}: {past} is already past")]
+        return [Sheet(f"No concurrency is within {limits.words}: {past} is already past{doubt}")]
     rate = judged[within]["metrics"]["output_tok_per_s"]
-    title = f"The highest concurrency within {limits.words} is {'' if past else 'at least '}{within}"
+    title = f"The highest concurrency within {limits.words} is {'' if past and not is_ours else 'at least '}{within}"
     title += f", at {figure(rate)} output tokens/s" if rate else ""
-    return [Sheet(f"{title}; {past} is past" if past else f"{title}; no higher one was measured")]
+    return [Sheet(f"{title}; {past} is past{doubt}" if past else f"{title}; no higher one was measured")]
 
 
 def _heading(info: Mapping[str, Any]) -> str:

@@ -11,6 +11,7 @@ import httpx
 
 from quantbench.architectures.decoder import model_name
 from quantbench.errors import InputError
+from quantbench.serving.client_limits import naming_thread_limit
 from quantbench.serving.endpoint import Endpoint
 from quantbench.serving.engines import ENGINES, engine_name
 from quantbench.serving.stream import Failure, read_body, refusal, unreachable
@@ -45,7 +46,8 @@ def find_server(
     usual = f"http://127.0.0.1:{ENGINES[name or 'openai'].port}"
     endpoint = Endpoint(usual if base_url is None else base_url, key_variable)
     try:
-        return asyncio.run(_discover(endpoint, name, model, min(timeout, _LONGEST_WAIT)))
+        with naming_thread_limit():
+            return asyncio.run(_discover(endpoint, name, model, min(timeout, _LONGEST_WAIT)))
     except Failure as failure:
         raise InputError(str(failure)) from None
 

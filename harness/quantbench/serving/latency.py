@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import re
+import statistics
 import sys
 import time
 from collections import Counter
@@ -15,13 +16,14 @@ from tqdm import tqdm
 
 from quantbench.errors import InputError
 from quantbench.records.record import Record
+from quantbench.serving.client_limits import allow_connections, naming_thread_limit
 from quantbench.serving.discovery import Server
-from quantbench.serving.metrics import end_to_end, first_token, is_buffered, summarize
+from quantbench.serving.metrics import end_to_end, first_token, is_buffered, reply_length, summarize
 from quantbench.serving.stream import Failure, Reply, complete
 from quantbench.serving.workload import Workload
 
 _BUSY_SHARE = 0.8  # of one core, above which chunks wait to be read
-_NOTICEABLE = 0.05  # of a prompt; a few tokens match by chance, or are a BOS
+_NOTICEABLE = 0.05  # of a prompt or a reply; a few tokens match by chance, or are a BOS
 _URL_OR_PATH = re.compile(r"[^\s(]*[/\\]\S*[/\\][^\s)]*")  # runs are shared
 
 
@@ -29,6 +31,7 @@ def measure_latency(server: Server, workload: Workload, concurrency: int, label:
     """The samples are the end-to-end times. Raises InputError if no request succeeds."""
     if workload.vocab_size is None and type(vocabulary := server.settings.get("n_vocab")) is int and vocabulary > 1:
         workload = replace(workload, vocab_size=vocabulary)
+    allow_connections(concurrency)
     try:
         _, cold_failures, _ = _send_all(server, workload, concurrency, workload.warmup, "warming up")
         replies, failures, busy = _send_all(server, workload, concurrency, workload.iters, "measuring")
@@ -51,11 +54,13 @@ def measure_latency(server: Server, workload: Workload, concurrency: int, label:
         "completed": len(replies),
         "failed": len(failures),
         "short": sum(_is_short(reply, workload.output_len) for reply in replies),
+        "length_mean": statistics.fmean(map(reply_length, replies)),
         "cached": sum((reply.cached_tokens or 0) > max(1, _NOTICEABLE * workload.input_len) for reply in replies),
         "errors": [_URL_OR_PATH.sub("...", line) for line in _by_cause(failures)],
         "server": {"version": server.version, "port": server.endpoint.port, "settings": server.settings},
         "client_cpu_share": busy,
     }
+    info["is_client_bound"] = busy > _BUSY_SHARE and info["metrics"]["duration_s"] > 1
     info["warnings"] = server.warnings + _warnings(info, workload, len(cold_failures)) + _chunk_warnings(replies)
     return Record.from_samples(f"serving[{label}-c{concurrency}]", [end_to_end(reply) for reply in replies], info)
 
@@ -93,7 +98,8 @@ def _send_all(
     with tqdm(total=len(bodies), desc=title, unit="request", delay=pace, mininterval=pace) as progress:
         gc.freeze()  # a collection that walks all of torch's objects, under pytest, would pass for a slow token
         try:
-            busy = asyncio.run(all_clients(progress.update))
+            with naming_thread_limit():
+                busy = asyncio.run(all_clients(progress.update))
         finally:
             gc.unfreeze()
     if not replies:
@@ -102,9 +108,12 @@ def _send_all(
 
 
 def _is_short(reply: Reply, asked: int) -> bool:
-    if reply.output_tokens is None:
-        return reply.finish_reason not in (None, "length") and len(reply.arrivals) < asked
-    return reply.output_tokens < asked
+    """Without a count, "length" is no proof: the server's own cap or its context ends a reply in the same way."""
+    if reply.output_tokens is not None:
+        return reply.output_tokens < asked
+    if reply.finish_reason not in (None, "length"):
+        return len(reply.arrivals) < asked
+    return len(reply.arrivals) < asked * (1 - _NOTICEABLE)  # half a character waits for the next token
 
 
 def _chunk_warnings(replies: Sequence[Reply]) -> list[str]:
@@ -140,12 +149,17 @@ def _warnings(info: dict[str, Any], workload: Workload, cold_failures: int) -> l
         warnings.append(f"the server counted {prompt:.0f} tokens in a prompt, not {workload.input_len}")
     if output is None:
         warnings.append("the server did not count its tokens, and chunks are not tokens: no TPOT or tokens a second")
-    if info["short"]:
+    if info["short"] and output is None:
+        warnings.append(
+            f"{info['short']} {of_all} had too few chunks for {workload.output_len} tokens (the mean is "
+            f"{info['length_mean']:.1f}), so they count as short: have the server send its usage"
+        )
+    elif info["short"]:
         cause = "a standard server stops at end of text" if info["engine"] == "openai" else "check its context length"
-        mean = f" (the mean is {output:.1f})" if output else ""
+        mean = f" (the mean is {output:.1f})"
         warnings.append(f"{info['short']} {of_all} were short of {workload.output_len} tokens{mean}: {cause}")
     if info["cached"]:
         warnings.append(f"{info['cached']} {of_all} had a cached prompt, so TTFT is too low: turn prefix caching off")
-    if info["client_cpu_share"] > _BUSY_SHARE and metrics["duration_s"] > 1:
+    if info["is_client_bound"]:
         warnings.append(f"this client was {info['client_cpu_share']:.0%} busy, so the times include its own delay")
     return warnings

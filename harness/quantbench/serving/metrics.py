@@ -29,6 +29,11 @@ def first_token(reply: Reply) -> int:
     return empty if (arrivals[empty] - arrivals[0]) / empty > arrivals[0] - reply.sent else 0
 
 
+def reply_length(reply: Reply) -> int:
+    """Its tokens as the server counted them. Failing that, its chunks, each of which holds at least one."""
+    return reply.output_tokens or max(1, len(reply.arrivals) - first_token(reply) - reply.ends_without_text)
+
+
 def was_held_back(reply: Reply) -> bool:
     """Whether a wait ended with much of the reply at once, as when a proxy buffers it."""
     arrivals = reply.arrivals[first_token(reply) :]

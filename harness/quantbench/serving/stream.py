@@ -11,6 +11,7 @@ from typing import Any
 
 import httpx
 
+from quantbench.serving.client_limits import limit_behind, own_limit
 from quantbench.serving.endpoint import Endpoint
 
 MAX_BODY = 16 * 2**20  # of a reply that is no stream, and of one line in a stream
@@ -98,13 +99,21 @@ async def read_body(response: httpx.Response) -> bytes:
 
 
 def unreachable(endpoint: Endpoint, error: httpx.HTTPError) -> Failure:
-    cause: BaseException = error
-    while deeper := cause.__cause__ or cause.__context__:
-        cause = deeper.exceptions[0] if isinstance(deeper, BaseExceptionGroup) else deeper
+    """Raises InputError if the cause is on this side."""
+    causes = _root_causes(error)
+    if limit := limit_behind(causes):
+        raise own_limit(limit) from None
+    cause = causes[0]
     said = os.strerror(cause.errno).lower() if isinstance(cause, ConnectionError) and cause.errno else error
     if isinstance(error, httpx.ConnectError):
         return Failure(f"cannot connect to {endpoint.address} ({endpoint.clean(said)}): start it, or check the URL")
     return Failure(f"{endpoint.address} sent no HTTP reply ({endpoint.clean(said)}): check the URL and its log")
+
+
+def _root_causes(error: BaseException) -> list[BaseException]:
+    if isinstance(error, BaseExceptionGroup):
+        return [cause for member in error.exceptions for cause in _root_causes(member)]
+    return _root_causes(deeper) if (deeper := error.__cause__ or error.__context__) else [error]
 
 
 def refusal(endpoint: Endpoint, status: int, body: bytes) -> Failure:
