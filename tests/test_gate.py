@@ -184,7 +184,8 @@ def test_a_case_that_is_gone_is_red_until_its_removal_is_accepted(project, run, 
     outcome = project.run("--benchmark-compare", f"--benchmark-json={tmp_path / 'night.json'}", batch="1")
     assert "1 selected case that can no longer run" in outcome.error_line()
     assert f"in the baseline, but their format is gone:\n  {gone['name']}" in outcome.output
-    assert "| lost |" in CliRunner().invoke(app, ["report", "--markdown", str(tmp_path / "night.json")]).stdout
+    comment = CliRunner().invoke(app, ["report", "--markdown", str(tmp_path / "night.json")]).stdout
+    assert ("| lost |" in comment, "mine is left out" in comment) == (True, False)
 
     assert project.run("--benchmark-save=removed", batch="1").code == 0
     compare = ["compare", str(path), str(project.saved("*/0002_removed.json")[0])]

@@ -57,7 +57,8 @@ class Timeline:
         for run in self.runs:
             timed = {record.name for record in run.records}
             found = {name: how for name, how in found.items() if not mended_by[name] & timed} | run.failures
-            mended_by |= {name: {name, *timed} if name in run.untimed_checks else {name} for name in run.failures}
+            never_timed = {*run.untimed_checks, *run.gone}
+            mended_by |= {name: {name, *timed} if name in never_timed else {name} for name in run.failures}
         return found
 
     @cached_property

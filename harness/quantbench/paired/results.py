@@ -95,6 +95,7 @@ class PairedResult:
             for paired in self.cases
             if paired.case.name in failures
         } | {case.name: "HEAD has no such kernel or format" for case in self.gone_cases}
+        run.gone = [case.name for case in self.gone_cases]
         run.commit_info, run.compiler_changes = _commit(self.head), list(self.compiler_changes)
         run.bases = [f"{Path(self.base.label).name} at {_commit(self.base)}"]
         run.machine_info.backends = backend_versions(each.case.kernel for each in self.cases)

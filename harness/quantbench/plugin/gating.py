@@ -83,6 +83,7 @@ class Gate:
         self._skipped: list[str] = []
         self._scope: Scope | None = None
         self.gone: list[GoneCase] = []
+        self._gone_reasons: dict[str, str] = {}  # of those that fail the run
         self._started = 0
         self._has_finished = False
         self._is_complete = False
@@ -159,12 +160,10 @@ class Gate:
             with as_usage_error():
                 self._load_baseline(conditions)
         self.gone = gone_cases(self.baseline, self._scope)
-        lost = {case.name: f"its {case.what} is gone" for case in self.gone if case.is_selected}
-        if lost and not self._config.option.allow_unchecked:
-            self.complaints.append(complaint_about(list(lost)))
-            self._failures |= dict.fromkeys(lost, "lost")
-            self._reasons |= lost
-            self._untimed_checks += lost  # they never get a time again, so a report goes by the next run of the others
+        if not self._config.option.allow_unchecked:
+            self._gone_reasons = {case.name: f"its {case.what} is gone" for case in self.gone if case.is_selected}
+        if self._gone_reasons:
+            self.complaints.append(complaint_about(list(self._gone_reasons)))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
@@ -257,7 +256,9 @@ class Gate:
         commit = self._config.hook.pytest_benchmark_generate_commit_info(config=self._config)
         run.commit_info = Commit(commit.get("id"), commit.get("time"), commit.get("dirty"))
         run.untimed_checks, run.compiler_changes = self._untimed_checks, self.compiler_changes or []
-        run.reasons, run.disturbed = self._reasons, self.disturbed
+        run.reasons, run.disturbed = self._reasons | self._gone_reasons, self.disturbed
+        run.gone = list(self._gone_reasons)
+        run.failures = run.failures | dict.fromkeys(run.gone, "lost")
         run.bases, run.scope = [base.label for base in self.judge.bases], self._scope
         run.machine_info.packages |= package_versions()
         run.machine_info.backends = self._backends

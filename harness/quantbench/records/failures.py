@@ -25,7 +25,7 @@ def failed_in(runs: Iterable[Run]) -> dict[str, str]:
     return {
         kernel: f"{case} of {run.source}"
         for run in runs
-        for kernel, case in failed_kernels(run.failures, run.notes).items()
+        for kernel, case in failed_kernels((name for name in run.failures if name not in run.gone), run.notes).items()
     }
 
 

@@ -80,6 +80,7 @@ class Run:
     failures: dict[str, Failure] = field(default_factory=dict)  # the cases that failed before they had a time
     reasons: dict[str, str] = field(default_factory=dict)  # why each of them failed, from format 3 on
     untimed_checks: list[str] = field(default_factory=list)  # those of them that never have one
+    gone: list[str] = field(default_factory=list)  # those of them that only the baseline or the base has
     skipped: list[str] = field(default_factory=list)
     disturbed: list[str] = field(default_factory=list)  # right, but other processes left them no true time
     notes: list[str] = field(default_factory=list)
