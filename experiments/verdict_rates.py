@@ -1,8 +1,8 @@
 """How often `quantbench ab` and the stored-baseline gate cry wolf, and how often they catch a planted slowdown.
 
-    python experiments/verdict_rates.py ab|gate|quiet [--runs 20]
+    python experiments/verdict_rates.py ab|gate|quiet [--runs 20] [--unchanged 40] [--shapes gdn_out]
 
-`ab` and `gate` run the real commands on 24 cases of the default model, so leave the machine alone. `quiet` simulates.
+`ab` and `gate` run the real commands on the default model, so leave the machine alone. `quiet` simulates.
 """
 
 import argparse
@@ -24,8 +24,6 @@ from quantbench.records.record import Record
 from quantbench.records.run import Run
 
 SHAPES = {"mlp_down": (8704, 5120), "gdn_out": (3072, 5120), "attn_qkv": (5120, 7168)}  # K and N on one rank
-CASES = list(product(("probe_native", "probe_ort"), SHAPES, (1, 8, 16, 64)))
-SELECTION = ["--format=int4", f"--shape={','.join(SHAPES)}", "-k", "probe"]
 HISTORY_RUNS = 6
 
 # Two real kernels. The planted case spins after each call, for a share of the time that the call took.
@@ -59,6 +57,14 @@ def probe_ort(layer):
 """
 
 
+def cases_of(shapes):
+    return list(product(("probe_native", "probe_ort"), shapes, (1, 8, 16, 64)))
+
+
+def selection(shapes):
+    return ["--format=int4", f"--shape={','.join(shapes)}", "-k", "probe"]
+
+
 def write_kernels(path, case=None, factor=1):
     planted = case and (case[0], *SHAPES[case[1]], case[2])
     path.write_text(KERNELS.format(planted=planted, factor=factor))
@@ -74,27 +80,27 @@ def quantbench(folder, *arguments):
     return done, time.monotonic() - start
 
 
-def paired_run(folder, case):
+def paired_run(folder, shapes, case):
     base, head = write_kernels(folder / "base.py"), write_kernels(folder / "head.py", case, 1.1)
-    done, seconds = quantbench(folder, "ab", base, head, *SELECTION, "--json")
+    done, seconds = quantbench(folder, "ab", base, head, *selection(shapes), "--json")
     return done.returncode, {each["name"]: each for each in json.loads(done.stdout)["cases"]}, seconds
 
 
-def nightly_run(folder, case, options=("--benchmark-compare", "--benchmark-autosave")):
-    kernels = write_kernels(folder / "kernels.py", case, 1.5)
+def nightly_run(folder, shapes, case, options=("--benchmark-compare", "--benchmark-autosave")):
+    kernels = write_kernels(folder / "kernels.py", case, 1.25)
     done, seconds = quantbench(
-        folder, "run", f"--kernel-file={kernels}", *SELECTION, *options, "--benchmark-json=run.json"
+        folder, "run", f"--kernel-file={kernels}", *selection(shapes), *options, "--benchmark-json=run.json"
     )
     records = json.loads((folder / "run.json").read_text())["benchmarks"]
     return done.returncode, {each["name"]: each["extra_info"].get("verdict") for each in records}, seconds
 
 
-def simulated_run(folder, case, random_numbers=np.random.default_rng(0)):  # noqa: B008 - one stream for all runs
+def simulated_run(folder, shapes, case, random_numbers=np.random.default_rng(0)):  # noqa: B008 - one stream for all runs
     """A new baseline and history each time. Runs differ by 0.5%, and so do the samples of one run."""
     paths = [folder / f"{number}.json" for number in range(HISTORY_RUNS + 2)]
     for number, path in enumerate(paths):
         records = []
-        for each in CASES:
+        for each in cases_of(shapes):
             level = 1e-3 * random_numbers.normal(1, 0.005) * (1.03 if each == case and path == paths[-1] else 1)
             samples = (level * random_numbers.normal(1, 0.005, 20)).tolist()
             records.append(
@@ -105,14 +111,16 @@ def simulated_run(folder, case, random_numbers=np.random.default_rng(0)):  # noq
     return int(comparison.has_failed), {name: each.as_stored() for name, each in comparison.verdicts.items()}, 0.0
 
 
-def measure_rates(run, folder, runs):
-    plants = random.Random(0).sample(CASES * (runs // len(CASES) + 1), runs)
+def measure_rates(run, folder, shapes, runs, unchanged_runs):
+    cases = cases_of(shapes)
+    plants = random.Random(0).sample(cases * (runs // len(cases) + 1), runs)
+    schedule = random.Random(0).sample([*plants, *[None] * unchanged_runs], runs + unchanged_runs)
     false_alarms = caught = bystanders = 0
     seconds, unchanged = [], []
-    for case in (each for planted in plants for each in (None, planted)):
-        status, verdicts, elapsed = run(folder, case)
-        if len(verdicts) != len(CASES):
-            sys.exit(f"only {len(verdicts)} of {len(CASES)} cases have a verdict")
+    for case in schedule:
+        status, verdicts, elapsed = run(folder, shapes, case)
+        if len(verdicts) != len(cases):
+            sys.exit(f"only {len(verdicts)} of {len(cases)} cases have a verdict")
         seconds.append(elapsed)
         slower = [name for name, verdict in verdicts.items() if verdict["outcome"] == "slower"]
         if case:
@@ -127,7 +135,7 @@ def measure_rates(run, folder, runs):
         unclear = sum(verdict["outcome"] == "inconclusive" for verdict in verdicts.values())
         print(f"{elapsed:5.1f} s, exit {status}, {len(slower)} slower, {unclear} inconclusive; {seen}", file=sys.stderr)
 
-    print(f"unchanged runs that failed: {false_alarms} of {runs}")
+    print(f"unchanged runs that failed: {false_alarms} of {unchanged_runs}")
     print(f"planted slowdowns caught: {caught} of {runs}; other cases failed in those runs: {bystanders}")
     for outcome in ("same", "inconclusive", "faster"):
         print(
@@ -143,17 +151,21 @@ def main():
     experiments = {"ab": paired_run, "gate": nightly_run, "quiet": simulated_run}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("experiment", choices=experiments)
-    parser.add_argument("--runs", type=int, default=20, help="unchanged, and as many again with a plant")
+    parser.add_argument("--runs", type=int, default=20, help="with a planted slowdown")
+    parser.add_argument("--unchanged", type=int, help="runs without one. Default: as many")
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES), help="each gives 8 cases")
     parser.add_argument("--keep", type=Path, help="a new folder in which to keep the saved runs")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = (options.keep or Path(scratch)).resolve()
         folder.mkdir(exist_ok=not options.keep)
         if options.experiment == "gate":
-            nightly_run(folder, None, ["--benchmark-save=accepted"])
-            early = sum(nightly_run(folder, None)[0] for _ in range(HISTORY_RUNS))
+            nightly_run(folder, options.shapes, None, ["--benchmark-save=accepted"])
+            early = sum(nightly_run(folder, options.shapes, None)[0] for _ in range(HISTORY_RUNS))
             print(f"of the first {HISTORY_RUNS} runs, which build the history, {early} failed")
-        measure_rates(experiments[options.experiment], folder, options.runs)
+        measure_rates(
+            experiments[options.experiment], folder, options.shapes, options.runs, options.unchanged or options.runs
+        )
 
 
 if __name__ == "__main__":
