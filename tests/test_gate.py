@@ -104,7 +104,7 @@ def test_a_saved_run_has_its_samples_and_no_host_or_path(run, tmp_path_factory):
     info, median = record["extra_info"], record["stats"]["median"]
     assert (record["name"], len(record["stats"]["data"])) == (CASE.format(8), 5)
     expected = {"kernel": "mine", "format": "int4", "shape": "mlp_down", "M": 8, "K": 256, "N": 256, "tp": 2}
-    assert info.items() >= (expected | {"calls_per_step": 3, "timer": "cpu"}).items()
+    assert info.items() >= (expected | {"calls_per_step": 3, "timer": "cpu", "flushed": True}).items()
     assert info["gbps"] == pytest.approx((256 * 256 * (4 + 20 / 128) / 8 + 8 * 512 * 4) / median / 1e9)
     assert 0 < info["rel_error"] < 1e-6
 

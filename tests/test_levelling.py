@@ -7,7 +7,9 @@ import pytest
 from quantbench.records.levelling import levelled
 from quantbench.records.record import MachineState
 from quantbench.records.steps import Step
-from quantbench.report.step_table import operation_step_sheets
+from quantbench.report.case_table import case_sheets
+from quantbench.report.rendering import as_text
+from quantbench.report.step_table import operation_step_sheets, step_sheets
 from samples import TINY_LLAMA, write_json
 from test_whole_step import cases_of, fake_records
 
@@ -82,6 +84,14 @@ def test_one_sample_is_not_said_to_have_no_noise(layers):
 def test_levelling_a_part_again_changes_nothing(layers):
     once = levelled(timed(layers, "early") + timed(layers, "late", machine=1.8))
     assert levelled(once[:1]) == once[:1]
+
+
+def test_every_table_marks_a_layer_that_was_timed_with_a_flush(layers):
+    assert "flushed" not in as_text([*case_sheets(layers), *step_sheets(layers)])
+    layers[0].result.flushed = True
+    (cases,) = case_sheets(layers)
+    assert [any(cell.endswith(" f") for cell in row) for row in cases.rows] == [True, False]
+    assert f"Some cases of {layers[0].result.shape}, in" in as_text(step_sheets(layers))
 
 
 def test_a_hot_run_is_not_levelled_and_still_shows_its_noise(layers):

@@ -28,6 +28,7 @@ class Findings:
     bare_read_seconds: float | None = None
     compute_type: str | None = None
     ceiling_tflops: float | None = None
+    flushed: bool = False
 
 
 def conditions_of(case: Case, device: Device, timing: Timing) -> Conditions:
@@ -82,6 +83,7 @@ def kernel_result(case: Case, measurement: Measurement, findings: Findings) -> K
         paro_role=case.kernel.paro_role,
         noise=noise(measurement.samples),
         copies=findings.copies,
+        flushed=findings.flushed,
         bare_read_seconds=findings.bare_read_seconds,
         phase="prefill" if case.operation.is_prefill(case.batch) else "decode",
         compute_type=findings.compute_type,

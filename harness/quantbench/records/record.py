@@ -74,6 +74,7 @@ class KernelResult:
     paro_role: str | None = None
     noise: float | None = None
     copies: int | None = None
+    flushed: bool | None = None  # too small for copies, so the cache was flushed before each call. From format 3 on
     bare_read_seconds: float | None = None  # of a launch that only reads the same bytes
     phase: str = "decode"  # or "prefill"
     compute_type: str | None = None  # that `ceiling_tflops` was measured in

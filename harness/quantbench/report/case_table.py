@@ -1,7 +1,7 @@
 """One table for each model and operation, with a row for each timed case."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from quantbench.phrases import counted, duration, figure
 from quantbench.records.failures import FailedKernels, trusted
@@ -9,6 +9,7 @@ from quantbench.records.record import Record, grouped
 from quantbench.report.sheet import Sheet
 
 _ERRORS = ["kernel\nerror", "format\nerror"]
+_FLUSHED = "too small to time on copies, so the cache was flushed before each call, which reads slower."
 
 
 def by_table(records: Sequence[Record]) -> list[list[Record]]:
@@ -40,6 +41,15 @@ def describe_setting(records: Sequence[Record]) -> tuple[str, str]:
         f"rank 0 of TP={result.tp}, on {conditions.device}{conditions.overlap_mark}",
         f"{conditions.timer} timer, {conditions.cache} cache{threads}, {bandwidth}",
     )
+
+
+def flush_notes(records: Iterable[Record]) -> list[str]:
+    """For a table of sums."""
+    flushed = [record.result for record in records if record.result.flushed]
+    shapes, formats = (
+        ", ".join(dict.fromkeys(names)) for names in ([r.shape for r in flushed], [r.variant for r in flushed])
+    )
+    return [f"Some cases of {shapes}, in {formats}, are {_FLUSHED}"] if flushed else []
 
 
 def _work(record: Record) -> str:
@@ -78,6 +88,8 @@ def _sheet(records: list[Record], dense: dict[str, list[Record]], failed: Failed
         sheet.notes.append("M~R: one expert, timed on the R rows that it is estimated to see at batch size M.")
     if any(record.result.kernel in failed for record in records):
         sheet.notes.append("! marks a kernel that failed elsewhere. Its times are in no step and no ranking.")
+    if any(record.result.flushed for record in records):
+        sheet.notes.append(f"f: {_FLUSHED}")
     if is_float32_only:
         sheet.notes.append("vs fp32: no 16-bit dense kernel was timed, and one may be faster. Name it with -k to see.")
     return sheet
@@ -124,7 +136,7 @@ def _figures(record: Record, dense: list[Record], has_reads: bool, has_failed: b
     return [
         str(record.conditions.scheme),
         record.kernel_label + (" !" if has_failed else ""),
-        duration(record.seconds),
+        duration(record.seconds) + (" f" if result.flushed else ""),
         *_rates(record, has_reads).values(),
         f"{min(each.seconds for each in dense) / record.seconds:.2f}x" if dense else "-",
         f"{result.rel_error:.0e}",

@@ -8,6 +8,7 @@ from quantbench.phrases import figure
 from quantbench.records.levelling import levelled
 from quantbench.records.record import Record, grouped
 from quantbench.records.steps import Step, StepChange, fastest, is_mixed, of_layers, without_estimates
+from quantbench.report.case_table import flush_notes
 from quantbench.report.sheet import Footnotes, Sheet
 from quantbench.report.whole_step_table import whole_step_sheets
 
@@ -32,7 +33,7 @@ def operation_step_sheets(records: Sequence[Record]) -> list[Sheet]:
             f"One {first.result.phase} step on {first.result.target}, TP={first.result.tp}"
             f"{first.conditions.overlap_mark}: ms in {first.conditions.op_label} layers only (time x calls per step)"
         )
-        own[-1].notes = [*footnotes.notes, _noise_note(group)]
+        own[-1].notes = [*footnotes.notes, _noise_note(group), *flush_notes(group)]
         if any(record.result.routing_estimated for record in group):
             own[-1].notes.append(
                 "MoE is an estimate: active experts and their rows follow from M and top-k, if routing is even."

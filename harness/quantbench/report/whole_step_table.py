@@ -6,6 +6,7 @@ from quantbench.phrases import figure
 from quantbench.records.levelling import levelled
 from quantbench.records.record import Record, grouped
 from quantbench.records.steps import WholeStep, whole_steps
+from quantbench.report.case_table import flush_notes
 from quantbench.report.sheet import Footnotes, Sheet
 
 _NEVER_TIMED = (
@@ -40,7 +41,9 @@ def _sheet(first: Record, steps: list[WholeStep]) -> Sheet:
         notes.append("~ estimated from one expert, as if routing were even. --op=moe times them.")
     if heads := dict.fromkeys(each.result.variant for step in steps for each in step.parts["lm_head"].records):
         notes.append(f"lm_head is {' or '.join(heads)}.")
-    if any(each.drift is not None for step in steps for part in step.parts.values() for each in part.records):
+    records = [record for step in steps for part in step.parts.values() for record in part.records]
+    notes += flush_notes(records)
+    if any(record.drift is not None for record in records):
         notes.append("Times are levelled for the CPU's speed, so they may differ from those of the cases.")
     between = "the all-reduce between ranks, " if result.tp > 1 else ""
     notes.append(f"Always left out: {_NEVER_TIMED}, {between}and the time between kernels.")

@@ -85,6 +85,7 @@ class Runner:
         self._opened.close()
         if prepared := vars(self).pop("_prepared", None):  # it would keep the copies alive beside the next kernel's
             self._rel_error, self._copy_count = prepared.rel_error, len(prepared.copies.calls)
+            self._was_flushed = prepared.copies.evict is not None
         del prepared
         if not self._kernel.is_built_in:
             _walk_the_heap()
@@ -98,7 +99,7 @@ class Runner:
         own = self._rel_error, operands.format_error, operands.bits_per_weight, *work, self._copy_count
         read = self._workbench.bare_read(self._device, work[0])
         compute = self._workbench.compute_ceiling(case, self._device, work[1] / max(seconds, 1e-12) / 1e12)
-        return asdict(Findings(*own, ceiling.gbps, ceiling.probe, read, *compute))
+        return asdict(Findings(*own, ceiling.gbps, ceiling.probe, read, *compute, self._was_flushed))
 
     def release(self) -> Message:
         """Lets go of the kernel, and says whether it has left a thread at work."""
