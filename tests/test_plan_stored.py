@@ -115,7 +115,7 @@ def test_modelopts_side_file_is_read_only_for_its_own_config(tmp_path, name):
     [
         ({"quant_method": "hqq"}, "there is no stored row"),
         ({"quant_method": "gptq", "bits": "four", "group_size": 128}, "there is no stored row"),
-        (NVFP4 | {"quant_algo": "FP3"}, "'FP3' is missing or unknown"),
+        (NVFP4 | {"quant_algo": "FP3"}, "uses quant_algo FP3"),
         (NVFP4 | {"ignore": ["re:("]}, "there is no stored row"),
         (NVFP4 | {"low_rank": 32}, "does not know low_rank"),
     ],

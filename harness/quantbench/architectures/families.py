@@ -14,6 +14,9 @@ class Family:
     reads_mlp_bias: bool = False
     windows: str = ""  # which layers slide where the config has no layer_types: see layers.py
     mlp: str = "mlp"  # the module of a layer's MLP
+    stored_merged: tuple[str, ...] = ()  # the shape classes whose projections its checkpoints hold as one
+    other_prefixes: tuple[str, ...] = ()  # of its layers' names, beside the usual ones in names.py
+    other_heads: tuple[str, ...] = ()
 
     def having(self, defaults: Mapping[str, Any], **traits: Any) -> "Family":
         return replace(self, defaults={**self.defaults, **defaults}, **traits)
@@ -53,7 +56,7 @@ FAMILIES = {
     "qwen3_vl": _QWEN3.having({}, windows=""),
     "qwen3_moe": _QWEN.having({"num_key_value_heads": 4}, qk_norm="head", windows="all"),
     "qwen3_vl_moe": Family({"num_key_value_heads": 16}, qk_norm="head"),
-    "qwen3_next": _QWEN_HYBRID,
+    "qwen3_next": _QWEN_HYBRID.having({}, stored_merged=("gdn_in",)),
     "qwen3_5": _QWEN_HYBRID.having({"num_key_value_heads": 4}),
     "qwen3_5_moe": _QWEN_HYBRID,
     "gemma": _GEMMA,
@@ -67,10 +70,11 @@ FAMILIES = {
     "deepseek_v3": _DEEPSEEK,
     "deepseek_v32": _INDEXED,
     "deepseek_v4": Family(
-        {"head_dim": 512, "o_groups": 8, "o_lora_rank": 1024, "hc_mult": 4, "index_head_dim": 128, "index_n_heads": 64}
+        {"head_dim": 512, "o_groups": 8, "o_lora_rank": 1024, "hc_mult": 4, "index_head_dim": 128, "index_n_heads": 64},
+        other_prefixes=("layers",),
+        other_heads=("head",),
     ),
-    "kimi_k2": _DEEPSEEK,
-    "kimi_k25": _DEEPSEEK,
+    **dict.fromkeys(["kimi_k2", "kimi_k25"], _DEEPSEEK.having({}, other_prefixes=("language_model.model.blocks",))),
     "glm4_moe": Family({"num_key_value_heads": 8, "first_k_dense_replace": 1}, attention_bias=("qkv",)),
     "glm4_moe_lite": _DEEPSEEK.having({"first_k_dense_replace": 1}),
     "glm_moe_dsa": _INDEXED.having({"index_n_heads": 32}),
@@ -85,13 +89,14 @@ FAMILIES = {
         attention_bias=(),
         reads_mlp_bias=True,
         mlp="mixer",
+        other_prefixes=("backbone.layers",),
     ),
     "cohere2": Family(
         {"tie_word_embeddings": True, "sliding_window": 4096, "sliding_window_pattern": 4}, norms=1, windows="pattern"
     ),
     "granite": _LLAMA,
     "olmo2": Family(qk_norm="whole"),
-    "phi3": Family(attention_bias=(), windows="all"),
+    "phi3": Family(attention_bias=(), windows="all", stored_merged=("attn_qkv", "mlp_gate_up")),
     "smollm3": _LLAMA.having(
         {"num_key_value_heads": 4, "tie_word_embeddings": True, "use_sliding_window": False}, windows="no_rope"
     ),

@@ -12,11 +12,14 @@ Homes = dict[str, tuple[str, str, str]]  # a module -> the names of its gate, up
 
 _USUAL, _NUMBERED = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
 _MIXTRAL = {"block_sparse_moe.experts.0": _NUMBERED}
+_IN_THE_MLP = {"mlp.experts.0": _USUAL}
+# Patterns in a quantization config are matched against these, so a family has only the names that it does use.
 _OWN_ROUTED: dict[str, Homes] = {
-    "mixtral": _MIXTRAL,
-    "minimax_m2": _MIXTRAL,
-    "gemma4": {"experts.0": _USUAL, "moe.experts.0": _USUAL},
-    "deepseek_v4": {"ffn.experts.0": _NUMBERED, "mlp.experts.0": _USUAL},
+    "mixtral": _MIXTRAL | _IN_THE_MLP,
+    "minimax_m2": _MIXTRAL | _IN_THE_MLP,
+    "gemma4": {"experts.0": _USUAL, "moe.experts.0": _USUAL},  # some quantized exports have the second
+    "deepseek_v4": {"ffn.experts.0": _NUMBERED} | _IN_THE_MLP,
+    "": _IN_THE_MLP | _MIXTRAL,  # a config with no model_type
 }
 _MLP_KINDS = ("dense", "sparse", "moe", "hash_moe")
 
@@ -67,7 +70,7 @@ def _expert_width(config: Config) -> int:
 def _routed(config: Config, experts: int, layers: list[int]) -> list[ShapeClass]:
     family, hidden, width = config.model_type, config.hidden, _expert_width(config)
     routing = Routing(experts, config.size("num_experts_per_tok", "experts_per_token", "top_k_experts", limit=experts))
-    homes = _OWN_ROUTED.get(family, {}) | {f"{config.family.mlp}.experts.0": _USUAL} | _MIXTRAL
+    homes = _OWN_ROUTED.get(family, {f"{config.family.mlp}.experts.0": _USUAL})
     latent = config.size("moe_latent_size", default=0)
     up, down = _pair("moe", homes, config, width, layers, latent or hidden)
     # Beside the router: its bias in gpt-oss; its scales and three more norms in Gemma 4.
@@ -92,11 +95,9 @@ def _shared(config: Config, layers: list[int]) -> list[ShapeClass]:
     width = gated_width or config.size("moe_shared_expert_intermediate_size", default=count * _expert_width(config))
     if not width:
         return []
-    names = ["shared_experts", "shared_expert"]
-    if gated_width or config.model_type == "llama4":
-        names.reverse()
+    module = "shared_expert" if gated_width or config.model_type == "llama4" else "shared_experts"
     homes: Homes = {"ffn.shared_experts": _NUMBERED} if config.model_type == "deepseek_v4" else {}
-    up, down = _pair("shared", homes | {f"{config.family.mlp}.{name}": _USUAL for name in names}, config, width, layers)
+    up, down = _pair("shared", homes | {f"{config.family.mlp}.{module}": _USUAL}, config, width, layers)
     return [up, replace(down, beside=config.hidden if gated_width else 0)]
 
 

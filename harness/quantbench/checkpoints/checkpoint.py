@@ -14,22 +14,25 @@ from typing import Any
 from quantbench.architectures.config import Config
 from quantbench.architectures.decoder import shape_classes
 from quantbench.checkpoints.containers import with_activations
-from quantbench.checkpoints.fields import review_settings, review_tensor
 from quantbench.checkpoints.gguf_header import is_gguf, read_gguf_header
 from quantbench.checkpoints.gguf_names import config_fields
 from quantbench.checkpoints.gguf_store import GgufStore
-from quantbench.checkpoints.layouts import BY_QUANT_METHOD, ggml, plain, stacked_fp8
+from quantbench.checkpoints.layouts import LAYOUTS, ggml, plain, stacked_fp8
 from quantbench.checkpoints.locations import locate
 from quantbench.checkpoints.module import FLOATS, Module, Stored
+from quantbench.checkpoints.quantization.declared import SettingError
+from quantbench.checkpoints.quantization.fields import review_settings, review_tensor
+from quantbench.checkpoints.quantization.reader import Quantization
+from quantbench.checkpoints.quantization.settings import quantization_settings
 from quantbench.checkpoints.quantization.writers import WRITERS
-from quantbench.checkpoints.settings import quantization_settings
 from quantbench.checkpoints.store import Store, TensorStore
-from quantbench.errors import InputError, first_line
+from quantbench.errors import InputError
 from quantbench.formats.linear import Linear, Part
 from quantbench.formats.splits import Section
 from quantbench.jsonfile import read_object
 from quantbench.phrases import printable
 
+_READ_METHODS = [method for method in WRITERS if method != "bitsandbytes"]  # which is only sized
 _WEIGHT_SUFFIXES = (".weight", ".qweight", ".weight_packed", ".codes", "_blocks")
 
 
@@ -52,17 +55,18 @@ def open_quietly(path_or_hub_id: str | Path) -> "Checkpoint":
     fields = read_object(location.fetch("config.json")) if "config.json" in location.files else {}
     config = Config(fields, f"{location.name}/config.json")
     settings = quantization_settings(config, location)
-    if settings and settings["quant_method"] not in BY_QUANT_METHOD:
+    if settings and settings["quant_method"] not in _READ_METHODS:
         raise InputError(
             f"{location.name}: unknown quant_method {settings['quant_method']!r}: "
-            f"use a float checkpoint or one of {', '.join(BY_QUANT_METHOD)}"
+            f"use a float checkpoint or one of {', '.join(_READ_METHODS)}"
         )
     return Checkpoint(location.name, config, settings, TensorStore(location, only_file))
 
 
 class Checkpoint:
     def __init__(self, origin: str, config: Config, settings: Mapping[str, Any], store: Store) -> None:
-        self.origin, self.config, self.store, self._settings = origin, config, store, settings
+        self.origin, self.config, self.store = origin, config, store
+        self._quantization = Quantization(settings, config) if settings else None
         self.quant_method: str = settings.get("quant_method", "")
         self.warnings = review_settings(origin, settings) if settings else []
 
@@ -105,26 +109,25 @@ class Checkpoint:
 
     def describe(self, name: str) -> Stored | None:
         """What the headers say of a projection, or None if the checkpoint has none of that name."""
-        module = Module(name, self.store, self._settings, self.origin, self.config.model_type)
+        module = Module(name, self.store, self.origin, self.config.model_type)
         found = next((m for m in (module, module.within_fused_experts()) if m and _has_weight(m)), None)
         if found is None:
             return None
         if plain.is_float(found):
             return plain.describe(found)
-        if not self._settings:
+        if not self._quantization:
             raise found.error("is not float, and there is no quantization config: put its config.json beside it")
         self._review_tensors(name)
+        if self.quant_method == "gguf":  # each tensor has a type of its own
+            return ggml.describe(found)
         try:
-            stored = stacked_fp8.describe(found) if found.has("") else BY_QUANT_METHOD[self.quant_method](found)
-            writer = WRITERS.get(self.quant_method)
-            declared = writer(self._settings, (name,)) if writer else None
-            return with_activations(found, stored, declared.activations) if declared else stored
-        # Layouts index into a user's JSON, where any field can be absent or of another type.
-        except (KeyError, TypeError, AttributeError, re.error) as error:
-            raise InputError(
-                f"{self.origin}: the {self.quant_method} config has a missing or malformed field "
-                f"({first_line(error)}): use the config that was saved with these weights"
-            ) from None
+            declared = self._quantization.of_quantized(name)
+        except SettingError as error:
+            raise found.error(str(error)) from None
+        if declared.unread:
+            raise found.unsupported(declared.unread)
+        layout = stacked_fp8.describe if found.has("") else LAYOUTS[declared.layout]
+        return with_activations(found, layout(found, declared), declared.activations)
 
     def _review_tensors(self, name: str) -> list[str | None]:
         weight = self.store.tensors.get(f"{name}.weight")

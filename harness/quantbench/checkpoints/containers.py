@@ -14,7 +14,7 @@ from quantbench.formats.linear import Part
 from quantbench.formats.mxfp4 import Mxfp4Weight
 from quantbench.formats.nvfp4 import Nvfp4Weight
 from quantbench.formats.rotation import Rotation
-from quantbench.formats.schemes import FP8, INT4, MXFP4, NVFP4, WHOLE, Scheme, blocks_along
+from quantbench.formats.schemes import MXFP4, NVFP4, WHOLE, Scheme, blocks_along
 
 EXPONENTS = ("U8", "F8_E8M0")  # the dtypes of a scale that is a power of two
 _SCALAR = ((), (1,))
@@ -25,14 +25,12 @@ def word_nibbles(words: Tensor) -> Tensor:
     return unpack_nibbles(words.contiguous().view(torch.uint8))
 
 
-def int4_scheme(module: Module, group_size: object, in_features: int, symmetric: bool, act_order: bool) -> Scheme:
-    scales = module.info(".weight_scale" if module.has(".weight_scale") else ".scales")
-    group = WHOLE if group_size == -1 else module.whole_number("group_size", group_size)
+def int4_scheme(module: Module, declared: Scheme, in_features: int) -> Scheme:
+    scales, group = module.info(".weight_scale" if module.has(".weight_scale") else ".scales"), declared.block[1]
     if group % 2:
         raise module.unsupported(f"the odd group size {group}")
-    scattered = act_order and WHOLE < group < in_features
-    scale_bits = 32 if scales.dtype == "F32" else 16
-    return replace(INT4, block=(1, group), scale_bits=scale_bits, zero_bits=0 if symmetric else 4, act_order=scattered)
+    scattered = declared.act_order and WHOLE < group < in_features
+    return replace(declared, scale_bits=32 if scales.dtype == "F32" else 16, act_order=scattered)
 
 
 def load_group_index(module: Module, suffix: str, scheme: Scheme, in_features: int) -> Tensor | None:
@@ -48,12 +46,6 @@ def load_group_index(module: Module, suffix: str, scheme: Scheme, in_features: i
     if index.min() < 0 or index.max() > in_order[-1]:
         raise module.contradiction(f"has {suffix.lstrip('.')} entries beyond its {int(in_order[-1]) + 1} groups")
     return index
-
-
-def block_of(module: Module, field: str, value: object) -> tuple[int, int]:
-    if not isinstance(value, list) or len(value) != 2:
-        raise module.error(f"has {field} {value!r} in its quantization config: set it to [rows, columns]")
-    return module.whole_number(field, value[0]), module.whole_number(field, value[1])
 
 
 def _load_scalar(module: Module, suffix: str) -> Tensor:
@@ -89,12 +81,11 @@ def _load_scales(module: Module, suffix: str, divides: bool) -> Tensor:
 def eight_bit(
     module: Module,
     scheme: Scheme,
-    block: tuple[int, int],
     scale: str = ".weight_scale",
     codes: str = ".weight",
     divides: bool = False,
 ) -> Stored:
-    is_fp8, is_packed = scheme == FP8, codes == ".weight_packed"
+    block, is_fp8, is_packed = scheme.block, scheme.base == "fp8", codes == ".weight_packed"
     if (dtype := module.info(codes).dtype).startswith("F8_") and dtype != "F8_E4M3":
         raise module.unsupported(f"FP8 weights in {dtype.removeprefix('F8_')}")
     n, entries = module.expect(codes, ["F8_E4M3" if is_fp8 else "I32" if is_packed else "I8"], (None, None))
@@ -102,7 +93,7 @@ def eight_bit(
     rows, columns = blocks_along(n, block[0]), blocks_along(k, block[1])
     flat = [shape for shape, fits in (((rows,), columns == 1), ((), rows == columns == 1)) if fits]
     module.expect(scale, (*FLOATS, *EXPONENTS), (rows, columns), (rows, 1, columns, 1), *flat)
-    scheme = replace(scheme, block=block, scale_bits=8 if module.info(scale).dtype in EXPONENTS else scheme.scale_bits)
+    scheme = replace(scheme, scale_bits=8 if module.info(scale).dtype in EXPONENTS else 32)
 
     def load() -> Part:
         values, scales = module.load(codes), _load_scales(module, scale, divides).reshape(rows, columns)

@@ -40,6 +40,8 @@ _GATED_DELTA_NET = {
 }
 _FOUR_NORMS = {"ffn_norm": "pre_feedforward_layernorm"}
 _LLAMA4 = {name: ours.replace("mlp.", "feed_forward.") for name, ours in _IN_A_LAYER.items()}
+_SHARED_EXPERTS = {name: ours.replace("expert.", "experts.") for name, ours in _IN_A_LAYER.items()}
+_GEMMA4 = {name: ours.replace("mlp.experts.", "experts.") for name, ours in _IN_A_LAYER.items()}
 _LAYER = re.compile(r"blk\.(\d{1,9})\.(.+)")
 
 # The field of a config.json, and the architecture's key that holds it.
@@ -92,11 +94,12 @@ FAMILIES = {
     "qwen3vl": Family("qwen3", is_decoded=False),
     "qwen3vlmoe": Family("qwen3_moe", is_decoded=False),
     "qwen3next": Family("qwen3_next", _GATED_DELTA_NET, is_decoded=False),
-    "deepseek2": Family("deepseek_v3", is_decoded=False),
-    "glm4moe": Family("glm4_moe", is_decoded=False),
+    "deepseek2": Family("deepseek_v3", _SHARED_EXPERTS, is_decoded=False),
+    "glm4moe": Family("glm4_moe", _SHARED_EXPERTS, is_decoded=False),
     "minimax-m2": Family("minimax_m2", is_decoded=False),
     "llama4": Family("llama4", _LLAMA4, is_decoded=False),
-    **{name: Family(name, is_decoded=False) for name in ("cohere2", "gemma4")},
+    "cohere2": Family("cohere2", is_decoded=False),
+    "gemma4": Family("gemma4", _GEMMA4, is_decoded=False),
 }
 
 

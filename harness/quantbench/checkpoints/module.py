@@ -1,12 +1,12 @@
 """One projection's tensors as a layout sees them, and what a layout says about them."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from torch import Tensor
 
+from quantbench.checkpoints.quantization.declared import contradiction, unsupported
 from quantbench.checkpoints.safetensors_file import TensorInfo
 from quantbench.checkpoints.store import Store
 from quantbench.errors import InputError
@@ -35,7 +35,6 @@ class Module:
 
     name: str
     store: Store
-    settings: Mapping[str, Any]  # the checkpoint's quantization config
     origin: str
     model_type: str
     expert: int | None = None  # set where the tensors hold all experts, along their first axis
@@ -46,19 +45,8 @@ class Module:
     def within_fused_experts(self) -> "Module | None":
         """`experts.3.down_proj` as entry 3 of `experts.down_proj`."""
         if match := _ONE_EXPERT.fullmatch(self.name):
-            name = f"{match[1]}.{match[3]}"
-            return Module(name, self.store, self.settings, self.origin, self.model_type, int(match[2]))
+            return replace(self, name=f"{match[1]}.{match[3]}", expert=int(match[2]))
         return None
-
-    def under_dynamic_rules(self) -> "Module":
-        """GPTQModel's `dynamic` maps patterns to settings. The first that matches wins, and "-:" ones come first."""
-        rules = self.settings.get("dynamic") or {}
-        for pattern in sorted(rules, key=lambda pattern: not pattern.startswith("-:")):
-            if re.match(re.sub(r"^[-+]:", "", pattern), self.name):
-                if pattern.startswith("-:"):
-                    raise self.contradiction(f"is quantized, and the dynamic rule {pattern!r} leaves it out")
-                return replace(self, settings={**self.settings, **rules[pattern]})
-        return self
 
     def info(self, suffix: str) -> TensorInfo:
         if not self.has(suffix):
@@ -89,16 +77,11 @@ class Module:
         if not is_finite:
             raise self.error(f"has NaN or infinity in {suffix.lstrip('._')}: download or export the checkpoint again")
 
-    def whole_number(self, field: str, value: Any) -> int:
-        if type(value) is not int or value <= 0:
-            raise self.error(f"has {field} {value!r} in its quantization config: set it to a positive whole number")
-        return value
-
     def contradiction(self, what: str) -> InputError:
-        return self.error(f"{what}, which contradicts the config: use the config that was saved with these weights")
+        return self.error(str(contradiction(what)))
 
     def unsupported(self, what: str) -> InputError:
-        return self.error(f"uses {what}, which quantbench does not read: see docs/checkpoints.md for what it does")
+        return self.error(str(unsupported(what)))
 
     def error(self, message: str) -> InputError:
         return InputError(f"{self.origin}: {self.name} {message}")

@@ -10,14 +10,17 @@ from pathlib import Path
 from quantbench.architectures.config import MAX_DIMENSION, MAX_LAYERS, Config
 from quantbench.architectures.decoder import OTHER_TOWERS, model_name, shape_classes
 from quantbench.architectures.kv import KvLayout, kv_layout, plain_layout
+from quantbench.architectures.names import HEAD, as_stored
 from quantbench.architectures.parameters import Matrices, Parameters, count_parameters, matrices_of
 from quantbench.architectures.shapes import ShapeClass, single
 from quantbench.architectures.unread import unread_note
 from quantbench.checkpoints.gguf_header import is_gguf, read_gguf_header
+from quantbench.checkpoints.quantization.declared import Declared, SettingError
+from quantbench.checkpoints.quantization.fields import unknown_fields
+from quantbench.checkpoints.quantization.reader import Quantization
 from quantbench.errors import InputError
 from quantbench.formats.schemes import DENSE, FORMATS, Q8_0, Scheme, choose_scheme
 from quantbench.formats.splits import Section, require_split, split_obstacle
-from quantbench.serving.declared import Declared
 from quantbench.serving.gguf_cache import gguf_layout
 from quantbench.serving.limits import require_within
 from quantbench.serving.sources import Source, open_source
@@ -29,7 +32,6 @@ WEIGHT_FORMATS = (*_FIXED_SCHEMES, *(name for name in FORMATS if name != "dense"
 _TYPICAL_WIDTH = 4096  # for the share of scales, where no layer's shape is known
 _LAYER_NUMBER = re.compile(r"(?:^|\.)layers\.(\d{1,9})\.")
 _LLAMACPP_MIX = re.compile(r"(ud-)?[it]?q\d(_\w+)+|mxfp4_moe")
-_STORED_MERGED = {"phi3": ("attn_qkv", "mlp_gate_up"), "qwen3_next": ("gdn_in",)}
 _MULTIPLES = {"k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 _NOTHING_STORED = "--weights stored needs headers or a quantization_config to read: give --config a checkpoint"
 
@@ -189,9 +191,9 @@ def _add_stored(model: Footprint, source: Source) -> None:
     config, share = source.config, model.share
     if source.quantization:
         model.is_quantized = True
-        declared = Declared(source.quantization, config)
+        quantization = Quantization(source.quantization, config)
         try:
-            own, whole = (_declared_bits(config, declared, world) for world in (model.world, 1))
+            own, whole = (_declared_bits(config, quantization, world) for world in (model.world, 1))
         except InputError as error:
             if not source.tensor_bytes:
                 model.stored_note = str(error)
@@ -199,9 +201,9 @@ def _add_stored(model: Footprint, source: Source) -> None:
         else:
             share = own.total() / whole.total()
             model.stored_bytes = round(own.total() / 8 * model.params / count_parameters(config).total)
-            model.stored_note = f"stored is what its quantization_config ({declared.method}) says: {_mix(own)}"
-            if declared.unknown:
-                model.stored_note += f". It may be wrong: quantbench does not know {', '.join(declared.unknown[:20])}"
+            model.stored_note = f"stored is what its quantization_config ({quantization.method}) says: {_mix(own)}"
+            if unknown := unknown_fields(source.quantization):
+                model.stored_note += f". It may be wrong: quantbench does not know {', '.join(unknown[:20])}"
     if size := sum(source.tensor_bytes.values()):
         model.stored_bytes = round(size * share)
         model.stored_note = f"stored is the checkpoint as it is: {size:,} bytes by its headers"
@@ -212,27 +214,31 @@ def _add_stored(model: Footprint, source: Source) -> None:
         )
 
 
-def _declared_bits(config: Config, declared: Declared, world: int) -> Counter[str]:
+def _declared_bits(config: Config, quantization: Quantization, world: int) -> Counter[str]:
     """On one card, by format."""
     bits: Counter[str] = Counter()
 
-    def add(scheme: Scheme, rows: int, columns: int, count: int) -> None:
-        label = "16-bit" if scheme == DENSE else f"{scheme.code_bits}-bit" if scheme.base == "int4" else scheme.format
-        bits[label] += count * scheme.stored_bits(rows, columns)
+    def ask(module: str) -> Declared | None:
+        try:
+            return quantization.of(module)
+        except SettingError as error:
+            raise InputError(f"{config.origin} cannot be sized: {module} {error}") from None
 
-    for shape in shape_classes(config):
-        if shape.name in _STORED_MERGED.get(config.model_type, ()):
-            shape = replace(shape, spellings=[min(shape.spellings, key=len)])
-        alike = [spelling for spelling in shape.spellings if len(spelling) == len(shape.spellings[0])]
-        for position, modules in enumerate(zip(*alike, strict=True)):
-            for scheme, layers in Counter(declared.scheme(layer, modules) for layer in shape.layers).items():
-                each = matrices_of(shape.padded(scheme, world), world)[position]
-                add(scheme, each.rows, each.columns, each.count // len(shape.layers) * layers)
+    def add(declared: Declared | None, rows: int, columns: int, count: int) -> None:
+        scheme = declared.scheme if declared else DENSE
+        label = f"{scheme.code_bits}-bit" if scheme.base in ("dense", "int4") else scheme.format
+        bits[label] += count * (declared or DENSE).stored_bits(rows, columns)
+
+    for shape in (as_stored(config, shape) for shape in shape_classes(config)):
+        for position, module in enumerate(shape.spellings[0]):
+            for declared, layers in Counter(ask(f"model.layers.{layer}.{module}") for layer in shape.layers).items():
+                matrices = matrices_of(shape.padded(declared.scheme, world) if declared else shape, world)[position]
+                add(declared, matrices.rows, matrices.columns, matrices.count // len(shape.layers) * layers)
     held = count_parameters(config, world)
     head_rows = 0 if config.get("tie_word_embeddings") else -(-config.size("vocab_size") // world)
     if head_rows:
-        add(declared.head_scheme(), head_rows, config.hidden, 1)
-    add(DENSE, 1, 1, held.embeddings - head_rows * config.hidden + held.small)
+        add(ask(HEAD), head_rows, config.hidden, 1)
+    add(None, 1, 1, held.embeddings - head_rows * config.hidden + held.small)
     return bits
 
 

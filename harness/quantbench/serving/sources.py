@@ -7,7 +7,7 @@ from typing import Any
 from quantbench.architectures.config import Config
 from quantbench.architectures.decoder import built_in_models, model_name
 from quantbench.checkpoints.locations import Folder, locate
-from quantbench.checkpoints.settings import quantization_settings
+from quantbench.checkpoints.quantization.settings import quantization_settings
 from quantbench.checkpoints.store import TensorStore
 from quantbench.errors import InputError
 from quantbench.jsonfile import read_object

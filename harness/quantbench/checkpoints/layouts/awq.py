@@ -8,6 +8,7 @@ from torch import Tensor
 
 from quantbench.checkpoints.containers import int4_scheme, word_nibbles
 from quantbench.checkpoints.module import FLOATS, Module, Stored
+from quantbench.checkpoints.quantization.declared import Declared
 from quantbench.formats.int4 import Int4Weight
 from quantbench.formats.linear import Part
 from quantbench.formats.schemes import blocks_along
@@ -18,21 +19,11 @@ def _unpack(words: Tensor) -> Tensor:
     return word_nibbles(words).unflatten(1, (-1, 2, 4)).mT.flatten(1)
 
 
-def describe(module: Module) -> Stored:
-    module = module.under_dynamic_rules()
-    settings = module.settings
-    if (bits := settings.get("bits", settings.get("w_bit", 4))) != 4:
-        raise module.unsupported(f"{bits}-bit weights")
-    for name in ("version", "format", "checkpoint_format"):
-        if (version := str(settings.get(name) or "gemm").lower()) not in ("gemm", "paroquant"):
-            raise module.unsupported(f"AWQ version {version!r}")
-    if settings.get("backend") == "llm-awq":
-        raise module.unsupported("llm-awq's packing")
+def describe(module: Module, declared: Declared) -> Stored:
     k, words = module.expect(".qweight", ["I32"], (None, None))
     if k % 2:
         raise module.unsupported(f"the odd K={k}")
-    group_size = settings.get("group_size", settings.get("q_group_size", 128))
-    scheme = int4_scheme(module, group_size, k, symmetric=False, act_order=False)
+    scheme = int4_scheme(module, declared.scheme, k)
     groups = blocks_along(k, scheme.block[1])
     module.expect(".scales", FLOATS, (groups, 8 * words))
     module.expect(".qzeros", ["I32"], (groups, words))

@@ -5,12 +5,13 @@
 
 from quantbench.checkpoints.containers import mxfp4_part
 from quantbench.checkpoints.module import Module, Stored
+from quantbench.checkpoints.quantization.declared import Declared
 from quantbench.formats.linear import Part
 from quantbench.formats.schemes import MXFP4
 
 
-def describe(module: Module) -> Stored:
-    experts, rows, blocks, _ = module.expect("_blocks", ["U8"], (None, None, None, 16))
+def describe(module: Module, _: Declared) -> Stored:
+    experts, rows, blocks, _bytes = module.expect("_blocks", ["U8"], (None, None, None, 16))
     module.expect("_scales", ["U8"], (experts, rows, blocks))
     n = rows * (experts if module.expert is None else 1)
 

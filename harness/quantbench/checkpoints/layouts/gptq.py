@@ -13,6 +13,7 @@ from torch import Tensor
 
 from quantbench.checkpoints.containers import int4_scheme, load_group_index, word_nibbles
 from quantbench.checkpoints.module import FLOATS, Module, Stored
+from quantbench.checkpoints.quantization.declared import Declared
 from quantbench.formats.int4 import SYMMETRIC_ZERO, Int4Weight
 from quantbench.formats.linear import Part
 from quantbench.formats.schemes import blocks_along
@@ -25,15 +26,14 @@ def _v1_readings(words: Tensor) -> tuple[Tensor, Tensor]:
     return word_nibbles(words + int("11" * words.element_size(), 16)), (word_nibbles(words) + 1) & 15
 
 
-def _is_from_gptqmodel(module: Module) -> bool:
-    return "pack_dtype" in module.settings or "gptqmodel" in str(module.settings.get("meta")).lower()
+def _readings(words: Tensor, borrows: bool) -> dict[str, Tensor]:
+    return {"gptq": _v1_readings(words)[0 if borrows else 1], "gptq_v2": word_nibbles(words)}
 
 
-def _load_zeros(module: Module, version: str, symmetric: bool) -> Tensor:
-    words = module.load(".qzeros")
-    readings = {"gptq": _v1_readings(words)[0 if _is_from_gptqmodel(module) else 1], "gptq_v2": word_nibbles(words)}
-    if not symmetric:
-        return readings[version]
+def _load_zeros(module: Module, declared: Declared) -> Tensor:
+    readings = _readings(module.load(".qzeros"), declared.zeros_borrow)
+    if declared.scheme.zero_bits:
+        return readings[declared.gptq_version or "gptq"]
     # Symmetric zero points are known to be 8, so the stored word settles a version label that is wrong.
     for zeros in readings.values():
         if (zeros == SYMMETRIC_ZERO).all():
@@ -41,11 +41,11 @@ def _load_zeros(module: Module, version: str, symmetric: bool) -> Tensor:
     raise module.contradiction("has asymmetric zero points under sym=true")
 
 
-def _wrap_warning(module: Module) -> str | None:
+def _wrap_warning(module: Module, borrows: bool) -> str | None:
     borrowed, wrapped = _v1_readings(module.load(".qzeros"))
     if not (differing := int((borrowed != wrapped).sum())):
         return None
-    reading = "with a borrow, as GPTQModel writes them" if _is_from_gptqmodel(module) else "nibble by nibble"
+    reading = "with a borrow, as GPTQModel writes them" if borrows else "nibble by nibble"
     return (
         f"{module.origin}: {differing} of the {wrapped.numel()} zero points of {module.name} are ambiguous, since "
         f"writers of GPTQ v1 wrap a zero point of 0 to 15 in two ways. They are read {reading}. "
@@ -53,18 +53,11 @@ def _wrap_warning(module: Module) -> str | None:
     )
 
 
-def describe(module: Module) -> Stored:
-    module = module.under_dynamic_rules()
-    settings = module.settings
-    if (bits := settings.get("bits", 4)) != 4:
-        raise module.unsupported(f"{bits}-bit weights")
-    version = str(settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
-    if version not in ("gptq", "gptq_v2"):
-        raise module.unsupported(f"checkpoint_format {version!r}")
+def describe(module: Module, declared: Declared) -> Stored:
     words, n = module.expect(".qweight", list(_NIBBLES_OF_A_WORD), (None, None))
     word = module.info(".qweight").dtype
-    k, symmetric = _NIBBLES_OF_A_WORD[word] * words, bool(settings.get("sym"))
-    scheme = int4_scheme(module, settings.get("group_size"), k, symmetric, bool(settings.get("desc_act")))
+    k = _NIBBLES_OF_A_WORD[word] * words
+    scheme = int4_scheme(module, declared.scheme, k)
     groups = blocks_along(k, scheme.block[1])
     module.expect(".scales", FLOATS, (groups, n))
     module.expect(".qzeros", [word], (groups, blocks_along(n, _NIBBLES_OF_A_WORD[word])))
@@ -74,10 +67,10 @@ def describe(module: Module) -> Stored:
             scheme=scheme,
             codes=module.load(".qweight").T.flatten().view(torch.uint8).view(n, -1),
             scales=module.load_finite(".scales").T.contiguous(),
-            zeros=_load_zeros(module, version, symmetric)[:, :n].T.contiguous(),
+            zeros=_load_zeros(module, declared)[:, :n].T.contiguous(),
             group_index=load_group_index(module, ".g_idx", scheme, k),
         )
         return Part(weight)
 
-    can_wrap = version == "gptq" and not symmetric
-    return Stored(scheme, (n, k), load, lambda: _wrap_warning(module) if can_wrap else None)
+    can_wrap = declared.gptq_version != "gptq_v2" and scheme.zero_bits
+    return Stored(scheme, (n, k), load, lambda: _wrap_warning(module, declared.zeros_borrow) if can_wrap else None)

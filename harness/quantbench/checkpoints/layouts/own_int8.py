@@ -2,9 +2,9 @@
 
 from quantbench.checkpoints import containers
 from quantbench.checkpoints.module import Module, Stored
-from quantbench.formats.schemes import INT8
+from quantbench.checkpoints.quantization.declared import Declared
 
 
-def describe(module: Module) -> Stored:
-    stored = containers.eight_bit(module, INT8, INT8.block, ".scales", codes=".codes")
+def describe(module: Module, declared: Declared) -> Stored:
+    stored = containers.eight_bit(module, declared.scheme, ".scales", codes=".codes")
     return containers.smoothed(module, stored, ".smoothing")

@@ -6,18 +6,17 @@ from dataclasses import replace
 from quantbench.checkpoints import containers
 from quantbench.checkpoints.layouts import awq
 from quantbench.checkpoints.module import FLOATS, Module, Stored
+from quantbench.checkpoints.quantization.declared import Declared
 from quantbench.formats.linear import Part
 from quantbench.formats.rotation import Rotation
 
 _EXPERT = re.compile(r"(.*\.experts)\.\d+\.(gate|up|down)_proj")
 
 
-def describe_int4(module: Module) -> Stored:
-    return _rotated(module, awq.describe(module))
-
-
-def describe_mxfp4(module: Module) -> Stored:
-    return _rotated(module, containers.mxfp4(module))
+def describe(module: Module, declared: Declared) -> Stored:
+    plain = replace(declared, scheme=declared.scheme.without_rotation())
+    stored = containers.mxfp4(module) if plain.scheme.base == "mxfp4" else awq.describe(module, plain)
+    return _rotated(module, stored, declared.scheme.rotation_group, declared.scheme.rotation_rounds)
 
 
 def _rotation_home(module: Module) -> tuple[Module, str]:
@@ -27,10 +26,8 @@ def _rotation_home(module: Module) -> tuple[Module, str]:
     return module, "."
 
 
-def _rotated(module: Module, stored: Stored) -> Stored:
+def _rotated(module: Module, stored: Stored, group: int, rounds: int) -> Stored:
     k = stored.shape[1]
-    group = module.whole_number("group_size", module.settings.get("group_size", 128))
-    rounds = module.whole_number("krot", module.settings.get("krot", 8))
     if k % group or group % 2:
         raise module.contradiction(f"has K={k}, which rotation groups of {group} do not fit")
     if group > 256:

@@ -5,21 +5,23 @@ transformers saves both the other way round, as [E, N, K].
 
 from dataclasses import replace
 
-from quantbench.checkpoints.containers import block_of
 from quantbench.checkpoints.layouts.plain import is_transposed
 from quantbench.checkpoints.module import FLOATS, Module, Stored
+from quantbench.checkpoints.quantization.declared import Declared
 from quantbench.formats.fp8 import Fp8Weight
 from quantbench.formats.linear import Part
 from quantbench.formats.schemes import FP8, blocks_along
 
 
-def describe(module: Module) -> Stored:
+def describe(module: Module, declared: Declared) -> Stored:
     dtype = module.info("").dtype
     if dtype != "F8_E4M3" or not module.has("_scale_inv"):
         raise module.unsupported(f"one {dtype} tensor for all experts, without FP8 block scales")
     if module.expert is None:
         raise module.error("holds all experts, each with scales of its own: name one, as in experts.0.down_proj")
-    block = block_of(module, "weight_block_size", module.settings.get("weight_block_size"))
+    if not declared.is_block_stated or declared.scheme.base != "fp8":
+        raise module.contradiction("has FP8 block scales")
+    block = declared.scheme.block
     step = -1 if is_transposed(module) else 1
     experts, *sizes = module.expect("", ["F8_E4M3"], (None, None, None))
     n, k = sizes[::step]

@@ -34,6 +34,10 @@ def unsupported(what: str) -> SettingError:
     return SettingError(f"uses {what}, which quantbench does not read: see docs/checkpoints.md for what it does")
 
 
+def contradiction(what: str) -> SettingError:
+    return SettingError(f"{what}, which contradicts the config: use the config that was saved with these weights")
+
+
 def whole_number(field: str, value: Any) -> int:
     if type(value) is not int or value <= 0:
         raise SettingError(f"has {field} {value!r} in its quantization config: set it to a positive whole number")

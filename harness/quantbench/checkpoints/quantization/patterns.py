@@ -8,11 +8,35 @@ from typing import Any
 
 Names = tuple[str, ...]  # all that one module is called
 
+_STACKED_PATTERN = re.compile(r"experts\\?\.(gate_up|up|down)_proj")
+_ONE_EXPERT = re.compile(r"experts\.\d+\.(gate|up|down)_proj$")
+
 
 def matches(patterns: Iterable[str], names: Names) -> bool:
     """ "re:" starts a regular expression and "*" is a wildcard. A plain name is whole parts: gate is not gate_proj."""
-    plain, expressions = _compiled((patterns,) if isinstance(patterns, str) else tuple(patterns))
-    return not plain.isdisjoint(_runs_of_parts(names)) or any(e.match(name) for e in expressions for name in names)
+    listed = (patterns,) if isinstance(patterns, str) else tuple(patterns)
+    return _any_matches(listed, names) or _any_matches(_of_stacked_experts(listed), _as_stacked(names))
+
+
+def _any_matches(patterns: tuple[str, ...], names: Names) -> bool:
+    plain, expressions = _compiled(patterns)
+    if plain and not plain.isdisjoint(_runs_of_parts(names)):
+        return True
+    return any(expression.match(name) for expression in expressions for name in names)
+
+
+@lru_cache(maxsize=1024)
+def _of_stacked_experts(patterns: tuple[str, ...]) -> tuple[str, ...]:
+    """Only these are tried on the stacked names, since ".*up_proj" does not mean an expert's gate_proj."""
+    return tuple(filter(_STACKED_PATTERN.search, patterns))
+
+
+@lru_cache(maxsize=16)
+def _as_stacked(names: Names) -> Names:
+    """transformers keeps all experts in one tensor, with gate and up together."""
+    tensors = {"gate": ["gate_up"], "up": ["gate_up", "up"], "down": ["down"]}
+    experts = filter(None, map(_ONE_EXPERT.search, names))
+    return tuple(f"{e.string[: e.start()]}experts.{tensor}_proj" for e in experts for tensor in tensors[e[1]])
 
 
 def nearest_entry(by_module: Mapping[str, Any], names: Names) -> Any:

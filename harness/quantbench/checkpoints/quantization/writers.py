@@ -19,6 +19,7 @@ from quantbench.checkpoints.quantization.patterns import Names, is_expert, match
 from quantbench.formats.schemes import DENSE, FP8, GRANULARITIES, INT4, INT8, MXFP4, NVFP4, Scheme
 
 OWN_INT8 = "quantbench-int8"
+MODELOPT_LISTS = ("ignore", "exclude_modules")  # of the modules that it leaves as they are
 
 _FP8_TENSOR = replace(FP8, block=GRANULARITIES["tensor"])
 _MXFP8 = replace(FP8, block=(1, 32), scale_bits=8)
@@ -128,7 +129,7 @@ def _requantized_experts(settings: Settings, names: Names) -> Declared | None:
     """ModelOpt can quantize the experts of an FP8 model again. What it ignores stays as it was."""
     if not (algorithm := settings.get("moe_quant_algo")):
         return None
-    if any(matches(settings.get(field) or (), names) for field in ("ignore", "exclude_modules")):
+    if any(matches(settings.get(field) or (), names) for field in MODELOPT_LISTS):
         return None
     return _modelopt(
         {**settings, "quant_algo": "MIXED_PRECISION" if settings.get("quantized_layers") else algorithm}, names

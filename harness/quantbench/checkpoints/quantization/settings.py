@@ -1,14 +1,13 @@
-"""Finding a checkpoint's quantization config, wherever its writer put it. Imports no torch."""
+"""Finding a checkpoint's quantization config, wherever its writer put it."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from quantbench.architectures.config import Config
 from quantbench.checkpoints.locations import Location
+from quantbench.checkpoints.quantization.writers import OWN_INT8
 from quantbench.errors import InputError
 from quantbench.jsonfile import read_object
-
-OWN_INT8 = "quantbench-int8"
 
 # Other names of a quant_method, and what each name also says.
 _ALIASES: dict[str, dict[str, str]] = {

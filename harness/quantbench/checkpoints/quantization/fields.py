@@ -1,7 +1,6 @@
-"""The fields of each writer's quantization config, so that none that we do not know is ignored. Imports no torch.
+"""The fields of each writer's quantization config, so that none that we do not know is ignored.
 
-A known field is either read by a layout, or cannot change a linear layer's weights. The second kind describes the
-calibration, the KV cache, the activations (each kernel declares its own), or which modules are float.
+A known field is either read, or cannot change a linear layer, such as those of the calibration and the KV cache.
 """
 
 import re
@@ -38,10 +37,19 @@ _FP8 = _names("""
     activation_scheme activation_scale_ub fmt scale_fmt expert_dtype weight_block_size weight_scale_method
     weight_scale_semantics weight_per_tensor act_per_tensor store_dtype
 """)
+_MODELOPT = _names("""
+    quant_algo quantized_layers config_groups has_zero_point pre_quant_scale kv_cache_quantized_layers
+    kv_cache_schema_version kv_cache_deployment_supported
+""")
 _PAROQUANT = _GPTQ_WRITERS | _names("krot mxfp4_block scale_rule rotations")
 _BY_METHOD = {
     "auto-round": _GPTQ_WRITERS | _FP8,
     "awq": _GPTQ_WRITERS,
+    "bitsandbytes": _names("""
+        load_in_4bit load_in_8bit _load_in_4bit _load_in_8bit bnb_4bit_compute_dtype bnb_4bit_quant_storage
+        bnb_4bit_quant_type bnb_4bit_use_double_quant llm_int8_enable_fp32_cpu_offload llm_int8_has_fp16_weight
+        llm_int8_skip_modules llm_int8_threshold
+    """),
     "compressed-tensors": _names("""
         config_groups format quantization_status global_compression_ratio sparsity_config moe_sparsity_config
         transform_config run_compressed use_optimized_inference
@@ -50,10 +58,7 @@ _BY_METHOD = {
     "fbgemm_fp8": _FP8,
     "fp8": _GPTQ_WRITERS | _FP8,
     "gptq": _GPTQ_WRITERS,
-    "modelopt": _names("""
-        quant_algo quantized_layers config_groups has_zero_point pre_quant_scale kv_cache_quantized_layers
-        kv_cache_schema_version kv_cache_deployment_supported
-    """),
+    "modelopt": _MODELOPT,
     "paroquant": _PAROQUANT,
     "paroquant_mxfp4": _PAROQUANT,
     "quark": _names("""
@@ -138,6 +143,8 @@ def _not_used(origin: str, what: str) -> str:
 def _objects(settings: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[str, Any], frozenset[str]]]:
     """Each object that describes weights: its place in the config, its fields, and those that we know."""
     known = _ANY_METHOD | _BY_METHOD.get(settings["quant_method"], frozenset())
+    if settings["quant_method"] == "fp8" and settings.get("moe_quant_algo"):
+        known |= _MODELOPT | {"moe_quant_algo"}
     yield "", settings, known
     for key in ("dynamic", "extra_config", "quantized_layers"):
         yield from ((f"{key}.{name}.", rule, known) for name, rule in _members(settings.get(key)))
