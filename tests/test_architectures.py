@@ -1,5 +1,6 @@
 import json
 import random
+import re
 from collections import Counter
 from dataclasses import replace
 
@@ -12,6 +13,7 @@ from quantbench.architectures.config import Config
 from quantbench.architectures.decoder import built_in_models
 from quantbench.architectures.kv import kv_layout
 from quantbench.architectures.layers import layer_kinds
+from quantbench.architectures.names import ModuleNames, as_stored
 from quantbench.architectures.parameters import count_parameters
 from quantbench.architectures.shapes import Routing
 from quantbench.architectures.unread import unread_note
@@ -33,6 +35,7 @@ LLAMA4 = {
     "intermediate_size_mlp": 384,
 }
 GEMMA4 = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "global_head_dim": 128}
+UNIFIED = GEMMA4 | {"num_global_key_value_heads": 1, "attention_k_eq_v": True}
 GEMMA4 |= {"num_global_key_value_heads": 1, "hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 32}
 GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64}
 MAMBA = {"mamba_num_heads": 8, "mamba_head_dim": 32, "n_groups": 2, "ssm_state_size": 16}
@@ -60,6 +63,8 @@ FAMILIES = {
     "gemma4_text": TINY_LLAMA | GEMMA4 | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True},
     "gemma4_text/experts": TINY_LLAMA | GEMMA4 | GEMMA4_EXPERTS,
     "gemma4_text/small": TINY_LLAMA | GEMMA4 | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    "gemma4_unified_text": TINY_LLAMA | UNIFIED,
+    "gemma4_unified_text/sharing": TINY_LLAMA | UNIFIED | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
     "nemotron_h": TINY_LLAMA | MAMBA | {"hybrid_override_pattern": "M-*"},
     "nemotron_h/experts": TINY_LLAMA | MAMBA | MAMBA_EXPERTS,
     "nemotron_h/latent": TINY_LLAMA | MAMBA | MAMBA_EXPERTS | {"moe_latent_size": 64, "use_bias": True},
@@ -104,6 +109,27 @@ def build_in_transformers(fields):
         p for name, p in model.named_parameters() if ".layers." in name and not any(s in name for s in NOT_MEASURED)
     ]
     return model, sum(parameter.numel() for parameter in linear if parameter.ndim > 1)
+
+
+def assert_names_are_those_of_transformers(model, built):
+    """A pattern can name a module as it is in memory or on disk, and by no name that the family lacks."""
+
+    def plain(name):  # stacked or apart
+        name = re.sub(r"\.weight$|(?<=experts)\.\d+", "", name)
+        return re.sub(r"(?<=experts\.)(gate_up|gate|up)_proj$", "gate_up_proj", name)
+
+    def within_layer(name):
+        return re.sub(r".*?(layers|blocks)\.\d+\.", "", name)
+
+    in_memory = {plain(name) for name, _ in built.named_parameters()}
+    on_disk = set(map(plain, model.checkpoint.store.tensors))
+    real, names = set(map(within_layer, in_memory | on_disk)), ModuleNames(model.config)
+    for site in model.sites:
+        for module in as_stored(model.config, site.shape).spellings[0]:
+            ours = set(map(plain, names.of(f"model.layers.{site.layers[0]}.{module}")))
+            assert ours & in_memory, module
+            assert ours & on_disk, module
+            assert {name.removeprefix("moe.") for name in map(within_layer, ours)} <= real  # see mlp.py for moe
 
 
 def test_the_27b_hybrid_has_the_published_shapes():
@@ -157,6 +183,7 @@ def test_every_family_is_found_whole_in_what_transformers_saves(tmp_path, model_
     model = open_model(str(tmp_path))
     assert not [site.name for site in model.sites if site.is_absent]
     assert weights_in(model) == linear_weights
+    assert_names_are_those_of_transformers(model, built)
     assert len(layer_kinds(model.config)) == len(model.config.layers)
     for site in model.sites:
         layer, _ = model.load(site, "int8", rank=1, world=2)
@@ -212,8 +239,9 @@ def test_its_layers_are_found_in_what_transformers_saves(tmp_path, model_type):
     config = transformers.AutoConfig.for_model(
         model_type, text_config=dict(MULTIMODAL[model_type]), vision_config=tower
     )
-    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path)
+    (built := transformers.AutoModelForImageTextToText.from_config(config)).save_pretrained(tmp_path)
     model = open_model(str(tmp_path))
+    assert_names_are_those_of_transformers(model, built)
     assert not [site.name for site in model.sites if site.is_absent]
 
 
@@ -329,7 +357,9 @@ def test_a_hybrid_keeps_what_transformers_keeps():
     assert layout.state_bytes == sum(states)
 
 
-@pytest.mark.parametrize("family", ["gemma4_text", "gemma4_text/small", "nemotron_h", "deepseek_v32"])
+@pytest.mark.parametrize(
+    "family", ["gemma4_text", "gemma4_text/small", "gemma4_unified_text", "nemotron_h", "deepseek_v32"]
+)
 def test_other_caches_hold_what_transformers_keeps(family):
     fields = FAMILIES[family] | {"model_type": family.partition("/")[0], "n_group": 1, "topk_group": 1}
     cache = build_in_transformers(fields)[0](torch.zeros(1, 5, dtype=torch.long), use_cache=True).past_key_values

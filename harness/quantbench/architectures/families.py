@@ -13,6 +13,7 @@ class Family:
     attention_bias: tuple[str, ...] = ("qkv", "out")  # the projections that this field gives a bias
     reads_mlp_bias: bool = False
     windows: str = ""  # which layers slide where the config has no layer_types: see layers.py
+    has_global_heads: bool = False  # as in Gemma 4: full layers have heads of their own, and the last layer is one
     mlp: str = "mlp"  # the module of a layer's MLP
     stored_merged: tuple[str, ...] = ()  # the shape classes whose projections its checkpoints hold as one
     other_prefixes: tuple[str, ...] = ()  # of its layers' names, beside the usual ones in names.py
@@ -29,12 +30,14 @@ _GEMMA2 = _GEMMA.having(
     {"num_attention_heads": 8, "num_key_value_heads": 4, "sliding_window": 4096}, norms=4, windows="alternate"
 )
 _GEMMA3 = _GEMMA2.having({"vocab_size": 262208, "sliding_window_pattern": 6}, qk_norm="head", windows="pattern")
+_GEMMA4 = _GEMMA3.having({"vocab_size": 262144, "global_head_dim": 512}, has_global_heads=True)
 _QWEN = Family({"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28}, windows="upper")
 _QWEN2 = _QWEN.having({"num_key_value_heads": 32, "qkv_bias": True}, attention_bias=())
 _QWEN2_VL = _QWEN2.having({"num_key_value_heads": 8, "max_window_layers": 80})
 _QWEN3 = _QWEN.having({"num_key_value_heads": 32, "head_dim": 128}, qk_norm="head")
 _QWEN_HYBRID = Family({"head_dim": 256, "linear_conv_kernel_dim": 4, "num_key_value_heads": 2}, qk_norm="head")
 _DEEPSEEK = Family()
+_KIMI = Family(other_prefixes=("language_model.model.blocks",))  # as transformers saves K2.5
 _INDEXED = Family({"first_k_dense_replace": 3, "index_head_dim": 128, "index_n_heads": 64})
 
 # Other families use the same field names for other structures, so guessing would print wrong shapes.
@@ -62,19 +65,20 @@ FAMILIES = {
     "gemma": _GEMMA,
     "gemma2": _GEMMA2,
     "gemma3": _GEMMA3,
-    "gemma4": _GEMMA3.having(
-        {"vocab_size": 262144, "sliding_window": 512, "global_head_dim": 512}
-        | {"hidden_size_per_layer_input": 256, "vocab_size_per_layer_input": 262144}
+    "gemma4": _GEMMA4.having(
+        {"sliding_window": 512, "hidden_size_per_layer_input": 256, "vocab_size_per_layer_input": 262144}
     ),
+    "gemma4_unified": _GEMMA4.having({"sliding_window": 1024}),
     "deepseek_v2": _DEEPSEEK.having({}, reads_mlp_bias=True),
-    "deepseek_v3": _DEEPSEEK,
+    "deepseek_v3": _KIMI,  # K2.5's language model is saved under this type too
     "deepseek_v32": _INDEXED,
     "deepseek_v4": Family(
         {"head_dim": 512, "o_groups": 8, "o_lora_rank": 1024, "hc_mult": 4, "index_head_dim": 128, "index_n_heads": 64},
         other_prefixes=("layers",),
         other_heads=("head",),
     ),
-    **dict.fromkeys(["kimi_k2", "kimi_k25"], _DEEPSEEK.having({}, other_prefixes=("language_model.model.blocks",))),
+    "kimi_k2": _KIMI,
+    "kimi_k25": _KIMI,
     "glm4_moe": Family({"num_key_value_heads": 8, "first_k_dense_replace": 1}, attention_bias=("qkv",)),
     "glm4_moe_lite": _DEEPSEEK.having({"first_k_dense_replace": 1}),
     "glm_moe_dsa": _INDEXED.having({"index_n_heads": 32}),

@@ -35,7 +35,7 @@ def head_sizes_by_layer(config: Config) -> list[HeadSizes]:
 
 def _own_sizes(config: Config) -> dict[int, dict[str, Any]]:
     listed = config.get("per_layer_config")
-    if listed is None and config.model_type == "gemma4":
+    if listed is None and config.family.has_global_heads:
         sizes = {"head_dim": config.size("global_head_dim")}
         if (kv_heads := config.size("num_global_key_value_heads", default=0)) and config.get("attention_k_eq_v"):
             sizes["num_key_value_heads"] = kv_heads

@@ -28,7 +28,7 @@ def layer_kinds(config: Config) -> list[str]:
         kinds = [CHUNKED if (rope[i] != "0" if rope else (i + 1) % interval) else FULL for i in config.layers]
     else:
         kinds = [SLIDING if has_window and _slides(config, layer) else FULL for layer in config.layers]
-    if config.model_type == "gemma4":
+    if config.family.has_global_heads:
         kinds[-1] = FULL
     unbounded = {SLIDING: not has_window, CHUNKED: not config.get("attention_chunk_size")}
     return [FULL if unbounded.get(kind) else kind for kind in kinds]

@@ -17,7 +17,7 @@ _IN_THE_MLP = {"mlp.experts.0": _USUAL}
 _OWN_ROUTED: dict[str, Homes] = {
     "mixtral": _MIXTRAL | _IN_THE_MLP,
     "minimax_m2": _MIXTRAL | _IN_THE_MLP,
-    "gemma4": {"experts.0": _USUAL, "moe.experts.0": _USUAL},  # some quantized exports have the second
+    "gemma4": {"experts.0": _USUAL, "moe.experts.0": _USUAL},  # vLLM has used the second
     "deepseek_v4": {"ffn.experts.0": _NUMBERED} | _IN_THE_MLP,
     "": _IN_THE_MLP | _MIXTRAL,  # a config with no model_type
 }
@@ -35,6 +35,8 @@ def _sparse_layers(config: Config) -> list[int]:
         return [layer for layer, kind in enumerate(layer_kinds(config)) if kind == EXPERTS_ONLY]
     if config.model_type == "gemma4":
         return list(config.layers) if config.get("enable_moe_block") else []
+    if config.model_type == "gemma4_unified":  # it has no experts, whatever fields its config took over
+        return []
     if kinds := config.for_each_layer("mlp_layer_types"):
         if unknown := set(kinds).difference(_MLP_KINDS):
             raise config.error(f"mlp_layer_types has {min(unknown)!r}: quantbench knows {', '.join(_MLP_KINDS)}")

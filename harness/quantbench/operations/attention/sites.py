@@ -78,7 +78,7 @@ def _is_latent(config: Config) -> bool:
 
 
 def _softmax_scale(config: Config, head_dim: int) -> float:
-    if config.model_type == "gemma4":  # it normalizes q and k instead
+    if config.model_type in ("gemma4", "gemma4_unified"):  # it normalizes q and k instead
         return 1.0
     for name, power in (("query_pre_attn_scalar", -0.5), ("attention_multiplier", 1)):
         if (value := config.fields.get(name)) is not None:
