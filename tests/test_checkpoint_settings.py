@@ -165,6 +165,28 @@ def test_zero_points_above_zero_raise_no_doubt(tmp_path):
     assert torch.equal(read(gptq_v1(tmp_path, pack_words(zeros - 1, 4))).parts[0].weight.zeros, zeros.T.byte())
 
 
+def without_label(name, folder):
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": "_sym" in name, "desc_act": "act" in name}
+    return edited_golden(name, folder / "m", lambda config: config.update(quantization_config=settings))
+
+
+@pytest.mark.parametrize("name", ["gptq_v1_asym", "gptq_v1_sym", "gptq_v1_desc_act"])
+def test_gptq_v1_needs_no_label(tmp_path, name):
+    assert is_golden(without_label(name, tmp_path), name)
+
+
+def test_gptq_v2_without_a_label_is_told_by_its_weights(tmp_path):
+    with pytest.warns(UserWarning, match="no checkpoint_format, and is read as gptq_v2"):
+        assert is_golden(without_label("gptq_v2_asym", tmp_path), "gptq_v2_asym")
+
+
+@pytest.mark.parametrize("zero_point", [3, 7, 11])
+def test_unlabelled_gptq_whose_weights_show_no_version_is_refused(tmp_path, zero_point):
+    zeros = torch.full((4, N), zero_point)  # the codes average 7.5
+    assert "has no checkpoint_format" in refusal(gptq_v1(tmp_path, pack_words(zeros, 4)))
+    assert read(gptq_v1(tmp_path, pack_words(zeros, 4), checkpoint_format="gptq_v2")).format == "int4"
+
+
 def test_one_group_for_a_whole_row_can_be_copied_for_timing(tmp_path):
     settings = {"quant_method": "gptq", "bits": 4, "group_size": -1, "sym": True}
     tensors = {"qweight": pack_words(CODES & 15, 4).T, "qzeros": pack_words(torch.full((1, N), 7), 4)}

@@ -6,7 +6,12 @@ v2 stores zero points as they are. v1 stores each minus 1, and its writers diffe
     zero points           0  5
     GPTQModel stores     15  3    it subtracts from the whole word, so the 0 borrows from its neighbour
     others store         15  4    each nibble wraps alone
+
+A config with no checkpoint_format is nearly always v1, but not always. The wrong reading moves every weight by one
+step of its scale, and a layer's weights average to a small part of a step, so the tensors show which it is.
 """
+
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -19,6 +24,7 @@ from quantbench.formats.linear import Part
 from quantbench.formats.schemes import blocks_along
 
 _NIBBLES_OF_A_WORD = {"I32": 8, "I8": 2, "I16": 4, "I64": 16}
+_LARGEST_MEAN = 1 / 3  # in steps
 
 
 def _v1_readings(words: Tensor) -> tuple[Tensor, Tensor]:
@@ -30,10 +36,27 @@ def _readings(words: Tensor, borrows: bool) -> dict[str, Tensor]:
     return {"gptq": _v1_readings(words)[0 if borrows else 1], "gptq_v2": word_nibbles(words)}
 
 
-def _load_zeros(module: Module, declared: Declared) -> Tensor:
-    readings = _readings(module.load(".qzeros"), declared.zeros_borrow)
-    if declared.scheme.zero_bits:
-        return readings[declared.gptq_version or "gptq"]
+def _version_by_mean(module: Module, borrows: bool) -> str:
+    n = module.info(".qweight").shape[1]
+    byte_counts = torch.bincount(module.load(".qweight").flatten().view(torch.uint8), minlength=256).view(16, 16)
+    code_counts = (byte_counts.sum(0) + byte_counts.sum(1)).double()
+    mean_code = float(code_counts @ torch.arange(16).double() / code_counts.sum())
+    readings = _readings(module.load(".qzeros"), borrows)
+    means = {version: mean_code - float(zeros[:, :n].double().mean()) for version, zeros in readings.items()}
+    if min(map(abs, means.values())) < _LARGEST_MEAN:
+        # Only many wrapped zero points bring the two means close, and those are warned of.
+        return "gptq_v2" if abs(means["gptq"]) > 1 - _LARGEST_MEAN else "gptq"
+    raise module.error(
+        f"has no checkpoint_format in its config, and its weights do not show one (they average {means['gptq']:+.2f} "
+        f'steps as "gptq" and {means["gptq_v2"]:+.2f} as "gptq_v2"): add the right one to its quantization config'
+    )
+
+
+def _load_zeros(module: Module, borrows: bool, version: str | None) -> Tensor:
+    """`version` is None for symmetric weights."""
+    readings = _readings(module.load(".qzeros"), borrows)
+    if version:
+        return readings[version]
     # Symmetric zero points are known to be 8, so the stored word settles a version label that is wrong.
     for zeros in readings.values():
         if (zeros == SYMMETRIC_ZERO).all():
@@ -62,15 +85,30 @@ def describe(module: Module, declared: Declared) -> Stored:
     module.expect(".scales", FLOATS, (groups, n))
     module.expect(".qzeros", [word], (groups, blocks_along(n, _NIBBLES_OF_A_WORD[word])))
 
+    @cache
+    def version() -> str | None:
+        if not scheme.zero_bits:
+            return None
+        return declared.gptq_version or _version_by_mean(module, declared.zeros_borrow)
+
+    def doubt() -> str | None:
+        if version() == "gptq":
+            return _wrap_warning(module, declared.zeros_borrow)
+        if version() and not declared.gptq_version:
+            return (
+                f"{module.origin} has no checkpoint_format, and is read as gptq_v2, as its weights show. "
+                'Engines take such a file for v1: add "checkpoint_format": "gptq_v2" to its quantization config'
+            )
+        return None
+
     def load() -> Part:
         weight = Int4Weight(
             scheme=scheme,
             codes=module.load(".qweight").T.flatten().view(torch.uint8).view(n, -1),
             scales=module.load_finite(".scales").T.contiguous(),
-            zeros=_load_zeros(module, declared)[:, :n].T.contiguous(),
+            zeros=_load_zeros(module, declared.zeros_borrow, version())[:, :n].T.contiguous(),
             group_index=load_group_index(module, ".g_idx", scheme, k),
         )
         return Part(weight)
 
-    can_wrap = declared.gptq_version != "gptq_v2" and scheme.zero_bits
-    return Stored(scheme, (n, k), load, lambda: _wrap_warning(module, declared.zeros_borrow) if can_wrap else None)
+    return Stored(scheme, (n, k), load, doubt)
