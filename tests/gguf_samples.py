@@ -170,6 +170,11 @@ def write_model(path, model="llama", types=(), settings=(), more=(), **options):
 
 
 def _quantized(values, kind):
+    if kind.name == "NVFP4":  # which the package only decodes: any codes, under scales up to 1 and ggml's other 0
+        random = np.random.default_rng(values.view(np.uint32).flat[0])
+        blocks = random.integers(0, 256, (values.size // 64, 36), np.uint8)
+        blocks[:, :4] = random.choice([*range(0x39), 0x7F], (len(blocks), 4))
+        return blocks.reshape(*values.shape[:-1], -1)
     try:
         return gguf.quantize(values, kind)
     except NotImplementedError:  # the package only decodes the K types

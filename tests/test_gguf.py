@@ -35,6 +35,44 @@ def test_a_stored_tensor_decodes_as_the_package_decodes_it(tmp_path, kind, label
     assert torch.equal(keys[[32, 33, 48]], package_decode(path, "blk.0.attn_k.weight")[[32, 34, 33]])
 
 
+@pytest.mark.parametrize("scales", [4, 1, 0])
+def test_nvfp4_is_the_packages_values_times_its_scale(tmp_path, scales):
+    more = {"blk.1.ffn_down_exps.scale": (scales,), "blk.0.attn_k.scale": (1,), "blk.0.attn_k.input_scale": (1,)}
+    path = write_model(tmp_path / "m.gguf", "llama/experts", {"blk": "NVFP4"}, more=more if scales else ())
+    expected = package_decode(path, "blk.1.ffn_down_exps.weight"), package_decode(path, "blk.0.attn_k.weight")
+    if scales:
+        expected[0].mul_(package_decode(path, "blk.1.ffn_down_exps.scale").view(-1, 1, 1))
+        expected[1].mul_(package_decode(path, "blk.0.attn_k.scale"))
+    model = open_model(str(path))
+    assert {site.stored.label for site in model.sites} == {"nvfp4"}
+    expert = model.checkpoint.linear("model.layers.1.mlp.experts.2.down_proj")
+    torch.testing.assert_close(expert.dequantize(), expected[0][2], rtol=3e-7, atol=0)
+    keys = model.checkpoint.linear("model.layers.0.self_attn.k_proj").dequantize()
+    torch.testing.assert_close(keys[[32, 33, 48]], expected[1][[32, 34, 33]], rtol=3e-7, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("model", "types", "more", "module", "cause"),
+    [
+        ("llama", "NVFP4", {"blk.0.ffn_down.scale": (2,)}, "mlp.down_proj", "not one F32 for each matrix"),
+        ("llama", "Q4_0", {"blk.0.ffn_down.scale": (1,)}, "mlp.down_proj", "has a second scale"),
+        ("qwen35", "NVFP4", {}, "linear_attn.out_proj", "spans two heads"),
+    ],
+)
+def test_scales_and_blocks_that_do_not_fit_are_refused(tmp_path, model, types, more, module, cause):
+    with pytest.raises(InputError, match=cause):
+        open_checkpoint(write_model(tmp_path / "m.gguf", model, {"blk": types}, more=more)).linear(
+            f"model.layers.0.{module}"
+        )
+
+
+@pytest.mark.parametrize(("model", "module"), [("gemma4", "experts.1"), ("deepseek2", "mlp.shared_experts")])
+def test_experts_have_their_own_familys_names(tmp_path, model, module):
+    more = {"blk.1.ffn_down_exps.weight": (4, 128, 256)}
+    checkpoint = open_checkpoint(write_model(tmp_path / "m.gguf", model, {"": "Q8_0"}, more=more))
+    assert checkpoint.linear(f"model.layers.1.{module}.down_proj").format == "int8"
+
+
 @pytest.mark.parametrize("model", ["llama", "phi3", "qwen35"])
 def test_the_stored_layers_are_the_decoded_weights(tmp_path, model):
     path = write_model(tmp_path / "m.gguf", model, {"": "Q4_0"})
@@ -94,7 +132,7 @@ def test_the_suite_times_what_it_can_and_names_the_rest(suite, tmp_path):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"types": {"": "Q5_0"}}, "no layer in Q4_0, Q8_0 or MXFP4.*It has Q5_0"),
+        ({"types": {"": "Q5_0"}}, "no layer in Q4_0, Q8_0, MXFP4 or NVFP4.*It has Q5_0"),
         ({"settings": {"attention.head_count": 8}}, r"implies \[N, K\] = \[256, 128\]"),
         ({"settings": {"block_count": [1, 2]}}, r"llama.block_count is \[1, 2\]"),
     ],

@@ -48,7 +48,7 @@ def load_group_index(module: Module, suffix: str, scheme: Scheme, in_features: i
     return index
 
 
-def _load_scalar(module: Module, suffix: str) -> Tensor:
+def load_scalar(module: Module, suffix: str) -> Tensor:
     module.expect(suffix, FLOATS, *_SCALAR)
     value = module.load_finite(suffix).reshape(())
     if value <= 0:
@@ -56,7 +56,7 @@ def _load_scalar(module: Module, suffix: str) -> Tensor:
     return value
 
 
-def _has_e4m3_nan(codes: Tensor) -> bool:
+def has_e4m3_nan(codes: Tensor) -> bool:
     return bool((codes.view(torch.uint8) & 0x7F).max() == 0x7F)
 
 
@@ -100,7 +100,7 @@ def eight_bit(
         if is_packed:
             require_unpadded(module, n, k)
             values = (values.view(torch.uint8) ^ 0x80).view(torch.int8)
-        module.require_finite(codes, not (is_fp8 and _has_e4m3_nan(values)))
+        module.require_finite(codes, not (is_fp8 and has_e4m3_nan(values)))
         if module.has(".weight_zero_point") and module.load(".weight_zero_point").float().any():
             raise module.unsupported(f"asymmetric {scheme.base}")
         weight_class = Fp8Weight if is_fp8 else Int8Weight
@@ -111,7 +111,7 @@ def eight_bit(
 
 def _load_input_scale(module: Module) -> Tensor | None:
     suffix = next(filter(module.has, (".input_scale", ".activation_scale", ".qscale_act")), None)
-    return _load_scalar(module, suffix) if suffix else None
+    return load_scalar(module, suffix) if suffix else None
 
 
 def with_activations(module: Module, stored: Stored, activations: str | None) -> Stored:
@@ -166,13 +166,13 @@ def nvfp4(
 
     def load() -> Part:
         scales = module.load(".weight_scale")
-        module.require_finite(".weight_scale", not _has_e4m3_nan(scales))
+        module.require_finite(".weight_scale", not has_e4m3_nan(scales))
         weight = Nvfp4Weight(
             scheme=NVFP4,
             codes=module.load(codes).view(torch.uint8),
             scales=scales,
-            global_scale=to_multiplier(_load_scalar(module, global_scale)),
-            input_scale=to_multiplier(_load_scalar(module, input_scale)) if module.has(input_scale) else None,
+            global_scale=to_multiplier(load_scalar(module, global_scale)),
+            input_scale=to_multiplier(load_scalar(module, input_scale)) if module.has(input_scale) else None,
         )
         return Part(weight)
 

@@ -5,7 +5,13 @@ from torch import Tensor
 
 from quantbench.checkpoints.gguf_header import GgufHeader, GgufTensor
 from quantbench.checkpoints.gguf_names import decoder_tensors, family_of, transformers_name
-from quantbench.checkpoints.gguf_weights import in_transformers_order, read_rows, slice_of
+from quantbench.checkpoints.gguf_weights import (
+    in_transformers_order,
+    read_rows,
+    require_heads_of_whole_blocks,
+    scale_of,
+    slice_of,
+)
 from quantbench.checkpoints.safetensors_file import TensorInfo
 from quantbench.checkpoints.store import Store
 
@@ -22,12 +28,19 @@ class GgufStore(Store):
         for tensor in decoder_tensors(header):
             name = transformers_name(family, tensor.name) or tensor.name
             home, is_expert, projection = name.partition(".experts.")
+            scale = scale_of(header, tensor) if tensor.type == "NVFP4" else None
             if is_expert and len(tensor.shape) == 3 and tensor.shape[0] <= _MOST_EXPERTS:
-                experts = range(tensor.shape[0])
-                self._stored |= {f"{home}.experts.{e}.{projection}.weight": slice_of(tensor, e) for e in experts}
+                for expert in range(tensor.shape[0]):
+                    own_scale = slice_of(scale, expert) if scale and scale.elements > 1 else scale
+                    self._add(f"{home}.experts.{expert}.{projection}.weight", slice_of(tensor, expert), own_scale)
             else:
-                self._stored[name] = tensor
+                self._add(name, tensor, scale)
         self.tensors = {name: TensorInfo(tensor.type, tensor.shape) for name, tensor in self._stored.items()}
+
+    def _add(self, name: str, tensor: GgufTensor, scale: GgufTensor | None) -> None:
+        self._stored[name] = tensor
+        if scale:
+            self._stored[name.removesuffix("weight") + "scale"] = scale
 
     @property
     def is_float(self) -> bool:
@@ -35,11 +48,14 @@ class GgufStore(Store):
 
     def load(self, name: str, expert: int | None = None) -> Tensor:
         tensor = self._stored[name] if expert is None else slice_of(self._stored[name], expert)
-        if tensor.name.endswith(".weight") and tensor.name.removesuffix("weight") + "scale" in self._header.tensors:
+        if tensor.type != "NVFP4" and scale_of(self._header, tensor):
             raise self._header.error(
                 f"{tensor.name} has a second scale, which {tensor.type} does not hold: see gguf.md"
             )
         rows = read_rows(self._header, tensor)
         if tensor.type in _FLOAT_TYPES:
             rows = rows.view(_FLOAT_TYPES[tensor.type]).view(tensor.shape)
+        if name.endswith(".scale"):
+            return rows
+        require_heads_of_whole_blocks(self._header, name, tensor)
         return in_transformers_order(self._header, name, rows)

@@ -99,14 +99,21 @@ def _decode(header: GgufHeader, tensor: GgufTensor) -> Tensor:
     with np.errstate(all="ignore"):
         for chunk in chunk_rows(*values.shape):
             values[chunk] = torch.from_numpy(gguf.dequantize(rows[chunk], kind))
-    # NVFP4 has one more scale, for the tensor or for each expert.
-    if tensor.name.endswith(".weight") and (scale := header.tensors.get(tensor.name.removesuffix("weight") + "scale")):
-        if scale.type != "F32" or scale.elements not in (1, *tensor.shape[:-2]):
-            raise header.error(f"{scale.name} is not one F32 for each matrix: convert the model again")
+    if scale := scale_of(header, tensor):
         values.view(scale.elements, -1).mul_(read_rows(header, scale).view(torch.float32).view(-1, 1))
     if not all(bound.isfinite() for bound in torch.aminmax(values)):
         raise header.error(f"{tensor.name} has NaN or infinity: download or convert the model again")
     return values.view(tensor.shape)
+
+
+def scale_of(header: GgufHeader, tensor: GgufTensor) -> GgufTensor | None:
+    """NVFP4 has one more scale: [1] for the tensor, or [experts]."""
+    scale = (
+        header.tensors.get(tensor.name.removesuffix("weight") + "scale") if tensor.name.endswith(".weight") else None
+    )
+    if scale and (scale.type != "F32" or scale.elements not in (1, *tensor.shape[:-2])):
+        raise header.error(f"{scale.name} is not one F32 for each matrix: convert the model again")
+    return replace(scale, shape=(scale.elements,)) if scale else None
 
 
 def read_rows(header: GgufHeader, tensor: GgufTensor) -> Tensor:
@@ -141,6 +148,18 @@ def in_transformers_order(header: GgufHeader, name: str, tensor: Tensor) -> Tens
     except RuntimeError:
         raise header.error(f"{name} does not divide into the heads that the file states: convert it again") from None
     return tensor
+
+
+def require_heads_of_whole_blocks(header: GgufHeader, name: str, tensor: GgufTensor) -> None:
+    """The columns of GDN's output are moved head by head, which stored bytes allow only between blocks."""
+    import gguf
+
+    if family_of(header).tiles_value_heads and name.endswith("linear_attn.out_proj.weight"):
+        block, _ = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[tensor.type]]
+        if tensor.shape[-1] % (block * whole_setting(header, "ssm.time_step_rank")):
+            raise header.error(
+                f"a block of {tensor.type} spans two heads in {tensor.name}: use a type with smaller ones"
+            )
 
 
 def _grouped_by_key_head(header: GgufHeader, name: str, tensor: Tensor) -> Tensor:

@@ -189,7 +189,7 @@ def open_model(name_or_path: str) -> Model:
     is_quantized = any(site.stored and site.stored.base != "dense" for site in sites)
     if not is_quantized and (unheld := checkpoint.unheld_types()):
         raise InputError(
-            f"{checkpoint.origin} has no layer in Q4_0, Q8_0 or MXFP4, the GGUF types that can be timed. "
+            f"{checkpoint.origin} has no layer in Q4_0, Q8_0, MXFP4 or NVFP4, the GGUF types that can be timed. "
             f"It has {unheld}: time a file of those types, or give this one to `quantbench plan` or `quantbench choose`"
         )
     if all(site.is_absent for site in sites):
