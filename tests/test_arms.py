@@ -9,12 +9,15 @@ import pytest
 from markdown_it import MarkdownIt
 from scipy.stats import binomtest
 
+from quantbench.arms.files import read_inputs
 from quantbench.arms.scores import Score
 from quantbench.records.files import write_run
 from quantbench.records.record import Record
 from quantbench.records.run import Run
+from quantbench.report.plan_table import plan_sheets
 from quantbench.report.rendering import _markdown_code as markdown_code
 from quantbench.report.rendering import _markdown_item as markdown_item
+from quantbench.report.rendering import as_text
 from samples import ROOT, TINY_DEEPSEEK_V4, TINY_LLAMA, write_json
 from serving_support import invoke, parsed, printed, refusal
 
@@ -362,6 +365,18 @@ def test_a_label_is_not_silently_preferred_to_the_stored_row(plain, tmp_path):
     )
     assert "add --plan-row fp8=stored/bf16" in printed("report", plain, tmp_path / "plan")
     assert column("plan_row", plain, tmp_path / "plan", "--plan-row=fp8=stored/bf16")["fp8"] == "stored/bf16"
+
+
+def test_a_plan_of_version_1_opens_with_all_that_a_new_one_has(tmp_path):
+    stored, new = json.loads((RUNS / "plan1.json").read_text()), parsed("plan", "--config", "llama-3.1-8b")
+    plan = read_inputs([RUNS / "plan1.json"]).plan
+    assert plan["quantbench_format"] == new["quantbench_format"] == 2
+    assert (plan.keys(), plan["kv_layout"].keys()) == (new.keys(), new["kv_layout"].keys())
+    assert plan["rows"] == [row | {"is_upper_bound": False} for row in stored["rows"]]
+    assert "31,198" in as_text(plan_sheets(plan))
+
+    stored["kv_layout"] |= {"sliding_layers": 2, "window": 512}
+    assert read_inputs([write_json(tmp_path / "plan.json", stored)]).plan["rows"][0]["is_upper_bound"]
 
 
 def test_the_stored_samples_of_each_format_open():

@@ -176,7 +176,7 @@ CONVOLUTION, RECURRENT = 3 * 512, 4 * 64 * 64  # elements, in each of the hybrid
         (WINDOWS, ["--engine=sglang"], TOKEN * 8192 * (2 + 0.8 * 6)),
         (WINDOWS, ["--engine=llama.cpp"], TOKEN * (2 * 8192 + 6 * 1536)),
         (TINY_HYBRID, [], TOKEN * 8192 + 3 * 2 * (CONVOLUTION + RECURRENT)),
-        (TINY_HYBRID, ["--engine=vllm"], TOKEN * (8192 + 3 * 2 * 128)),  # a state needs a page of 128 tokens
+        (TINY_HYBRID, ["--engine=vllm"], TOKEN * (8192 + 3 * 3 * 128)),  # a state needs a page of 128 tokens
         (TINY_HYBRID, ["--engine=sglang"], TOKEN * 8192 * 1.9),
         (TINY_HYBRID, ["--engine=llamacpp"], TOKEN * 8192 + 3 * 4 * (CONVOLUTION + RECURRENT)),
     ],
@@ -195,6 +195,20 @@ def test_gemma_3_27b_has_the_concurrency_that_vllm_logged(tmp_path):
     options = "--engine=vllm", "--batch-tokens=4096", "--context-len=25200", "--vram=80"
     row = first_row(write_json(tmp_path / "config.json", fields), *options)
     assert row["concurrency"] / row["kv_budget_gib"] * 63.38 == pytest.approx(10.31, rel=0.005)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "nemotron_h"])
+def test_vllm_keeps_three_states_for_a_request(tmp_path, family):
+    """A page of 64 tokens holds either state, and each kind of layer is one group."""
+    fields = TINY_LLAMA | {"model_type": family, "num_hidden_layers": 2, "full_attention_interval": 2}
+    if family == "qwen3_5":
+        fields |= {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
+        fields |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+    else:
+        fields |= {"hybrid_override_pattern": "M*", "mamba_num_heads": 2, "mamba_head_dim": 16, "n_groups": 1}
+        fields |= {"ssm_state_size": 16}
+    row = first_row(write_json(tmp_path / "config.json", fields), "--engine=vllm", "--context-len=64")
+    assert row["concurrency"] == pytest.approx(row["kv_budget_gib"] * GIB / ((1 + 3) * 64 * TOKEN))
 
 
 def test_sglangs_states_limit_short_requests(tmp_path):

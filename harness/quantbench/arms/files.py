@@ -20,7 +20,7 @@ from quantbench.jsonfile import MAX_BYTES
 from quantbench.records.files import COMPILER, HISTORY, VERSION_FIELD, require_known_version, run_in
 from quantbench.records.run import Run
 from quantbench.serving.plan import FORMAT_VERSION as PLAN_VERSION
-from quantbench.serving.plan import Plan
+from quantbench.serving.plan import Plan, migrated
 from quantbench.userfile import read_utf8
 
 MAX_ROWS = 2000
@@ -134,9 +134,10 @@ def _checked_plan(path: Path, plan: Plan) -> Plan:
 
     if VERSION_FIELD in plan:
         require_known_version(path, plan, PLAN_VERSION)
-    if not (has(_PLAN_FIELDS, plan) and all(map(is_row, plan["rows"]))):
+    has_objects = all(isinstance(plan.get(name), dict | None) for name in ("kv_layout", "engine_log"))
+    if not (has(_PLAN_FIELDS, plan) and has_objects and all(map(is_row, plan["rows"]))):
         raise InputError(f"{path} is a damaged plan: make it again with `quantbench plan --save`")
-    return plan
+    return migrated(plan)
 
 
 def _plain_arms(path: Path, rows: Iterator[tuple[str, dict[str, Any]]], notes: list[str]) -> list[Arm]:

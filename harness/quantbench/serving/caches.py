@@ -10,6 +10,9 @@ from quantbench.formats.schemes import DENSE, FP8, NVFP4, Q4_0, Q8_0, blocks_alo
 KV_FORMATS = {"bf16": DENSE, "fp16": DENSE, "fp8": FP8, "nvfp4": NVFP4, "q8_0": Q8_0, "q4_0": Q4_0}
 
 _VLLM_BLOCK = 64
+# For each request under prefix caching, in GDN and Mamba-2 alike: the running state, the one that it was copied from,
+# and a checkpoint from inside the prefill. See MambaManager.max_allocated_blocks_per_request.
+_VLLM_STATES = 3
 _SGLANG_WINDOW_RATIO, _SGLANG_STATE_RATIO = 0.8, 0.9  # of those pools to the full one
 _SGLANG_STATES = 5  # for each running request, under its radix cache and overlap scheduler
 _LLAMACPP_PADDING = 256
@@ -70,7 +73,7 @@ def _vllm(layout: KvLayout, kv: str, length: int, batch_tokens: int) -> Cost:
         # Two batches are in flight, and a sliding window seldom starts where a block does.
         kept = min(layout.window - (0 if layout.is_chunked else 1) + 2 * batch_tokens, length)
         pages += sliding_layers * (blocks_along(kept, int(page // sliding)) + (0 if layout.is_chunked else 1))
-    return Cost(pages * page, (pages + 2 * state_layers) * page)  # prefix caching keeps two states
+    return Cost(pages * page, (pages + _VLLM_STATES * state_layers) * page)
 
 
 def _sglang(layout: KvLayout, kv: str, length: int, _: int) -> Cost:
@@ -112,7 +115,7 @@ def rule_notes(layout: KvLayout, engine: str | None, batch_tokens: int) -> list[
         "llamacpp": f"llama.cpp keeps a window and one batch of {batch_tokens:,} tokens in each slot",
     }
     states = {
-        "vllm": "vLLM keeps two padded states for each request, under prefix caching",
+        "vllm": f"vLLM keeps {_VLLM_STATES} padded states for each request under prefix caching, which is its default",
         "sglang": f"SGLang gives states 0.9/1.9 of the budget, and {_SGLANG_STATES} to each running request, "
         "so concurrency may be under tokens / length",
         "llamacpp": "llama.cpp keeps one float32 state in each slot",

@@ -13,7 +13,7 @@ from quantbench.serving.engine_log import Allocation
 from quantbench.serving.footprint import STORED, Footprint
 from quantbench.serving.limits import require_within
 
-FORMAT_VERSION = 2  # may leave the tokens unknown. A plan that does not is still saved as 1
+FORMAT_VERSION = 2
 GIB = 2**30
 
 _WEIGHTS, _KV = ("bf16", "fp8", "int4", "mxfp4", "nvfp4"), ("bf16", "fp8")
@@ -79,7 +79,7 @@ def make_plan(
     if logged and deployment.engine not in (None, logged.engine):
         notes.append(f"the log is {logged.engine}'s, and the rules are {deployment.engine}'s")
     return {
-        VERSION_FIELD: 1 if model.kv.is_known else FORMAT_VERSION,
+        VERSION_FIELD: FORMAT_VERSION,
         "kind": "plan",
         "basis": "arithmetic",
         "model": model.name,
@@ -91,6 +91,22 @@ def make_plan(
         "engine_log": logged and _beside(logged, model.kv, [row["kv"] for row in rows], deployment),
         "notes": list(dict.fromkeys(notes)),
         "not_modelled": _not_modelled(model, deployment.engine),
+    }
+
+
+def migrated(plan: Plan) -> Plan:
+    """A saved plan of any version, as the newest. The first plans of version 1 knew no engine."""
+    if plan.get(VERSION_FIELD) == FORMAT_VERSION:
+        return plan
+    layout = plan.get("kv_layout") or {}
+    has_windows, has_states = bool(layout.get("sliding_layers")), bool(layout.get("state_layers"))
+    defaults = asdict(KvLayout("", 0, 0, sliding_elements=layout.get("elements", 0) if has_windows else 0))
+    is_upper_bound = not plan.get("engine") and (has_windows or has_states)
+    return {"engine": None, "batch_tokens": None, **plan} | {
+        VERSION_FIELD: FORMAT_VERSION,
+        "kv_layout": defaults | layout,
+        "rows": [{"is_upper_bound": is_upper_bound, **row} for row in plan["rows"]],
+        "engine_log": {"warnings": [], **plan["engine_log"]} if plan.get("engine_log") else None,
     }
 
 
