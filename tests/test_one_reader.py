@@ -157,6 +157,7 @@ AUTO_ROUND = {"quant_method": "auto-round", "bits": 8, "data_type": "fp", "act_b
         (AUTO_ROUND | {"act_group_size": 0, "act_dynamic": False}, "e4m3/static"),
         (AUTO_ROUND | {"act_group_size": -1}, "e4m3/token"),
         (AUTO_ROUND | {"act_bits": 16}, None),
+        ({"quant_method": "auto-round", "bits": 8, "data_type": "fp"}, None),
         (NVFP4 | {"quant_algo": "W4A16_NVFP4"}, None),
     ],
 )

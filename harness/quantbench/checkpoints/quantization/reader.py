@@ -74,6 +74,8 @@ class Quantization:
         match self.method:
             case "compressed-tensors" | "quark":
                 return False
+            case "gptq" | "awq" if settings.get("bits") in (16, 32):
+                return True
             case "modelopt":  # a config with no list at all has the default one, which holds the head
                 return is_head(names) and not any(map(settings.get, (*MODELOPT_LISTS, "quantized_layers")))
             case "auto-round":

@@ -107,6 +107,7 @@ def _fp8(settings: Settings, names: Names) -> Declared:
         scheme = replace(FP8, block=block_of("weight_block_size", size))
     else:
         scheme = FP8 if method == "row" or settings["quant_method"] == "fbgemm_fp8" else _FP8_TENSOR
+    activations: str | None = None
     match _word(settings.get("activation_scheme")) or ("none" if is_from_gptqmodel else "dynamic"):
         case "static":
             activations = "e4m3/static"
@@ -114,8 +115,6 @@ def _fp8(settings: Settings, names: Names) -> Declared:
             activations = f"e4m3/{scheme.block[1]}{'' if scale_format == 'float' else ':ue8m0'}"
         case "dynamic":
             activations = "e4m3/token"
-        case _:
-            activations = None
     if is_expert(names) and (experts := _word(settings.get("expert_dtype"))) not in ("", "fp8"):
         if experts != "fp4":
             raise unsupported(f"expert_dtype {experts!r}")
@@ -160,7 +159,7 @@ def _compressed_tensors(settings: Settings, names: Names) -> Declared | None:
         (group for group in groups if matches(group["targets"], names)),
         (group for group in groups if "Linear" in group["targets"]),
     )
-    if not (group := next(candidates, None)):
+    if not (group := next(candidates, None)) or group["weights"]["num_bits"] >= DENSE.code_bits:
         return None
     weights = group["weights"]
     kind, size = f"{_word(weights['type'])}{weights['num_bits']}", weights.get("group_size")
@@ -201,7 +200,7 @@ def _quark(settings: Settings, names: Names) -> Declared | None:
     layer = next(own, (settings.get("layer_type_quant_config") or {}).get("Linear") or settings["global_quant_config"])
     if not (weight := layer["weight"]):
         return None
-    if isinstance(weight, list) or isinstance(inputs := layer.get("input_tensors"), list):
+    if isinstance(weight, list):
         raise unsupported("Quark's quantization in several steps")
     dtype, strategy, size = _word(weight["dtype"]), _word(weight.get("qscheme")), weight.get("group_size")
     scale_format, eight_bit = str(weight.get("scale_format")).lower(), {"fp8_e4m3": FP8, "int8": INT8}.get(dtype)
@@ -219,10 +218,12 @@ def _quark(settings: Settings, names: Names) -> Declared | None:
     else:
         raise unsupported(kind)
     # Its tensors are named and packed as ModelOpt's. Its pack_method "reorder" does not reorder these.
-    return Declared("modelopt", scheme, _quark_inputs(inputs), unread)
+    return Declared("modelopt", scheme, _quark_inputs(layer.get("input_tensors")), unread)
 
 
-def _quark_inputs(inputs: Settings | None) -> str | None:
+def _quark_inputs(inputs: Settings | list[Settings] | None) -> str | None:
+    if isinstance(inputs, list):  # in several steps, which no quantizer of ours models
+        return "+".join(str(_quark_inputs(step)) for step in inputs) or None
     if not inputs or (dtype := _word(inputs["dtype"])) in ("float16", "bfloat16"):
         return None
     span = {"per_group": inputs.get("group_size"), "per_channel": "token"}.get(_word(inputs.get("qscheme"))) or "tensor"
@@ -248,7 +249,7 @@ def _auto_round(settings: Settings, names: Names) -> Declared | None:
     if scheme := {("mx_fp", 8): _MXFP8, ("mx_fp", 4): MXFP4, ("nv_fp", 4): NVFP4}.get((data_type[:5], bits)):
         declared = Declared("compressed-tensors", scheme)
     elif data_type.startswith("fp") and bits == 8:
-        declared = _fp8(settings, names)
+        declared = _fp8({"activation_scheme": "none", **settings}, names)
     elif data_type in ("int", "int_sym", "int_asym"):
         declared = _auto_round_integers(settings, names)
     else:
@@ -274,7 +275,7 @@ def _auto_round_inputs(settings: Settings) -> str | None:
         return None
     kind = f"{'fp' if 'fp' in _word(settings.get('act_data_type') or settings['data_type']) else 'int'}{bits}"
     size = settings["group_size"] if settings.get("act_group_size") is None else settings["act_group_size"]
-    span = size[-1] if isinstance(size, list) else {0: "tensor", -1: "token"}.get(size, size)
+    span = size[-1] if isinstance(size, list) else "tensor" if size == 0 else "token" if size == -1 else size
     is_symmetric = settings.get("act_sym") is not False or kind in _ELEMENTS
     return activations_name(_ELEMENTS.get(kind, kind), span, settings.get("act_dynamic") is False, is_symmetric)
 
