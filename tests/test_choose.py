@@ -5,6 +5,7 @@ import json
 import math
 import shutil
 
+import gguf
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -24,20 +25,28 @@ from gguf_samples import write_model
 from language_samples import PROSE, byte_tokenizer, save_tiny, tiny_model
 from quantbench.checkpoints.gguf_weights import decoded_weights
 from quantbench.checkpoints.model import open_model
-from quantbench.choice import accuracy, survey, times
+from quantbench.choice import survey, times
 from quantbench.choice.candidates import problems_of
+from quantbench.choice.kv_cache import KvRounding
 from quantbench.choice.result import Capacity, Cost, Estimate, Row
 from quantbench.choice.rule import recommend
+from quantbench.errors import InputError
+from quantbench.measure import devices
 from quantbench.measure.devices import Device
 from quantbench.measure.timers import Timing
+from quantbench.models.language import placement
 from quantbench.models.language.experts import with_separate_experts
+from quantbench.models.language.metrics import Mean
 from quantbench.workers.client import KernelWorker
 from samples import FAKE_SMALL_CACHE_CPU, GOLDEN, ROOT, TINY_LLAMA, write_json
 from serving_support import invoke, parsed, printed, refusal
 
-SAMPLE = ROOT / "fixtures" / "runs" / "choice1.json"
+SAMPLES = ROOT / "fixtures" / "runs"
 KERNELS = [("dense", "plain", None, 10), ("int8", "w8a8", "int8/token", 6), ("int4", "w4", None, 3)]
 CALLS = 3 * 4  # layers x shape classes
+INPUT_SCALE = 0.5
+LATENT = {"num_key_value_heads": 2, "kv_lora_rank": 32, "q_lora_rank": 32, "first_k_dense_replace": 2}
+LATENT |= {"qk_rope_head_dim": 32, "qk_nope_head_dim": 32, "v_head_dim": 32}
 
 
 @pytest.fixture(scope="module")
@@ -191,6 +200,154 @@ def test_a_checkpoint_is_taken_whole_with_the_scales_that_it_moved_into_its_norm
     assert "lacks model.norm.weight" in invoke("choose", folder, *texts, "--target=cpu", "--checkpoint", stored).stderr
 
 
+def int8_checkpoint(folder, path, inputs, **more_tensors):
+    """`inputs` is compressed-tensors' input_activations. Every layer stores an input scale, declared or not."""
+    tensors = load_file(shutil.copytree(folder, path) / "model.safetensors")
+    for name in [name for name in tensors if "proj" in name]:
+        scale = tensors[name].float().abs().amax(1, keepdim=True) / 127
+        tensors |= {name: (tensors[name] / scale).round().to(torch.int8), f"{name}_scale": scale}
+        tensors[name.replace(".weight", ".input_scale")] = torch.tensor([INPUT_SCALE])
+    save_file(tensors | more_tensors, path / "model.safetensors")
+    int8 = {"num_bits": 8, "type": "int", "symmetric": True, "dynamic": False}
+    group = {
+        "targets": ["Linear"],
+        "weights": int8 | {"strategy": "channel"},
+        "input_activations": inputs and int8 | inputs,
+    }
+    settings = {"quant_method": "compressed-tensors", "format": "int-quantized", "config_groups": {"all": group}}
+    write_json(path / "config.json", json.loads((path / "config.json").read_text()) | {"quantization_config": settings})
+    return f"--checkpoint={path}"
+
+
+@pytest.mark.parametrize("device", ["--target=cpu", "--target=sm90", "--runs"])
+def test_a_checkpoint_has_the_activations_that_it_declares_on_any_device(
+    trained, folder, texts, windows, tmp_path, device
+):
+    ways = {
+        "w8a16": None,
+        "static": {"strategy": "tensor"},
+        "asym": {"strategy": "token", "dynamic": True, "symmetric": False},
+    }
+    given = [int8_checkpoint(folder, tmp_path / name, inputs) for name, inputs in ways.items()]
+    if is_timed := device == "--runs":
+        device += f"={fake_run(tmp_path / 'run.json', folder, [*KERNELS, ('int8', 'w8', None, 8)])}"
+    choice = parsed("choose", folder, *texts, device, "--format=bf16", "--no-mixed", *given)
+    rows, notes = rows_of(choice), " ".join(choice["notes"])
+    static = perplexity_with(
+        trained, windows, to_int8, lambda x: (x / INPUT_SCALE).round().clamp(-128, 127) * INPUT_SCALE
+    )
+    plain = perplexity_with(trained, windows, to_int8)
+    assert static > 1.002 * plain
+    assert rows["w8a16"]["cost"]["perplexity"] == pytest.approx(plain, rel=2e-5)
+    assert rows["static"]["cost"]["perplexity"] == pytest.approx(static, rel=2e-4)
+    assert [(rows[name]["activations"], rows[name]["native"]) for name in ("w8a16", "static")] == [
+        ([], "no"),
+        (["int8/static"], "yes"),
+    ]
+    assert (rows["asym"]["cost"], rows["asym"]["within_budget"]) == (None, None)
+    assert "it declares x as int8/token:asym, which our reference cannot simulate" in notes
+    if is_timed:  # w8a8 is the faster kernel, and takes x as none of them declares
+        assert (rows["w8a16"]["kernels"], rows["static"]["step_seconds"]) == (["w8"], None)
+        assert "with x as it declares" in notes
+
+
+def perplexity_with_cache(model, windows, round_keys, round_values):
+    """Through an attention function, and so by another way than the product's."""
+    from transformers import AttentionInterface
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    def attend(module, query, keys, values, *more, **options):
+        return sdpa_attention_forward(module, query, round_keys(keys), round_values(values), *more, **options)
+
+    AttentionInterface.register("rounding", attend)
+    model = copy.deepcopy(model).float()
+    model.config._attn_implementation = "rounding"
+    return plain_loop(model, windows)
+
+
+def to_fp8(scale):
+    return lambda values: (values / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
+
+
+def test_every_row_has_the_fp8_cache_with_the_scales_of_its_checkpoint(trained, folder, texts, windows, tmp_path):
+    scales = {"k": 0.003, "v": 3.0}  # the first clips
+    stored = {f"model.layers.{n}.self_attn.{side}_scale": torch.tensor(scales[side]) for n in range(3) for side in "kv"}
+    checkpoint = int8_checkpoint(folder, tmp_path / "scaled", None, **stored)
+    choice = parsed("choose", folder, *texts, "--target=sm80", "--format=bf16", "--kv=fp8", "--no-mixed", checkpoint)
+    rows, rounded = rows_of(choice), copy.deepcopy(trained).float()
+    for layer in decoder_linears(rounded):
+        layer.weight.data = to_int8(layer.weight.data)
+    cached, plain = perplexity_with_cache(trained, windows, to_fp8(1), to_fp8(1)), perplexity_with(trained, windows)
+    assert cached != pytest.approx(plain, rel=1e-4)
+    assert rows["bf16"]["cost"]["perplexity"] == pytest.approx(cached, rel=2e-5)
+    assert rows["bf16"]["cost"]["rise"]["value"] == pytest.approx(cached / plain - 1, abs=2e-5)
+    expected = perplexity_with_cache(rounded, windows, *map(to_fp8, scales.values()))
+    assert rows["scaled"]["cost"]["perplexity"] == pytest.approx(expected, rel=1e-4)
+    assert expected > 1.01 * cached
+    assert "The fp8 KV cache alone costs" in choice["recommendation"]["reason"]
+
+
+@pytest.mark.parametrize("kv", ["q8_0", "q4_0"])
+@pytest.mark.parametrize(("width", "side", "rotated"), [(96, "k", 1), (128, "k", 128), (192, "k", 64), (128, "v", 64)])
+def test_llamacpps_cache_is_rotated_and_then_rounded_as_its_own_library_does(kv, width, side, rotated):
+    states = torch.randn(2, 3, 5, width, generator=torch.Generator().manual_seed(0))
+    states[0, 0, 0], states[..., 7] = 0, 9 * states[..., 7]
+    rotation = torch.ones(1, 1)
+    while len(rotation) < rotated:
+        rotation = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), rotation)
+    rotation, kind = rotation / rotated**0.5, gguf.GGMLQuantizationType[kv.upper()]
+    turned = (states.reshape(-1, rotated) @ rotation).view_as(states)
+    stored = torch.from_numpy(gguf.dequantize(gguf.quantize(turned.numpy(), kind), kind))
+    expected = (stored.reshape(-1, rotated) @ rotation).view_as(states)
+    torch.testing.assert_close(KvRounding(kv, "qwen3").apply(states, 0, side), expected)
+
+
+def test_an_nvfp4_cache_has_an_fp8_scale_for_each_block_of_16():
+    states = torch.zeros(1, 1, 1, 48)
+    states[..., [0, 1, 16, 17]] = torch.tensor([6.2, 2.4, -0.75, 0.2])
+    assert KvRounding("nvfp4", "llama").apply(states, 0, "k").flatten()[[0, 1, 16, 17, 32]].tolist() == [
+        6,
+        2,
+        -0.75,
+        0.1875,
+        0,
+    ]
+
+
+def test_the_mixed_row_has_the_cache_too(folder, texts, tmp_path):
+    run = fake_run(tmp_path / "run.json", folder, [KERNELS[0], ("int8", "w8", None, 6), ("mxfp4", "w4a4", "mxfp4", 3)])
+    rows = rows_of(parsed("choose", folder, *texts, "--runs", run, "--format=int8,mxfp4", "--budget=1%", "--kv=q4_0"))
+    assert rows["mxfp4+int8"]["cost"]["kl"]["value"] > rows["bf16"]["cost"]["kl"]["value"] > 0
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "options", "words"),
+    [
+        ("llama", {}, ["--kv=q4_0", "--engine=vllm"], "only as llamacpp stores it"),
+        ("llama", {"head_dim": 48}, ["--kv=q8_0"], "do not divide this model's heads of 48"),
+        ("deepseek_v3", LATENT, ["--kv=fp8"], "latent"),
+    ],
+)
+def test_a_cache_whose_cost_cannot_be_measured_gives_no_recommendation(texts, tmp_path, family, fields, options, words):
+    source = save_tiny(tmp_path / "model", tiny_model(family, torch.float32, **fields))
+    choice = parsed("choose", source, *texts, "--tokens=64", "--target=sm80", "--format=int8", "--budget=50%", *options)
+    assert (choice["recommendation"]["row"], choice["is_kv_in_costs"]) == (None, False)
+    assert words in choice["recommendation"]["reason"]
+    assert {row["within_budget"] for row in choice["rows"]} == {None}
+
+
+def test_a_v100_that_torch_has_no_code_for_gets_advice_and_is_never_used(folder, texts, monkeypatch):
+    fake_v100 = Device("sm70", "V100", "sm70", 1, "cuda:0", obstacle="this build of torch has no sm70 code")
+    monkeypatch.setattr(devices, "gpu_device", lambda: fake_v100)
+    monkeypatch.setattr(placement, "gpu_device", lambda: fake_v100)
+    assert "no sm70 code, or add --target sm70" in refusal("choose", folder, *texts)
+    outcome = invoke("choose", folder, *texts, "--tokens=64", "--target=sm70", "--format=int8")
+    assert outcome.exit_code == 0
+    assert "runs on the CPU, since this build of torch has no sm70 code" in outcome.stderr
+    with pytest.raises(InputError, match="no sm70 code, or use the device cpu"):
+        placement.model_device("cuda")
+
+
 @pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "gpt_oss"])
 def test_experts_are_quantized_too(family, texts, tmp_path):
     sizes = {"num_local_experts": 4, "num_experts_per_tok": 2, "num_hidden_layers": 1, "moe_intermediate_size": 128}
@@ -213,8 +370,8 @@ def test_experts_are_quantized_too(family, texts, tmp_path):
 def test_the_interval_holds_the_true_mean_although_tokens_of_a_window_go_together():
     generator = torch.Generator().manual_seed(0)
     texts = torch.randn(400, 16, 1, generator=generator) + torch.randn(400, 16, 32, generator=generator)
-    estimates = [accuracy._estimate(text.flatten(), 16) for text in texts]
-    assert 0.92 < sum(each.low < 0 < each.high for each in estimates) / 400 < 0.98
+    estimates = [Mean.over_windows(text) for text in texts]
+    assert 0.92 < sum(abs(mean.value) < mean.margin for mean in estimates) / 400 < 0.98
 
 
 def test_a_config_gives_speed_and_the_plans_capacity_and_no_accuracy(config, tmp_path):
@@ -354,17 +511,26 @@ def test_a_saved_choice_is_reported_as_it_was_printed(config, tmp_path):
     assert printed("report", tmp_path / "choice.json") == text
 
 
-def test_the_sample_of_format_1_opens_in_every_output(tmp_path):
-    stored = json.loads(SAMPLE.read_text())
-    assert parsed("report", SAMPLE)["choices"][0].items() >= stored.items()
-    assert len(printed("report", SAMPLE, "--csv").splitlines()) == len(stored["rows"]) + 1
-    assert "| int4 |" in printed("report", SAMPLE, "--markdown")
+def test_a_choice_of_format_1_gives_no_advice_on_a_cache_that_it_never_measured(tmp_path):
+    stored = json.loads((SAMPLES / "choice1.json").read_text())
+    (choice,) = parsed("report", write_json(tmp_path / "old.json", stored | {"kv": "fp8"}))["choices"]
+    assert (choice["rows"], choice["recommendation"]["row"]) == (stored["rows"], None)
+    assert "without the cost of its fp8 KV cache" in choice["recommendation"]["reason"]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_sample_of_each_format_opens_in_every_output(tmp_path, version):
+    sample = SAMPLES / f"choice{version}.json"
+    stored = json.loads(sample.read_text())
+    assert parsed("report", sample)["choices"][0].items() >= (stored | {"quantbench_format": 2}).items()
+    assert len(printed("report", sample, "--csv").splitlines()) == len(stored["rows"]) + 1
+    assert "| int4 |" in printed("report", sample, "--markdown")
     stored["rows"][0]["name"] = stored["recommendation"]["reason"] = "<script>$x"
     printed("report", write_json(tmp_path / "named.json", stored), "--html", tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
     assert "rise in perplexity" in page.partition("<svg")[2]
     assert "<script" not in page
-    assert "upgrade" in refusal("report", write_json(tmp_path / "new.json", stored | {"quantbench_format": 2}))
+    assert "upgrade" in refusal("report", write_json(tmp_path / "new.json", stored | {"quantbench_format": 3}))
     assert "damaged choice" in refusal("report", write_json(tmp_path / "bad.json", stored | {"budget": "5%"}))
 
 

@@ -10,6 +10,7 @@ import torch
 from choice_samples import decoder_linears, plain_loop, rows_of, to_int4, to_int8, x_to_int8
 from gguf_conversion import program, smollm2_folder, smollm2_ggufs
 from language_samples import PROSE
+from quantbench.choice.kv_cache import KvRounding, with_cache
 from serving_support import parsed
 
 pytestmark = pytest.mark.slow
@@ -69,3 +70,25 @@ def test_a_gguf_row_has_the_perplexity_that_llama_cpp_finds(home, rows, gguf_fil
     assert row["cost"]["perplexity"] == pytest.approx(float(found[1]), rel=0.015)
     assert row["cost"]["rise"]["value"] > 0.05  # so the float weights would not pass
     assert 0.95 < row["capacity"]["weights_bytes"] / gguf_file.stat().st_size <= 1
+
+
+def test_a_q4_0_cache_diverges_as_far_as_in_llama_cpp(home, gguf_file):
+    """Without its rotation, it would be over three times as far."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    window = ["-c", str(WINDOW), "-b", str(WINDOW), "--chunks", "3", "-fa", "on", "--no-warmup", "-t", "1"]
+    files = ["-m", home / "smollm2-F16.gguf", "-f", home / "text.txt", "--kl-divergence-base", home / "float.kld"]
+    for options in ([], ["--kl-divergence", "-ctk", "q4_0", "-ctv", "q4_0"]):
+        done = subprocess.run([program("llama-perplexity"), *files, *window, *options], capture_output=True, text=True)
+    assert (found := re.search(r"Mean +KLD: +([\d.]+)", done.stdout + done.stderr)), done.stderr[-2000:]
+
+    model = AutoModelForCausalLM.from_pretrained(smollm2_folder(), dtype=torch.float32)
+    ids = AutoTokenizer.from_pretrained(smollm2_folder())((home / "text.txt").read_text()).input_ids
+    windows = torch.tensor(ids[: 3 * WINDOW]).view(3, WINDOW)
+    with torch.no_grad():  # it scores the second half of each window
+        plain, cached = (
+            network(input_ids=windows).logits[:, WINDOW // 2 : -1].log_softmax(-1)
+            for network in (model, with_cache(model, KvRounding("q4_0", "llama")))
+        )
+    # The two round other codes after the first layer, so they agree as two samples do.
+    assert float((plain.exp() * (plain - cached)).sum(-1).mean()) == pytest.approx(float(found[1]), rel=0.25)

@@ -9,7 +9,7 @@ from torch import nn
 
 from language_samples import PROSE, SMALL, byte_tokenizer, random_batches, short_texts, tiny_model
 from quantbench import InputError
-from quantbench.models.language import texts
+from quantbench.models.language import texts, tokenizing
 from quantbench.models.language.layers import linear_layers, matches, with_layers
 from quantbench.models.language.metrics import Perplexity
 from quantbench.models.language.sensitivity import estimate_damage, layers_to_spare
@@ -82,6 +82,47 @@ def test_windows_share_no_token_and_keep_the_start_token(with_start):
     assert len(windows[:, with_start:].unique()) == windows[:, with_start:].numel() == 90
     with pytest.raises(InputError, match="too short"):
         tokens.take(1, 10)
+
+
+def trained_tokenizer(kind):
+    from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+    from transformers import PreTrainedTokenizerFast
+
+    core = Tokenizer(models.BPE(unk_token="?"))
+    # The second has no words: a whole text is one, as in Llama 2.
+    core.pre_tokenizer = pre_tokenizers.ByteLevel() if kind == "bytes" else pre_tokenizers.Metaspace(split=False)
+    lines = [*PROSE[:4000].splitlines(), "a" * 64, "日本語"]
+    core.train_from_iterator(lines, trainers.BpeTrainer(vocab_size=400, special_tokens=["?"], show_progress=False))
+    return PreTrainedTokenizerFast(tokenizer_object=core)
+
+
+@pytest.mark.parametrize("kind", ["bytes", "sentencepiece"])
+@pytest.mark.parametrize(
+    "middle", ["", "日本語" * 500, " " * 3001, "a" * 3001], ids=["prose", "bytes", "spaces", "word"]
+)
+def test_a_text_is_tokenized_in_pieces_to_the_same_tokens(monkeypatch, kind, middle):
+    tokenizer, text, lengths = trained_tokenizer(kind), PROSE[:5000] + middle + PROSE[5000:12000], []
+    expected, encode = tokenizer(text, add_special_tokens=False).input_ids, type(tokenizer).__call__
+
+    def noting(self, piece, **options):
+        lengths.append(len(piece))
+        return encode(self, piece, **options)
+
+    monkeypatch.setattr(type(tokenizer), "__call__", noting)
+    monkeypatch.setattr(tokenizing, "_PIECE", 501)
+    monkeypatch.setattr(tokenizing, "_OVERLAP", 200)
+    monkeypatch.setattr(tokenizing, "_AGREEING", 8)
+    assert tokenizing.token_ids(text, tokenizer).tolist() == expected
+    assert max(lengths) <= 701 + 2 * len(middle)
+
+
+def test_the_standard_error_of_a_perplexity_is_taken_over_windows():
+    """Each window's tokens are alike, so they are 8 samples and not 80."""
+    chances = torch.linspace(0.2, 0.9, 8).repeat_interleave(10)
+    found = torch.stack([chances, 1 - chances], dim=1).log()
+    accuracy = Perplexity().accuracy([(torch.zeros(8, 11, dtype=torch.long), torch.zeros(80, 2), found)])
+    changes = (0.5 / torch.linspace(0.2, 0.9, 8)).log()
+    assert accuracy.loss_error == pytest.approx(float(changes.mean().exp() * changes.std() / 8**0.5), rel=1e-5)
 
 
 def test_perplexity_is_that_of_transformers(study):

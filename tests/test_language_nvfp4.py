@@ -23,7 +23,8 @@ from language_samples import (
 from quantbench import InputError
 from quantbench.checkpoints.model import open_model
 from quantbench.models.language import latency, modelopt_calls
-from quantbench.models.language.exported import ReferenceLinear, preview
+from quantbench.models.language.exported import preview
+from quantbench.models.language.simulated import SimulatedLinear
 from quantbench.report.language_table import language_sheets
 
 BLOCK = "model.layers.0."
@@ -111,7 +112,7 @@ def test_an_mtp_head_that_transformers_does_not_load_is_kept(exported, source):
 
 @pytest.mark.parametrize(("name", "activations"), [(f"{BLOCK}mlp.up_proj", "nvfp4"), ("lm_head", "e4m3/static")])
 def test_accuracy_is_that_of_the_reference_on_the_export(exported, monkeypatch, name, activations):
-    monkeypatch.setattr("quantbench.models.language.exported._CHUNK_VALUES", 5 * 64)
+    monkeypatch.setattr("quantbench.models.language.simulated._CHUNK_VALUES", 5 * 64)
     stored, (x,) = quantbench.open_checkpoint(exported[0]).linear(name), random_batches(1)
     found = exported[1].model.get_submodule(name)(x).double()
     torch.testing.assert_close(found, stored.reference(x, activations), rtol=0, atol=1e-5)
@@ -217,8 +218,8 @@ def test_a_kept_head_stays_tied_and_stacked_experts_count_as_float(tmp_path):
 
 
 def test_the_command_exits_1_past_its_budget_and_says_what_was_timed(source, tmp_path, monkeypatch):
-    multiply = ReferenceLinear.multiply
-    monkeypatch.setattr(ReferenceLinear, "multiply", lambda self, x: 10 * multiply(self, x))
+    multiply = SimulatedLinear.multiply
+    monkeypatch.setattr(SimulatedLinear, "multiply", lambda self, x: 10 * multiply(self, x))
     outcome = quantize("nvfp4", source, *short_run(tmp_path), f"--out={tmp_path / 'out'}")
     assert outcome.exit_code == 1
     assert all(words in " ".join(outcome.stdout.split()) for words in ("FAILED", "on native_fp8 and native_nvfp4"))

@@ -3,16 +3,14 @@
 import math
 
 import torch
-from scipy import stats
 from torch import Tensor, nn
 
 from quantbench.choice.result import Cost, Estimate
-from quantbench.models.language.metrics import Perplexity
+from quantbench.models.language.metrics import Mean, Perplexity
 from quantbench.models.language.study import Study
 from quantbench.progress import tracked
 
 _KEPT_LOGITS_BYTES = 2**30  # the float model's, which every row is set against. Any more are computed again
-_LEAST_BLOCKS = 8
 _LARGEST_LOG = 700  # past which exp() is no float
 _HOPELESS = 3  # budgets
 
@@ -27,9 +25,7 @@ class Scorer:
         """None if its output is not finite."""
         numbers = tracked(range(len(self._study.evaluation)), f"measuring {name}")
         before, after, divergence, agrees = torch.cat([self._by_token(network, number) for number in numbers], dim=1)
-        # Tokens of one window go wrong together, so the windows are what is independent.
-        blocks = max(sum(map(len, self._study.evaluation)), _LEAST_BLOCKS)
-        change, kl = _estimate(after - before, blocks), _estimate(divergence, blocks)
+        change, kl = _estimate(after - before), _estimate(divergence)
         if not (max(change.high, float(after.mean())) < _LARGEST_LOG and math.isfinite(kl.high)):
             return None
         return Cost(
@@ -54,8 +50,6 @@ class Scorer:
         return self._metric.by_token(batch, expected, found).cpu()
 
 
-def _estimate(values: Tensor, blocks: int) -> Estimate:
-    """The mean, with Student's interval over the means of consecutive blocks."""
-    means = torch.stack([block.mean() for block in values.tensor_split(min(blocks, len(values)))])
-    mean, margin = float(values.mean()), float(stats.t.ppf(0.975, len(means) - 1) * means.std() / len(means) ** 0.5)
-    return Estimate(mean, mean - margin, mean + margin)
+def _estimate(figures: Tensor) -> Estimate:
+    mean = Mean.over_windows(figures)
+    return Estimate(mean.value, mean.value - mean.margin, mean.value + mean.margin)

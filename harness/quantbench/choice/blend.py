@@ -38,11 +38,13 @@ class Blend:
     network: nn.Module
 
 
-def find_blends(study: Study, places: dict[str, Place], rows: Sequence[Ingredient], budget: float) -> Iterator[Blend]:
+def find_blends(
+    study: Study, served: nn.Module, places: dict[str, Place], rows: Sequence[Ingredient], budget: float
+) -> Iterator[Blend]:
     """The fastest, or with no times the smallest, and then more careful ones, should the held-out text refuse it.
 
     Measuring a blend takes several passes. So each layer's estimated damage chooses the two formats, and only that
-    pair is searched by measuring.
+    pair is searched by measuring. `served` is the study's model with the KV cache that every row has.
     """
     measured = [each for each in rows if each.row.cost]
     timed = [each for each in measured if each.row.step_seconds]
@@ -66,7 +68,7 @@ def find_blends(study: Study, places: dict[str, Place], rows: Sequence[Ingredien
 
     def build(spared: Collection[str]) -> nn.Module:
         layers = {name: (safe_layers if name in spared else fast_layers).get(name) for name in places}
-        return with_layers(study.model, {name: layer for name, layer in layers.items() if layer})
+        return with_layers(served, {name: layer for name, layer in layers.items() if layer})
 
     tried: set[str] = set()
     for share in _SHARES_OF_BUDGET:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from quantbench.checkpoints.model import Model, Site
+from quantbench.choice.declared import declared_activations, declares_activations
 from quantbench.choice.hardware import native_activations
 from quantbench.choice.times import Times
 from quantbench.errors import InputError
@@ -108,8 +109,11 @@ def recipes(problems: Sequence[Problem], times: Times, batch: int, is_gguf: bool
     """One for each way in which the kernels take x, the fastest first.
 
     With no times, x is as the native instruction needs it, and then left in float. A GGUF's is only left in float.
+    A checkpoint has one way, which it declares.
     """
     found = [[] if problem.refusal() else times.of(problem, batch) for problem in problems]
+    if problems and declares_activations(problems[0].model):
+        return [_as_declared(problems, found)]
     if found and all(found):
         quantized = [own for own in found if own[0].result.format != DENSE] or found
         names = dict.fromkeys(record.conditions.activations for own in quantized for record in own)
@@ -123,6 +127,16 @@ def recipes(problems: Sequence[Problem], times: Times, batch: int, is_gguf: bool
     for slots in ways:
         distinct.setdefault(tuple(slot.activations for slot in slots), recipe_of(slots))
     return list(distinct.values())
+
+
+def _as_declared(problems: Sequence[Problem], found: Sequence[Sequence[Record]]) -> Recipe:
+    recipe = {}
+    for problem, records in zip(problems, found, strict=True):
+        for layer, declared in declared_activations(problem.model, problem.site).items():
+            fitting = (record for record in records if [record.conditions.activations] == declared)
+            fastest = min(fitting, key=lambda record: record.seconds, default=None)
+            recipe[problem.site.key, layer] = Slot(problem, next(filter(None, declared), None), fastest)
+    return recipe
 
 
 def _slot(problem: Problem, records: Sequence[Record], activations: str | None) -> Slot:

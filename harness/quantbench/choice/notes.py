@@ -3,8 +3,10 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
+from quantbench.choice.kv_cache import ENGINES_OF_CACHE
 from quantbench.choice.result import Choice, Row
 from quantbench.formats.schemes import ROTATED
+from quantbench.models.language.study import WINDOW
 from quantbench.phrases import counted, duration
 
 NO_BLEND = "There is no mixed row: no format over the budget beats the best one within it, so no blend would."
@@ -16,8 +18,14 @@ def on_accuracy(choice: Choice) -> list[str]:
     sources = {row.source for row in choice.rows}
     notes = [
         f"Accuracy is from our own reference, on {choice.tokens:,} tokens of held-out text, with 95% intervals. "
-        "x is quantized as the timed kernel takes it, or, with no time, as a native instruction would."
+        "A format's x is quantized as the timed kernel takes it, or, with no time, as a native instruction would."
     ]
+    if choice.is_kv_in_costs:
+        engine = choice.engine or ENGINES_OF_CACHE[choice.kv][0]
+        notes.append(
+            f"Every row has the {choice.kv} KV cache, rounded as {engine} stores it. A rise is over the "
+            f"float model with a float cache. The cache may cost more in requests of over {WINDOW} tokens."
+        )
     if "rounded" in sources:
         has_paro = any(row.name.startswith(ROTATED) for row in choice.rows)
         rotations = ", and ParoQuant's rotations are untrained" if has_paro else ""
@@ -33,8 +41,9 @@ def on_accuracy(choice: Choice) -> list[str]:
                 f"{row.name} is {_shares(row)}. --json names its {counted(len(row.spared_layers), 'spared layer')}."
             )
         elif row.source == "checkpoint":
-            notes.append(f"{row.name} is {_shares(row)}, as stored.")
-        if row.cost is None:
+            taken = f"as {' and '.join(row.activations)}" if row.activations else "in float"
+            notes.append(f"{row.name} is {_shares(row)}, as stored, with x {taken}, as it declares.")
+        if row.cost is None and row.within_budget is False:
             notes.append(f"{row.name} has no perplexity, since its output is not finite.")
     return notes
 
@@ -50,7 +59,8 @@ def on_steps(
     by_lack: dict[str, list[str]] = defaultdict(list)
     for row in choice.rows:
         if not row.step_seconds:
-            by_lack[", ".join(untimed.get(row.name, ())) or "some of its layers"].append(row.name)
+            sites = ", ".join(untimed.get(row.name, ())) or "some of its layers"
+            by_lack[sites + (", with x as it declares" if row.source == "checkpoint" else "")].append(row.name)
     for sites, names in by_lack.items():
         notes.append(f"There is no step for {', '.join(names)}: no right kernel has a time for {sites}.")
     return notes

@@ -9,8 +9,9 @@ from quantbench.errors import InputError
 from quantbench.records.files import VERSION_FIELD, require_known_version
 from quantbench.schema import WrongField, read_as
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 KIND = "choice"
+FLOAT_CACHES = ("bf16", "fp16")
 
 Source = Literal["float", "rounded", "checkpoint", "gguf", "mixed"]
 Origin = Literal["measured", "saved runs"]
@@ -27,7 +28,7 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Cost:
-    """Against the float model, on held-out text."""
+    """Against the float model with a float KV cache, on held-out text."""
 
     perplexity: float
     rise: Estimate  # of the perplexity, as a fraction
@@ -83,6 +84,8 @@ class Choice:
     tokens: int = 0  # that the accuracy was measured on
     inputs_sha256: str | None = None  # two choices' accuracies can be compared if these agree
     notes: list[str] = field(default_factory=list)
+    timed_models: list[str] = field(default_factory=list)  # those of the saved runs that gave the times
+    is_kv_in_costs: bool = False  # `kv` is quantized, and every row was measured with it
 
     def as_stored(self) -> dict[str, Any]:
         return {VERSION_FIELD: FORMAT_VERSION, "kind": KIND, **asdict(self)}
@@ -102,4 +105,10 @@ def choice_in(path: Path, stored: dict[str, Any]) -> Choice:
         raise InputError(
             f"{path} is a damaged choice ({error}): make it again with `quantbench choose --save`"
         ) from None
+    if stored[VERSION_FIELD] == 1 and choice.tokens and choice.kv not in FLOAT_CACHES:
+        choice.recommendation = Recommendation(
+            None,
+            f"No recommendation, since this choice was saved without the cost of its {choice.kv} KV cache: "
+            f"make it again. It said: {choice.recommendation.reason}",
+        )
     return choice

@@ -33,8 +33,11 @@ class RowMaker:
             row.kernels = list(dict.fromkeys(slot.record.result.kernel for slot in slots if slot.record))
             row.step_seconds = seconds + self.shared_seconds
         if slots and self.target:
-            schemes = [slot.scheme for slot in slots]
-            quantized = schemes if source == "mixed" else [scheme for scheme in schemes if scheme.base != DENSE]
-            answers = {is_native(self.target, scheme) for scheme in quantized}
+            quantized = [slot for slot in slots if source == "mixed" or slot.scheme.base != DENSE]
+            # No instruction takes quantized weights with the float x that a checkpoint may declare.
+            answers = {
+                is_native(self.target, slot.scheme) and (source != "checkpoint" or bool(slot.activations))
+                for slot in quantized
+            }
             row.native = "partly" if len(answers) == 2 else "no" if False in answers else "yes"
         return row

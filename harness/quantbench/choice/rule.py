@@ -8,8 +8,26 @@ from quantbench.phrases import counted, duration, percent
 TIE = 0.05  # steps that differ by less count as equally fast, since two timings of one kernel can
 
 
-def recommend(rows: Sequence[Row], budget: float, device: str) -> Recommendation:
-    """The fastest row that fits the card and is within the budget. With no times, the smallest."""
+def withheld(kv: str, obstacle: str) -> Recommendation:
+    return Recommendation(
+        None,
+        f"No recommendation, since the cost of the {kv} KV cache cannot be measured: {obstacle}. "
+        "The perplexities are with a float cache. Choose another --kv or --engine.",
+    )
+
+
+def recommend(rows: Sequence[Row], budget: float, device: str, kv: str | None = None) -> Recommendation:
+    """The fastest row that fits the card and is within the budget. With no times, the smallest.
+
+    `kv` names a quantized cache that every row was measured with.
+    """
+    found = _recommend(rows, budget, device)
+    if kv and (cost := _float(rows).cost):
+        return Recommendation(found.row, f"{found.reason} The {kv} KV cache alone costs {cost.rise.value:+.1%}.")
+    return found
+
+
+def _recommend(rows: Sequence[Row], budget: float, device: str) -> Recommendation:
     fitting = [row for row in rows if row.capacity.fits]
     if not fitting:
         smallest = min(rows, key=_size)
@@ -62,7 +80,7 @@ def _why(best: Row, eligible: Sequence[Row], budget: float) -> str:
 def _gain(best: Row, rows: Sequence[Row]) -> str:
     if best.source == "float":
         return ""
-    base, rise = next(row for row in rows if row.source == "float"), _cost(best).rise
+    base, rise = _float(rows), _cost(best).rise
     gains = [f"Perplexity changes by {rise.value:+.1%} ({rise.low:+.1%} to {rise.high:+.1%})."]
     if best.step_seconds:
         versus = f", against {duration(base.step_seconds)} in {base.name}" if base.step_seconds else ""
@@ -91,6 +109,10 @@ def _nearest(rows: Sequence[Row]) -> str:
     measured = [row for row in rows if row.cost and row.source != "float"]
     nearest = min(measured, key=lambda row: _cost(row).rise.value, default=None)
     return f" The nearest is {nearest.name}, at {_cost(nearest).rise.value:+.2%}." if nearest else ""
+
+
+def _float(rows: Sequence[Row]) -> Row:
+    return next(row for row in rows if row.source == "float")
 
 
 def _timed(rows: Sequence[Row]) -> list[Row]:

@@ -3,7 +3,7 @@
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -13,49 +13,21 @@ from quantbench.architectures.decoder import OTHER_TOWERS
 from quantbench.checkpoints.model import Model, Site
 from quantbench.choice.candidates import DENSE, Recipe, Slot, model_of
 from quantbench.errors import InputError
-from quantbench.formats.activations import quantizer_named
 from quantbench.formats.encoding import encode_part
-from quantbench.formats.linear import Linear, Part
-from quantbench.models.language.exported import ReferenceLinear
+from quantbench.formats.linear import Linear
 from quantbench.models.language.layers import linear_layers
+from quantbench.models.language.simulated import SimulatedLinear
 
-_CHUNK_VALUES = 2**16  # keeps the float64 steps in cache
 _IN_A_LAYER = re.compile(r"(?P<prefix>.*?layers\.)(?P<layer>\d+)\.(?P<module>.*)")
 _EXPERT = re.compile(r"(?<=experts\.)\d+")
 
 
-class SimulatedLinear(ReferenceLinear):
-    def __init__(self, layer: Linear, bias: Tensor | None, slot: Slot) -> None:
-        super().__init__(layer, bias)
-        conditions = slot.record.conditions if slot.record else None
-        self._quantizer = quantizer_named(slot.activations) if slot.activations else None
-        self._dtype = getattr(torch, str(conditions.dtype)) if conditions else torch.float32
-        self._rows_a_call = (conditions and conditions.rows) or 1
-
-    def multiply(self, x: Tensor) -> Tensor:
-        x = x.to(self._dtype).float()
-        products = [self._operand(part, part.rotate(x)) @ part.weight.decode().T for part in self.layer.parts]
-        return products[0] if len(products) == 1 else torch.cat(products, dim=1)
-
-    def _operand(self, part: Part, x: Tensor) -> Tensor:
-        if (quantizer := self._quantizer) is None:
-            return x
-
-        def quantize(rows: Tensor) -> Tensor:
-            return quantizer.apply(rows.double(), part.weight).float()
-
-        if quantizer.rows_are_independent:
-            return _in_chunks(quantize, x)
-        # A scale for the whole tensor spans the tokens of one decode step, not those of a whole text.
-        whole = len(x) - len(x) % self._rows_a_call
-        steps = x[:whole].view(-1, self._rows_a_call, x.shape[1])  # [steps, M, K]
-        pieces = [_in_chunks(torch.vmap(quantize), steps).flatten(0, 1)] if whole else []
-        return torch.cat([*pieces, *([quantize(x[whole:])] if whole < len(x) else [])])
-
-
-def _in_chunks(function: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
-    size = len(values) if values.is_cuda else max(_CHUNK_VALUES // values[0].numel(), 1)
-    return torch.cat([function(chunk) for chunk in values.split(size)])
+def simulated(layer: Linear, bias: Tensor | None, activations: str | None, slot: Slot) -> SimulatedLinear:
+    """In the type and with the rows of the slot's timed kernel, if it has one."""
+    if slot.record is None:
+        return SimulatedLinear(layer, bias, activations)
+    conditions = slot.record.conditions
+    return SimulatedLinear(layer, bias, activations, getattr(torch, str(conditions.dtype)), conditions.rows or 1)
 
 
 @dataclass(frozen=True)
@@ -119,5 +91,5 @@ def rounded_layers(network: nn.Module, places: dict[str, Place], recipe: Recipe)
         if (slot := slot_at(place, recipe)).scheme.base != DENSE:
             weight, bias = floats[name].weight.data, floats[name].bias
             part = encode_part(weight.cpu().float(), slot.scheme, zlib.crc32(place.module.encode()))
-            layers[name] = SimulatedLinear(Linear((part,)).copy(weight.device), bias, slot)
+            layers[name] = simulated(Linear((part,)).copy(weight.device), bias, slot.activations, slot)
     return layers

@@ -11,7 +11,8 @@ from quantbench.architectures.decoder import OTHER_TOWERS
 from quantbench.checkpoints.checkpoint import Checkpoint
 from quantbench.checkpoints.gguf_weights import decoded_weights
 from quantbench.choice.candidates import Recipe, model_of
-from quantbench.choice.simulation import Place, SimulatedLinear, decoder_prefix, slot_at
+from quantbench.choice.declared import declares_activations
+from quantbench.choice.simulation import Place, decoder_prefix, simulated, slot_at
 from quantbench.choice.sources import other_model
 from quantbench.errors import InputError
 from quantbench.models.language.experts import is_expert_stack, with_separate_experts
@@ -41,7 +42,10 @@ def with_stored_layers(network: nn.Module, places: dict[str, Place], recipe: Rec
     floats, layers = linear_layers(network), {}
     for name, place in places.items():
         stored = model.checkpoint.linear(*place.stored_names(model)).copy(floats[name].weight.device)
-        layers[name] = SimulatedLinear(stored, floats[name].bias, slot_at(place, recipe))
+        slot = slot_at(place, recipe)
+        # Experts share a slot, and each may declare its own.
+        activations = stored.activations if declares_activations(model) else slot.activations
+        layers[name] = simulated(stored, floats[name].bias, activations, slot)
     return with_layers(network, layers)
 
 

@@ -12,13 +12,15 @@ from quantbench.choice import notes
 from quantbench.choice.candidates import DENSE, head_problems, problems_of, recipes
 from quantbench.choice.capacity import Planner
 from quantbench.choice.judging import Judging
-from quantbench.choice.result import Choice, Source
+from quantbench.choice.kv_cache import KvRounding, cache_obstacle
+from quantbench.choice.result import FLOAT_CACHES, Choice, Source
 from quantbench.choice.rows import Entry, RowMaker
-from quantbench.choice.rule import recommend
+from quantbench.choice.rule import recommend, withheld
 from quantbench.choice.sources import StoredModel, open_stored
 from quantbench.choice.times import Times
 from quantbench.errors import InputError
-from quantbench.models.language.study import Sizes, open_study
+from quantbench.models.language.placement import model_device
+from quantbench.models.language.study import Sizes, Study, open_study
 from quantbench.models.language.texts import read_texts
 from quantbench.serving.footprint import STORED
 from quantbench.serving.plan import GIB
@@ -55,7 +57,7 @@ class Survey:
         self._model, self._planner, self._times = model, planner, times
         self._batch, self._budget, self._accuracy = batch, budget, accuracy
         self._notes: list[str] = []
-        self._place = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self._place = model_device("auto" if accuracy else "cpu")
         self._entries = [entry for request in dict.fromkeys([DENSE, *formats]) if (entry := self._of_format(request))]
         if planner.footprint.is_quantized and planner.footprint.stored_bytes:
             self._entries.append(Entry(STORED, "checkpoint", planner.of_format(STORED), []))
@@ -67,7 +69,7 @@ class Survey:
             _require_memory(model.name, planner.footprint.params, self._place)
 
     def run(self) -> Choice:
-        times, deployment = self._times, self._planner.deployment
+        times, deployment, kv = self._times, self._planner.deployment, self._planner.kv
         problems = [problem for entry in self._entries for problem in entry.problems if not problem.refusal()]
         times.obtain([*problems, *self._heads], self._batch)
         times.require_a_step([entry.problems for entry in self._entries], self._batch)
@@ -75,16 +77,20 @@ class Survey:
         maker = RowMaker(times.target, head_seconds or 0)
         ways = {entry: recipes(entry.problems, times, self._batch, entry.source == "gguf") for entry in self._entries}
         rows = [maker.row(entry.name, entry.source, entry.capacity, own[0]) for entry, own in ways.items()]
-        tokens, digest = 0, None
+        tokens, digest, cache, obstacle = 0, None, None, None
         if how := self._accuracy:
             study = open_study(self._model.source, how.text, how.calibration, None, how.sizes, self._place)
-            judge = Judging(study, self._model, ways, maker, self._budget)
+            cache, obstacle = self._cache_for(study)
+            judge = Judging(study, self._model, ways, maker, self._budget, cache)
             rows = judge.rows()
-            if how.has_blend:
+            self._notes += judge.notes
+            if how.has_blend and not obstacle:
                 mixed = judge.mixed_row(self._planner.of_size)
                 rows += [mixed] if mixed else []
                 self._notes += [] if mixed else [notes.NO_BLEND]
             tokens, digest = judge.scorer.tokens, study.describe_inputs()["inputs_sha256"]
+        for row in rows if obstacle else ():
+            row.within_budget = None if row.within_budget else row.within_budget  # the cache may take it over
         rows.sort(key=lambda row: (row.step_seconds is None, row.step_seconds, row.capacity.weights_bytes))
         is_timed = any(row.step_seconds for row in rows)
         choice = Choice(
@@ -96,13 +102,19 @@ class Survey:
             vram_gib=deployment.vram_gib,
             tp=deployment.tp,
             context_len=deployment.context_len,
-            kv=self._planner.kv,
+            kv=kv,
             batch=self._batch,
             rows=rows,
-            recommendation=recommend(rows, self._budget, times.device),
+            recommendation=(
+                withheld(kv, obstacle)
+                if obstacle
+                else recommend(rows, self._budget, times.device, kv if cache else None)
+            ),
             engine=deployment.engine,
             tokens=tokens,
             inputs_sha256=digest,
+            timed_models=times.models,
+            is_kv_in_costs=cache is not None,
         )
         is_routed = any(site.shape.routing for site in self._model.sites)
         untimed = {entry.name: times.untimed(entry.problems, self._batch) for entry in self._entries}
@@ -110,6 +122,16 @@ class Survey:
         choice.notes += notes.on_steps(choice, head_seconds, is_routed, untimed) if is_timed else []
         choice.notes += times.notes + [f"In the plan, {note}." for note in self._planner.notes]
         return choice
+
+    def _cache_for(self, study: Study) -> tuple[KvRounding | None, str | None]:
+        """What simulates a quantized cache, or else why nothing can."""
+        planner = self._planner
+        if planner.kv in FLOAT_CACHES:
+            return None, None
+        assert self._model.config
+        cache, tokens = KvRounding(planner.kv, self._model.config.model_type), study.evaluation[0][:1]
+        obstacle = cache_obstacle(study.model, cache, planner.footprint.kv, planner.deployment.engine, tokens)
+        return None if obstacle else cache, obstacle
 
     def _of_format(self, request: str) -> Entry | None:
         problems = problems_of(self._model, request, self._planner.deployment.tp)

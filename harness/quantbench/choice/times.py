@@ -9,6 +9,7 @@ from pathlib import Path
 from quantbench.cases.case import Case
 from quantbench.cases.matrix import able_kernels
 from quantbench.checkpoints.model import Model
+from quantbench.choice.declared import may_take_x_as
 from quantbench.choice.result import Origin
 from quantbench.errors import InputError, KernelFault, Unsupported, first_line
 from quantbench.gate.timeline import Timeline
@@ -63,8 +64,7 @@ class Times(ABC):
             replace(record, kernel=replace(record.result, **own))
             for record in self._records
             if (record.result.shape, *_sizes(record.conditions)) == work
-            # A calibrated scale comes only with a checkpoint.
-            if problem.site.stored or not str(record.conditions.activations).endswith("/static")
+            if may_take_x_as(problem.model, problem.site, record.conditions.activations)
         ]
 
 
@@ -148,13 +148,13 @@ class MeasuredTimes(Times):
 
     def obtain(self, problems: Sequence[Problem], batch: int) -> None:
         faults: dict[str, str] = {}
-        distinct = {repr(_work(problem, batch)): problem for problem in problems}.values()
         with closing(KernelWorker(self._files, self._timing, CASE_TIMEOUT)) as worker:
             offered = [kernel for kernel in worker.declarations() if not kernel.backend.is_opt_in]
             self.notes += _on_overlap(kernel.name for kernel in offered if kernel.overlaps)
             kernels = [kernel for kernel in offered if not kernel.overlaps]
-            cases = [case for problem in distinct for case in self._cases(problem, kernels, batch)]
-            for case in tracked(cases, "timing kernels"):
+            cases = (case for problem in problems for case in self._cases(problem, kernels, batch))
+            distinct = {(repr(_work(case.problem, batch)), case.kernel.key): case for case in cases}
+            for case in tracked(list(distinct.values()), "timing kernels"):
                 try:
                     with suppress(Unsupported):
                         if case.kernel.name not in faults:
@@ -170,7 +170,8 @@ class MeasuredTimes(Times):
     def _cases(self, problem: Problem, kernels: Sequence[Declaration], batch: int) -> list[Case]:
         """A slow kernel is left out of a large layer, as in the suite, but never from the float row."""
         target = str(self.target)
-        able = able_kernels(target, problem, kernels)
+        fitting = [kernel for kernel in kernels if may_take_x_as(problem.model, problem.site, kernel.activations)]
+        able = able_kernels(target, problem, fitting)
         able = [kernel for kernel in able if kernel.name != _LAST_RESORT] or able
         if problem.format != "dense" and not problem.operation.is_small(problem):
             able = [kernel for kernel in able if not kernel.is_slow] or able

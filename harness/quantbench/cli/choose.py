@@ -38,7 +38,7 @@ def choose(
     batch: Annotated[int, Option(help="Tokens in a decode step, M.")] = 1,
     tp: Annotated[int | None, Option(help="Cards, in tensor parallel. [default: 1, or the least in --runs]")] = None,
     context_len: Annotated[int, Option(help="Tokens in one request.")] = 8192,
-    kv: Annotated[str, Option(help="The KV cache's format, as in `plan`.")] = "bf16",
+    kv: Annotated[str, Option(help="The KV cache's format, as in `plan`. Its cost is in every row.")] = "bf16",
     engine: Annotated[str | None, Option(help="Size the cache as vllm, sglang or llamacpp does.")] = None,
     util: Annotated[float, Option(help="The share of a card that the engine may use.")] = 0.92,
     overhead_gib: Annotated[float, Option(help="GiB a card for activations, graphs and the runtime.")] = 0,
@@ -114,6 +114,12 @@ def _times(runs: list[Path], target: str | None, kernel_files: list[Path], threa
         return NoTimes(target.lower().replace("_", ""))
     require_within("--threads", threads, 1, usable_cores())
     machine = Machine(cpu_device(threads), gpu_device())
+    if machine.gpu and machine.gpu.obstacle:  # the CPU's times would not be advice for that card
+        family = machine.gpu.target or "NAME"
+        raise InputError(
+            f"nothing can be timed on the {machine.gpu.name}, since {machine.gpu.obstacle}, "
+            f"or add --target {family} for accuracy and capacity alone"
+        )
     device = machine.device_for(machine.own_target)
     assert device
     return MeasuredTimes(device, Timing(threads=threads), [path.expanduser().absolute() for path in kernel_files])

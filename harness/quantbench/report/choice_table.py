@@ -46,7 +46,7 @@ def step_unit(choice: Choice) -> tuple[str, float]:
 
 def _cells(row: Row, choice: Choice) -> dict[str, str]:
     cost, capacity, (unit, scale) = row.cost, row.capacity, step_unit(choice)
-    against = None if row.source == "float" else cost
+    against = None if row.source == "float" and not choice.is_kv_in_costs else cost
     requests = "-" if capacity.requests is None else f"{int(capacity.requests):,}"
     return {
         "<": "*" if row.name == choice.recommendation.row else "",

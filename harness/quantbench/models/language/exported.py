@@ -15,43 +15,25 @@ from quantbench.formats.linear import Linear, Part
 from quantbench.formats.schemes import FP8, GRANULARITIES, NVFP4
 from quantbench.kernels.registry import Kernel, load_kernels
 from quantbench.measure.devices import gpu_device
+from quantbench.models.language.simulated import SimulatedLinear
 from quantbench.targets import CPU
 
-_CHUNK_VALUES = 2**16
-_RECIPES = {"nvfp4": (NVFP4, E2M1_MAX * E4M3_MAX), "fp8": (replace(FP8, block=GRANULARITIES["tensor"]), E4M3_MAX)}
+_RECIPES = {  # the weights, x, and the largest x for a scale of 1
+    "nvfp4": (NVFP4, "nvfp4", E2M1_MAX * E4M3_MAX),
+    "fp8": (replace(FP8, block=GRANULARITIES["tensor"]), "e4m3/static", E4M3_MAX),
+}
 # The first of these that takes the layer on the device at hand.
 _KERNELS = ("native_nvfp4", "native_fp8", "triton_nvfp4_w4a4", "triton_nvfp4", "triton_fp8", "triton_fp8_weight_only")
 
 
-class ReferenceLinear(nn.Module):
-    """`Linear.reference` with the checkpoint's own activation format, multiplied in float32. Its time means nothing."""
-
-    def __init__(self, layer: Linear, bias: Tensor | None) -> None:
-        super().__init__()
-        self.layer, self.bias = layer, bias
-        self.out_features, self.in_features = layer.out_features, layer.in_features
-        weight = layer.parts[0].weight
-        self.activations = "e4m3/token" if weight.input_scale is None else "e4m3/static"
-        if layer.format == "nvfp4":
-            self.activations = "nvfp4"
-        self.weight = torch.empty(0, dtype=torch.int8)  # as in Int8Linear
-
-    def multiply(self, x: Tensor) -> Tensor:
-        # Rows are independent under a calibrated scale, and a few at a time keep the float64 steps in cache.
-        chunks = x.split(len(x) if x.is_cuda else max(_CHUNK_VALUES // x.shape[1], 1))
-        operand = torch.cat([self.layer.parts[0].operand(chunk, self.activations).float() for chunk in chunks])
-        # Decoded at each call, which is cheap beside the product, so that no second float model is held.
-        return operand @ self.layer.dequantize().T
-
-    def forward(self, input: Tensor) -> Tensor:
-        rows = input.reshape(-1, input.shape[-1])
-        y = self.multiply(rows).to(input.dtype) if len(rows) else rows.new_empty(0, self.out_features)
-        return (y if self.bias is None else y + self.bias).view(*input.shape[:-1], self.out_features)
+def as_exported(layer: Linear, bias: Tensor | None) -> SimulatedLinear:
+    """With x quantized as its checkpoint says."""
+    return SimulatedLinear(layer, None if bias is None else bias.data, layer.activations)
 
 
-class KernelLinear(ReferenceLinear):
+class KernelLinear(SimulatedLinear):
     def __init__(self, layer: Linear, bias: Tensor | None, kernels: Mapping[str, Kernel], target: str) -> None:
-        super().__init__(layer, bias)
+        super().__init__(layer, bias, None)
         refusal = f"there is none for {target}"
         for kernel in (kernels[name] for name in _KERNELS if kernels[name].takes(target, layer.format)):
             try:
@@ -66,17 +48,17 @@ class KernelLinear(ReferenceLinear):
         return self._call(x.to(self._dtype).contiguous())
 
 
-def on_kernels(layers: Mapping[str, ReferenceLinear], device: torch.device) -> dict[str, KernelLinear]:
+def on_kernels(layers: Mapping[str, SimulatedLinear], device: torch.device) -> dict[str, KernelLinear]:
     kernels, gpu = {kernel.name: kernel for kernel in load_kernels()}, gpu_device() if device.type == "cuda" else None
     target = (gpu.target or gpu.architecture) if gpu else CPU
     return {name: KernelLinear(each.layer, each.bias, kernels, target) for name, each in layers.items()}
 
 
-def preview(layer: nn.Linear, format_name: str, input_amax: Tensor) -> ReferenceLinear:
+def preview(layer: nn.Linear, format_name: str, input_amax: Tensor) -> SimulatedLinear:
     """What the export will make of a layer, but for the scale that merged layers come to share."""
-    scheme, largest = _RECIPES[format_name]
+    scheme, activations, largest = _RECIPES[format_name]
     weight = replace(encode_part(layer.weight.data, scheme).weight, input_scale=input_amax / largest)
-    return ReferenceLinear(Linear((Part(weight),)), None if layer.bias is None else layer.bias.data)
+    return as_exported(Linear((Part(weight, activations=activations),)), layer.bias)
 
 
 def read_export(folder: Path, stored_names: Mapping[str, str], formats: Mapping[str, str]) -> dict[str, Linear]:

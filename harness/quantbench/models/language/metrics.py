@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Protocol
 
 import torch
+from scipy import stats
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -14,6 +15,7 @@ from quantbench.errors import InputError
 
 Batch = Any
 _ROWS = 16  # of logits at a time, which keeps the steps in cache
+_LEAST_BLOCKS = 8
 _NOT_FINITE = "the float model's output holds NaN or infinity: check its weights and inputs"
 
 
@@ -26,6 +28,23 @@ class Accuracy:
     loss_error: float | None = None  # its standard error
 
 
+@dataclass(frozen=True)
+class Mean:
+    """Of a figure that each token has."""
+
+    value: float
+    standard_error: float
+    margin: float  # of Student's 95% interval
+
+    @classmethod
+    def over_windows(cls, figures: Tensor) -> "Mean":
+        """[windows, tokens]. Tokens of one window go wrong together, so the windows are what is independent."""
+        count = min(max(len(figures), _LEAST_BLOCKS), figures.numel())  # a few windows are cut into more blocks
+        means = torch.stack([block.mean() for block in figures.flatten().tensor_split(count)])
+        error = float(means.std()) / math.sqrt(count)
+        return cls(float(figures.mean()), error, float(stats.t.ppf(0.975, count - 1)) * error)
+
+
 class Metric(Protocol):
     name: str
 
@@ -35,7 +54,7 @@ class Metric(Protocol):
         """A random scalar. The square of its change, averaged, is the damage that a change of the output does."""
 
     def summary(self, output: Tensor, batch: Batch) -> Tensor:
-        """The flat part of an output that `cautious_loss` needs."""
+        """What `cautious_loss` needs of an output. Those of several batches are joined along the first axis."""
 
     def cautious_loss(self, expected: Tensor, found: Tensor) -> float:
         """A loss that other inputs of the same kind are unlikely to exceed."""
@@ -59,14 +78,15 @@ class Perplexity:
         return nn.functional.cross_entropy(output, labels[:, 0], reduction="sum") / math.sqrt(2 * len(output))
 
     def summary(self, output: Tensor, batch: Tensor) -> Tensor:
-        return nn.functional.cross_entropy(output, batch[:, 1:].flatten(), reduction="none").double()
+        losses = nn.functional.cross_entropy(output, batch[:, 1:].flatten(), reduction="none")
+        return losses.double().view(len(batch), -1)
 
     def cautious_loss(self, expected: Tensor, found: Tensor) -> float:
-        change = found - expected
-        return _or_infinity((change.mean() + 2 * _standard_error(change)).expm1())
+        change = Mean.over_windows(found - expected)
+        return _or_infinity(torch.tensor(change.value + change.margin, dtype=torch.float64).expm1())
 
     def by_token(self, batch: Tensor, expected: Tensor, found: Tensor) -> Tensor:
-        """float64 [4, tokens]: the float model's loss, the other's, their KL divergence, and 1 where they agree"""
+        """float64 [4, B, T - 1]: the float model's loss, the other's, their KL divergence, and 1 where they agree"""
         pieces = []
         for labels, *logits in zip(
             *(each.split(_ROWS) for each in (batch[:, 1:].flatten(), expected, found)), strict=True
@@ -77,7 +97,7 @@ class Perplexity:
             pieces.append(torch.stack([*losses, divergence, logits[0].argmax(1) == logits[1].argmax(1)]))
         if not (figures := torch.cat(pieces, dim=1))[0].isfinite().all():
             raise InputError(_NOT_FINITE)
-        return figures
+        return figures.view(4, len(batch), -1)
 
     def accuracy(self, outputs: Iterable[tuple[Tensor, Tensor, Tensor]]) -> Accuracy:
         before, after, divergence, agrees = torch.cat([self.by_token(*each) for each in outputs], dim=1)
@@ -89,9 +109,9 @@ class Perplexity:
                 "kl": _or_infinity(divergence.mean().clamp(min=0)),
                 "top1_agreement": float(agrees.mean()),
             },
-            len(before),
+            before.numel(),
             _or_infinity(ratio - 1),
-            _or_infinity(ratio * _standard_error(after - before)),
+            _or_infinity(ratio * Mean.over_windows(after - before).standard_error),
         )
 
 
@@ -149,10 +169,6 @@ def _worst_error(expected: Tensor, found: Tensor) -> float:
     values, owners = expected[:, 0], expected[:, 1].long()
     errors, sizes = (torch.bincount(owners, each.square()) for each in (found[:, 0] - values, values))
     return _or_infinity(torch.where(errors == 0, 0, errors / sizes).max().sqrt())
-
-
-def _standard_error(values: Tensor) -> Tensor:
-    return values.std() / math.sqrt(len(values))
 
 
 def _or_infinity(value: Tensor) -> float:

@@ -13,10 +13,11 @@ from quantbench.checkpoints.checkpoint import open_checkpoint
 from quantbench.errors import InputError
 from quantbench.formats.schemes import NVFP4
 from quantbench.models.language import settings
-from quantbench.models.language.exported import ReferenceLinear, on_kernels, preview, read_export
+from quantbench.models.language.exported import as_exported, on_kernels, preview, read_export
 from quantbench.models.language.layers import Group, checked_patterns, linear_layers, matches, with_layers
 from quantbench.models.language.modelopt_calls import Calibrated, left_alone
 from quantbench.models.language.output import replacing, require_replaceable, write_manifest
+from quantbench.models.language.placement import model_device
 from quantbench.models.language.result import Quantized, TimedModel
 from quantbench.models.language.sensitivity import estimate_damage, layers_to_spare, worst_first
 from quantbench.models.language.study import Sizes, Study, open_study
@@ -58,7 +59,7 @@ def quantize_nvfp4(
     """
     budget, fallback = settings.parse_budget(budget), settings.choose("fallback", fallback, settings.FALLBACKS)
     settings.require_extra("modelopt", "nvfp4")
-    place = _choose_device(device)
+    place = model_device(settings.choose("device", device, settings.DEVICES))
     sizes = Sizes(tokens, samples, settings.SAMPLE_TOKENS[place.type] if sample_tokens is None else sample_tokens)
     require_replaceable(out := Path(out).expanduser())
     study = open_study(model, inputs, calibration, tokenizer, sizes, place)
@@ -93,7 +94,7 @@ def quantize_nvfp4(
         stored_names = calibrated.export(formats, plan.ranked, folder)
         exported = read_export(folder, stored_names, formats)
         layers = {
-            name: ReferenceLinear(exported[name].copy(place), None if layer.bias is None else layer.bias.data)
+            name: as_exported(exported[name].copy(place), layer.bias)
             for name, layer in floats.items()
             if name in exported
         }
@@ -111,13 +112,6 @@ def quantize_nvfp4(
             folder, "nvfp4", {"model": study.name, "shares": result.shares, **_engine_probe(study, reference)}
         )
     return result
-
-
-def _choose_device(name: str) -> torch.device:
-    name = settings.choose("device", name, settings.DEVICES)
-    if name == "cuda" and not torch.cuda.is_available():
-        raise InputError("torch finds no GPU: use the device cpu")
-    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
 
 
 def _plan(study: Study, whole: nn.Module, fp8: list[str], keep: list[str], fallback: str) -> _Plan:

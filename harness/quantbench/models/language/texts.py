@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from quantbench.errors import InputError, first_line
+from quantbench.models.language.tokenizing import token_ids
 from quantbench.resources import SUITE_ROOT
 from quantbench.userfile import read_utf8
 
@@ -73,7 +74,7 @@ class TokenizedText:
     """A text's tokens, from which windows are taken without replacement."""
 
     def __init__(self, text: str, tokenizer: Any, purpose: str) -> None:
-        self._ids = torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False).input_ids, dtype=torch.long)
+        self._ids = token_ids(text, tokenizer)
         # Models that were trained with a start token are much worse without it.
         starts = tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id]
         self._start = torch.tensor([tokenizer.bos_token_id] if starts else [], dtype=torch.long)
