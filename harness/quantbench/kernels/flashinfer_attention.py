@@ -20,7 +20,7 @@ def _workspace(device: torch.device) -> Tensor:
     return torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
 
 
-@kernel(op="attention", formats=["dense", "fp8"], targets=["sm90", "sm100", "sm120"])
+@kernel(op="attention", formats=["dense", "fp8"], targets=["sm90", "sm100", "sm120"], overlaps=True)
 def flashinfer_attention(cache: PagedCache, target: str) -> Call:
     if cache.head_dim not in _HEAD_DIMS:
         raise Unsupported(f"it takes a head dim of {', '.join(map(str, _HEAD_DIMS))}")

@@ -15,7 +15,8 @@ from quantbench.kernels.swizzle import swizzled_matrix
 from quantbench.kernels.triton_kernels import token_steps
 from quantbench.kernels.tuning import tuned_for_each_m
 
-_TARGETS = ("sm100", "sm120")
+# FlashInfer asks for programmatic dependent launch wherever a GPU has it.
+_blackwell = partial(kernel, targets=("sm100", "sm120"), overlaps=True)
 
 
 def _product(layer: Linear, backend: str) -> Callable[..., Tensor]:
@@ -34,7 +35,7 @@ def _product(layer: Linear, backend: str) -> Callable[..., Tensor]:
     )
 
 
-@kernel(formats=["nvfp4"], targets=_TARGETS, activations="nvfp4", params={"backend": ["cutlass", "cudnn", "b12x"]})
+@_blackwell(formats=["nvfp4"], activations="nvfp4", params={"backend": ["cutlass", "cudnn", "b12x"]})
 def flashinfer_nvfp4(layer: Linear, backend: str) -> Call:
     flashinfer, product = import_module("flashinfer"), _product(layer, backend)
     global_scale, mend = shared_scale(layer, "global_scale")
@@ -48,7 +49,7 @@ def flashinfer_nvfp4(layer: Linear, backend: str) -> Call:
     return tuned_for_each_m(call, flashinfer.autotune)
 
 
-@kernel(formats=["mxfp4"], targets=_TARGETS, activations="mxfp4", params={"backend": ["cudnn", "b12x"]})
+@_blackwell(formats=["mxfp4"], activations="mxfp4", params={"backend": ["cudnn", "b12x"]})
 def flashinfer_mxfp4(layer: Linear, backend: str) -> Call:
     steps, product = token_steps(), _product(layer, backend)
     alpha = stacked(layer, "scales").new_ones(1, dtype=torch.float32)
