@@ -155,6 +155,7 @@ def test_the_cache_serves_a_second_build_and_survives_damage(written, tmp_path, 
     cached.write_bytes(cached.read_bytes()[:100])
     second = written().compile("sm80")
     assert second.ptx == first.ptx
+    assert len(list((tmp_path / "cache").rglob("*.zip"))) == 1
     monkeypatch.delattr(Nvrtc, "compile")
     assert written().compile("sm80") == second
 

@@ -20,6 +20,7 @@ from quantbench.formats.encoding import encode_part
 from quantbench.formats.linear import Linear
 from quantbench.formats.schemes import choose_scheme
 from quantbench.kernels.native import build, library
+from quantbench.kernels.native.library import default_core
 from quantbench.kernels.native.packed_layer import PackedLayer
 from quantbench.measure.accuracy import check_output
 from quantbench.measure.devices import torch_threads
@@ -52,7 +53,7 @@ REQUESTS = {
 
 @functools.cache
 def core_named(name):
-    return library.load(build.build([*BUILDS[name], *SANITIZED]))
+    return default_core((*BUILDS[name], *SANITIZED))
 
 
 @pytest.fixture(
@@ -208,7 +209,7 @@ class TestBuilding:
     @pytest.mark.parametrize("flags", [["-mavxvnni"], ["-mavx512vnni", "-mavx512bw"]] * ("fake_vnni" in BUILDS))
     def test_the_real_vnni_instruction_is_emitted(self, flags):
         assembly = subprocess.run(
-            ["objdump", "-d", build.build([*AVX2, "-O1", *flags])], capture_output=True, text=True
+            ["objdump", "-d", build.build(library.SOURCES, [*AVX2, "-O1", *flags])], capture_output=True, text=True
         )
         assert "vpdpbusd" in assembly.stdout
 
@@ -217,8 +218,8 @@ class TestBuilding:
         (tmp_path / "core.cpp").write_text('#include "a.h"')
         (tmp_path / "a.h").write_text("int one;")
         first = build.build(sources=tmp_path)
-        built_at = first.stat().st_mtime_ns
-        assert build.build(sources=tmp_path).stat().st_mtime_ns == built_at
+        inode = first.stat().st_ino
+        assert build.build(sources=tmp_path).stat().st_ino == inode
         (tmp_path / "a.h").write_text("int two;")
         assert build.build(sources=tmp_path) != first
         (tmp_path / "a.h").write_text("int two")

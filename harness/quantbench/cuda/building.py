@@ -1,16 +1,13 @@
 """Compiling a kernel once, into a cache keyed by its source, its includes, its options and the compiler."""
 
-import hashlib
 import re
 import zipfile
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
+from quantbench.cache import cached_file
 from quantbench.cuda.headers import STANDARD_HEADERS
 from quantbench.cuda.nvrtc import Binary, nvrtc_for
-from quantbench.errors import InputError
-from quantbench.saving import cache_folder, staging_beside
 from quantbench.userfile import MAX_SOURCE_BYTES, read_bytes
 
 _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*(?:[<"]([^>"\n]+)|\w)', re.MULTILINE)
@@ -35,18 +32,18 @@ def build(source: Path, name: str, options: Sequence[str], include_dirs: Sequenc
         *(f"--include-path={folder}" for folder in (*folders, *nvrtc.header_folders)),
         *options,
     ]
-    compiler = nvrtc.version, nvrtc.path.stat().st_size, headers
-    key = hashlib.sha256(repr((compiler, name, options, texts)).encode()).hexdigest()[:24]
-    cached = cache_folder() / "cuda" / f"{source.stem}-{architecture}-{key}.zip"
-    if texts and (binary := _read(cached)):
-        return binary
-    binary = nvrtc.compile(source, name, options, headers)
-    with suppress(InputError), staging_beside(cached) as staging:  # a cache that cannot be written only costs time
-        with zipfile.ZipFile(staging / cached.name, "w") as archive:
+    if not texts:
+        return nvrtc.compile(source, name, options, headers)
+
+    def write(path: Path) -> None:
+        binary = nvrtc.compile(source, name, options, headers)
+        with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
             for part, content in vars(binary).items():
                 archive.writestr(part, content)
-        (staging / cached.name).replace(cached)
-    return binary
+
+    recipe = nvrtc.version, nvrtc.path.stat().st_size, headers, name, options, texts
+    with zipfile.ZipFile(cached_file(f"{source.stem}-{architecture}.zip", recipe, write)) as archive:
+        return Binary(archive.read("entry").decode(), archive.read("ptx").decode(), archive.read("cubin"))
 
 
 def _texts_reached(source: Path, folders: Sequence[Path]) -> dict[Path, bytes] | None:
@@ -62,11 +59,3 @@ def _texts_reached(source: Path, folders: Sequence[Path]) -> dict[Path, bytes] |
                 return None
             waiting += [folder / included.decode(errors="replace") for folder in (path.parent, *folders)]
     return texts
-
-
-def _read(cached: Path) -> Binary | None:
-    try:
-        with zipfile.ZipFile(cached) as archive:
-            return Binary(archive.read("entry").decode(), archive.read("ptx").decode(), archive.read("cubin"))
-    except (OSError, KeyError, zipfile.BadZipFile):
-        return None

@@ -3,11 +3,11 @@
 import ctypes
 import struct
 from array import array
-from ctypes import c_char_p, c_int64, c_uint64, c_void_p
+from ctypes import POINTER, c_char_p, c_int64, c_uint64, c_void_p
 from functools import cache
 from pathlib import Path
 
-from quantbench.kernels.native.build import FOR_THIS_CPU, build
+from quantbench.kernels.native.build import FOR_THIS_CPU, Signatures, load_library
 from quantbench.ptx.program import Instruction
 
 _INSTRUCTION = struct.Struct("QqiiiHBB24s")
@@ -34,11 +34,15 @@ class Finding(ctypes.Structure):
     )
 
 
+_SIGNATURES: Signatures = {
+    "qb_handler": (c_void_p, [c_char_p]),
+    "qb_execute": (None, [POINTER(Launch), POINTER(Finding), POINTER(Finding), c_void_p]),
+}
+
+
 @cache
 def core() -> ctypes.CDLL:
-    library = ctypes.CDLL(str(build((*FOR_THIS_CPU, *_EXACT_FLOATS), Path(__file__).parent / "core")))
-    library.qb_handler.restype, library.qb_execute.restype = c_void_p, None
-    return library
+    return load_library(Path(__file__).parent / "core", _SIGNATURES, (*FOR_THIS_CPU, *_EXACT_FLOATS))
 
 
 @cache

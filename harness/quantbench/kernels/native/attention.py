@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from quantbench.errors import InputError, Unsupported
-from quantbench.kernels.native.build import FOR_THIS_CPU, build
+from quantbench.kernels.native.build import FOR_THIS_CPU, Signatures, load_library
 from quantbench.kernels.native.library import pointer, threads_for
 from quantbench.operations.attention.cache import CACHE_FORMATS, PAGE_SIZE, SCALE_BLOCK, PagedCache
 
@@ -28,7 +28,7 @@ class _CachePointers(ctypes.Structure):
     )
 
 
-_SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
+_SIGNATURES: Signatures = {
     "qb_isa": (c_char_p, []),
     "qb_page_bytes": (c_int64, [c_int, c_int]),
     "qb_pack_pages": (None, [c_int, c_int, c_void_p, c_void_p, c_int64, c_int, c_void_p]),
@@ -38,10 +38,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
 
 @once
 def attention_core(flags: Sequence[str] = FOR_THIS_CPU) -> ctypes.CDLL:
-    core = ctypes.CDLL(str(build(flags, Path(__file__).parent / "attention_core")))
-    for name, (result, arguments) in _SIGNATURES.items():
-        getattr(core, name).restype, getattr(core, name).argtypes = result, arguments
-    return core
+    return load_library(Path(__file__).parent / "attention_core", _SIGNATURES, flags)
 
 
 class PackedCache:

@@ -1,21 +1,38 @@
-"""Compiling the core on first use, into a cache keyed by its source, the compiler and the CPU."""
+"""Building and loading our C++ libraries: on first use, and again for another source, compiler or CPU."""
 
-import hashlib
+import ctypes
 import os
 import platform
 import shlex
 import shutil
 import subprocess
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import cache, partial
 from pathlib import Path
 
+from quantbench.cache import cached_file
 from quantbench.errors import InputError, Unsupported
-from quantbench.saving import cache_folder
 
-SOURCES = Path(__file__).parent / "core"
+Signatures = Mapping[str, tuple[type | None, Sequence[type]]]  # a C function's name -> its result and its arguments
+
 _FLAGS = ("-std=c++17", "-O2", "-ffp-contract=fast", "-shared", "-fPIC", "-Wno-psabi")
 FOR_THIS_CPU = ("-march=native",) if platform.machine() in ("x86_64", "AMD64") else ()
+
+
+def load_library(sources: Path, signatures: Signatures, flags: Sequence[str] = FOR_THIS_CPU) -> ctypes.CDLL:
+    """From a folder with core.cpp and its headers. A source that does not compile is a failure, never a skip."""
+    path = _build_once(sources, tuple(flags))
+    if isinstance(path, InputError):
+        raise InputError(str(path))
+    try:
+        library = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise InputError(
+            f"cannot load our C++ library ({error}): check CXX, and keep XDG_CACHE_HOME where programs may run"
+        ) from None
+    for name, (result, arguments) in signatures.items():
+        getattr(library, name).restype, getattr(library, name).argtypes = result, arguments
+    return library
 
 
 def compiler() -> list[str]:
@@ -25,31 +42,28 @@ def compiler() -> list[str]:
     return command
 
 
-def build(flags: Sequence[str] = FOR_THIS_CPU, sources: Path = SOURCES) -> Path:
-    """The shared library. A source that does not compile is a failure, never a skip."""
+def build(sources: Path, flags: Sequence[str] = FOR_THIS_CPU) -> Path:
     command = [*compiler(), *_FLAGS, *flags]
     # The predefined macros name the compiler's version and everything that -march=native found.
     macros = subprocess.run([*command, "-dM", "-E", "-x", "c++", os.devnull], capture_output=True).stdout
     contents = [path.read_bytes() for path in sorted(sources.iterdir()) if path.suffix in (".h", ".cpp")]
-    key = hashlib.sha256(repr((command, sorted(macros.splitlines()), contents)).encode()).hexdigest()[:20]
-    library = cache_folder() / f"core-{key}.so"
-    if not library.exists():
-        try:
-            library.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
-                _compile([*command, str(sources / "core.cpp")], Path(scratch) / library.name).replace(library)
-        except OSError as error:
-            raise InputError(
-                f"cannot write to {library.parent} ({error.strerror}): set XDG_CACHE_HOME to a writable folder"
-            ) from None
-    return library
+    recipe = command, sorted(macros.splitlines()), contents
+    return cached_file("core.so", recipe, partial(_compile, command, sources / "core.cpp"))
 
 
-def _compile(command: list[str], output: Path) -> Path:
+@cache
+def _build_once(sources: Path, flags: tuple[str, ...]) -> Path | InputError:
+    try:
+        return build(sources, flags)
+    except InputError as error:
+        return error  # remembered, or every case would wait for the compiler to fail again
+
+
+def _compile(command: list[str], source: Path, output: Path) -> None:
     # Apple's clang has no OpenMP, and can still build a core for one thread.
     for threading in (["-fopenmp"], []):
-        done = subprocess.run([*command, *threading, "-o", str(output)], capture_output=True, text=True)
+        done = subprocess.run([*command, str(source), *threading, "-o", str(output)], capture_output=True, text=True)
         if done.returncode == 0:
-            return output
+            return
     cause = next((line for line in done.stderr.splitlines() if "error" in line), done.stderr.strip()[:200])
-    raise InputError(f"the native core does not compile ({cause}): fix the source, or set CXX to a C++17 compiler")
+    raise InputError(f"{source} does not compile ({cause}): fix the source, or set CXX to a C++17 compiler")

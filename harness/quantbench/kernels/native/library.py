@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from quantbench.errors import InputError, Unsupported
-from quantbench.kernels.native.build import build
+from quantbench.kernels.native.build import FOR_THIS_CPU, Signatures, load_library
 
+SOURCES = Path(__file__).parent / "core"
 STRETCH = 128
 
 Kind = IntEnum("Kind", ["int4", "mxfp4", "nvfp4", "fp8"], start=0)
@@ -32,7 +33,7 @@ class RotationPointers(ctypes.Structure):
 
 
 _LAYOUT, _PARTS, _ROTATIONS = POINTER(Layout), POINTER(PartPointers), POINTER(RotationPointers)
-_SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
+_SIGNATURES: Signatures = {
     "qb_isa": (c_char_p, []),
     "qb_lanes": (c_int, []),
     "qb_has_threads": (c_int, []),
@@ -46,29 +47,9 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
 }
 
 
-def load(path: Path) -> ctypes.CDLL:
-    try:
-        core = ctypes.CDLL(str(path))
-    except OSError as error:
-        raise InputError(f"cannot load the native core ({error}): delete that file, and it is built again") from None
-    for name, (result, arguments) in _SIGNATURES.items():
-        getattr(core, name).restype, getattr(core, name).argtypes = result, arguments
-    return core
-
-
 @cache
-def _load_once() -> ctypes.CDLL | InputError:
-    try:
-        return load(build())
-    except InputError as error:
-        return error  # remembered, or every case would wait for the compiler to fail again
-
-
-def default_core() -> ctypes.CDLL:
-    core = _load_once()
-    if isinstance(core, InputError):
-        raise InputError(str(core))
-    return core
+def default_core(flags: Sequence[str] = FOR_THIS_CPU) -> ctypes.CDLL:
+    return load_library(SOURCES, _SIGNATURES, flags)
 
 
 def panel_rows() -> int:

@@ -1,0 +1,83 @@
+"""Where compiled code is kept from run to run."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache as once
+from glob import escape
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from quantbench.errors import InputError
+from quantbench.saving import cache_folder, require_writable, staging_beside
+
+MOST_BYTES = 256 * 2**20
+
+_OURS = "QUANTBENCH_CACHE_DIR"
+
+
+def cached_file(name: str, recipe: object, build: Callable[[Path], object]) -> Path:
+    """The file that `build(path)` writes. It is built again if it is damaged, or if the recipe's repr has changed.
+
+    A `name` such as "core.so" is kept as core-RECIPE-CONTENTS.so, with a digest of each.
+    """
+    folder = Path(stand_ins_for_unwritable_caches().get(_OURS) or _folders()[_OURS])
+    stem, suffix = f"{Path(name).stem}-{_digest(repr(recipe).encode())}", Path(name).suffix
+    for path in folder.glob(f"{escape(stem)}-*{suffix}"):
+        with suppress(OSError):  # another process may have removed it
+            if path.stem.endswith(_digest(path.read_bytes())):
+                with suppress(PermissionError):  # another user's
+                    os.utime(path)
+                return path
+            path.unlink()
+    with staging_beside(folder / name) as staging:
+        build(built := staging / name)
+        path = built.replace(folder / f"{stem}-{_digest(built.read_bytes())}{suffix}")
+    _remove_least_used(folder, path)
+    return path
+
+
+def stand_ins_for_unwritable_caches() -> dict[str, str]:
+    """The variables that move each such cache to a folder that lasts as long as this process."""
+    variables = {}
+    for variable, folder in _folders().items():
+        try:
+            require_writable(folder)
+        except (InputError, PermissionError):
+            variables[variable] = f"{_temporary_folder().name}/{variable.lower()}"
+    return variables
+
+
+def _folders() -> dict[str, Path]:
+    """Each cache, by the variable that moves it."""
+    home = Path.home()
+    usual = {
+        _OURS: cache_folder(),
+        "TRITON_CACHE_DIR": Path(os.environ.get("TRITON_HOME") or home, ".triton", "cache"),
+        "TORCH_EXTENSIONS_DIR": cache_folder().with_name("torch_extensions"),
+        "FLASHINFER_WORKSPACE_BASE": home / ".cache" / "flashinfer",
+    }
+    return {variable: Path(os.environ.get(variable) or folder) for variable, folder in usual.items()}
+
+
+@once
+def _temporary_folder() -> TemporaryDirectory:
+    return TemporaryDirectory(prefix="quantbench-cache-")
+
+
+def _remove_least_used(folder: Path, newest: Path) -> None:
+    files = []
+    for path in folder.glob(f"*-{'[0-9a-f]' * 16}-{'[0-9a-f]' * 16}.*"):
+        with suppress(FileNotFoundError):
+            files.append((path.stat(), path))
+    kept = 0
+    for status, path in sorted(files, key=lambda file: file[0].st_mtime_ns, reverse=True):
+        kept += status.st_size
+        if kept > MOST_BYTES and path != newest:
+            with suppress(OSError):
+                path.unlink()
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
