@@ -26,7 +26,7 @@ from quantbench.operations.linear.operands import LinearOperands
 from quantbench.ranks.reference import MlpTrial, activate, draw_mlp_trials, is_interleaved
 from quantbench.targets import CPU
 from quantbench.workers.library import KernelLibrary
-from quantbench.workers.process import Message, describe_error, serve
+from quantbench.workers.process import COMPILE_TIMEOUT, Message, describe_error, serve
 
 
 class PeerLost(Exception):
@@ -113,7 +113,8 @@ class Rank:
     @contextmanager
     def _group(self, request: Message, device: Device) -> Iterator[None]:
         """A new one for each case, so that a rank which was started again can rejoin."""
-        timeout = timedelta(seconds=2 * request["timeout"])  # the parent gives up first, and says which rank is silent
+        # The parent gives up first, and says which rank is silent.
+        timeout = timedelta(seconds=2 * request["timeout"] + COMPILE_TIMEOUT)
 
         def join() -> None:
             if request["store"]:

@@ -8,6 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from quantbench.cache import stand_ins_for_unwritable_caches
 from quantbench.cases.case import Case
 from quantbench.errors import KernelFault, first_line
 from quantbench.kernels.registry import Declaration
@@ -33,6 +34,8 @@ class KernelWorker:
     def __init__(self, files: Sequence[Path], timing: Timing, case_timeout: float, in_process: bool = False) -> None:
         self._timing, self._timeout = timing, case_timeout + timing.max_seconds
         self.complaints: list[str] = []  # of faults that belong to no one case
+        if in_process:
+            os.environ.update(stand_ins_for_unwritable_caches())
         self._runner = Runner(KernelLibrary(**library_settings(files))) if in_process else None
         self._child = Child("the kernel's process", f"{__package__}.runner", library_settings(files), echo=True)
         self._environment: dict[str, str] = {}

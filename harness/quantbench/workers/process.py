@@ -12,22 +12,26 @@ import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
+from quantbench.cache import stand_ins_for_unwritable_caches
 from quantbench.errors import CoresBusy, DeviceLost, InputError, InterpreterError, KernelFault, Unsupported, is_refusal
+from quantbench.workers.compilers import reporting_compilation
 
 Message = dict[str, Any]
 
 CASE_TIMEOUT = 300.0
 MOST_TIMEOUT = 1e6
 SETUP_TIMEOUT = 3600.0  # for our own work, such as loading a checkpoint
+COMPILE_TIMEOUT = 3600.0  # the most that compiling and tuning add to one request's timeout
 
 _OUR_STEPS = ("start", "set_up", "findings")
 _IMPORTING_STEPS = ("declarations", "load")
 _LEAST_IMPORT_SECONDS = 60
 _PACKAGE = Path(__file__).parents[1]
-_STACKS = "QUANTBENCH_STACKS"  # the descriptor that a dying child writes its Python stack to
+_STACKS = "QUANTBENCH_STACKS"  # the descriptor that a dying child writes its stack to, and a compiling one touches
 _LAST_LINES, _LAST_FRAMES, _MOST_ECHOED = 12, 4, 2**20
 _POLL_SECONDS = 0.25
 _ERRORS: dict[str, type[Exception]] = {
@@ -99,6 +103,10 @@ class Child:
     def has_exited(self) -> bool:
         return self._processes[-1].poll() is not None
 
+    def last_compiled(self) -> int:
+        """A stamp that changes while it compiles or tunes."""
+        return os.fstat(self._stacks.fileno()).st_mtime_ns
+
     def receive(self, timeout: float) -> Message:
         """Raises what the child's handler raised, or ChildLost."""
         try:
@@ -145,13 +153,14 @@ class Child:
         # The package's own folder, for a checkout that was never installed. Site-packages must not come first.
         own = None if _PACKAGE.parent.name.endswith("-packages") else str(_PACKAGE.parent)
         path = os.pathsep.join(filter(None, [own, os.environ.get("PYTHONPATH")]))
+        variables = {"PYTHONPATH": path, _STACKS: str(self._stacks.fileno()), **stand_ins_for_unwritable_caches()}
         child = subprocess.Popen(
             self._command,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
             pass_fds=[self._stacks.fileno()],
-            env={**os.environ, "PYTHONPATH": path, _STACKS: str(self._stacks.fileno()), **self._variables},
+            env={**os.environ, **variables, **self._variables},
             text=True,
             process_group=self._processes[0].pid,
         )
@@ -160,10 +169,11 @@ class Child:
     def _reply(self, timeout: float) -> Message:
         process = self._processes[-1]
         assert process.stdout
-        if not _wait_for([self], timeout):
+        deadline = _Deadline([self], timeout)
+        if not _wait_for([self], deadline):
             process.send_signal(signal.SIGUSR1)  # it then writes its stack, even while C code holds the GIL
             time.sleep(_POLL_SECONDS)
-            raise self._lost(f"gave no answer in {timeout:g} s", None)
+            raise self._lost(deadline.complaint, None)
         if select.select([self], [], [], 0)[0] and (line := process.stdout.readline()).endswith("\n"):
             return json.loads(line)
         with suppress(subprocess.TimeoutExpired):
@@ -186,6 +196,27 @@ class Child:
             print("\n".join(lines), flush=True)
 
 
+class _Deadline:
+    """`timeout` from now, or from when one of the children was last seen to compile."""
+
+    def __init__(self, children: Sequence[Child], timeout: float) -> None:
+        self._children, self._timeout = children, timeout
+        self._stamps = [child.last_compiled() for child in children]
+        self._end = time.monotonic() + timeout
+        self._latest_end = self._end + COMPILE_TIMEOUT
+
+    def seconds_left(self) -> float:
+        if (stamps := [child.last_compiled() for child in self._children]) != self._stamps:
+            self._stamps, self._end = stamps, time.monotonic() + self._timeout
+        return min(self._end, self._latest_end) - time.monotonic()
+
+    @property
+    def complaint(self) -> str:
+        if self._end > self._latest_end:
+            return f"was still compiling or tuning after {COMPILE_TIMEOUT:g} s, which is the most for one step"
+        return f"gave no answer in {self._timeout:g} s"
+
+
 def _empty(file: IO[bytes]) -> None:
     file.truncate(0)
     os.lseek(file.fileno(), 0, os.SEEK_SET)  # the child shares this offset, and would write past a hole
@@ -200,7 +231,7 @@ def _is_kernels(frame: str) -> bool:
     """A line of a traceback that is not the harness's own."""
     if f'"{_PACKAGE}/kernels/' in frame:
         return "/kernels/registry.py" not in frame
-    return not any(place in frame for place in (f'"{_PACKAGE}/', '"<frozen ', "/contextlib.py"))
+    return not any(place in frame for place in (f'"{_PACKAGE}/', '"<frozen ', "/contextlib.py", "/threading.py"))
 
 
 def _describe_exit(status: int) -> str:
@@ -212,22 +243,21 @@ def _describe_exit(status: int) -> str:
     return f"was killed by {name} ({signal.strsignal(-status)})"
 
 
-def _wait_for(children: Sequence[Child], timeout: float) -> list[Child]:
+def _wait_for(children: Sequence[Child], deadline: _Deadline) -> list[Child]:
     """Those that have answered or died. The pipe alone does not tell, since a kernel's fork may hold it open."""
-    deadline = time.monotonic() + timeout
     while True:
-        ready = select.select(children, [], [], max(0, min(deadline - time.monotonic(), _POLL_SECONDS)))[0]
-        if (ready := ready or [child for child in children if child.has_exited()]) or time.monotonic() >= deadline:
+        ready = select.select(children, [], [], max(0, min(deadline.seconds_left(), _POLL_SECONDS)))[0]
+        if (ready := ready or [child for child in children if child.has_exited()]) or deadline.seconds_left() <= 0:
             return ready
 
 
 def receive_all(children: Sequence[Child], timeout: float) -> list[Message]:
     """The first to fail ends the wait, since the others may be waiting for it."""
     replies: dict[Child, Message] = {}
-    deadline = time.monotonic() + timeout
+    deadline = _Deadline(children, timeout)
     while waiting := [child for child in children if child not in replies]:
-        if not (ready := _wait_for(waiting, deadline - time.monotonic())):
-            raise ChildLost(f"{' and '.join(child.name for child in waiting)} gave no answer in {timeout:g} s")
+        if not (ready := _wait_for(waiting, deadline)):
+            raise ChildLost(f"{' and '.join(child.name for child in waiting)} {deadline.complaint}")
         replies |= {child: child.receive(0) for child in ready}
     return [replies[child] for child in children]
 
@@ -252,7 +282,8 @@ def serve(make_handler: Callable[..., Callable[[Message], Message]]) -> None:
     handle = make_handler(**json.loads(sys.argv[1]))
     for line in requests:
         try:
-            reply = handle(json.loads(line))
+            with reporting_compilation(partial(os.utime, stacks)):
+                reply = handle(json.loads(line))
         except (SystemExit, KeyboardInterrupt):
             raise
         except BaseException as error:
