@@ -23,12 +23,16 @@ from fake_vendors import (
     scaled_product,
 )
 from quantbench import InputError, Unsupported
-from quantbench.cases.matrix import Selection, list_cases
+from quantbench.cases.matrix import Selection, is_named, list_cases
 from quantbench.checkpoints.model import bare_source, open_model
 from quantbench.formats.linear import Linear
+from quantbench.gate.baseline import Baseline
+from quantbench.gate.gone import gone_cases, unasked_cases
 from quantbench.kernels import backends, flashinfer_linear, tensorrt, torch_gpu
 from quantbench.kernels.registry import load_kernels
 from quantbench.kernels.swizzle import swizzle_scales
+from quantbench.records.files import read_run
+from quantbench.records.scope import Scope
 from quantbench.workers.health import kernel_status
 from quantbench.workers.library import KernelLibrary
 from samples import ROOT, make_layer
@@ -194,10 +198,51 @@ def test_tensorrt_llm_is_tuned_and_gets_its_scales_the_right_way_up(monkeypatch,
     assert check_and_time(built_in("trtllm_nvfp4"), with_scalars(changes), 3)[0] < 0.004
 
 
+def cases_for(keyword):
+    kernels = load_kernels()
+    named = frozenset(kernel.name for kernel in kernels if is_named(kernel, keyword))
+    return list_cases(Selection([open_model(bare_source("256x256"))], kernels, ["sm120"], [1], named_kernels=named))
+
+
+@pytest.mark.parametrize(
+    ("keyword", "expected"),
+    [
+        *((keyword, set()) for keyword in ("", "int4", "nvfp4 or fp8", "lite", "cuda_int4", "_int8")),
+        ("GemLite", {"gemlite_int4", "gemlite_mxfp4", "gemlite_fp8", "gemlite_int8"}),
+        ("int8 or gemlite_int4", {"gemlite_int4"}),
+        ("test_linear[sm120-256x256-M1-nvfp4-backend:b12x-flashinfer_nvfp4]", {"flashinfer_nvfp4"}),
+        ("cuda_int4_overlapped", {"cuda_int4_overlapped"}),
+    ],
+)
+def test_a_peer_that_takes_minutes_has_cases_only_if_it_is_named(monkeypatch, keyword, expected):
+    monkeypatch.setattr(backends, "find_spec", lambda module: True)
+    names = {case.kernel.name for case in cases_for(keyword)}
+    assert {name for name in names if any(word in name for word in ("gemlite", "flashinfer", "overlapped"))} == expected
+    assert not is_named(built_in("flashinfer_attention"), "attention")
+
+
+def test_doctor_tries_such_a_peer_only_if_it_is_named(monkeypatch):
+    tried, machine = [], SimpleNamespace(device_for=lambda target: target == "sm120" or None)
+    monkeypatch.setattr("quantbench.workers.health._check", lambda kernel, *_: tried.append(kernel.name))
+    assert (kernel_status(machine, built_in("gemlite_int4"), None)["status"], tried) == ("not tried", [])
+    assert kernel_status(machine, built_in("gemlite_int4"), None, "gemlite")["status"] == "runs"
+    assert tried == ["gemlite_int4"]
+
+
+def test_stored_cases_that_were_not_asked_for_are_listed_and_are_not_called_gone():
+    baseline = Baseline(map(read_run, sorted(ROOT.glob("baselines/sm90-*/*.json"))))
+    kernels = {kernel.key: list(kernel.formats) for kernel in load_kernels() if "sm90" in kernel.targets}
+    scope = Scope({"sm90": kernels}, {}, [], [], opt_in_backends=["cuda_overlapped"])
+    overlapped = [name for name in baseline.entries if name.endswith("_overlapped]")]
+    assert overlapped
+    assert (unasked_cases(baseline, scope), gone_cases(baseline, scope)) == (overlapped, [])
+    assert unasked_cases(baseline, replace(scope, kernels={"cpu": {}})) == []
+
+
 @pytest.mark.parametrize("is_installed", [False, True])
 def test_a_packages_kernels_have_cases_only_where_it_is_installed(monkeypatch, is_installed):
     monkeypatch.setattr(backends, "find_spec", lambda module: is_installed or None)
-    cases = list_cases(Selection([open_model(bare_source("256x256"))], load_kernels(), ["sm120"], [1]))
+    cases = cases_for("gemlite or flashinfer")
     optional = {"vllm", "flashinfer", "gemlite"}
     assert {case.kernel.backend.name for case in cases} & optional == (optional if is_installed else set())
     assert "trtllm_nvfp4" in {case.kernel.name for case in cases}  # its ids are released

@@ -1,16 +1,16 @@
 """Where compiled code is kept from run to run."""
 
+import atexit
 import hashlib
 import os
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache as once
 from glob import escape
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from quantbench.errors import InputError
-from quantbench.saving import cache_folder, require_writable, staging_beside
+from quantbench.saving import cache_folder, require_writable, scratch_folder, staging_beside
 
 MOST_BYTES = 256 * 2**20
 
@@ -45,7 +45,7 @@ def stand_ins_for_unwritable_caches() -> dict[str, str]:
         try:
             require_writable(folder)
         except (InputError, PermissionError):
-            variables[variable] = f"{_temporary_folder().name}/{variable.lower()}"
+            variables[variable] = str(_temporary_folder() / variable.lower())
     return variables
 
 
@@ -62,8 +62,9 @@ def _folders() -> dict[str, Path]:
 
 
 @once
-def _temporary_folder() -> TemporaryDirectory:
-    return TemporaryDirectory(prefix="quantbench-cache-")
+def _temporary_folder() -> Path:
+    atexit.register((until_exit := ExitStack()).close)
+    return until_exit.enter_context(scratch_folder())
 
 
 def _remove_least_used(folder: Path, newest: Path) -> None:

@@ -1,5 +1,6 @@
 """Listing the cases: operation x target x model x TP x options x site x format x kernel x M."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
@@ -13,6 +14,7 @@ from quantbench.kernels.registry import Declaration
 from quantbench.operations import DEFAULT_OPERATION, operation_named
 from quantbench.operations.operation import Operation, Problem
 from quantbench.operations.options import OptionValues
+from quantbench.records.scope import names_opt_in
 from quantbench.records.steps import ATTENTION, EXPERTS, LINEAR
 
 DEFAULT_BATCHES = (1, 8, 16, 64)
@@ -53,6 +55,14 @@ def list_cases(selection: Selection) -> list[Case]:
         own = [Case(target, *taker, batch) for taker in takers for batch in batches]
         cases += sorted(own, key=lambda case: case.problem.batch or 0)  # those that share operands, together
     return list(dict.fromkeys(cases))
+
+
+def is_named(kernel: Declaration, keyword: str) -> bool:
+    """By -k: in full or by its end ("decode_matmul"), but not by one word that it shares with a format."""
+    if kernel.backend.is_opt_in:
+        return names_opt_in(keyword, kernel.backend.name, kernel.name)
+    words = re.findall(r"\w+", keyword)
+    return kernel.name in words or kernel.name.endswith(tuple(word for word in words if "_" in word))
 
 
 def _is_offered(kernel: Declaration, selection: Selection) -> bool:

@@ -11,6 +11,7 @@ import typer
 
 def doctor(
     kernel_file: Annotated[list[Path] | None, typer.Option(help="A file of your own kernels; repeatable.")] = None,
+    named: Annotated[str, typer.Option("-k", help="Also try these slow peers: gemlite, flashinfer.")] = "",
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON only.")] = False,
 ) -> None:
     """Show the devices and versions, and try every kernel on a small layer. Exits 1 if one fails."""
@@ -20,6 +21,6 @@ def doctor(
     from quantbench.workers.health import examine
 
     with redirect_stdout(sys.stderr):  # a kernel may print
-        report = examine(Machine(cpu_device(), gpu_device()), kernel_file or [])
+        report = examine(Machine(cpu_device(), gpu_device()), kernel_file or [], named)
     typer.echo(json.dumps(report, indent=2) if as_json else as_text(health_sheets(report)))
     raise typer.Exit(int(any(kernel["status"] == "fails" for kernel in report["kernels"])))

@@ -9,7 +9,7 @@ from quantbench.gate.baseline import Baseline, Entry
 from quantbench.phrases import counted
 from quantbench.records.record import setting_words, short_name
 from quantbench.records.run import Run
-from quantbench.records.scope import Scope
+from quantbench.records.scope import Scope, names_opt_in
 
 _OUTSIDE = "outside"  # the back end of a --kernel-file's kernels
 _PARENTS = ("bench", "test_kernels.py")  # -k matches their names too
@@ -31,6 +31,18 @@ def gone_cases(baseline: Baseline, scope: Scope | None) -> list[GoneCase]:
         GoneCase(entry.record.name, what, _is_selected(entry, scope))
         for entry in newest
         if (what := _what_is_gone(entry, scope))
+    ]
+
+
+def unasked_cases(baseline: Baseline, scope: Scope | None) -> list[str]:
+    """Stored cases that a run with no -k leaves out, since their kernels run only if it names them."""
+    if scope is None or scope.keyword:
+        return []
+    return [
+        name
+        for name, (*_, entry) in baseline.entries.items()
+        if (stored := entry.record.kernel) and stored.backend in scope.opt_in_backends
+        if stored.target in scope.kernels and not _what_is_gone(entry, scope)
     ]
 
 
@@ -102,7 +114,9 @@ def _is_layer_selected(entry: Entry, scope: Scope) -> bool:
 
 def _is_kernel_asked_for(entry: Entry, scope: Scope) -> bool:
     stored, then = entry.record.result, entry.run.scope
-    if stored.backend in scope.opt_in_backends or (then and stored.kernel in then.named):
+    if stored.backend in scope.opt_in_backends:
+        return names_opt_in(scope.keyword, str(stored.backend), stored.kernel)
+    if then and stored.kernel in then.named:
         return stored.kernel.endswith(tuple(re.findall(r"\w+", scope.keyword)))
     if stored.backend != _OUTSIDE:
         return True

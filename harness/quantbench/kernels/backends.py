@@ -16,7 +16,8 @@ class Backend:
     load: Callable[[], object] = lambda: None
     compiler: str | None = None  # what compiles and runs its launches without a GPU
     optional_module: str | None = None  # where it is not installed, the kernels have no cases, and `doctor` names them
-    is_opt_in: bool = False  # its kernels have cases only if -k names them
+    is_opt_in: bool = False  # its kernels have cases only if -k names them, with the last word of this back end's name
+    takes_minutes: bool = False  # to compile or to tune, so `doctor` tries its kernels only if asked to
 
     @property
     def is_absent(self) -> bool:
@@ -45,6 +46,10 @@ def _optional(module: str, package: str) -> Backend:
     return Backend(module, (package,), load, optional_module=module)
 
 
+def _slow_to_start(backend: Backend) -> Backend:
+    return replace(backend, is_opt_in=True, takes_minutes=True)
+
+
 def _native_core() -> object:
     return import_module(f"{__package__}.native.library").default_core()
 
@@ -54,7 +59,7 @@ _TORCH = Backend("torch", ("torch",))
 _ONNX_RUNTIME = Backend("onnxruntime", ("onnxruntime", "onnx"), _importing("onnxruntime", "onnx"))
 _NATIVE = Backend("native", ("quantbench",), _native_core)
 _CUDA_PACKAGES = ("quantbench", "nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12")
-_FLASHINFER = _optional("flashinfer", "flashinfer-python")
+_FLASHINFER = _slow_to_start(_optional("flashinfer", "flashinfer-python"))
 
 # Each module of this package that registers kernels -> their back end. Cases run in this order.
 BUILT_IN = {
@@ -75,6 +80,6 @@ BUILT_IN = {
     "tensorrt": replace(_optional("tensorrt_llm", "tensorrt_llm"), optional_module=None),
     "vllm_kernels": _optional("vllm", "vllm"),
     "flashinfer_linear": _FLASHINFER,
-    "gemlite_linear": _optional("gemlite", "gemlite"),
+    "gemlite_linear": _slow_to_start(_optional("gemlite", "gemlite")),
 }
 BACKENDS = {backend.name: backend for backend in (*BUILT_IN.values(), OUTSIDE)}

@@ -13,7 +13,7 @@ from quantbench.architectures.decoder import built_in_models
 from quantbench.cases.case import Case
 from quantbench.errors import InputError
 from quantbench.gate.baseline import Baseline, accepted_runs, explain_no_baseline, named_runs
-from quantbench.gate.gone import GoneCase, accepted_baseline, complaint_about, gone_cases
+from quantbench.gate.gone import GoneCase, accepted_baseline, complaint_about, gone_cases, unasked_cases
 from quantbench.gate.history import History, recent_runs
 from quantbench.gate.judge import Judge
 from quantbench.gate.limits import FILE_NAME, Tolerances, read_tolerances
@@ -83,6 +83,7 @@ class Gate:
         self._skipped: list[str] = []
         self._scope: Scope | None = None
         self.gone: list[GoneCase] = []
+        self.unasked: list[str] = []
         self._gone_reasons: dict[str, str] = {}  # of those that fail the run
         self._started = 0
         self._has_finished = False
@@ -160,6 +161,7 @@ class Gate:
             with as_usage_error():
                 self._load_baseline(conditions)
         self.gone = gone_cases(self.baseline, self._scope)
+        self.unasked = unasked_cases(self.baseline, self._scope)
         if not self._config.option.allow_unchecked:
             self._gone_reasons = {case.name: f"its {case.what} is gone" for case in self.gone if case.is_selected}
         if self._gone_reasons:

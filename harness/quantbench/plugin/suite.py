@@ -11,7 +11,7 @@ import pytest
 
 from quantbench.architectures.decoder import DEFAULT_MODEL
 from quantbench.cases.case import Case
-from quantbench.cases.matrix import DEFAULT_BATCHES, Selection, list_cases
+from quantbench.cases.matrix import DEFAULT_BATCHES, Selection, is_named, list_cases
 from quantbench.checkpoints.model import Model, bare_source, open_model
 from quantbench.errors import InputError
 from quantbench.kernels.registry import Declaration, load_kernels
@@ -114,7 +114,6 @@ class Suite:
     @cached_property
     def selection(self) -> Selection:
         config = self._config
-        kernels, named = self.kernels, re.findall(r"\w+", config.getoption("keyword"))
         return Selection(
             batches=options.batches(config) or DEFAULT_BATCHES,
             worlds=options.worlds(config),
@@ -122,8 +121,8 @@ class Suite:
             shapes=[shape for each in options.shapes(config) for shape in each],
             # Another target's cases exist only when it is named, so they never fill a default run with skips.
             targets=[target for target in TARGETS if target in (self.machine.own_target, *self.named_targets)],
-            kernels=kernels,
-            named_kernels=frozenset(k.name for k in kernels if _is_named(k, named)),
+            kernels=self.kernels,
+            named_kernels=frozenset(kernel.name for kernel in self.kernels if is_named(kernel, config.option.keyword)),
             models=self.models,
             operations=self.operations,
             options=options.of_operations(config, self.operations),
@@ -132,9 +131,3 @@ class Suite:
     @cached_property
     def cases(self) -> list[Case]:
         return list_cases(self.selection)
-
-
-def _is_named(kernel: Declaration, keywords: list[str]) -> bool:
-    """In full or by its end ("decode_matmul"), but not by one word that it shares with a format or a back end."""
-    endings = [word for word in keywords if "_" in word or kernel.backend.is_opt_in]
-    return kernel.name in keywords or kernel.name.endswith(tuple(endings))

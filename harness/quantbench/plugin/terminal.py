@@ -26,7 +26,7 @@ from quantbench.report.attribution_table import attribution_sheets
 from quantbench.report.callable_table import callable_sheets
 from quantbench.report.case_table import case_sheets
 from quantbench.report.conclusion import accuracy_advice, best_kernels, conclusion_sheets, headlines, own_layer_sheets
-from quantbench.report.sheet import Sheet
+from quantbench.report.sheet import Sheet, listing
 from quantbench.report.step_table import operation_step_sheets
 from quantbench.report.sweep_table import sweep_sheets
 from quantbench.report.verdict_table import gone_sheets, verdict_sheets
@@ -187,7 +187,8 @@ class Terminal:
     def _verdict_sheets(self, gate: Gate) -> list[Sheet]:
         if not gate.verdicts:
             return []
-        return verdict_sheets(gate.verdicts, gate.records) + gone_sheets(gate.gone)
+        unasked = listing("in the baseline, but not compared, since -k does not name their kernel:", gate.unasked)
+        return verdict_sheets(gate.verdicts, gate.records) + gone_sheets(gate.gone) + unasked
 
 
 def _heading(item: pytest.Item) -> str | None:

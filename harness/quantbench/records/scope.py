@@ -1,5 +1,6 @@
 """What a run of the suite could have run, and what it was asked for. It tells a case that is gone from a slice."""
 
+import re
 from dataclasses import dataclass, field
 
 
@@ -19,3 +20,9 @@ class Scope:
     keyword: str = ""
     node_names: list[str] = field(default_factory=list)  # after the "::" of pytest's arguments
     deselected: list[str] = field(default_factory=list)  # likewise, of --deselect
+
+
+def names_opt_in(keyword: str, backend: str, kernel: str) -> bool:
+    """Whether -k asks for an opt-in back end's kernel. A word that it shares with a format or an operation does not."""
+    own_word = backend.rpartition("_")[2]  # "gemlite", or "overlapped"
+    return any(own_word in word and word in kernel for word in re.findall(r"\w+", keyword.lower()))

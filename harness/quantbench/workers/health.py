@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from quantbench.cases.case import Case
+from quantbench.cases.matrix import is_named
 from quantbench.checkpoints.model import open_model
 from quantbench.errors import InputError, KernelFault, Unsupported, first_line
 from quantbench.kernels.backends import BACKENDS
@@ -31,18 +32,20 @@ def package_versions() -> dict[str, str]:
     return {"python": platform.python_version()} | versions | {"torch": str(torch.__version__)} | builds
 
 
-def examine(machine: Machine, kernel_files: Sequence[Path]) -> dict[str, Any]:
+def examine(machine: Machine, kernel_files: Sequence[Path], named: str = "") -> dict[str, Any]:
     devices = [
         {"name": each.name, "target": each.target, "baselines": each.key, "obstacle": each.obstacle}
         for each in (machine.cpu, machine.gpu)
         if each
     ]
     with closing(KernelWorker(kernel_files, Timing(hot=True), CASE_TIMEOUT)) as worker:
-        kernels = [{"name": kernel.key, **kernel_status(machine, kernel, worker)} for kernel in worker.declarations()]
+        kernels = [
+            {"name": kernel.key, **kernel_status(machine, kernel, worker, named)} for kernel in worker.declarations()
+        ]
     return {"target": machine.own_target, "devices": devices, "versions": package_versions(), "kernels": kernels}
 
 
-def kernel_status(machine: Machine, kernel: Declaration, worker: KernelWorker) -> dict[str, str]:
+def kernel_status(machine: Machine, kernel: Declaration, worker: KernelWorker, named: str = "") -> dict[str, str]:
     if kernel.backend.is_absent:
         package, targets = kernel.backend.packages[0], ", ".join(kernel.targets)
         return {"status": "cannot run", "reason": f"{package} is not installed; needs {targets}"}
@@ -51,6 +54,8 @@ def kernel_status(machine: Machine, kernel: Declaration, worker: KernelWorker) -
         is_for_this_gpu = machine.gpu and machine.gpu.target in kernel.targets
         reason = machine.gpu.obstacle if machine.gpu and is_for_this_gpu else f"needs {', '.join(kernel.targets)}"
         return {"status": "cannot run", "reason": str(reason)}
+    if kernel.backend.takes_minutes and not is_named(kernel, named):
+        return {"status": "not tried", "reason": f"it compiles or tunes for minutes: add -k {kernel.backend.name}"}
     attempts, refusals = list(product(devices, kernel.formats)), []
     for device, request in attempts:
         try:
