@@ -147,7 +147,7 @@ def test_a_bad_option_gets_one_line(suite, argument, message):
             (f"import quantbench\n@quantbench.kernel(targets='cpu', {declared})\ndef f(layer, n=1): ...", message)
             for declared, message in [
                 ("formats='fp8:g32'", "fp8 has no variant 'g32'"),
-                ("formats='fp8', accumulate='bf16'", "choose from float32, split, float16"),
+                ("formats='fp8', accumulate='bf16'", "choose from float32, split, float16, fp8_fast"),
                 ("formats='fp8', params={'n': 64}", "a name and a list"),
                 ("formats='fp8', params={'n': [1, '1']}", "read alike"),
                 ("formats='fp8', params={'n': [print]}", "use numbers, text"),

@@ -32,10 +32,10 @@ from zoo import (
 )
 
 layer_of = functools.cache(lambda request, k=5120: make_layer(request, k, 64, 32))
-LOOSEST = [{"accumulate": name, "zero_points": "premultiplied"} for name in ("split", "float16")]
+LOOSEST = [{"accumulate": name, "zero_points": "premultiplied"} for name in ("split", "float16", "fp8_fast")]
 
 
-@pytest.mark.parametrize("declared", [{}, *LOOSEST], ids=["plain", "split", "float16"])
+@pytest.mark.parametrize("declared", [{}, *LOOSEST], ids=["plain", "split", "float16", "fp8_fast"])
 @pytest.mark.parametrize("rows", [1, 8])
 @pytest.mark.parametrize("name", BROKEN)
 def test_a_broken_kernel_fails(name, rows, declared):

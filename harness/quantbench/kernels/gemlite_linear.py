@@ -42,7 +42,10 @@ def _eight_bit(name: str, layer: Linear) -> Call:
     return _packer(name, layer).from_weights(stacked(layer, "codes"), scales=channel_scales(layer)[:, None])
 
 
-@_in_float16(formats=["fp8"], targets=["sm89", "sm90", "sm100", "sm120"], activations="e4m3/token")
+# It leaves each piece's sum in tl.dot's accumulator. In float16, "fp8_fast" allows for adding the pieces too.
+@_in_float16(
+    formats=["fp8"], targets=["sm89", "sm90", "sm100", "sm120"], activations="e4m3/token", accumulate="fp8_fast"
+)
 def gemlite_fp8(layer: Linear) -> Call:
     return _eight_bit("A8W8_fp8_dynamic", layer)
 

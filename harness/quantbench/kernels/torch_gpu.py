@@ -68,7 +68,7 @@ def torch_scaled_mm_fp8(layer: Linear) -> Call:
     return _scaled_by_row(layer, use_fast_accum=False)
 
 
-@kernel(formats=["fp8"], targets=_ADA_ON, activations="e4m3/token")
+@kernel(formats=["fp8"], targets=_ADA_ON, activations="e4m3/token", accumulate="fp8_fast")
 def torch_scaled_mm_fp8_fast(layer: Linear) -> Call:
     return _scaled_by_row(layer, use_fast_accum=True)
 

@@ -174,7 +174,8 @@ def _cutlass(layer: Linear, ops: Any, quantize: Any, scales: Tensor) -> Call:
     return call
 
 
-@kernel(formats=["fp8"], targets=["sm89", "sm90", "sm100", "sm120"], activations="e4m3/token")
+# On sm89 and sm90, vLLM chooses CUTLASS's FastAccum kernels.
+@kernel(formats=["fp8"], targets=["sm89", "sm90", "sm100", "sm120"], activations="e4m3/token", accumulate="fp8_fast")
 def vllm_cutlass_fp8(layer: Linear) -> Call:
     ops = _cutlass_ops("fp8")
     quantize = partial(ops.scaled_fp8_quant, use_per_token_if_dynamic=True)

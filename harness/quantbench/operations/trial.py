@@ -13,11 +13,12 @@ Inputs = tuple[Tensor, ...]  # the arguments of one call, each with a row for ev
 
 LARGEST_DECODE_BATCH = 256  # a larger M is called prefill
 WORST_OVER_RMS = 4
-ACCUMULATIONS = ("float32", "split", "float16")
+ACCUMULATIONS = ("float32", "split", "float16", "fp8_fast")
 ZERO_POINTS = ("exact", "premultiplied")
 TERMS_A_STEP = 16  # a tensor core adds this many before it rounds
 
 _MOST_PIECES = 32  # of a sum that is split
+_FAST_FP8_UNIT = 2.0**-13  # Ada's and Hopper's FP8 products keep 13 bits below the running sum's first
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Arithmetic:
 @dataclass(frozen=True)
 class Limits:
     rms: float
-    bias: float  # of a factor on the whole output, which no way of accumulating excuses
+    bias: float  # of a factor on the whole output, which no random rounding excuses
 
     @property
     def worst(self) -> float:
@@ -55,8 +56,17 @@ def derive_limits(arithmetic: Arithmetic, roundings: int, terms: int) -> Limits:
         "float32": 0.0,
         "split": rounding_error(arithmetic.dtype, min(steps, _MOST_PIECES)),
         "float16": rounding_error(torch.float16, steps + min(steps, _MOST_PIECES)),
+        "fp8_fast": fast_fp8_error(terms),
     }
-    return Limits(math.hypot(plain, allowance[arithmetic.accumulate]), plain)
+    # A term that is cut towards zero loses half a unit. The terms' sizes add up to at most sqrt(terms) of their norm,
+    # and the running sum averages half of that norm.
+    shrinkage = _FAST_FP8_UNIT / 4 * math.sqrt(terms) if arithmetic.accumulate == "fp8_fast" else 0.0
+    return Limits(math.hypot(plain, allowance[arithmetic.accumulate]), math.hypot(plain, shrinkage))
+
+
+def fast_fp8_error(terms: int) -> float:
+    # Every term is cut at the running sum's last bit, so it errs evenly between zero and that unit.
+    return _FAST_FP8_UNIT * math.sqrt(terms / 3)
 
 
 def rounding_error(dtype: torch.dtype, roundings: float) -> float:

@@ -102,7 +102,7 @@ class Conditions:
 
 def allowances(activations: str | None, accumulate: str | None, zero_points: str | None, overlaps: bool) -> str:
     """To follow a kernel's name in every table: what it declares beyond its dtype and the usual quantizers."""
-    words = [f"accumulate {accumulate}"] if accumulate in ("split", "float16") else []
+    words = [f"accumulate {accumulate}"] if accumulate not in (None, "float32") else []
     if zero_points == "premultiplied":
         words.append("premultiplied zeros")
     if ":" in str(activations).partition("/")[2]:

@@ -9,7 +9,15 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from quantbench.operations.trial import TERMS_A_STEP, Arithmetic, Inputs, Trial, derive_limits, rounding_error
+from quantbench.operations.trial import (
+    TERMS_A_STEP,
+    Arithmetic,
+    Inputs,
+    Trial,
+    derive_limits,
+    fast_fp8_error,
+    rounding_error,
+)
 
 _ROUNDINGS = 5  # of a value, its scale, a probability, a split's partial result and the output
 _SCORE_ROUNDINGS = 3  # of q times the scales, of a key and of its scale
@@ -58,6 +66,7 @@ def _score_variance(q: Tensor, keys: Tensor, scores: Tensor, arithmetic: Arithme
         "float32": 0.0,
         "split": rounding_error(dtype, _WHOLE_SCORE_ROUNDINGS),
         "float16": rounding_error(torch.float16, _WHOLE_SCORE_ROUNDINGS + head_dim / TERMS_A_STEP),
+        "fp8_fast": fast_fp8_error(head_dim),
     }[arithmetic.accumulate]
     return variance + (of_the_sum**2 + rounding_error(torch.float32, head_dim) ** 2) * (scores.square() + terms)
 
