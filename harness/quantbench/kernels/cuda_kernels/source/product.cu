@@ -17,10 +17,10 @@ constexpr int THREADS = 32 * ROW_WARPS * K_WARPS, ROWS = 16 * ROW_TILES * ROW_WA
 constexpr int WEIGHT_STAGE = ROW_WARPS * K_WARPS * ROW_TILES * TILE_BYTES;
 constexpr int SUM_STRIDE = ROWS + 4;  // floats; the padding keeps stores off each other's banks
 
-// Left to itself, as it was for the timed code, the compiler may spill a little to fit one more block on a processor.
-// Where it has been seen to, it is told how many to fit: 16 warps, if a thread has few sums.
-constexpr bool IS_TOLD = THREADS == 512 ? __CUDA_ARCH__ >= 1200 : TOKENS == ROUTED;
-constexpr int LEAST_BLOCKS = !IS_TOLD ? 0 : ROW_TILES * TOKEN_TILES <= 4 ? 512 / THREADS : 1;
+// Left to itself, the compiler may spill a little to fit one more block on a processor, and each release does so in
+// other launches. So it is told how many to fit: 16 warps, if a thread has few sums. Only the timed code is left alone.
+constexpr bool WAS_TIMED = __CUDA_ARCH__ == 900 && TOKENS == ONE_BLOCK && (TOKEN_TILES <= 2 || TOKEN_TILES == 8);
+constexpr int LEAST_BLOCKS = WAS_TIMED ? 0 : ROW_TILES * TOKEN_TILES <= 4 ? 512 / THREADS : 1;
 
 // Where the 16-byte piece of a token's 128 k lies, so that neither copying nor reading it meets a bank conflict.
 __device__ inline int place_of(int piece, int token) {
