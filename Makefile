@@ -1,11 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+CUDA_VENV ?= .venv-cuda
+CUDA_TORCH := torch==2.14.1
 IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist=loadfile --benchmark-disable
 unexport PYTHONDONTWRITEBYTECODE  # the tests start hundreds of processes, which would each compile the package
 TARGET_CHECKS := check-sm70 check-sm120 check-other-targets
 
-.PHONY: bench gpu-check test test-slow test-targets lint $(TARGET_CHECKS)
+.PHONY: bench gpu-check test test-slow test-targets test-cuda-build lint $(TARGET_CHECKS)
 
 bench: $(READY)  # make bench ARGS="--format=int4 --benchmark-compare"
 	$(BIN)/pytest $(ARGS)
@@ -37,6 +39,9 @@ check-other-targets:
 	$(BIN)/pytest bench/test_triton.py -m "sm80 or sm89 or sm90 or sm100 or gfx1201" --shape=mlp_down --batch=16 \
 		-k "test_compiles or M5-" $(ARGS)
 
+test-cuda-build: $(CUDA_VENV)/.installed  # a slice on torch's CUDA build, with its NVRTC and Triton; needs no GPU
+	.ci/check-cuda-build $(CUDA_VENV)/bin/python
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -46,4 +51,11 @@ lint: $(READY)
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+# What a user gets: no extra, and the Triton and NVRTC that torch asks for.
+$(CUDA_VENV)/.installed: pyproject.toml constraints.txt Makefile
+	test -x $(CUDA_VENV)/bin/pip || $(PYTHON) -m venv $(CUDA_VENV)
+	grep -vE '^(torch|triton|nvidia-cuda-.*)==' constraints.txt > $(CUDA_VENV)/constraints.txt
+	$(CUDA_VENV)/bin/pip install --quiet --constraint $(CUDA_VENV)/constraints.txt $(CUDA_TORCH) --editable .
 	touch $@

@@ -22,4 +22,6 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2 # for llama.cpp
         with:
           init-shell: none
+      - name: Make room for two builds of torch
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: .ci/run
