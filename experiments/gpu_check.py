@@ -1,4 +1,4 @@
-"""All that needs a GPU, in under eight minutes: the GPU tests, a baseline of every kernel, and a sweep of the tilings.
+"""All that needs a GPU, in under eight minutes: the GPU tests, a baseline of the kernels, and a sweep of the tilings.
 
     make gpu-check
 

@@ -86,7 +86,10 @@ def test_the_steps_time_every_kernel_of_the_target(experiment):
             assert cases, step.name
             timed |= {case.kernel.name for case in cases}
     offered = [kernel for kernel in kernels if "sm120" in kernel.targets and not kernel.backend.is_absent]
-    assert {kernel.name for kernel in offered if not kernel.is_slow} <= timed
+    slow_peers = {kernel.name for kernel in offered if kernel.backend.takes_minutes}
+    assert {kernel.name for kernel in offered if not kernel.is_slow} - slow_peers <= timed
+    assert "gemlite_int4" in slow_peers
+    assert not slow_peers & timed
 
 
 def test_a_step_that_hangs_is_ended_and_the_next_still_runs(experiment, monkeypatch, capfd):
