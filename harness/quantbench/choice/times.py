@@ -150,7 +150,7 @@ class MeasuredTimes(Times):
         faults: dict[str, str] = {}
         with closing(KernelWorker(self._files, self._timing, CASE_TIMEOUT)) as worker:
             offered = [kernel for kernel in worker.declarations() if not kernel.backend.is_opt_in]
-            self.notes += _on_overlap(kernel.name for kernel in offered if kernel.overlaps)
+            self.notes += _on_overlap(kernel.name for kernel in offered if kernel.overlaps and not kernel.is_built_in)
             kernels = [kernel for kernel in offered if not kernel.overlaps]
             cases = (case for problem in problems for case in self._cases(problem, kernels, batch))
             distinct = {(repr(_work(case.problem, batch)), case.kernel.key): case for case in cases}
