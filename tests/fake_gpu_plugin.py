@@ -17,7 +17,7 @@ patch = pytest.MonkeyPatch()
 torch.cuda.fake = FakeCuda(patch)
 patch.setattr(suite, "gpu_device", lambda: Device("sm120", "Fake", "sm120", 2**14, "cpu"))
 patch.setattr(prepared, "read_clocks", lambda device: [Clocks(1500, 9000, 0x04)])
-patch.setattr(bandwidth.Ceiling, "_best_seconds", lambda self, probe, matrix: matrix.nbytes / 1e12)
+patch.setattr(bandwidth.Ceiling, "_best_seconds", lambda self, probe, matrix, *_: matrix.nbytes / 1e12)
 patch.setattr(compute.ComputeCeilings, "_best_tflops", lambda self, probe: 100.0)
 
 
