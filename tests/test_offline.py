@@ -13,7 +13,7 @@ from quantbench.checkpoints.model import bare_source, open_model
 from quantbench.cli import app
 from quantbench.kernels.registry import load_kernels
 from quantbench.offline.client import OfflineWorkers
-from quantbench.offline.figures import FIGURES_FORMAT, Figures, figures_path, read_figures, update_figures
+from quantbench.offline.figures import FIGURES_FORMAT, Figures, faults, figures_path, read_figures, update_figures
 from quantbench.operations import OPERATIONS
 from quantbench.operations.operation import Problem
 from quantbench.targets import GPU_TARGETS
@@ -233,3 +233,17 @@ for target, dtype in [("sm70", torch.float16), ("sm120", torch.bfloat16)]:
     print(bool(re.search(r"ld.global.v4.b32|cp.async.cg.shared.global.*0x10", compiled.asm["ptx"])))
 """
     assert command("-c", script, cwd=ROOT / "tests").output.split() == ["True"] * 4
+
+
+@pytest.mark.parametrize(
+    ("instruction", "is_declared"),
+    [
+        ("mma.sync.aligned.m16n8k32.row.col.satfinite.s32.s8.s8.s32", True),  # Triton 3.7
+        ("tcgen05.mma.cta_group::1.kind::i8", True),  # Triton 3.8
+        ("tcgen05.mma.cta_group::1.kind::f16", False),
+        ("", False),
+    ],
+)
+def test_either_integer_instruction_of_sm100_is_taken(instruction, is_declared):
+    found = faults([Figures("product", 32, 0, 0, instruction)], "sm100", built_in("triton_int8").mma["sm100"])
+    assert (found == []) == is_declared

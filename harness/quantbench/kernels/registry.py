@@ -145,6 +145,7 @@ def kernel(
     `dtype` is that of x and of the result: bfloat16 by default, float16 on sm70.
     `activations` names how the kernel quantizes x, so that the reference does the same.
     `mma` is a piece of the tensor-core instruction that a Triton kernel must compile to: one, or one by target.
+    "a|b" takes either.
     `accumulate` is "float32", "split" (pieces in float32, added in x's type), "float16" or "fp8_fast" (FP8 tensor
     cores keep the whole sum). The limits follow from it.
     `zero_points` is "premultiplied" if an int4 kernel keeps zero x scale in x's type.

@@ -107,7 +107,7 @@ def faults(launches: Sequence[Figures], target: str, declared_mma: str | None) -
                 f"{launch.function} needs {launch.shared_bytes} bytes of shared memory, and {target} has "
                 f"{SHARED_LIMITS[target]}: use smaller tiles or fewer stages"
             )
-    if declared_mma and not any(declared_mma in launch.mma for launch in launches):
+    if declared_mma and not any(piece in launch.mma for piece in declared_mma.split("|") for launch in launches):
         used = ", ".join(dict.fromkeys(launch.mma for launch in launches if launch.mma)) or "no tensor cores"
         found.append(f"it declares the instruction {declared_mma!r}, and compiles to {used}")
     return found

@@ -27,7 +27,12 @@ _BF16_MMA = {
 # A group of heads is too few rows for the newer instructions.
 _ATTENTION_MMA = _BF16_MMA | dict.fromkeys(["sm90", "sm100"], _BF16_MMA["sm80"])
 _FP8_MMA = {"sm89": "e4m3", "sm90": "wgmma", "sm100": "kind::f8f6f4", "sm120": "e4m3", "gfx1201": "fp8_fp8"}
-_INT8_MMA = {**dict.fromkeys(["sm80", "sm89", "sm90", "sm100", "sm120"], "s8.s8"), "gfx1201": "iu8"}
+_INT8_MMA = {
+    **dict.fromkeys(["sm80", "sm89", "sm90"], "s8.s8"),
+    "sm100": "s8.s8|kind::i8",  # the second from Triton 3.8 on
+    "sm120": "s8.s8",
+    "gfx1201": "iu8",
+}
 
 _on_every_gpu = partial(kernel, targets=GPU_TARGETS, mma=_BF16_MMA)
 _paro_mxfp4 = _on_every_gpu(formats=["paro_mxfp4"], activations="bf16:e4m3/token")
