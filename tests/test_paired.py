@@ -125,7 +125,7 @@ def test_every_verdict_on_a_working_tree_that_is_left_as_it_was(ab, repository, 
         ("M5", "new"),
     ]
     assert "is wrong in working tree: wrong result before timing" in outcome.output
-    assert "One decode step" in outcome.output
+    assert "One decode step" not in outcome.output  # its one kernel was wrong
     assert (git(repository, "status", "--porcelain", "--ignored"), git(repository, "diff")) == before
 
     saved = json.loads((tmp_path / "ab.json").read_text())
@@ -149,6 +149,7 @@ def test_other_arithmetic_is_never_called_plain_faster(ab, repository, command, 
         assert "mine has other arithmetic: dtype float32 in the base and bfloat16 in the head" in text
         assert text.count("faster with other arithmetic") == 2
         assert not re.search(r"\d faster(?! with)", text)
+    assert "One decode step" in outcome.output
     assert "base: slow.py at no known commit" in comment
 
 

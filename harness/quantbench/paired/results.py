@@ -15,11 +15,14 @@ from quantbench.paired.intervals import Rule
 from quantbench.paired.sides import Side
 from quantbench.phrases import counted
 from quantbench.records.conditions import Conditions
+from quantbench.records.failures import failed_kernels, trusted
 from quantbench.records.files import save_run
 from quantbench.records.record import Record
 from quantbench.records.run import Commit, CompilerChange, Failure, Run, as_reason
-from quantbench.records.steps import step_changes
+from quantbench.records.steps import StepChange, step_changes
 from quantbench.records.verdict import Verdict
+
+_FAILURES: tuple[Failure, ...] = ("wrong", "lost")
 
 
 @dataclass
@@ -67,6 +70,12 @@ class PairedResult:
         return [each.record() for each in self.cases if each.verdict.ratio and each.findings]
 
     @property
+    def steps(self) -> list[StepChange]:
+        """Without the kernels that were wrong or lost in some case."""
+        failed = failed_kernels(paired.case.name for paired in self.cases if paired.verdict.outcome in _FAILURES)
+        return step_changes(trusted(self.records, failed))
+
+    @property
     def has_failed(self) -> bool:
         return bool(self.complaints) or not self.records or any(each.verdict.has_failed for each in self.cases)
 
@@ -85,8 +94,7 @@ class PairedResult:
 
     def save(self, path: Path) -> None:
         """A case that is wrong has no time, so it is kept by its name and its reason."""
-        kinds: tuple[Failure, ...] = ("wrong", "lost")
-        failures = {each.case.name: kind for each in self.cases for kind in kinds if each.verdict.outcome == kind}
+        failures = {each.case.name: kind for each in self.cases for kind in _FAILURES if each.verdict.outcome == kind}
         failures |= {case.name: "lost" for case in self.gone_cases}
         notes = [*self.complaints, *(f"only the base has {kernel}" for kernel in self.gone)]
         run = Run.of(self.records, failures=failures, notes=notes, complete=self.is_complete)
@@ -110,7 +118,7 @@ class PairedResult:
                 *({"name": case.id, **Verdict("lost").as_stored()} for case in self.gone_cases),
                 *({"name": paired.case.id, **paired.verdict.as_stored()} for paired in self.cases),
             ],
-            "steps": list(map(asdict, step_changes(self.records))),
+            "steps": list(map(asdict, self.steps)),
             "compiler_changes": list(map(asdict, self.compiler_changes)),
             "gone": self.gone,
             "complaints": self.complaints,

@@ -5,7 +5,6 @@ from collections import Counter
 from quantbench.paired.intervals import CONFIDENCE
 from quantbench.paired.results import PairedCase, PairedResult
 from quantbench.phrases import counted, duration
-from quantbench.records.steps import step_changes
 from quantbench.records.verdict import WORST_FIRST, doubt_about
 from quantbench.report.comment import arithmetic_notes, compiler_change_sheets
 from quantbench.report.sheet import Sheet, listing
@@ -31,7 +30,7 @@ def paired_sheets(result: PairedResult) -> list[Sheet]:
         *listing("only in the base:", result.gone),
         *listing("skipped on both sides:", (f"{count}: {reason}" for reason, count in skips.items())),
         Sheet(notes=arithmetic_notes(result.records) + _summary(shown, len(result.records))),
-        *change_sheets(step_changes(result.records)),
+        *change_sheets(result.steps),
         *compiler_change_sheets(result.compiler_changes),
         Sheet(notes=errors),
     ]
