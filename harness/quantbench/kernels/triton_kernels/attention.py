@@ -167,7 +167,7 @@ class SplitAttention:
         """Rows, tokens of a tile, warps and stages: chosen to compile without spills, and not tuned on a device."""
         if not self._settings.has_tensor_cores:
             return min(triton.next_power_of_2(group), 4), 16, 8, 1
-        return _MMA_ROWS, max(16, min(64, 8192 // self._width)), 4, 2
+        return _MMA_ROWS, max(16, min(64, 8192 // self._width)), self._settings.attention_warps, 2
 
     def _splits(self, programs: int, most: int) -> int:
         """A power of two: enough to give each processor several programs, while the pieces stay worth one."""

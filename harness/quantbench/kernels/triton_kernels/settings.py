@@ -17,6 +17,7 @@ class Settings:
     row_bytes: int = 64  # of one weight row, in a tile that is decoded before it is multiplied
     most_stages: int = 3
     tokens_for_four_warps: int = MOST_TOKENS  # a larger tile takes eight, or it would spill
+    attention_warps: int = 4  # with tensor cores
 
     def tile_tokens(self, m: int) -> int:
         sizes = (16, 32, MOST_TOKENS) if self.has_tensor_cores else (1, 8, 16, 32, MOST_TOKENS)
@@ -44,5 +45,5 @@ SETTINGS = {
     "sm90": Settings(processors=132),
     "sm100": Settings(processors=148),
     "sm120": Settings(processors=170, tokens_for_four_warps=32),
-    "gfx1201": Settings(processors=64, most_stages=2),
+    "gfx1201": Settings(processors=64, most_stages=2, attention_warps=8),
 }
