@@ -21,7 +21,7 @@ from quantbench.errors import KernelFault
 from quantbench.kernels.registry import Kernel
 from quantbench.measure.bare_read import bare_reads
 from quantbench.offline.cuda_launches import CudaRecorder
-from quantbench.offline.figures import read_figures
+from quantbench.offline.stored_figures import read_figures
 from samples import ROOT
 
 SCALE = """

@@ -13,7 +13,8 @@ from quantbench.checkpoints.model import bare_source, open_model
 from quantbench.cli import app
 from quantbench.kernels.registry import load_kernels
 from quantbench.offline.client import OfflineWorkers
-from quantbench.offline.figures import FIGURES_FORMAT, Figures, faults, figures_path, read_figures, update_figures
+from quantbench.offline.figures import Figures, faults
+from quantbench.offline.stored_figures import FIGURES_FORMAT, figures_path, read_figures, update_figures
 from quantbench.operations import OPERATIONS
 from quantbench.operations.operation import Problem
 from quantbench.targets import GPU_TARGETS

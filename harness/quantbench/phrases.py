@@ -1,6 +1,7 @@
 """Small pieces of the sentences that are printed."""
 
 from collections.abc import Mapping
+from typing import Any
 
 
 def printable(text: str) -> str:
@@ -31,3 +32,19 @@ def duration(seconds: float) -> str:
 def percent(fraction: float) -> str:
     """With no more digits than it has: "5%", "0.25%"."""
     return f"{fraction * 100:g}%"
+
+
+def setting_words(params: Mapping[str, Any]) -> list[str]:
+    return [f"{name}:{value}" for name, value in params.items()]
+
+
+def allowances(activations: str | None, accumulate: str | None, zero_points: str | None, overlaps: bool) -> str:
+    """To follow a kernel's name in every table: what it declares beyond its dtype and the usual quantizers."""
+    words = [f"accumulate {accumulate}"] if accumulate not in (None, "float32") else []
+    if zero_points == "premultiplied":
+        words.append("premultiplied zeros")
+    if ":" in str(activations).partition("/")[2]:
+        words.append(str(activations))
+    if overlaps:
+        words.append("overlaps")
+    return f" ({', '.join(words)})" if words else ""

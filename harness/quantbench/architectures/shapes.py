@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from quantbench.formats.schemes import MXFP4, Scheme
 from quantbench.formats.splits import Section
 
+HEAD = "lm_head"  # the one shape class that belongs to no layer
+
 # Module name within a decoder layer -> the sections of its rows. Several are merged along N.
 Projections = dict[str, tuple[Section, ...]]
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from quantbench.formats.schemes import is_variant_of
 from quantbench.gate.baseline import Baseline, Entry
-from quantbench.phrases import counted
-from quantbench.records.record import setting_words, short_name
+from quantbench.phrases import counted, setting_words
+from quantbench.records.record import short_name
 from quantbench.records.run import Run
 from quantbench.records.scope import Scope, names_opt_in
 

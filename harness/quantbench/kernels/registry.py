@@ -22,8 +22,7 @@ from quantbench.kernels.sweeps import as_stored, combinations, require_parameter
 from quantbench.operations import DEFAULT_OPERATION, operation_named
 from quantbench.operations.operation import Operation
 from quantbench.operations.trial import ACCUMULATIONS, ZERO_POINTS, Arithmetic
-from quantbench.records.conditions import allowances
-from quantbench.records.record import setting_words
+from quantbench.phrases import allowances, setting_words
 from quantbench.targets import CPU, TARGETS
 from quantbench.userfile import MAX_SOURCE_BYTES, read_bytes
 

@@ -1,21 +1,9 @@
-"""What the compiler made of one launch, the faults that shows, and the stored figures it is set against."""
+"""What the compiler made of one launch, and the faults that shows."""
 
-import json
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import astuple, dataclass, fields
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from quantbench.cases.case import Case
-from quantbench.errors import InputError
-from quantbench.jsonfile import read_object
 from quantbench.operations.operation import Tiling
-from quantbench.records.files import COMPILER, VERSION_FIELD, require_known_version
-from quantbench.records.run import CompilerChange
-from quantbench.saving import write_atomically
-from quantbench.schema import WrongField, read_as
-
-FIGURES_FORMAT = 1
 
 # The most that one program may ask for.
 SHARED_LIMITS = {
@@ -71,21 +59,6 @@ def worst_by_function(launches: Sequence[Figures]) -> dict[str, tuple[int, ...]]
     return usage
 
 
-def compiler_changes(cases: Iterable[tuple[Case, Sequence[Figures], Sequence[Figures]]]) -> list[CompilerChange]:
-    """From each case's figures before and after."""
-    counts: Counter[tuple[str, str, str, tuple[int, ...], tuple[int, ...]]] = Counter()
-    for case, before, after in cases:
-        old = worst_by_function(before)
-        for function, usage in worst_by_function(after).items():
-            if usage != (earlier := old.get(function, (0, 0, 0))):
-                counts[case.target, case.kernel.key, function, earlier, usage] += 1
-    changes = []
-    for (target, kernel, function, earlier, usage), count in counts.items():
-        registers, spills, shared = map(list, zip(earlier, usage, strict=True))
-        changes.append(CompilerChange(target, kernel, function, registers, spills, shared, count))
-    return changes
-
-
 def spill_faults(launches: Sequence[Figures], accepted: Sequence[Figures]) -> list[str]:
     """A function may spill as much as it does in `accepted`."""
     allowed = worst_by_function(accepted)
@@ -111,31 +84,3 @@ def faults(launches: Sequence[Figures], target: str, declared_mma: str | None) -
         used = ", ".join(dict.fromkeys(launch.mma for launch in launches if launch.mma)) or "no tensor cores"
         found.append(f"it declares the instruction {declared_mma!r}, and compiles to {used}")
     return found
-
-
-def figures_path(storage: Path, target: str, version: str, compiler: str = "Triton") -> Path:
-    return storage / COMPILER / f"{target}-{compiler.lower()}-{version}.json"
-
-
-def read_figures(path: Path) -> dict[str, list[Figures]]:
-    """Case id -> its launches. Empty if none were stored."""
-    if not path.exists():
-        return {}
-    stored = read_object(path)
-    require_known_version(path, stored, FIGURES_FORMAT)
-    names = [field.name for field in fields(Figures)]
-    try:
-        return {
-            case: [read_as(Figures, dict(zip(names, launch, strict=False))) for launch in launches]
-            for case, launches in read_as(dict[str, list[list]], stored.get("cases"), "cases").items()
-        }
-    except WrongField as error:
-        raise InputError(f"{path} is damaged ({error}): mend that field, or delete the file") from None
-
-
-def update_figures(path: Path, cases: Mapping[str, Sequence[Figures]]) -> None:
-    """Cases that this run left out keep their figures."""
-    merged = {**read_figures(path), **cases}
-    # One line for each case, so that a change reads well in a diff.
-    lines = ",\n".join(f"{json.dumps(case)}: {json.dumps(list(map(astuple, merged[case])))}" for case in sorted(merged))
-    write_atomically(path, f'{{"{VERSION_FIELD}": {FIGURES_FORMAT}, "cases": {{\n{lines}\n}}}}\n')

@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from quantbench.cases.case import Case
 from quantbench.errors import InputError, KernelFault, Unsupported
 from quantbench.offline.client import OfflineWorkers
-from quantbench.offline.figures import compiler_changes
+from quantbench.offline.stored_figures import compiler_changes
 from quantbench.paired.pairing import Pairing
 from quantbench.paired.sides import Side
 from quantbench.progress import tracked

@@ -9,16 +9,9 @@ import pytest
 
 from quantbench.cases.case import Case
 from quantbench.errors import InputError, KernelFault, Unsupported
-from quantbench.offline.figures import (
-    Figures,
-    compiler_changes,
-    faults,
-    figures_path,
-    read_figures,
-    spill_faults,
-    update_figures,
-)
+from quantbench.offline.figures import Figures, faults, spill_faults
 from quantbench.offline.small_cases import SmallCase, SmallChecks, list_small_cases
+from quantbench.offline.stored_figures import compiler_changes, figures_path, read_figures, update_figures
 from quantbench.phrases import counted
 from quantbench.plugin.failures import evidence_path
 from quantbench.plugin.gating import gate_of

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from quantbench.phrases import allowances
 from quantbench.schema import read_as
 
 _TIMING = ("device", "timer", "cache", "threads")
@@ -98,15 +99,3 @@ class Conditions:
     def _values(self) -> dict[str, Any]:
         values = {name: getattr(self, name) for name in (*_TIMING, *_WORK, *_ARITHMETIC, "overlaps")}
         return values | dict(sorted({**self.dimensions, **self.op_options}.items()))
-
-
-def allowances(activations: str | None, accumulate: str | None, zero_points: str | None, overlaps: bool) -> str:
-    """To follow a kernel's name in every table: what it declares beyond its dtype and the usual quantizers."""
-    words = [f"accumulate {accumulate}"] if accumulate not in (None, "float32") else []
-    if zero_points == "premultiplied":
-        words.append("premultiplied zeros")
-    if ":" in str(activations).partition("/")[2]:
-        words.append(str(activations))
-    if overlaps:
-        words.append("overlaps")
-    return f" ({', '.join(words)})" if words else ""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, TypeVar
 
+from quantbench.phrases import setting_words
 from quantbench.records import version1
 from quantbench.records.conditions import Conditions
 from quantbench.records.verdict import Verdict
@@ -209,10 +210,6 @@ def grouped(records: Iterable[Record], key: Callable[[Record], Key]) -> dict[Key
     for record in records:
         groups[key(record)].append(record)
     return dict(groups)
-
-
-def setting_words(params: Mapping[str, Any]) -> list[str]:
-    return [f"{name}:{value}" for name, value in params.items()]
 
 
 def short_name(name: str) -> str:

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
+from quantbench.architectures.shapes import HEAD
 from quantbench.records.levelling import doubt
 from quantbench.records.record import Record, grouped
 
-HEAD = "lm_head"  # a linear case that belongs to no layer
 LINEAR, EXPERTS, ATTENTION = "linear", "moe", "attention"  # the operations that a whole step adds up
 _ESTIMATED_SITES = "moe_"  # the linear sites that stand for a layer's experts
 

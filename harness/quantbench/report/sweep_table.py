@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from quantbench.phrases import duration
-from quantbench.records.record import Record, grouped, setting_words
+from quantbench.phrases import duration, setting_words
+from quantbench.records.record import Record, grouped
 from quantbench.report.case_table import by_table
 from quantbench.report.sheet import Sheet
 

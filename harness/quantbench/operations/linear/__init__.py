@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from quantbench.architectures.shapes import HEAD
 from quantbench.checkpoints.model import Model, Site, bare_source
 from quantbench.errors import InputError
 from quantbench.formats.splits import require_split
@@ -11,7 +12,6 @@ from quantbench.operations.linear.operands import LinearOperands
 from quantbench.operations.linear.small import small_problem, tiled_problems
 from quantbench.operations.on_weights import WeightOperation
 from quantbench.operations.operation import Problem, SmallProblem, Tiling
-from quantbench.records.steps import HEAD
 
 _SMALL_LAYER_WEIGHTS = 2**22  # on a rank
 

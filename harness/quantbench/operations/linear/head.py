@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 
-from quantbench.architectures.shapes import single
+from quantbench.architectures.shapes import HEAD, single
 from quantbench.checkpoints.checkpoint import Checkpoint
 from quantbench.checkpoints.model import Model, Site
 from quantbench.errors import InputError, Unsupported
@@ -14,7 +14,6 @@ from quantbench.formats.schemes import blocks_along
 from quantbench.formats.splits import Section
 from quantbench.operations.linear.operands import LinearOperands
 from quantbench.operations.memory import host_bytes
-from quantbench.records.steps import HEAD
 
 _VOCABULARY_MULTIPLE = 64  # vLLM pads to it before it splits
 _BYTES_A_WEIGHT = 18  # at most: as stored, in float32 for a kernel, two copies of that, and one on its way
