@@ -23,6 +23,7 @@ from quantbench.cases.matrix import DEFAULT_BATCHES
 from quantbench.checkpoints.model import open_model
 from quantbench.cuda.kernel import CudaKernel
 from quantbench.errors import InputError, KernelFault, Unsupported
+from quantbench.files.saving import require_writable_file, write_atomically
 from quantbench.formats.int4 import Int4Weight
 from quantbench.formats.linear import Linear, Part
 from quantbench.formats.schemes import INT4
@@ -31,7 +32,6 @@ from quantbench.kernels.cuda_kernels.product import Product, product_kernel
 from quantbench.kernels.cuda_kernels.tiling import Card, ProductTiling
 from quantbench.measure.devices import gpu_device, usable_cores
 from quantbench.measure.timers import Copies, Timing, make_timer
-from quantbench.saving import require_writable_file, write_atomically
 from quantbench.targets import AMPERE_ON
 
 FORMAT = TileFormat("int4", 128)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from quantbench import cache
-from quantbench.cache import cached_file, stand_ins_for_unwritable_caches
+from quantbench.files import cache
+from quantbench.files.cache import cached_file, stand_ins_for_unwritable_caches
 from quantbench.kernels.native import build
 from quantbench.kernels.native.build import load_library
 

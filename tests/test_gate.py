@@ -10,11 +10,11 @@ from typer.testing import CliRunner
 
 from quantbench import InputError
 from quantbench.cli import app
+from quantbench.files.saving import require_writable_file
 from quantbench.gate.baseline import Baseline
 from quantbench.gate.gone import accepted_baseline, gone_cases
 from quantbench.records.run import Run
 from quantbench.records.scope import Scope
-from quantbench.saving import require_writable_file
 from samples import ROOT
 
 KERNELS = """

@@ -13,12 +13,12 @@ import pytest
 from safetensors.numpy import save_file
 
 from conftest import users_environment
-from quantbench.interrupts import interrupted_only_afterwards
+from quantbench.files.interrupts import interrupted_only_afterwards
+from quantbench.files.saving import scratch_folder, write_atomically
 from quantbench.models.language.output import replacing, write_manifest
 from quantbench.plugin import failures
 from quantbench.records.files import read_run, write_run
 from quantbench.records.run import Run
-from quantbench.saving import scratch_folder, write_atomically
 
 
 def test_a_run_that_was_cut_short_replaces_only_its_like(tmp_path, capsys):
@@ -45,7 +45,7 @@ def test_a_signal_waits_until_every_file_is_in_place():
 OWNER = """
 import sys
 from pathlib import Path
-from quantbench.saving import scratch_folder, staging_beside
+from quantbench.files.saving import scratch_folder, staging_beside
 
 with scratch_folder() as scratch, staging_beside(Path(sys.argv[1])) as staging:
     for folder in (scratch, staging):

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from quantbench import InputError
+from quantbench.files.saving import unfinished_saves
 from quantbench.gate.baseline import Baseline
 from quantbench.gate.history import History
 from quantbench.gate.judge import Judge
@@ -18,7 +19,6 @@ from quantbench.records.files import FORMAT_VERSION, add_run, numbered_runs, rea
 from quantbench.records.record import Record
 from quantbench.records.run import Run
 from quantbench.report.documents import Report
-from quantbench.saving import unfinished_saves
 from samples import ROOT, read_records, write_json
 
 SAMPLES = ROOT / "fixtures" / "runs"

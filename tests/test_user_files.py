@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from quantbench import InputError, jsonfile
+from quantbench import InputError
 from quantbench.arms import files
+from quantbench.files import jsonfile
 from quantbench.gate.limits import read_tolerances
 from quantbench.kernels.registry import load_kernels
 from quantbench.models.language.texts import read_text

@@ -8,8 +8,8 @@ from quantbench.architectures import compressed, gdn, gqa, mamba, mla, mlp
 from quantbench.architectures.config import Config
 from quantbench.architectures.layers import attention_layers, state_layers
 from quantbench.architectures.shapes import ShapeClass, single
+from quantbench.files.resources import MODEL_CONFIGS
 from quantbench.formats.splits import Section
-from quantbench.resources import MODEL_CONFIGS
 
 DEFAULT_MODEL = "qwen3.5-27b"
 OTHER_TOWERS = re.compile(r"visual|vision|audio|multi_modal|mm_projector|mtp")  # in the names of their tensors

@@ -27,9 +27,9 @@ from quantbench.checkpoints.quantization.settings import quantization_settings
 from quantbench.checkpoints.quantization.writers import WRITERS
 from quantbench.checkpoints.store import Store, TensorStore
 from quantbench.errors import InputError
+from quantbench.files.jsonfile import read_object
 from quantbench.formats.linear import Linear, Part
 from quantbench.formats.splits import Section
-from quantbench.jsonfile import read_object
 from quantbench.phrases import printable
 
 _READ_METHODS = [method for method in WRITERS if method != "bitsandbytes"]  # which is only sized

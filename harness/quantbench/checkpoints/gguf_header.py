@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from quantbench.errors import InputError
+from quantbench.files.userfile import refuse_lfs_pointer
 from quantbench.phrases import printable
-from quantbench.userfile import refuse_lfs_pointer
 
 MAX_HEADER_BYTES = 256 * 2**20
 MAX_ENTRIES = 2**16  # of metadata, and of tensors, in one file

@@ -14,9 +14,9 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_ba
 
 from quantbench.checkpoints.safetensors_file import TensorInfo, read_header, tensors_in_header
 from quantbench.errors import InputError, first_line
-from quantbench.jsonfile import MAX_BYTES, read_object
+from quantbench.files.jsonfile import MAX_BYTES, read_object
+from quantbench.files.saving import write_atomically
 from quantbench.phrases import printable
-from quantbench.saving import write_atomically
 
 _FIRST_BYTES = 100_000  # hold nearly every header
 _MOST_QUOTED = 500

@@ -16,11 +16,11 @@ from quantbench.architectures.shapes import Projections, ShapeClass
 from quantbench.architectures.unread import unread_note
 from quantbench.checkpoints.checkpoint import Checkpoint, open_quietly
 from quantbench.errors import InputError
+from quantbench.files.jsonfile import read_object
 from quantbench.formats.encoding import draw_part, encode_part
 from quantbench.formats.linear import Linear
 from quantbench.formats.schemes import DENSE, Scheme, choose_scheme
 from quantbench.formats.splits import Section, require_split, split_obstacle
-from quantbench.jsonfile import read_object
 
 MAX_LAYER_WEIGHTS = 2**31
 BARE_MODEL = "custom"

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from quantbench.errors import InputError, first_line
-from quantbench.jsonfile import MAX_BYTES
+from quantbench.files.jsonfile import MAX_BYTES
+from quantbench.files.userfile import refuse_lfs_pointer
 from quantbench.phrases import printable
-from quantbench.userfile import refuse_lfs_pointer
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from quantbench.checkpoints.locations import Location
 from quantbench.checkpoints.safetensors_file import TensorInfo, read_header, read_tensor
 from quantbench.errors import InputError
-from quantbench.jsonfile import read_object
+from quantbench.files.jsonfile import read_object
 
 if TYPE_CHECKING:
     from torch import Tensor

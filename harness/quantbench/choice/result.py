@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from quantbench.errors import InputError
+from quantbench.files.schema import WrongField, read_as
 from quantbench.records.files import VERSION_FIELD, require_known_version
-from quantbench.schema import WrongField, read_as
 
 FORMAT_VERSION = 2
 KIND = "choice"

@@ -12,6 +12,7 @@ from quantbench.checkpoints.model import Model
 from quantbench.choice.declared import may_take_x_as
 from quantbench.choice.result import Origin
 from quantbench.errors import InputError, KernelFault, Unsupported, first_line
+from quantbench.files.schema import read_as
 from quantbench.gate.timeline import Timeline
 from quantbench.kernels.registry import Declaration
 from quantbench.measure.devices import Device
@@ -26,7 +27,6 @@ from quantbench.records.failures import failed_in, failed_kernels, left_out_note
 from quantbench.records.levelling import levelled
 from quantbench.records.record import Record, grouped, kernel_records
 from quantbench.records.run import Run
-from quantbench.schema import read_as
 from quantbench.targets import TARGETS
 from quantbench.workers.client import KernelWorker
 from quantbench.workers.process import CASE_TIMEOUT

@@ -22,7 +22,7 @@ from quantbench.cli import (
     run,
 )
 from quantbench.errors import InputError
-from quantbench.interrupts import Terminated, terminating_gently
+from quantbench.files.interrupts import Terminated, terminating_gently
 
 
 class _Commands(TyperGroup):

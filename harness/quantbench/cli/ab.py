@@ -42,11 +42,11 @@ def ab(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON only.")] = False,
 ) -> None:
     """Time two versions of the kernels in turns. Exits 1 if a case is slower, wrong or gone, or none compared."""
+    from quantbench.files.saving import require_writable_file, scratch_folder
     from quantbench.gate.limits import parse_share
     from quantbench.paired.side_workers import SideWorkers
     from quantbench.paired.sides import resolve_sides
     from quantbench.records.verdict import doubt_about
-    from quantbench.saving import require_writable_file, scratch_folder
 
     effect = parse_share(least_effect, "--least-effect")
     if not 0 < seconds <= _MOST_SECONDS:

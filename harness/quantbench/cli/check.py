@@ -9,9 +9,9 @@ import typer
 from typer import Option
 
 from quantbench.errors import InputError
-from quantbench.jsonfile import MAX_BYTES
-from quantbench.saving import require_writable_file
-from quantbench.userfile import read_bytes
+from quantbench.files.jsonfile import MAX_BYTES
+from quantbench.files.saving import require_writable_file
+from quantbench.files.userfile import read_bytes
 
 Temperature = Annotated[float | None, Option(help="Divides the logits before the softmax.")]
 Logits = Annotated[str | None, Option(metavar="OUTPUT", help="The output that holds logits, if not named for them.")]

@@ -57,8 +57,8 @@ def choose(
     as_json: Annotated[bool, Option("--json", help="Print JSON only.")] = False,
 ) -> None:
     """Recommend a format to serve: the fastest that fits the card and stays within a budget of accuracy."""
+    from quantbench.files.saving import require_writable_file, write_atomically
     from quantbench.formats.schemes import FORMATS, parse_request
-    from quantbench.saving import require_writable_file, write_atomically
     from quantbench.serving.limits import listed, require_within
 
     fraction = settings.parse_budget(budget)

@@ -30,9 +30,9 @@ def plan(
     as_json: Annotated[bool, Option("--json", help="Print JSON only.")] = False,
 ) -> None:
     """Work out how many tokens of KV cache fit beside the weights, in each format. Arithmetic; needs no GPU."""
+    from quantbench.files.saving import require_writable_file, write_atomically
     from quantbench.report.plan_table import plan_sheets
     from quantbench.report.rendering import as_text
-    from quantbench.saving import require_writable_file, write_atomically
     from quantbench.serving.engine_log import read_engine_log
     from quantbench.serving.engines import engine_name
     from quantbench.serving.footprint import describe_model

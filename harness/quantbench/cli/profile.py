@@ -32,10 +32,10 @@ def profile(
     perf_control: Annotated[Path | None, Option(help="The FIFO of `perf record --control`, to enable it.")] = None,
 ) -> None:
     """Run only one case's kernel, in this process and marked with NVTX. Nothing is checked, and no time is printed."""
+    from quantbench.files.saving import require_writable_file
     from quantbench.kernels.registry import Kernel
     from quantbench.measure.profiling import profile_calls
     from quantbench.phrases import counted
-    from quantbench.saving import require_writable_file
 
     if trace:
         require_writable_file(trace, [*(kernel_file or []), *map(Path, model or [])])

@@ -12,9 +12,9 @@ import typer
 import quantbench
 from quantbench.cli import language_options as shared
 from quantbench.errors import InputError
+from quantbench.files.saving import require_writable_file
 from quantbench.models.language import settings
 from quantbench.models.language.output import MANIFEST, require_replaceable
-from quantbench.saving import require_writable_file
 
 
 def quantize_nvfp4(

@@ -8,8 +8,8 @@ import typer
 
 import quantbench
 from quantbench.cli import language_options as shared
+from quantbench.files.saving import require_writable_file
 from quantbench.models.language import settings
-from quantbench.saving import require_writable_file
 
 
 def quantize_torch(

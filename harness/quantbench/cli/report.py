@@ -45,9 +45,9 @@ def report(
     """Compare arms in latency, accuracy and capacity; and show kernel runs with their verdicts and history."""
     from quantbench.arms.comparison import compare_arms
     from quantbench.arms.files import read_inputs
+    from quantbench.files.saving import require_writable_file, write_atomically
     from quantbench.gate.timeline import Timeline
     from quantbench.report.documents import Report
-    from quantbench.saving import require_writable_file, write_atomically
 
     chosen = _one_format(output_format, markdown=markdown, csv=csv, json=json, html=html)
     page = next((path for path in files if chosen == "html" and path.suffix.lower() in (".html", ".htm")), _PAGE)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import typer
 
-from quantbench.resources import BENCH, SUITE_ARGUMENTS
+from quantbench.files.resources import BENCH, SUITE_ARGUMENTS
 
 
 def run(context: typer.Context) -> None:

@@ -5,10 +5,10 @@ import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from quantbench.cache import cached_file
 from quantbench.cuda.headers import STANDARD_HEADERS
 from quantbench.cuda.nvrtc import Binary, nvrtc_for
-from quantbench.userfile import MAX_SOURCE_BYTES, read_bytes
+from quantbench.files.cache import cached_file
+from quantbench.files.userfile import MAX_SOURCE_BYTES, read_bytes
 
 _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*(?:[<"]([^>"\n]+)|\w)', re.MULTILINE)
 _OPTIONS_WITH_HEADERS = ("-I", "--include-path", "-include", "--pre-include")

@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 
 from quantbench.errors import InputError, KernelFault, Unsupported
-from quantbench.userfile import MAX_SOURCE_BYTES, read_bytes
+from quantbench.files.userfile import MAX_SOURCE_BYTES, read_bytes
 
 _CHOICE = "QUANTBENCH_NVRTC"
 _ERROR = re.compile(r"\b(error|fatal)( #[\w-]+)? *:")

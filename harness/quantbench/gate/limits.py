@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from quantbench.errors import InputError, first_line
-from quantbench.userfile import read_utf8
+from quantbench.files.userfile import read_utf8
 
 FILE_NAME = "limits.toml"
 _MAX_BYTES = 2**20

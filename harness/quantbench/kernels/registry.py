@@ -15,6 +15,7 @@ from torch import Tensor
 
 from quantbench.cuda.overlap import without_overlap
 from quantbench.errors import InputError, first_line
+from quantbench.files.userfile import MAX_SOURCE_BYTES, read_bytes
 from quantbench.formats.activations import quantizer_named
 from quantbench.formats.schemes import is_variant_of
 from quantbench.kernels.backends import BACKENDS, BUILT_IN, OUTSIDE, Backend
@@ -24,7 +25,6 @@ from quantbench.operations.operation import Operation
 from quantbench.operations.trial import ACCUMULATIONS, ZERO_POINTS, Arithmetic
 from quantbench.phrases import allowances, setting_words
 from quantbench.targets import CPU, TARGETS
-from quantbench.userfile import MAX_SOURCE_BYTES, read_bytes
 
 Call = Callable[..., Tensor]  # takes the operation's inputs: for linear, [M, K] -> [M, N]
 Prepare = TypeVar("Prepare", bound=Callable[..., Call])

@@ -11,9 +11,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from quantbench.errors import InputError, KernelFault, first_line
+from quantbench.files.saving import staging_beside
 from quantbench.operations.operation import Operands
 from quantbench.operations.trial import Trial
-from quantbench.saving import staging_beside
 
 _FORMAT_VERSION = "1"
 _MOST_WEIGHT_BYTES = 2**30  # more are left out, since saving them takes twice their size in memory

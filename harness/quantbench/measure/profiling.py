@@ -8,13 +8,13 @@ from pathlib import Path
 import torch
 
 from quantbench.cases.case import Case
+from quantbench.files.saving import staging_beside
 from quantbench.kernels.registry import Kernel
 from quantbench.measure.devices import Device, kernel_threads
 from quantbench.measure.prepared import prepare_copies
 from quantbench.measure.timers import Timing
 from quantbench.operations.inputs import Draw
 from quantbench.operations.trial import Arithmetic
-from quantbench.saving import staging_beside
 
 NVTX_RANGE = "quantbench"
 

@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 from quantbench.cases.case import Case
 from quantbench.errors import InputError, InterpreterError, Unsupported, first_line
+from quantbench.files.schema import read_as
 from quantbench.kernels.registry import Declaration
 from quantbench.offline.figures import Compiled
-from quantbench.schema import read_as
 from quantbench.workers.library import ask_for_declarations
 from quantbench.workers.process import Child, Message, seconds_for
 

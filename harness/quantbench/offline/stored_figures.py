@@ -8,12 +8,12 @@ from pathlib import Path
 
 from quantbench.cases.case import Case
 from quantbench.errors import InputError
-from quantbench.jsonfile import read_object
+from quantbench.files.jsonfile import read_object
+from quantbench.files.saving import write_atomically
+from quantbench.files.schema import WrongField, read_as
 from quantbench.offline.figures import Figures, worst_by_function
 from quantbench.records.files import COMPILER, VERSION_FIELD, require_known_version
 from quantbench.records.run import CompilerChange
-from quantbench.saving import write_atomically
-from quantbench.schema import WrongField, read_as
 
 FIGURES_FORMAT = 1
 

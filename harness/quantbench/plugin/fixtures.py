@@ -10,6 +10,7 @@ import pytest
 
 from quantbench.cases.case import Case
 from quantbench.errors import InputError
+from quantbench.files.schema import read_as
 from quantbench.formats.linear import Linear
 from quantbench.gate.retries import middle_attempt
 from quantbench.measure.prepared import Measurement
@@ -21,7 +22,6 @@ from quantbench.plugin.samples import store_record
 from quantbench.plugin.suite import case_of, suite_of, target_of
 from quantbench.records.record import MachineState, Record
 from quantbench.records.verdict import Verdict
-from quantbench.schema import read_as
 from quantbench.workers.client import Ask
 
 

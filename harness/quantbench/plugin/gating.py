@@ -12,6 +12,10 @@ import pytest
 from quantbench.architectures.decoder import built_in_models
 from quantbench.cases.case import Case
 from quantbench.errors import InputError
+from quantbench.files.interrupts import terminating_gently, uninterrupted
+from quantbench.files.resources import BENCH
+from quantbench.files.saving import unfinished_saves
+from quantbench.files.schema import WrongField
 from quantbench.gate.baseline import Baseline, accepted_runs, explain_no_baseline, named_runs
 from quantbench.gate.gone import GoneCase, accepted_baseline, complaint_about, gone_cases, unasked_cases
 from quantbench.gate.history import History, recent_runs
@@ -19,7 +23,6 @@ from quantbench.gate.judge import Judge
 from quantbench.gate.limits import FILE_NAME, Tolerances, read_tolerances
 from quantbench.gate.storage import Destinations
 from quantbench.gate.warnings import warnings_about
-from quantbench.interrupts import terminating_gently, uninterrupted
 from quantbench.measure.devices import Device
 from quantbench.measure.recording import Findings, backend_versions, conditions_of
 from quantbench.plugin.failed_cases import TO_REPLAY, failure_message
@@ -33,9 +36,6 @@ from quantbench.records.record import Record, grouped, kernel_records
 from quantbench.records.run import Commit, CompilerChange, Failure, Run, as_reason
 from quantbench.records.scope import Scope
 from quantbench.records.verdict import Verdict, doubt_about
-from quantbench.resources import BENCH
-from quantbench.saving import unfinished_saves
-from quantbench.schema import WrongField
 from quantbench.workers.health import package_versions
 
 _GATE = pytest.StashKey["Gate"]()

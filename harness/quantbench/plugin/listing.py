@@ -9,11 +9,11 @@ import pytest
 
 from quantbench.cases.case import Case
 from quantbench.errors import InputError
+from quantbench.files.resources import BENCH, SUITE_ARGUMENTS
 from quantbench.kernels.registry import Declaration
 from quantbench.measure.devices import Device
 from quantbench.measure.timers import Timing
 from quantbench.plugin.suite import case_of, suite_of
-from quantbench.resources import BENCH, SUITE_ARGUMENTS
 
 
 @dataclass(frozen=True)

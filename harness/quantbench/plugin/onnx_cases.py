@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from quantbench.errors import InputError
+from quantbench.files.saving import scratch_folder
 from quantbench.models.onnx.results import Quantization, Variant
 from quantbench.models.onnx.settings import PRESETS
 from quantbench.plugin.opt_in import is_named
@@ -14,7 +15,6 @@ from quantbench.plugin.options import as_usage_error
 from quantbench.plugin.sections import show
 from quantbench.plugin.suite import parameters_of, suite_of
 from quantbench.records.record import Record
-from quantbench.saving import scratch_folder
 
 _EXAMPLE = "distilbert-sst2"
 _FLOAT = "float"

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from quantbench.files.schema import read_as
 from quantbench.phrases import allowances
-from quantbench.schema import read_as
 
 _TIMING = ("device", "timer", "cache", "threads")
 _WORK = ("op", "rows", "scheme", "workload")

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from quantbench.errors import InputError
-from quantbench.interrupts import uninterrupted
-from quantbench.jsonfile import read_object
+from quantbench.files.interrupts import uninterrupted
+from quantbench.files.jsonfile import read_object
+from quantbench.files.saving import explaining_failure, write_atomically
+from quantbench.files.schema import WrongField
 from quantbench.progress import announce
 from quantbench.records.run import Run
-from quantbench.saving import explaining_failure, write_atomically
-from quantbench.schema import WrongField
 
 FORMAT_VERSION = 3
 VERSION_FIELD = "quantbench_format"

@@ -5,11 +5,11 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, TypeVar
 
+from quantbench.files.schema import WrongField, read_as
 from quantbench.phrases import setting_words
 from quantbench.records import version1
 from quantbench.records.conditions import Conditions
 from quantbench.records.verdict import Verdict
-from quantbench.schema import WrongField, read_as
 
 Key = TypeVar("Key", bound=Hashable)
 

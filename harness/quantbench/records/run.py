@@ -9,10 +9,10 @@ from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any, Literal
 
+from quantbench.files.schema import WrongField, read_as
 from quantbench.records import version1
 from quantbench.records.record import Record
 from quantbench.records.scope import Scope
-from quantbench.schema import WrongField, read_as
 
 _PACKAGES = ("torch", "triton", "onnxruntime", "transformers", "nvidia-modelopt", "tensorrt_llm", "quantbench")
 _MOST_REASON_CHARACTERS = 2000

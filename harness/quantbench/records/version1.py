@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from quantbench.schema import read_as
+from quantbench.files.schema import read_as
 
 TIMED_TEST = "test_linear["
 DIMENSIONS = ("K", "N")

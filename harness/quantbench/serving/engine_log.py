@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from quantbench.errors import InputError
-from quantbench.userfile import read_bytes
+from quantbench.files.userfile import read_bytes
 
 MAX_BYTES = 256 * 2**20
 

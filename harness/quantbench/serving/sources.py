@@ -10,7 +10,7 @@ from quantbench.checkpoints.locations import Folder, locate
 from quantbench.checkpoints.quantization.settings import quantization_settings
 from quantbench.checkpoints.store import TensorStore
 from quantbench.errors import InputError
-from quantbench.jsonfile import read_object
+from quantbench.files.jsonfile import read_object
 
 
 class _Namesakes(Folder):

@@ -8,9 +8,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from quantbench.cache import stand_ins_for_unwritable_caches
 from quantbench.cases.case import Case
 from quantbench.errors import KernelFault, first_line
+from quantbench.files.cache import stand_ins_for_unwritable_caches
 from quantbench.kernels.registry import Declaration
 from quantbench.measure.devices import Device, usable_cores
 from quantbench.measure.timers import Timing

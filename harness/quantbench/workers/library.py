@@ -7,9 +7,9 @@ from dataclasses import fields
 from pathlib import Path
 
 from quantbench.errors import InputError, KernelFault, Unsupported, first_line
+from quantbench.files.schema import read_as
 from quantbench.kernels.registry import Declaration, Kernel, load_kernels, with_file
 from quantbench.operations import OPERATIONS
-from quantbench.schema import read_as
 from quantbench.workers.global_settings import OwnSettings
 from quantbench.workers.process import Message
 

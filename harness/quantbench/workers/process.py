@@ -16,8 +16,8 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from quantbench.cache import stand_ins_for_unwritable_caches
 from quantbench.errors import CoresBusy, DeviceLost, InputError, InterpreterError, KernelFault, Unsupported, is_refusal
+from quantbench.files.cache import stand_ins_for_unwritable_caches
 from quantbench.workers.compilers import reporting_compilation
 
 Message = dict[str, Any]

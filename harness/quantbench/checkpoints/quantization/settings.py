@@ -7,7 +7,7 @@ from quantbench.architectures.config import Config
 from quantbench.checkpoints.locations import Location
 from quantbench.checkpoints.quantization.writers import OWN_INT8
 from quantbench.errors import InputError
-from quantbench.jsonfile import read_object
+from quantbench.files.jsonfile import read_object
 
 # Other names of a quant_method, and what each name also says.
 _ALIASES: dict[str, dict[str, str]] = {

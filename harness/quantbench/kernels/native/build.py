@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
 
-from quantbench.cache import cached_file
 from quantbench.errors import InputError, Unsupported
+from quantbench.files.cache import cached_file
 
 Signatures = Mapping[str, tuple[type | None, Sequence[type]]]  # a C function's name -> its result and its arguments
 

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from quantbench.errors import InputError
-from quantbench.interrupts import interrupted_only_afterwards
-from quantbench.jsonfile import read_object
+from quantbench.files.interrupts import interrupted_only_afterwards
+from quantbench.files.jsonfile import read_object
+from quantbench.files.saving import require_writable, staging_beside
 from quantbench.records.files import VERSION_FIELD, require_known_version
-from quantbench.saving import require_writable, staging_beside
 
 MANIFEST = "quantbench.json"
 FORMAT_VERSION = 1

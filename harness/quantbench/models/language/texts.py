@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from quantbench.errors import InputError, first_line
+from quantbench.files.resources import SUITE_ROOT
+from quantbench.files.userfile import read_utf8
 from quantbench.models.language.tokenizing import token_ids
-from quantbench.resources import SUITE_ROOT
-from quantbench.userfile import read_utf8
 
 MAX_BYTES = 16 * 2**20
 _BUNDLED = SUITE_ROOT / "fixtures" / "texts"

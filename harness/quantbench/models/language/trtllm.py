@@ -19,7 +19,7 @@ from statistics import fmean
 from typing import Any
 
 from quantbench.errors import InputError, KernelFault, first_line
-from quantbench.jsonfile import read_object
+from quantbench.files.jsonfile import read_object
 from quantbench.models.language.output import read_manifest, replacing, require_replaceable, write_manifest
 from quantbench.records.record import Record
 

@@ -8,8 +8,8 @@ import torch
 
 from quantbench.checkpoints.hub import hub_failure
 from quantbench.errors import InputError, first_line
-from quantbench.resources import SUITE_ROOT
-from quantbench.saving import staging_beside
+from quantbench.files.resources import SUITE_ROOT
+from quantbench.files.saving import staging_beside
 
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 DISTILBERT_VECTORS = SUITE_ROOT / "fixtures" / "vectors" / "distilbert-sst2.json"

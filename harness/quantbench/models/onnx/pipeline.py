@@ -8,7 +8,8 @@ from pathlib import Path
 from onnx import helper
 
 from quantbench.errors import InputError
-from quantbench.interrupts import interrupted_only_afterwards
+from quantbench.files.interrupts import interrupted_only_afterwards
+from quantbench.files.saving import require_writable, staging_beside
 from quantbench.models.onnx.checker import comparing, generating
 from quantbench.models.onnx.checker.check import expecting, notes_on_kinds, run_cases
 from quantbench.models.onnx.checker.limits import DEFAULT_MAX_ERROR, checked_limits, require_positive
@@ -22,7 +23,6 @@ from quantbench.models.onnx.sources import LABEL_KEY, SETTING_KEY, find_sources,
 from quantbench.models.onnx.storage import publish, write_model
 from quantbench.models.onnx.timing import time_in_turns
 from quantbench.progress import announce
-from quantbench.saving import require_writable, staging_beside
 
 Place = str | os.PathLike[str]
 _GOALS = ("smallest", "fastest")

@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 
 try:
     from quantbench.errors import InputError
-    from quantbench.saving import staging_beside
+    from quantbench.files.saving import staging_beside
 except ImportError:
 
     class InputError(ValueError):  # type: ignore[no-redef]

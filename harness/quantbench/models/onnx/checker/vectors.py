@@ -72,7 +72,7 @@ def _parse(path: Path) -> Any:
     try:
         if path.suffix.lower() == ".npz":
             return _parse_npz(path)
-        with path.open("rb") as file:  # as quantbench.userfile does, which a copy of this folder cannot import
+        with path.open("rb") as file:  # as quantbench.files.userfile does, which a copy of this folder cannot import
             content = file.read(MAX_JSON_BYTES + 1)
         if len(content) > MAX_JSON_BYTES:
             raise InputError(f"{path} is over the {MAX_JSON_BYTES >> 20} MiB limit for JSON: use .npz")

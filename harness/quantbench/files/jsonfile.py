@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from quantbench.errors import InputError, first_line
-from quantbench.userfile import read_bytes
+from quantbench.files.userfile import read_bytes
 
 MAX_BYTES = 256 * 2**20
 

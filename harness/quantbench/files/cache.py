@@ -10,7 +10,7 @@ from glob import escape
 from pathlib import Path
 
 from quantbench.errors import InputError
-from quantbench.saving import cache_folder, require_writable, scratch_folder, staging_beside
+from quantbench.files.saving import cache_folder, require_writable, scratch_folder, staging_beside
 
 MOST_BYTES = 256 * 2**20
 
