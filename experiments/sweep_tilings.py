@@ -18,8 +18,8 @@ from pathlib import Path
 
 import torch
 
-from quantbench.architectures.decoder import DEFAULT_MODEL
 from quantbench.cases.matrix import DEFAULT_BATCHES
+from quantbench.checkpoints.architectures.decoder import DEFAULT_MODEL
 from quantbench.checkpoints.model import open_model
 from quantbench.cuda.kernel import CudaKernel
 from quantbench.errors import InputError, KernelFault, Unsupported

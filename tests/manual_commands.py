@@ -12,7 +12,7 @@ from scipy.special import softmax
 import onnx_samples
 from gguf_samples import write_model
 from manual import PAGES
-from quantbench.architectures.decoder import built_in_models
+from quantbench.checkpoints.architectures.decoder import built_in_models
 from samples import ROOT, TINY_LLAMA, llama_weights, write_checkpoint, write_json
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

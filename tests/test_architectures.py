@@ -9,14 +9,14 @@ import torch
 from safetensors.torch import save_file
 
 from quantbench import InputError, open_checkpoint
-from quantbench.architectures.config import Config
-from quantbench.architectures.decoder import built_in_models
-from quantbench.architectures.kv import kv_layout
-from quantbench.architectures.layers import layer_kinds
-from quantbench.architectures.names import ModuleNames, as_stored
-from quantbench.architectures.parameters import count_parameters
-from quantbench.architectures.shapes import Routing
-from quantbench.architectures.unread import unread_note
+from quantbench.checkpoints.architectures.config import Config
+from quantbench.checkpoints.architectures.decoder import built_in_models
+from quantbench.checkpoints.architectures.kv import kv_layout
+from quantbench.checkpoints.architectures.layers import layer_kinds
+from quantbench.checkpoints.architectures.names import ModuleNames, as_stored
+from quantbench.checkpoints.architectures.parameters import count_parameters
+from quantbench.checkpoints.architectures.shapes import Routing
+from quantbench.checkpoints.architectures.unread import unread_note
 from quantbench.checkpoints.model import open_model
 from quantbench.formats import schemes
 from samples import TINY_HYBRID, TINY_LLAMA, write_json

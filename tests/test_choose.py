@@ -23,7 +23,7 @@ from choice_samples import (
 )
 from gguf_samples import write_model
 from language_samples import PROSE, byte_tokenizer, save_tiny, tiny_model
-from quantbench.checkpoints.gguf_weights import decoded_weights
+from quantbench.checkpoints.gguf.weights import decoded_weights
 from quantbench.checkpoints.model import open_model
 from quantbench.choice import survey, times
 from quantbench.choice.candidates import problems_of

@@ -35,7 +35,7 @@ def test_bits_per_weight_count_scales_zero_points_and_rotations(request_, bits):
 
 
 def test_sizes_and_shapes_are_readable_without_torch(command):
-    modules = "quantbench.formats.schemes, quantbench.formats.splits, quantbench.architectures.decoder, quantbench.cli"
+    modules = "quantbench.formats.schemes, quantbench.formats.splits, quantbench.checkpoints.architectures.decoder, quantbench.cli"
     assert command("-c", f"import sys, {modules}; print('torch' in sys.modules)").output == "False\n"
 
 

@@ -6,8 +6,8 @@ import torch
 
 from gguf_samples import TIMED_MODELS, write_model
 from quantbench import InputError, open_checkpoint
-from quantbench.checkpoints.gguf_names import FAMILIES
-from quantbench.checkpoints.gguf_weights import decoded_weights
+from quantbench.checkpoints.gguf.names import FAMILIES
+from quantbench.checkpoints.gguf.weights import decoded_weights
 from quantbench.checkpoints.model import open_model
 from quantbench.operations import operation_named
 from quantbench.operations.linear.head import head_site, load_head

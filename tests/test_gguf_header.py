@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from gguf_conversion import finish
 from quantbench import InputError
-from quantbench.checkpoints.gguf_header import LongArray, is_gguf, read_gguf_header
+from quantbench.checkpoints.gguf.header import LongArray, is_gguf, read_gguf_header
 
 SHAPES = {"Q4_0": (4, 64), "Q4_K": (3, 2, 256), "MXFP4": (5, 32), "F16": (3, 7), "F32": (9,)}
 

@@ -9,9 +9,9 @@ import torch
 from gguf_conversion import llama_quantize, program
 from gguf_samples import HEAD, MODELS, write_model
 from quantbench import open_checkpoint
-from quantbench.checkpoints.gguf_header import read_gguf_header
-from quantbench.checkpoints.gguf_names import FAMILIES, config_fields
-from quantbench.checkpoints.gguf_weights import decoded_weights
+from quantbench.checkpoints.gguf.header import read_gguf_header
+from quantbench.checkpoints.gguf.names import FAMILIES, config_fields
+from quantbench.checkpoints.gguf.weights import decoded_weights
 from samples import relative_error
 
 pytestmark = pytest.mark.slow

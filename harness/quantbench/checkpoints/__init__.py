@@ -1,1 +1,1 @@
-"""Reading the on-disk layouts of quantization libraries into the formats."""
+"""What a model is: its config, its family, its files, and the layouts that writers store weights in."""

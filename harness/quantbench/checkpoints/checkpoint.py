@@ -11,12 +11,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from quantbench.architectures.config import Config
-from quantbench.architectures.decoder import shape_classes
+from quantbench.checkpoints.architectures.config import Config
+from quantbench.checkpoints.architectures.decoder import shape_classes
 from quantbench.checkpoints.containers import with_activations
-from quantbench.checkpoints.gguf_header import is_gguf, read_gguf_header
-from quantbench.checkpoints.gguf_names import config_fields
-from quantbench.checkpoints.gguf_store import GgufStore
+from quantbench.checkpoints.gguf.header import is_gguf, read_gguf_header
+from quantbench.checkpoints.gguf.names import config_fields
+from quantbench.checkpoints.gguf.store import GgufStore
 from quantbench.checkpoints.layouts import LAYOUTS, ggml, plain, stacked_fp8
 from quantbench.checkpoints.locations import locate
 from quantbench.checkpoints.module import FLOATS, Module, Stored

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
 
-from quantbench.architectures.config import Config
-from quantbench.architectures.decoder import OTHER_TOWERS, built_in_models, model_name, shape_classes
-from quantbench.architectures.shapes import Projections, ShapeClass
-from quantbench.architectures.unread import unread_note
+from quantbench.checkpoints.architectures.config import Config
+from quantbench.checkpoints.architectures.decoder import OTHER_TOWERS, built_in_models, model_name, shape_classes
+from quantbench.checkpoints.architectures.shapes import Projections, ShapeClass
+from quantbench.checkpoints.architectures.unread import unread_note
 from quantbench.checkpoints.checkpoint import Checkpoint, open_quietly
 from quantbench.errors import InputError
 from quantbench.files.jsonfile import read_object

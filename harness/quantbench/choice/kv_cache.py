@@ -9,9 +9,9 @@ import torch
 from scipy.linalg import hadamard
 from torch import Tensor, nn
 
-from quantbench.architectures.kv import KvLayout
+from quantbench.checkpoints.architectures.kv import KvLayout
 from quantbench.checkpoints.checkpoint import Checkpoint
-from quantbench.checkpoints.gguf_names import FAMILIES
+from quantbench.checkpoints.gguf.names import FAMILIES
 from quantbench.errors import InputError, Unsupported, first_line
 from quantbench.formats.elements import E2M1_MAX, round_to_e2m1, round_to_e4m3
 from quantbench.models.language.layers import with_layers

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from quantbench.architectures.decoder import OTHER_TOWERS
+from quantbench.checkpoints.architectures.decoder import OTHER_TOWERS
 from quantbench.checkpoints.model import Model, Site
 from quantbench.choice.candidates import DENSE, Recipe, Slot, model_of
 from quantbench.errors import InputError

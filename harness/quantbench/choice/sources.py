@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from quantbench.architectures.decoder import model_name
-from quantbench.checkpoints.gguf_header import is_gguf, read_gguf_header
-from quantbench.checkpoints.gguf_names import layer_count
-from quantbench.checkpoints.gguf_weights import decoded_weights
+from quantbench.checkpoints.architectures.decoder import model_name
+from quantbench.checkpoints.gguf.header import is_gguf, read_gguf_header
+from quantbench.checkpoints.gguf.names import layer_count
+from quantbench.checkpoints.gguf.weights import decoded_weights
 from quantbench.checkpoints.locations import locate
 from quantbench.checkpoints.model import Model, open_model
 from quantbench.errors import InputError

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 
 from torch import Tensor, nn
 
-from quantbench.architectures.decoder import OTHER_TOWERS
+from quantbench.checkpoints.architectures.decoder import OTHER_TOWERS
 from quantbench.checkpoints.checkpoint import Checkpoint
-from quantbench.checkpoints.gguf_weights import decoded_weights
+from quantbench.checkpoints.gguf.weights import decoded_weights
 from quantbench.choice.candidates import Recipe, model_of
 from quantbench.choice.declared import declares_activations
 from quantbench.choice.simulation import Place, decoder_prefix, simulated, slot_at

@@ -56,7 +56,7 @@ def profile(
 
 
 def _find(name: str, models: list[str], files: list[Path], options: list[str]) -> tuple["Case", "Listing"]:
-    from quantbench.architectures.decoder import built_in_models
+    from quantbench.checkpoints.architectures.decoder import built_in_models
     from quantbench.checkpoints.model import BARE_MODEL
     from quantbench.kernels.registry import load_kernels
     from quantbench.operations import operation_options

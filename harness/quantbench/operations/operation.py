@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from quantbench.architectures.decoder import DEFAULT_MODEL
+from quantbench.checkpoints.architectures.decoder import DEFAULT_MODEL
 from quantbench.checkpoints.model import Model
 from quantbench.errors import InputError
 from quantbench.operations.inputs import FEW_ROWS, Draw, Kind, stamp

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from quantbench.architectures.decoder import built_in_models
 from quantbench.cases.case import Case
+from quantbench.checkpoints.architectures.decoder import built_in_models
 from quantbench.errors import InputError
 from quantbench.files.interrupts import terminating_gently, uninterrupted
 from quantbench.files.resources import BENCH

@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 
 import quantbench
-from quantbench.architectures.decoder import model_name
+from quantbench.checkpoints.architectures.decoder import model_name
 from quantbench.errors import InputError
 from quantbench.measure.devices import torch_threads
 from quantbench.models.language import settings

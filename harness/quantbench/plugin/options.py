@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from quantbench.architectures.decoder import DEFAULT_MODEL, built_in_models
+from quantbench.checkpoints.architectures.decoder import DEFAULT_MODEL, built_in_models
 from quantbench.errors import InputError
 from quantbench.formats.schemes import FORMATS, parse_request
 from quantbench.formats.splits import MAX_WORLD

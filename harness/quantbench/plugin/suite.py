@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from quantbench.architectures.decoder import DEFAULT_MODEL
 from quantbench.cases.case import Case
 from quantbench.cases.matrix import DEFAULT_BATCHES, Selection, is_named, list_cases
+from quantbench.checkpoints.architectures.decoder import DEFAULT_MODEL
 from quantbench.checkpoints.model import Model, bare_source, open_model
 from quantbench.errors import InputError
 from quantbench.kernels.registry import Declaration, load_kernels

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
-from quantbench.architectures.shapes import HEAD
+from quantbench.checkpoints.architectures.shapes import HEAD
 from quantbench.records.levelling import doubt
 from quantbench.records.record import Record, grouped
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from quantbench.architectures.kv import KvLayout
+from quantbench.checkpoints.architectures.kv import KvLayout
 from quantbench.errors import InputError
 from quantbench.formats.schemes import DENSE, FP8, NVFP4, Q4_0, Q8_0, blocks_along
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import httpx
 
-from quantbench.architectures.decoder import model_name
+from quantbench.checkpoints.architectures.decoder import model_name
 from quantbench.errors import InputError
 from quantbench.serving.client_limits import naming_thread_limit
 from quantbench.serving.endpoint import Endpoint

@@ -3,10 +3,10 @@
 import re
 from dataclasses import replace
 
-from quantbench.architectures.config import MAX_LAYERS
-from quantbench.architectures.kv import KvLayout, unknown_layout
-from quantbench.checkpoints.gguf_header import GgufHeader
-from quantbench.checkpoints.gguf_names import layer_count, whole_setting
+from quantbench.checkpoints.architectures.config import MAX_LAYERS
+from quantbench.checkpoints.architectures.kv import KvLayout, unknown_layout
+from quantbench.checkpoints.gguf.header import GgufHeader
+from quantbench.checkpoints.gguf.names import layer_count, whole_setting
 
 # What llama.cpp's code holds, for files that do not say. One layer in so many is a full one.
 _PERIODS = {"gemma2": 2, "gpt-oss": 2, "gemma3": 6, "gemma3n": 5, "plamo3": 8}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from quantbench.architectures.kv import KvLayout
+from quantbench.checkpoints.architectures.kv import KvLayout
 from quantbench.errors import InputError
 from quantbench.formats.splits import MAX_WORLD
 from quantbench.records.files import VERSION_FIELD

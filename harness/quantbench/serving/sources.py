@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from quantbench.architectures.config import Config
-from quantbench.architectures.decoder import built_in_models, model_name
+from quantbench.checkpoints.architectures.config import Config
+from quantbench.checkpoints.architectures.decoder import built_in_models, model_name
 from quantbench.checkpoints.locations import Folder, locate
 from quantbench.checkpoints.quantization.settings import quantization_settings
 from quantbench.checkpoints.store import TensorStore

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from quantbench.architectures.config import Config
-from quantbench.architectures.names import ModuleNames
+from quantbench.checkpoints.architectures.config import Config
+from quantbench.checkpoints.architectures.names import ModuleNames
 from quantbench.checkpoints.quantization.declared import Declared, SettingError, Settings, contradiction
 from quantbench.checkpoints.quantization.patterns import Names, is_head, matches
 from quantbench.checkpoints.quantization.writers import MODELOPT_LISTS, WRITERS, auto_round_entry

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from quantbench.architectures.config import Config
+from quantbench.checkpoints.architectures.config import Config
 from quantbench.checkpoints.locations import Location
 from quantbench.checkpoints.quantization.writers import OWN_INT8
 from quantbench.errors import InputError

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from quantbench.architectures.decoder import model_name
+from quantbench.checkpoints.architectures.decoder import model_name
 from quantbench.checkpoints.checkpoint import Checkpoint
 from quantbench.errors import InputError, first_line
 from quantbench.models.language.layers import Group, converted_copy, groups_that_run, linear_layers

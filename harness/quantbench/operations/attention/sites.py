@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from quantbench.architectures.config import Config
-from quantbench.architectures.gqa import head_sizes_by_layer
-from quantbench.architectures.layers import CHUNKED, FULL, SLIDING, STATE, layer_kinds, window_of
+from quantbench.checkpoints.architectures.config import Config
+from quantbench.checkpoints.architectures.gqa import head_sizes_by_layer
+from quantbench.checkpoints.architectures.layers import CHUNKED, FULL, SLIDING, STATE, layer_kinds, window_of
 from quantbench.formats.splits import Section, rank_rows
 
 

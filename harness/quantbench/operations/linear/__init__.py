@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from quantbench.architectures.shapes import HEAD
+from quantbench.checkpoints.architectures.shapes import HEAD
 from quantbench.checkpoints.model import Model, Site, bare_source
 from quantbench.errors import InputError
 from quantbench.formats.splits import require_split

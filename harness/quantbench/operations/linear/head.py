@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 
-from quantbench.architectures.shapes import HEAD, single
+from quantbench.checkpoints.architectures.shapes import HEAD, single
 from quantbench.checkpoints.checkpoint import Checkpoint
 from quantbench.checkpoints.model import Model, Site
 from quantbench.errors import InputError, Unsupported

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from quantbench.architectures.shapes import Routing
+from quantbench.checkpoints.architectures.shapes import Routing
 from quantbench.operations.inputs import Draw
 from quantbench.operations.moe.splitting import Split
 

@@ -4,8 +4,8 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 
-from quantbench.architectures.config import Config
-from quantbench.architectures.shapes import Routing
+from quantbench.checkpoints.architectures.config import Config
+from quantbench.checkpoints.architectures.shapes import Routing
 from quantbench.checkpoints.model import Model, Site
 from quantbench.errors import InputError
 from quantbench.formats.schemes import Scheme, choose_scheme

@@ -4,10 +4,10 @@ import os
 import re
 from pathlib import Path
 
-from quantbench.architectures import compressed, gdn, gqa, mamba, mla, mlp
-from quantbench.architectures.config import Config
-from quantbench.architectures.layers import attention_layers, state_layers
-from quantbench.architectures.shapes import ShapeClass, single
+from quantbench.checkpoints.architectures import compressed, gdn, gqa, mamba, mla, mlp
+from quantbench.checkpoints.architectures.config import Config
+from quantbench.checkpoints.architectures.layers import attention_layers, state_layers
+from quantbench.checkpoints.architectures.shapes import ShapeClass, single
 from quantbench.files.resources import MODEL_CONFIGS
 from quantbench.formats.splits import Section
 

@@ -1,7 +1,7 @@
 """DeepSeek-V4's attention over compressed tokens. Each projection has DeepSeek's name, then that of transformers."""
 
-from quantbench.architectures.config import Config
-from quantbench.architectures.shapes import Projections, ShapeClass, single
+from quantbench.checkpoints.architectures.config import Config
+from quantbench.checkpoints.architectures.shapes import Projections, ShapeClass, single
 from quantbench.formats.splits import Section
 
 _SPARSE = "compressed_sparse_attention"  # it has an indexer, and its compressors overlap

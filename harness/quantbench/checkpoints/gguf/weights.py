@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quantbench.checkpoints.gguf_header import GgufHeader, GgufTensor, read_gguf_header
-from quantbench.checkpoints.gguf_names import (
+from quantbench.checkpoints.gguf.header import GgufHeader, GgufTensor, read_gguf_header
+from quantbench.checkpoints.gguf.names import (
     FAMILIES,
     decoder_tensors,
     family_of,

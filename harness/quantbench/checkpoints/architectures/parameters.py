@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from quantbench.architectures import compressed
-from quantbench.architectures.config import Config
-from quantbench.architectures.decoder import shape_classes
-from quantbench.architectures.shapes import ShapeClass
+from quantbench.checkpoints.architectures import compressed
+from quantbench.checkpoints.architectures.config import Config
+from quantbench.checkpoints.architectures.decoder import shape_classes
+from quantbench.checkpoints.architectures.shapes import ShapeClass
 
 
 @dataclass(frozen=True)

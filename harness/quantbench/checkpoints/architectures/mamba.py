@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from quantbench.architectures.config import Config
-from quantbench.architectures.shapes import Projections, ShapeClass, single
+from quantbench.checkpoints.architectures.config import Config
+from quantbench.checkpoints.architectures.shapes import Projections, ShapeClass, single
 from quantbench.formats.splits import Section
 
 

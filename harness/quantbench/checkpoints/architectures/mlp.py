@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from quantbench.architectures.config import Config
-from quantbench.architectures.layers import DENSE_ONLY, EXPERTS_ONLY, first_sharing_layer, layer_kinds
-from quantbench.architectures.shapes import Projections, Routing, ShapeClass, single
+from quantbench.checkpoints.architectures.config import Config
+from quantbench.checkpoints.architectures.layers import DENSE_ONLY, EXPERTS_ONLY, first_sharing_layer, layer_kinds
+from quantbench.checkpoints.architectures.shapes import Projections, Routing, ShapeClass, single
 from quantbench.formats.splits import Section
 
 Homes = dict[str, tuple[str, str, str]]  # a module -> the names of its gate, up and down; the usual one first

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from quantbench.architectures.families import FAMILIES, UNNAMED, Family
+from quantbench.checkpoints.architectures.families import FAMILIES, UNNAMED, Family
 from quantbench.errors import InputError
 
 MAX_DIMENSION = 2**20

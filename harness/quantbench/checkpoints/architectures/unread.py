@@ -3,9 +3,9 @@
 import re
 from contextlib import suppress
 
-from quantbench.architectures.config import Config
-from quantbench.architectures.kv import kv_layout
-from quantbench.architectures.parameters import count_parameters
+from quantbench.checkpoints.architectures.config import Config
+from quantbench.checkpoints.architectures.kv import kv_layout
+from quantbench.checkpoints.architectures.parameters import count_parameters
 from quantbench.errors import InputError
 
 _HARMLESS = (

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from quantbench.architectures.config import Config
-from quantbench.architectures.layers import FULL, first_sharing_layer, layer_kinds
-from quantbench.architectures.shapes import Projections, ShapeClass, single
+from quantbench.checkpoints.architectures.config import Config
+from quantbench.checkpoints.architectures.layers import FULL, first_sharing_layer, layer_kinds
+from quantbench.checkpoints.architectures.shapes import Projections, ShapeClass, single
 from quantbench.formats.splits import Section
 
 HeadSizes = tuple[int, int, int]  # query heads, KV heads, the width of one head

@@ -4,9 +4,9 @@ import re
 from contextlib import suppress
 from dataclasses import replace
 
-from quantbench.architectures.config import Config
-from quantbench.architectures.decoder import OTHER_TOWERS, shape_classes
-from quantbench.architectures.shapes import ShapeClass
+from quantbench.checkpoints.architectures.config import Config
+from quantbench.checkpoints.architectures.decoder import OTHER_TOWERS, shape_classes
+from quantbench.checkpoints.architectures.shapes import ShapeClass
 from quantbench.errors import InputError
 
 HEAD = "lm_head"

@@ -1,6 +1,6 @@
 """What each layer of a decoder mixes its tokens with, and how far back it looks."""
 
-from quantbench.architectures.config import Config
+from quantbench.checkpoints.architectures.config import Config
 
 FULL, SLIDING, CHUNKED, STATE = "full_attention", "sliding_attention", "chunked_attention", "linear_attention"
 DENSE_ONLY, EXPERTS_ONLY = "mlp", "moe"  # layers of Nemotron-H that mix no tokens

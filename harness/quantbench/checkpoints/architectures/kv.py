@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, replace
 
-from quantbench.architectures import gdn, gqa, mamba, mla
-from quantbench.architectures.config import Config
-from quantbench.architectures.decoder import require_known_family
-from quantbench.architectures.layers import (
+from quantbench.checkpoints.architectures import gdn, gqa, mamba, mla
+from quantbench.checkpoints.architectures.config import Config
+from quantbench.checkpoints.architectures.decoder import require_known_family
+from quantbench.checkpoints.architectures.layers import (
     CHUNKED,
     FULL,
     attention_layers,

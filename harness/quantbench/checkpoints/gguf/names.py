@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from quantbench.checkpoints.gguf_header import GgufHeader, GgufTensor
+from quantbench.checkpoints.gguf.header import GgufHeader, GgufTensor
 
 _OUTSIDE_LAYERS = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 _IN_A_LAYER = {

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from quantbench.checkpoints.gguf_header import GgufHeader, GgufTensor
-from quantbench.checkpoints.gguf_names import decoder_tensors, family_of, transformers_name
-from quantbench.checkpoints.gguf_weights import (
+from quantbench.checkpoints.gguf.header import GgufHeader, GgufTensor
+from quantbench.checkpoints.gguf.names import decoder_tensors, family_of, transformers_name
+from quantbench.checkpoints.gguf.weights import (
     in_transformers_order,
     read_rows,
     require_heads_of_whole_blocks,
