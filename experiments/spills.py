@@ -9,14 +9,14 @@ import sys
 from itertools import product
 from math import ceil
 
-from quantbench.cuda.nvrtc import nvrtc_for
-from quantbench.kernels.cuda_kernels.packing import TileFormat
-from quantbench.kernels.cuda_kernels.product import product_kernel
-from quantbench.kernels.cuda_kernels.tiling import MOST_TOKENS, Card, choose_tiling
-from quantbench.kernels.triton_kernels.settings import SETTINGS
+from quantbench.kernels.cuda.packing import TileFormat
+from quantbench.kernels.cuda.product import product_kernel
+from quantbench.kernels.cuda.tiling import MOST_TOKENS, Card, choose_tiling
+from quantbench.kernels.nvrtc.compiler import nvrtc_for
+from quantbench.kernels.targets import AMPERE_ON
+from quantbench.kernels.triton.settings import SETTINGS
 from quantbench.offline.compiling import read_usage
 from quantbench.offline.figures import SHARED_LIMITS
-from quantbench.targets import AMPERE_ON
 
 FORMATS = [TileFormat("int4", 128), TileFormat("int4", 32), TileFormat("mxfp4", 32), TileFormat("nvfp4", 16)]
 ROWS_FOR_EACH_PROCESSOR = 8, 40, 56, 100, 1000

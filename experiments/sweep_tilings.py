@@ -21,18 +21,18 @@ import torch
 from quantbench.cases.matrix import DEFAULT_BATCHES
 from quantbench.checkpoints.architectures.decoder import DEFAULT_MODEL
 from quantbench.checkpoints.model import open_model
-from quantbench.cuda.kernel import CudaKernel
 from quantbench.errors import InputError, KernelFault, Unsupported
 from quantbench.files.saving import require_writable_file, write_atomically
 from quantbench.formats.int4 import Int4Weight
 from quantbench.formats.linear import Linear, Part
 from quantbench.formats.schemes import INT4
-from quantbench.kernels.cuda_kernels.packing import TileFormat
-from quantbench.kernels.cuda_kernels.product import Product, product_kernel
-from quantbench.kernels.cuda_kernels.tiling import Card, ProductTiling
+from quantbench.kernels.cuda.packing import TileFormat
+from quantbench.kernels.cuda.product import Product, product_kernel
+from quantbench.kernels.cuda.tiling import Card, ProductTiling
+from quantbench.kernels.nvrtc.kernel import CudaKernel
+from quantbench.kernels.targets import AMPERE_ON
 from quantbench.measure.devices import gpu_device, usable_cores
 from quantbench.measure.timers import Copies, Timing, make_timer
-from quantbench.targets import AMPERE_ON
 
 FORMAT = TileFormat("int4", 128)
 HEADING = "K,N,M,overlaps,row_tiles,row_warps,k_warps,stages,splits,us"

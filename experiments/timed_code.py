@@ -13,10 +13,10 @@ import struct
 import sys
 from pathlib import Path
 
-from quantbench.cuda.nvrtc import nvrtc_for
-from quantbench.kernels.cuda_kernels.packing import TileFormat
-from quantbench.kernels.cuda_kernels.product import product_kernel
-from quantbench.kernels.cuda_kernels.prologue import prologue_kernel
+from quantbench.kernels.cuda.packing import TileFormat
+from quantbench.kernels.cuda.product import product_kernel
+from quantbench.kernels.cuda.prologue import prologue_kernel
+from quantbench.kernels.nvrtc.compiler import nvrtc_for
 
 DIGESTS = Path(__file__).parents[1] / "fixtures" / "runs" / "h100-timed-code.json"
 GROUPS = {"int4": 128, "mxfp4": 32, "nvfp4": 16}

@@ -30,7 +30,7 @@ HISTORY_RUNS = 6
 KERNELS = """
 import time, torch, quantbench
 from quantbench.kernels.native import native_int4
-from quantbench.kernels.onnx_runtime import ort_nbits4
+from quantbench.kernels.ort.linear import ort_nbits4
 
 PLANTED, FACTOR = {planted!r}, {factor!r}
 

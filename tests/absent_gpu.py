@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from checking import built_in
-from quantbench.cuda.kernel import CudaKernel
-from quantbench.kernels.cuda_kernels.tiling import Card
+from quantbench.kernels.cuda.tiling import Card
+from quantbench.kernels.nvrtc.kernel import CudaKernel
 from quantbench.measure.accuracy import check_output
 from quantbench.measure.devices import gpu_device
 from quantbench.measure.margins import GuardedInputs

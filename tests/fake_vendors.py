@@ -15,7 +15,7 @@ from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor
 from torchao.prototype.mx_formats.utils import from_blocked, to_blocked
 
 from quantbench.formats.elements import decode_e2m1
-from quantbench.kernels.triton_kernels.tokens import Tokens
+from quantbench.kernels.triton.tokens import Tokens
 
 E4M3, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
 

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from quantbench.kernels.triton_kernels import numbers
+from quantbench.kernels.triton import numbers
 from quantbench.offline import interpreting
 
 SIZE = tl.constexpr(64)
@@ -106,7 +106,7 @@ PROBES = {
 
 
 def fused_bytes_match():
-    from quantbench.kernels.triton_kernels import rotations, tokens
+    from quantbench.kernels.triton import rotations, tokens
     from samples import make_layer
 
     rotation, x = rotations.Rotations(make_layer("paro_mxfp4", 2112, 8, 8)), torch.randn(2, 2112).bfloat16()
@@ -119,7 +119,7 @@ def fused_bytes_match():
 def vendor_orders_match():
     """With rows in a second tile of 128, blocks that need padding, and a row too long for registers."""
     from fake_vendors import FakeTritonSteps
-    from quantbench.kernels.triton_kernels import tokens
+    from quantbench.kernels.triton import tokens
 
     x, fake = torch.randn(130, 96, generator=torch.Generator().manual_seed(0)), FakeTritonSteps()
     ours, theirs = (steps.quantize_per_block(x, "mxfp4", order="swizzled") for steps in (tokens, fake))

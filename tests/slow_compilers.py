@@ -24,7 +24,7 @@ def our_cpp(folder, seconds):
 
 
 def nvrtc(folder, seconds):
-    from quantbench.cuda.nvrtc import nvrtc_for
+    from quantbench.kernels.nvrtc.compiler import nvrtc_for
 
     (source := Path(folder, "empty.cu")).write_text("__global__ void empty() {}")
     compiler = nvrtc_for("sm80")

@@ -14,9 +14,10 @@ from hypothesis import strategies as st
 import attention_zoo as zoo
 from checking import built_in, check_and_time
 from quantbench.errors import InputError, Unsupported
-from quantbench.kernels import flashinfer_attention, torch_attention
 from quantbench.kernels.native.attention import PackedCache, attention_core
 from quantbench.kernels.native.build import FOR_THIS_CPU
+from quantbench.kernels.torch import attention as torch_attention
+from quantbench.kernels.vendors import flashinfer_attention
 from quantbench.measure.devices import torch_threads
 from quantbench.operations.attention.cache import CACHE_FORMATS, PagedCache
 from quantbench.operations.attention.sites import Geometry

@@ -13,11 +13,12 @@ import torch
 
 import quantbench
 from fake_cuda import FAKE_GPU
-from quantbench.cuda import building, driver, nvrtc
-from quantbench.cuda.headers import STANDARD_HEADERS
-from quantbench.cuda.kernel import CudaKernel
-from quantbench.cuda.nvrtc import Nvrtc
 from quantbench.errors import KernelFault
+from quantbench.kernels.nvrtc import building, driver
+from quantbench.kernels.nvrtc import compiler as nvrtc
+from quantbench.kernels.nvrtc.compiler import Nvrtc
+from quantbench.kernels.nvrtc.headers import STANDARD_HEADERS
+from quantbench.kernels.nvrtc.kernel import CudaKernel
 from quantbench.kernels.registry import Kernel
 from quantbench.measure.bare_read import bare_reads
 from quantbench.offline.cuda_launches import CudaRecorder

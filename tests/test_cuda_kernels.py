@@ -10,9 +10,9 @@ from checking import built_in
 from quantbench.checkpoints.model import open_model
 from quantbench.errors import Unsupported
 from quantbench.formats.linear import Linear
-from quantbench.kernels.cuda_kernels.packing import TileFormat
-from quantbench.kernels.cuda_kernels.product import require_indexable
-from quantbench.kernels.cuda_kernels.tiling import ProductTiling, choose_tiling
+from quantbench.kernels.cuda.packing import TileFormat
+from quantbench.kernels.cuda.product import require_indexable
+from quantbench.kernels.cuda.tiling import ProductTiling, choose_tiling
 from quantbench.kernels.registry import load_kernels
 from quantbench.measure.devices import gpu_device
 from quantbench.offline.cuda_launches import CudaRecorder

@@ -11,7 +11,7 @@ from quantbench.formats.int4 import Int4Weight
 from quantbench.formats.linear import Linear, Part
 from quantbench.formats.mxfp4 import Mxfp4Weight
 from quantbench.formats.schemes import MXFP4, MXFP4_RULES, choose_scheme
-from quantbench.kernels.onnx_runtime import nbits4_initializers
+from quantbench.kernels.ort.linear import nbits4_initializers
 from samples import DOWN_PROJ, GOLDEN, edited_golden, expected_of, relative_error
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*gptq_v1_zero_wrap.* are ambiguous")

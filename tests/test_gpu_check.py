@@ -11,15 +11,15 @@ import torch
 from absent_gpu import stand_in
 from fake_cuda import FAKE_GPU, FakeCuda
 from quantbench.errors import KernelFault
-from quantbench.kernels.cuda_kernels.tiling import ProductTiling
+from quantbench.kernels.cuda.tiling import ProductTiling
 from quantbench.kernels.registry import load_kernels
+from quantbench.kernels.targets import GPU_TARGETS
 from quantbench.measure import bandwidth, bare_read
 from quantbench.measure.devices import Device
 from quantbench.offline.cuda_launches import CudaExecutor
 from quantbench.plugin.listing import list_selected
 from quantbench.records.files import read_run
 from quantbench.report.case_table import case_sheets
-from quantbench.targets import GPU_TARGETS
 from samples import ROOT
 
 TINY_CACHE_GPU = Device("sm90", "fake", "sm90", 2**10, "cpu")

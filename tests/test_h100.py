@@ -13,8 +13,8 @@ from absent_gpu import H100
 from quantbench.cases.matrix import Selection, list_cases
 from quantbench.checkpoints.model import open_model
 from quantbench.gate.baseline import Baseline, accepted_runs
-from quantbench.kernels.cuda_kernels.packing import TileFormat
-from quantbench.kernels.cuda_kernels.tiling import Card, choose_tiling
+from quantbench.kernels.cuda.packing import TileFormat
+from quantbench.kernels.cuda.tiling import Card, choose_tiling
 from quantbench.kernels.registry import load_kernels
 from quantbench.measure.devices import Device
 from quantbench.measure.recording import conditions_of

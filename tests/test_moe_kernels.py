@@ -10,8 +10,8 @@ from checking import built_in, check_and_time
 from moe_zoo import BY_EXPERT, FEW_SAMPLES, small_experts
 from quantbench import InputError, Unsupported
 from quantbench.formats.linear import Linear
-from quantbench.kernels import torch_moe
 from quantbench.kernels.registry import load_kernels
+from quantbench.kernels.torch import moe as torch_moe
 from quantbench.measure.devices import torch_threads
 from quantbench.operations.inputs import Draw
 from quantbench.operations.trial import Arithmetic

@@ -12,12 +12,12 @@ from quantbench.cases.case import Case
 from quantbench.checkpoints.model import bare_source, open_model
 from quantbench.cli import app
 from quantbench.kernels.registry import load_kernels
+from quantbench.kernels.targets import GPU_TARGETS
 from quantbench.offline.client import OfflineWorkers
 from quantbench.offline.figures import Figures, faults
 from quantbench.offline.stored_figures import FIGURES_FORMAT, figures_path, read_figures, update_figures
 from quantbench.operations import OPERATIONS
 from quantbench.operations.operation import Problem
-from quantbench.targets import GPU_TARGETS
 from samples import ROOT
 
 PLANTED = f"--kernel-file={ROOT / 'tests' / 'planted_triton.py'}"
@@ -220,8 +220,8 @@ def test_weights_are_loaded_in_16_byte_vectors(command):
     script = """
 import re, torch, triton
 from samples import make_layer
-from quantbench.kernels.triton_kernels import triton_int4
-from quantbench.kernels.triton_kernels.product import product
+from quantbench.kernels.triton import triton_int4
+from quantbench.kernels.triton.product import product
 from quantbench.offline.compiling import Recorder
 from quantbench.offline.stand_ins import absent_driver
 

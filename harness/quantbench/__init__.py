@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from quantbench.callables.accuracy import assert_accurate, assert_product_accurate
     from quantbench.callables.timing import time_call
     from quantbench.checkpoints.checkpoint import open_checkpoint
-    from quantbench.cuda.kernel import cuda_kernel
+    from quantbench.kernels.nvrtc.kernel import cuda_kernel
     from quantbench.kernels.registry import kernel
     from quantbench.models.language.int8 import quantize_torch
     from quantbench.models.language.int8_files import load_quantized_torch
@@ -39,7 +39,7 @@ _HOMES = {
     "assert_product_accurate": "quantbench.callables.accuracy",
     "time_call": "quantbench.callables.timing",
     "open_checkpoint": "quantbench.checkpoints.checkpoint",
-    "cuda_kernel": "quantbench.cuda.kernel",
+    "cuda_kernel": "quantbench.kernels.nvrtc.kernel",
     "kernel": "quantbench.kernels.registry",
     "quantize_torch": "quantbench.models.language.int8",
     "load_quantized_torch": "quantbench.models.language.int8_files",

@@ -15,6 +15,7 @@ from quantbench.errors import InputError, KernelFault, Unsupported, first_line
 from quantbench.files.schema import read_as
 from quantbench.gate.timeline import Timeline
 from quantbench.kernels.registry import Declaration
+from quantbench.kernels.targets import TARGETS
 from quantbench.measure.devices import Device
 from quantbench.measure.prepared import Measurement
 from quantbench.measure.recording import Findings, bare_record, conditions_of, kernel_result
@@ -27,7 +28,6 @@ from quantbench.records.failures import failed_in, failed_kernels, left_out_note
 from quantbench.records.levelling import levelled
 from quantbench.records.record import Record, grouped, kernel_records
 from quantbench.records.run import Run
-from quantbench.targets import TARGETS
 from quantbench.workers.client import KernelWorker
 from quantbench.workers.process import CASE_TIMEOUT
 

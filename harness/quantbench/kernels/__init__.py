@@ -1,1 +1,1 @@
-"""The kernel contract, and the built-in kernels: one module or package for each back end."""
+"""The kernel contract, its registry, and a folder for each back end."""

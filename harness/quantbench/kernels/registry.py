@@ -13,18 +13,18 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from quantbench.cuda.overlap import without_overlap
 from quantbench.errors import InputError, first_line
 from quantbench.files.userfile import MAX_SOURCE_BYTES, read_bytes
 from quantbench.formats.activations import quantizer_named
 from quantbench.formats.schemes import is_variant_of
 from quantbench.kernels.backends import BACKENDS, BUILT_IN, OUTSIDE, Backend
+from quantbench.kernels.nvrtc.overlap import without_overlap
 from quantbench.kernels.sweeps import as_stored, combinations, require_parameters
+from quantbench.kernels.targets import CPU, TARGETS
 from quantbench.operations import DEFAULT_OPERATION, operation_named
 from quantbench.operations.operation import Operation
 from quantbench.operations.trial import ACCUMULATIONS, ZERO_POINTS, Arithmetic
 from quantbench.phrases import allowances, setting_words
-from quantbench.targets import CPU, TARGETS
 
 Call = Callable[..., Tensor]  # takes the operation's inputs: for linear, [M, K] -> [M, N]
 Prepare = TypeVar("Prepare", bound=Callable[..., Call])
@@ -168,7 +168,7 @@ def kernel(
     def register(function: Prepare) -> Prepare:
         if not getattr(function, "__name__", "").isidentifier():
             raise InputError("a kernel takes its name from its function: define it with `def`")
-        home = function.__module__.removeprefix(f"{__package__}.").partition(".")[0]
+        home = function.__module__.removeprefix(f"{__package__}.")
         backend = BUILT_IN[home] if function.__module__.startswith(f"{__package__}.") else OUTSIDE
         declared = function.__name__, known_formats, known_targets, op, _DTYPES[dtype] if dtype else None, activations
         entry = Kernel(

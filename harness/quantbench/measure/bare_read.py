@@ -7,8 +7,8 @@ from math import ceil
 import torch
 from torch import Tensor
 
-from quantbench.cuda.kernel import cuda_kernel
 from quantbench.errors import Unsupported
+from quantbench.kernels.nvrtc.kernel import cuda_kernel
 from quantbench.measure.devices import Device
 from quantbench.measure.timers import Copies, Timing, make_timer
 

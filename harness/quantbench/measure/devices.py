@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from quantbench.targets import CPU, target_of
+from quantbench.kernels.targets import CPU, target_of
 
 _ASSUMED_CACHE_BYTES = 128 * 2**20  # where the system does not say: too large only costs time
 

@@ -5,10 +5,10 @@ from functools import cache
 
 from torch import Tensor
 
-from quantbench.cuda.kernel import CudaKernel
-from quantbench.cuda.launch import CudaLaunch
-from quantbench.cuda.nvrtc import Binary
 from quantbench.errors import KernelFault, Unsupported
+from quantbench.kernels.nvrtc.compiler import Binary
+from quantbench.kernels.nvrtc.kernel import CudaKernel
+from quantbench.kernels.nvrtc.launch import CudaLaunch
 from quantbench.offline.compiling import largest_tensor, read_usage, tensor_core_instructions
 from quantbench.offline.executing import PtxLaunches
 from quantbench.offline.figures import Figures, Launch, faults

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quantbench.cuda.launch import Argument
 from quantbench.errors import KernelFault, Unsupported
+from quantbench.kernels.nvrtc.launch import Argument
 from quantbench.ptx import UndefinedResult, execute
 
 _WARP = 32

@@ -11,7 +11,7 @@ import triton
 from torch.overrides import TorchFunctionMode
 from triton.backends.compiler import GPUTarget
 
-from quantbench.kernels.triton_kernels.settings import SETTINGS
+from quantbench.kernels.triton.settings import SETTINGS
 from quantbench.offline.figures import SHARED_LIMITS
 
 # Tried in this order. Where a library packs weights in torch for a CPU, that is far quicker than to interpret it.

@@ -16,9 +16,10 @@ import triton
 from triton.runtime.errors import InterpreterError as TritonStopped
 
 from quantbench.cases.case import Case, CaseAddress
-from quantbench.cuda.nvrtc import nvrtc_for
 from quantbench.errors import InputError, InterpreterError, KernelFault, Unsupported, first_line
+from quantbench.kernels.nvrtc.compiler import nvrtc_for
 from quantbench.kernels.registry import Call, Kernel
+from quantbench.kernels.targets import CPU
 from quantbench.measure.devices import Device
 from quantbench.measure.evidence import saving_evidence
 from quantbench.measure.timers import Timing
@@ -29,7 +30,6 @@ from quantbench.offline.figures import Compiled
 from quantbench.offline.stand_ins import HONEST, PRETENDED, CpuAsGpu, Unanswered, stand_in_for
 from quantbench.operations.inputs import Draw
 from quantbench.operations.trial import Arithmetic
-from quantbench.targets import CPU
 from quantbench.workers.library import KernelLibrary
 from quantbench.workers.process import Message, describe_error, serve
 

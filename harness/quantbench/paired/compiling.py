@@ -6,13 +6,13 @@ from dataclasses import asdict, replace
 
 from quantbench.cases.case import Case
 from quantbench.errors import InputError, KernelFault, Unsupported
+from quantbench.kernels.targets import CPU
 from quantbench.offline.client import OfflineWorkers
 from quantbench.offline.stored_figures import compiler_changes
 from quantbench.paired.pairing import Pairing
 from quantbench.paired.sides import Side
 from quantbench.progress import tracked
 from quantbench.records.run import CompilerChange
-from quantbench.targets import CPU
 
 
 def compare_compiled(

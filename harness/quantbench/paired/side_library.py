@@ -16,9 +16,10 @@ from types import ModuleType
 from typing import Any
 
 from quantbench import errors
-from quantbench.kernels.backends import BUILT_IN, OUTSIDE
+from quantbench.kernels.backends import BACKENDS, OUTSIDE
 from quantbench.kernels.registry import Call, Declaration, Kernel
 from quantbench.paired.sides import Side
+from quantbench.records.version1 import backend_of
 from quantbench.workers.global_settings import OwnSettings
 from quantbench.workers.library import KernelLibrary
 
@@ -117,9 +118,11 @@ def _adopt(theirs: Any) -> Kernel:
 
     declared = {field.name: getattr(theirs, field.name) for field in fields(Declaration) if hasattr(theirs, field.name)}
     declared["dtype"] = theirs.dtype and str(theirs.dtype).removeprefix("torch.")
-    home = theirs.function.__module__.removeprefix(f"{_NAME}.kernels.").partition(".")[0]
-    declared["backend_name"] = (BUILT_IN.get(home, OUTSIDE) if theirs.is_built_in else OUTSIDE).name
-    declared.setdefault("overlaps", home == "cuda_overlapped")
+    if "backend_name" not in declared:  # the first release told a back end by the kernel's name
+        declared["backend_name"] = backend_of(theirs.name) if theirs.is_built_in else OUTSIDE.name
+    elif declared["backend_name"] not in BACKENDS:
+        declared["backend_name"] = OUTSIDE.name
+    declared.setdefault("overlaps", declared["backend_name"] == "cuda_overlapped")
     return Kernel(**declared, function=prepare)
 
 

@@ -9,6 +9,7 @@ import pytest
 
 from quantbench.cases.case import Case
 from quantbench.errors import InputError, KernelFault, Unsupported
+from quantbench.kernels.targets import CPU
 from quantbench.offline.figures import Figures, faults, spill_faults
 from quantbench.offline.small_cases import SmallCase, SmallChecks, list_small_cases
 from quantbench.offline.stored_figures import compiler_changes, figures_path, read_figures, update_figures
@@ -19,7 +20,6 @@ from quantbench.plugin.suite import Suite, parameters_of, suite_of
 from quantbench.records.record import Record
 from quantbench.report.compiler_table import CompiledCase, compiler_sheet, interpreter_sheet
 from quantbench.report.sheet import Sheet
-from quantbench.targets import CPU
 
 _CHECKS = pytest.StashKey["OfflineChecks"]()
 

@@ -10,10 +10,10 @@ from quantbench.checkpoints.architectures.decoder import DEFAULT_MODEL, built_in
 from quantbench.errors import InputError
 from quantbench.formats.schemes import FORMATS, parse_request
 from quantbench.formats.splits import MAX_WORLD
+from quantbench.kernels.targets import TARGETS
 from quantbench.measure.devices import usable_cores
 from quantbench.measure.timers import Timing
 from quantbench.operations import OPERATIONS, operation_options
-from quantbench.targets import TARGETS
 from quantbench.workers.process import CASE_TIMEOUT, require_timeout
 
 MAX_BATCH = 16384

@@ -7,6 +7,7 @@ from functools import cache, partial
 import pytest
 import torch
 
+from quantbench.kernels.targets import CPU
 from quantbench.plugin.gating import gate_of
 from quantbench.plugin.opt_in import is_named
 from quantbench.plugin.options import as_usage_error
@@ -17,7 +18,6 @@ from quantbench.ranks.group import Group, launched_as
 from quantbench.records.failures import trusted
 from quantbench.records.record import Record
 from quantbench.report.rank_table import rank_sheets
-from quantbench.targets import CPU
 from quantbench.workers.process import require_timeout
 
 

@@ -15,11 +15,11 @@ from quantbench.checkpoints.architectures.decoder import DEFAULT_MODEL
 from quantbench.checkpoints.model import Model, bare_source, open_model
 from quantbench.errors import InputError
 from quantbench.kernels.registry import Declaration, load_kernels
+from quantbench.kernels.targets import CPU, TARGETS
 from quantbench.measure.devices import Machine, cpu_device, gpu_device
 from quantbench.offline.client import OfflineWorkers
 from quantbench.operations import DEFAULT_OPERATION, operation_named
 from quantbench.plugin import options
-from quantbench.targets import CPU, TARGETS
 from quantbench.workers.client import KernelWorker
 from quantbench.workers.library import library_settings
 

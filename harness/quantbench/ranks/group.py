@@ -10,11 +10,11 @@ from pathlib import Path
 
 from quantbench.errors import KernelFault
 from quantbench.files.saving import scratch_folder
+from quantbench.kernels.targets import CPU
 from quantbench.measure.devices import usable_cores
 from quantbench.measure.timers import Timing
 from quantbench.ranks.cases import MlpCase
 from quantbench.records.record import Record
-from quantbench.targets import CPU
 from quantbench.workers.library import library_settings
 from quantbench.workers.process import Child, Message, receive_all
 

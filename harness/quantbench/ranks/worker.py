@@ -16,6 +16,7 @@ from quantbench.cases.case import Case, CaseAddress
 from quantbench.errors import InputError, KernelFault, Unsupported, first_line
 from quantbench.formats.linear import Linear
 from quantbench.kernels.registry import Kernel
+from quantbench.kernels.targets import CPU
 from quantbench.measure.accuracy import check_output
 from quantbench.measure.devices import Device, cpu_device, gpu_device, kernel_threads
 from quantbench.measure.prepared import PreparedKernel, draw_trials, prepare_copies
@@ -24,7 +25,6 @@ from quantbench.measure.timers import Copies, Timing, collect
 from quantbench.measure.workbench import Latest
 from quantbench.operations.linear.operands import LinearOperands
 from quantbench.ranks.reference import MlpTrial, activate, draw_mlp_trials, is_interleaved
-from quantbench.targets import CPU
 from quantbench.workers.library import KernelLibrary
 from quantbench.workers.process import COMPILE_TIMEOUT, Message, describe_error, serve
 

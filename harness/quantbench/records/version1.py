@@ -36,18 +36,23 @@ def upgraded(info: Mapping[str, Any]) -> Mapping[str, Any]:
     added: dict[str, Any] = {"dimensions": {name: info[name] for name in DIMENSIONS if name in info}}
     if "model_sites" in info:
         case = read_as(_LinearCase, info)
-        prefix, _, rest = case.kernel.partition("_")  # its name was all that told of a kernel's back end
         moved_bytes = case.K * case.N * case.bits_per_weight / 8
         moved_bytes += case.rows * (case.K + case.N) * (4 if case.dtype == "float32" else 2)
         added |= {
             "op": "linear",
             "accumulate": "float32",
             "zero_points": "exact",
-            "backend": _BACKENDS.get(prefix, prefix),
-            "paro_role": _PARO_ROLES.get(rest),
+            "backend": backend_of(case.kernel),
+            "paro_role": _PARO_ROLES.get(case.kernel.partition("_")[2]),
             "tflops": 2 * case.rows * case.K * case.N * case.gbps / (moved_bytes or 1) / 1e3,
         }
     return {**info, **added}
+
+
+def backend_of(kernel: str) -> str:
+    """Its name was all that told of a kernel's back end."""
+    prefix = kernel.partition("_")[0]
+    return _BACKENDS.get(prefix, prefix)
 
 
 def untimed_checks(failures: Iterable[str]) -> list[str]:

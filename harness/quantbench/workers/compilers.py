@@ -11,7 +11,7 @@ from types import FrameType
 _COMPILERS = (
     "cutlass.base_dsl.compiler.",  # CuTe DSL
     "flashinfer.jit.",
-    "quantbench.cuda.nvrtc.compile",
+    "quantbench.kernels.nvrtc.compiler.compile",
     "quantbench.kernels.native.build.",
     "torch._dynamo.convert_frame._compile",
     "torch.cuda._utils._nvrtc_compile",

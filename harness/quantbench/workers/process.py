@@ -230,7 +230,7 @@ def _tail(file: IO[bytes], start: int) -> list[str]:
 def _is_kernels(frame: str) -> bool:
     """A line of a traceback that is not the harness's own."""
     if f'"{_PACKAGE}/kernels/' in frame:
-        return "/kernels/registry.py" not in frame
+        return "/kernels/registry.py" not in frame and "/kernels/nvrtc/" not in frame
     return not any(place in frame for place in (f'"{_PACKAGE}/', '"<frozen ', "/contextlib.py", "/threading.py"))
 
 

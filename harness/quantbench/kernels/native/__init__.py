@@ -6,8 +6,8 @@ from quantbench.formats.linear import Linear
 from quantbench.kernels.native.attention import PackedCache, attention_core
 from quantbench.kernels.native.packed_layer import PackedLayer
 from quantbench.kernels.registry import Call, kernel, paro_role
+from quantbench.kernels.targets import CPU
 from quantbench.operations.attention.cache import CACHE_FORMATS, PagedCache
-from quantbench.targets import CPU
 
 
 def _encode_and_multiply(layer: Linear) -> Call:

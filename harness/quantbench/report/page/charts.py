@@ -14,6 +14,7 @@ from matplotlib.ticker import MaxNLocator
 
 from quantbench.arms.comparison import ArmComparison
 from quantbench.gate.timeline import Point
+from quantbench.kernels.targets import CPU
 from quantbench.phrases import figure as three_digits
 from quantbench.phrases import printable
 from quantbench.records.levelling import levelled
@@ -31,7 +32,6 @@ from quantbench.report.page.drawing import (
     plain_log_ticks,
     strokes,
 )
-from quantbench.targets import CPU
 
 Drawn = tuple[str, str, Figure]
 

@@ -1,0 +1,1 @@
+"""The products that torch ships."""

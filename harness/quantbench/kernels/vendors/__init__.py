@@ -1,0 +1,1 @@
+"""Other people's GPU kernels, which run where their package is installed."""
