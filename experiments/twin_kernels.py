@@ -16,10 +16,10 @@ from pathlib import Path
 
 import numpy as np
 
-from quantbench.records.files import read_run
-from quantbench.records.levelling import levelled
-from quantbench.records.record import grouped, kernel_records
-from quantbench.records.steps import Step
+from quantbench.results.files import read_run
+from quantbench.results.levelling import levelled
+from quantbench.results.record import grouped, kernel_records
+from quantbench.results.steps import Step
 
 TWINS = """
 import torch

@@ -13,9 +13,9 @@ from quantbench.measure.devices import Device
 from quantbench.measure.prepared import Measurement
 from quantbench.measure.recording import Findings, bare_record, conditions_of, kernel_result
 from quantbench.measure.timers import Timing
-from quantbench.records.files import write_run
-from quantbench.records.record import MachineState
-from quantbench.records.run import Run
+from quantbench.results.files import write_run
+from quantbench.results.record import MachineState
+from quantbench.results.run import Run
 
 FAKE_CARD = Device("sm90", "fake", "sm90", 2**20, "cuda:0")
 

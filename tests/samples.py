@@ -11,7 +11,7 @@ from quantbench.formats.encoding import encode_part
 from quantbench.formats.linear import Linear
 from quantbench.formats.schemes import choose_scheme
 from quantbench.measure.devices import Device
-from quantbench.records.files import read_run
+from quantbench.results.files import read_run
 
 ROOT = Path(__file__).resolve().parents[1]
 GOLDEN = ROOT / "fixtures" / "golden"

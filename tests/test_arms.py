@@ -11,13 +11,13 @@ from scipy.stats import binomtest
 
 from quantbench.arms.files import read_inputs
 from quantbench.arms.scores import Score
-from quantbench.records.files import write_run
-from quantbench.records.record import Record
-from quantbench.records.run import Run
 from quantbench.report.plan_table import plan_sheets
 from quantbench.report.rendering import _markdown_code as markdown_code
 from quantbench.report.rendering import _markdown_item as markdown_item
 from quantbench.report.rendering import as_text
+from quantbench.results.files import write_run
+from quantbench.results.record import Record
+from quantbench.results.run import Run
 from samples import ROOT, TINY_DEEPSEEK_V4, TINY_LLAMA, write_json
 from serving_support import invoke, parsed, printed, refusal
 

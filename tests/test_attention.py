@@ -27,7 +27,7 @@ from quantbench.operations.attention.requests import Requests
 from quantbench.operations.attention.sites import Geometry
 from quantbench.operations.inputs import Draw
 from quantbench.operations.trial import Arithmetic
-from quantbench.records.files import read_run
+from quantbench.results.files import read_run
 from samples import TINY_HYBRID, TINY_LLAMA, relative_error
 
 CPU = torch.device("cpu")

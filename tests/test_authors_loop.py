@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from quantbench.cases.matrix import Selection, list_cases
 from quantbench.checkpoints.model import open_model
 from quantbench.kernels.registry import load_kernels
-from quantbench.records.files import read_run
+from quantbench.results.files import read_run
 from samples import GOLDEN
 
 KERNELS = """

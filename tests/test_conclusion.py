@@ -5,13 +5,13 @@ import re
 import pytest
 
 from choice_samples import fake_run
-from quantbench.gate.timeline import Timeline
 from quantbench.plugin.sections import count_lines, fitted
-from quantbench.records.files import read_run
 from quantbench.report.case_table import case_sheets
 from quantbench.report.conclusion import best_kernels, conclusion_sheets, headlines
 from quantbench.report.page import render_page
 from quantbench.report.sheet import Sheet
+from quantbench.results.files import read_run
+from quantbench.results.gate.timeline import Timeline
 from samples import TINY_LLAMA, write_json
 from serving_support import parsed, printed
 

@@ -11,10 +11,10 @@ from typer.testing import CliRunner
 from quantbench import InputError
 from quantbench.cli import app
 from quantbench.files.saving import require_writable_file
-from quantbench.gate.baseline import Baseline
-from quantbench.gate.gone import accepted_baseline, gone_cases
-from quantbench.records.run import Run
-from quantbench.records.scope import Scope
+from quantbench.results.gate.baseline import Baseline
+from quantbench.results.gate.gone import accepted_baseline, gone_cases
+from quantbench.results.run import Run
+from quantbench.results.scope import Scope
 from samples import ROOT
 
 KERNELS = """

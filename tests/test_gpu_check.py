@@ -18,8 +18,8 @@ from quantbench.measure import bandwidth, bare_read
 from quantbench.measure.devices import Device
 from quantbench.offline.cuda_launches import CudaExecutor
 from quantbench.plugin.listing import list_selected
-from quantbench.records.files import read_run
 from quantbench.report.case_table import case_sheets
+from quantbench.results.files import read_run
 from samples import ROOT
 
 TINY_CACHE_GPU = Device("sm90", "fake", "sm90", 2**10, "cpu")

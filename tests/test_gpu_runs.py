@@ -12,7 +12,7 @@ from fake_cuda import FAKE_GPU
 from quantbench.kernels.registry import load_kernels
 from quantbench.measure.clocks import read_clocks, summarize
 from quantbench.measure.devices import Machine, gpu_device
-from quantbench.records.record import MachineState
+from quantbench.results.record import MachineState
 from quantbench.workers.health import kernel_status
 from samples import FAKE_SMALL_CACHE_CPU, ROOT
 

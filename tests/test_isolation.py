@@ -13,8 +13,8 @@ import torch
 
 from processes import is_running, wait_until
 from quantbench import InputError
-from quantbench.gate.baseline import Baseline
-from quantbench.records.files import read_run
+from quantbench.results.files import read_run
+from quantbench.results.gate.baseline import Baseline
 from quantbench.workers.global_settings import OwnSettings, _read_all
 from samples import ROOT, TINY_LLAMA, write_json
 

@@ -8,9 +8,9 @@ import socket
 import pytest
 
 from fake_server import DONE, event, fake_server, stream, token, usage
-from quantbench.records.files import write_run
-from quantbench.records.record import Record
-from quantbench.records.run import Run
+from quantbench.results.files import write_run
+from quantbench.results.record import Record
+from quantbench.results.run import Run
 from quantbench.serving.metrics import summarize
 from quantbench.serving.search import LatencyLimits, Sweep, highest_within
 from quantbench.serving.stream import Reply

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pytest
 
-from quantbench.records.levelling import levelled
-from quantbench.records.record import MachineState
-from quantbench.records.steps import Step
 from quantbench.report.case_table import case_sheets
 from quantbench.report.rendering import as_text
 from quantbench.report.step_table import operation_step_sheets, step_sheets
+from quantbench.results.levelling import levelled
+from quantbench.results.record import MachineState
+from quantbench.results.steps import Step
 from samples import TINY_LLAMA, write_json
 from test_whole_step import cases_of, fake_records
 

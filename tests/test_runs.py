@@ -9,16 +9,16 @@ import pytest
 
 from quantbench import InputError
 from quantbench.files.saving import unfinished_saves
-from quantbench.gate.baseline import Baseline
-from quantbench.gate.history import History
-from quantbench.gate.judge import Judge
-from quantbench.gate.limits import Tolerances
-from quantbench.gate.timeline import Timeline
-from quantbench.records.conditions import Conditions
-from quantbench.records.files import FORMAT_VERSION, add_run, numbered_runs, read_run, write_run
-from quantbench.records.record import Record
-from quantbench.records.run import Run
 from quantbench.report.documents import Report
+from quantbench.results.conditions import Conditions
+from quantbench.results.files import FORMAT_VERSION, add_run, numbered_runs, read_run, write_run
+from quantbench.results.gate.baseline import Baseline
+from quantbench.results.gate.history import History
+from quantbench.results.gate.judge import Judge
+from quantbench.results.gate.limits import Tolerances
+from quantbench.results.gate.timeline import Timeline
+from quantbench.results.record import Record
+from quantbench.results.run import Run
 from samples import ROOT, read_records, write_json
 
 SAMPLES = ROOT / "fixtures" / "runs"
@@ -128,9 +128,9 @@ def test_a_save_writes_through_a_link_and_never_replaces_a_pipe(tmp_path):
 SAVE = """
 import os, signal, sys
 from pathlib import Path
-from quantbench.records.record import Record
-from quantbench.records.files import add_run
-from quantbench.records.run import Run
+from quantbench.results.record import Record
+from quantbench.results.files import add_run
+from quantbench.results.run import Run
 
 if sys.argv[2] == "killed":
     os.fsync = lambda descriptor: os.kill(os.getpid(), signal.SIGKILL)

@@ -8,10 +8,10 @@ import pytest
 from quantbench import InputError
 from quantbench.arms import files
 from quantbench.files import jsonfile
-from quantbench.gate.limits import read_tolerances
 from quantbench.kernels.registry import load_kernels
 from quantbench.models.language.texts import read_text
 from quantbench.models.onnx.checker import vectors
+from quantbench.results.gate.limits import read_tolerances
 from quantbench.serving import engine_log
 
 READERS = {

@@ -26,15 +26,15 @@ from quantbench import InputError, Unsupported
 from quantbench.cases.matrix import Selection, is_named, list_cases
 from quantbench.checkpoints.model import bare_source, open_model
 from quantbench.formats.linear import Linear
-from quantbench.gate.baseline import Baseline
-from quantbench.gate.gone import gone_cases, unasked_cases
 from quantbench.kernels import backends
 from quantbench.kernels.registry import load_kernels
 from quantbench.kernels.swizzle import swizzle_scales
 from quantbench.kernels.torch import linear_gpu as torch_gpu
 from quantbench.kernels.vendors import flashinfer_linear, tensorrt
-from quantbench.records.files import read_run
-from quantbench.records.scope import Scope
+from quantbench.results.files import read_run
+from quantbench.results.gate.baseline import Baseline
+from quantbench.results.gate.gone import gone_cases, unasked_cases
+from quantbench.results.scope import Scope
 from quantbench.workers.health import kernel_status
 from quantbench.workers.library import KernelLibrary
 from samples import ROOT, make_layer

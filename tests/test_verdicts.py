@@ -9,15 +9,15 @@ from typer.testing import CliRunner
 
 from quantbench import InputError
 from quantbench.cli import app
-from quantbench.gate.baseline import Baseline
-from quantbench.gate.history import History
-from quantbench.gate.judge import Judge
-from quantbench.gate.limits import Tolerances, read_tolerances
-from quantbench.gate.retries import middle_attempt
-from quantbench.records.files import write_run
-from quantbench.records.record import Record
-from quantbench.records.run import Run
-from quantbench.records.verdict import Verdict
+from quantbench.results.files import write_run
+from quantbench.results.gate.baseline import Baseline
+from quantbench.results.gate.history import History
+from quantbench.results.gate.judge import Judge
+from quantbench.results.gate.limits import Tolerances, read_tolerances
+from quantbench.results.gate.retries import middle_attempt
+from quantbench.results.record import Record
+from quantbench.results.run import Run
+from quantbench.results.verdict import Verdict
 from samples import ROOT
 
 CASES = [f"case{number}-" for number in range(24)]

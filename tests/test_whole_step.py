@@ -8,7 +8,6 @@ import torch
 from quantbench.cases.matrix import Selection, list_cases
 from quantbench.checkpoints.model import inline_source, open_model
 from quantbench.errors import Unsupported
-from quantbench.gate.timeline import Timeline
 from quantbench.kernels.registry import load_kernels
 from quantbench.measure.devices import Device
 from quantbench.measure.prepared import Measurement
@@ -16,13 +15,14 @@ from quantbench.measure.recording import Findings, bare_record, conditions_of, k
 from quantbench.measure.timers import Timing
 from quantbench.operations.linear import head
 from quantbench.plugin.sections import fitted
-from quantbench.records.record import short_name
-from quantbench.records.run import Run
-from quantbench.records.steps import whole_steps
 from quantbench.report.conclusion import conclusion_sheets
 from quantbench.report.page import render_page
 from quantbench.report.rendering import as_text
 from quantbench.report.step_table import step_sheets
+from quantbench.results.gate.timeline import Timeline
+from quantbench.results.record import short_name
+from quantbench.results.run import Run
+from quantbench.results.steps import whole_steps
 from samples import TINY_HYBRID, TINY_LLAMA, llama_weights, random_weight, write_checkpoint
 
 MOE = TINY_LLAMA | {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256}

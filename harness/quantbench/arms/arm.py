@@ -11,7 +11,7 @@ from quantbench.arms.scores import Score, model_score
 from quantbench.errors import InputError
 from quantbench.files.schema import WrongField, read_as
 from quantbench.phrases import printable
-from quantbench.records.record import Record
+from quantbench.results.record import Record
 from quantbench.serving.engines import ENGINES, engine_name
 from quantbench.serving.search import LatencyLimits
 

@@ -18,8 +18,8 @@ from quantbench.choice.result import Choice, choice_in
 from quantbench.errors import InputError, first_line
 from quantbench.files.jsonfile import MAX_BYTES
 from quantbench.files.userfile import read_utf8
-from quantbench.records.files import COMPILER, HISTORY, VERSION_FIELD, require_known_version, run_in
-from quantbench.records.run import Run
+from quantbench.results.files import COMPILER, HISTORY, VERSION_FIELD, require_known_version, run_in
+from quantbench.results.run import Run
 from quantbench.serving.plan import FORMAT_VERSION as PLAN_VERSION
 from quantbench.serving.plan import Plan, migrated
 

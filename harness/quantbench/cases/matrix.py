@@ -14,8 +14,8 @@ from quantbench.kernels.registry import Declaration
 from quantbench.operations import DEFAULT_OPERATION, operation_named
 from quantbench.operations.operation import Operation, Problem
 from quantbench.operations.options import OptionValues
-from quantbench.records.scope import names_opt_in
-from quantbench.records.steps import ATTENTION, EXPERTS, LINEAR
+from quantbench.results.scope import names_opt_in
+from quantbench.results.steps import ATTENTION, EXPERTS, LINEAR
 
 DEFAULT_BATCHES = (1, 8, 16, 64)
 

@@ -13,7 +13,7 @@ from quantbench.formats.schemes import Scheme
 from quantbench.operations import DEFAULT_OPERATION, operation_named
 from quantbench.operations.linear.head import head_site
 from quantbench.operations.operation import Problem
-from quantbench.records.record import Record
+from quantbench.results.record import Record
 
 DENSE = "dense"
 

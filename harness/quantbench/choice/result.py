@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from quantbench.errors import InputError
 from quantbench.files.schema import WrongField, read_as
-from quantbench.records.files import VERSION_FIELD, require_known_version
+from quantbench.results.files import VERSION_FIELD, require_known_version
 
 FORMAT_VERSION = 2
 KIND = "choice"

@@ -13,7 +13,6 @@ from quantbench.choice.declared import may_take_x_as
 from quantbench.choice.result import Origin
 from quantbench.errors import InputError, KernelFault, Unsupported, first_line
 from quantbench.files.schema import read_as
-from quantbench.gate.timeline import Timeline
 from quantbench.kernels.registry import Declaration
 from quantbench.kernels.targets import TARGETS
 from quantbench.measure.devices import Device
@@ -23,11 +22,12 @@ from quantbench.measure.timers import Timing
 from quantbench.operations.operation import Problem
 from quantbench.phrases import counted
 from quantbench.progress import tracked
-from quantbench.records.conditions import Conditions
-from quantbench.records.failures import failed_in, failed_kernels, left_out_notes, trusted
-from quantbench.records.levelling import levelled
-from quantbench.records.record import Record, grouped, kernel_records
-from quantbench.records.run import Run
+from quantbench.results.conditions import Conditions
+from quantbench.results.failures import failed_in, failed_kernels, left_out_notes, trusted
+from quantbench.results.gate.timeline import Timeline
+from quantbench.results.levelling import levelled
+from quantbench.results.record import Record, grouped, kernel_records
+from quantbench.results.run import Run
 from quantbench.workers.client import KernelWorker
 from quantbench.workers.process import CASE_TIMEOUT
 

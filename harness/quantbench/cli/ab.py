@@ -43,10 +43,10 @@ def ab(
 ) -> None:
     """Time two versions of the kernels in turns. Exits 1 if a case is slower, wrong or gone, or none compared."""
     from quantbench.files.saving import require_writable_file, scratch_folder
-    from quantbench.gate.limits import parse_share
     from quantbench.paired.side_workers import SideWorkers
     from quantbench.paired.sides import resolve_sides
-    from quantbench.records.verdict import doubt_about
+    from quantbench.results.gate.limits import parse_share
+    from quantbench.results.verdict import doubt_about
 
     effect = parse_share(least_effect, "--least-effect")
     if not 0 < seconds <= _MOST_SECONDS:

@@ -41,10 +41,10 @@ def check(
 ) -> None:
     """Run an ONNX file on test vectors. Exits 1 if it is off by more than the limits."""
     from quantbench.models.onnx.check import check_onnx, record_of
-    from quantbench.records.files import save_run
-    from quantbench.records.run import Run
     from quantbench.report.onnx_table import check_sheet
     from quantbench.report.rendering import as_text
+    from quantbench.results.files import save_run
+    from quantbench.results.run import Run
 
     require_safe_to_save(save, vectors)
     result = check_onnx(

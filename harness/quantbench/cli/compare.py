@@ -22,9 +22,9 @@ def compare(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON only.")] = False,
 ) -> None:
     """Judge a saved run against another, as the gate does. Exits 1 if a case is slower or gone, or none compared."""
-    from quantbench.gate.comparison import compare_runs
     from quantbench.report.rendering import as_text
     from quantbench.report.verdict_table import comparison_sheets
+    from quantbench.results.gate.comparison import compare_runs
 
     comparison = compare_runs(base, head, history or [], limits, fail_inconclusive, allow_unchecked)
     if as_json:

@@ -38,10 +38,10 @@ def latency(
 ) -> None:
     """Measure a running server's streaming latency. Exits 1 if some requests failed, and 2 if all did."""
     from quantbench.files.saving import require_writable_file
-    from quantbench.records.files import run_as_json, save_run
-    from quantbench.records.run import Run
     from quantbench.report.latency_table import latency_sheets
     from quantbench.report.rendering import as_text
+    from quantbench.results.files import run_as_json, save_run
+    from quantbench.results.run import Run
     from quantbench.serving.discovery import find_server
     from quantbench.serving.latency import measure_latency
     from quantbench.serving.limits import require_within

@@ -48,10 +48,10 @@ def quantize_onnx(
 ) -> None:
     """Quantize ONNX files to dynamic INT8 or MatMulNBits. Exits 1 past the accuracy budget."""
     from quantbench.models.onnx import pipeline
-    from quantbench.records.files import save_run
-    from quantbench.records.run import Run
     from quantbench.report.onnx_table import quantization_sheets
     from quantbench.report.rendering import as_text
+    from quantbench.results.files import save_run
+    from quantbench.results.run import Run
 
     require_safe_to_save(save, vectors)
     results = pipeline.quantize_onnx(

@@ -46,8 +46,8 @@ def report(
     from quantbench.arms.comparison import compare_arms
     from quantbench.arms.files import read_inputs
     from quantbench.files.saving import require_writable_file, write_atomically
-    from quantbench.gate.timeline import Timeline
     from quantbench.report.documents import Report
+    from quantbench.results.gate.timeline import Timeline
 
     chosen = _one_format(output_format, markdown=markdown, csv=csv, json=json, html=html)
     page = next((path for path in files if chosen == "html" and path.suffix.lower() in (".html", ".htm")), _PAGE)

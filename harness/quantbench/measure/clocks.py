@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from quantbench.measure.devices import Device
-from quantbench.records.record import MachineState
+from quantbench.results.record import MachineState
 
 # NVML's bits. Idling and clocks that someone has set are not throttling.
 _THROTTLING = {0x04: "power cap", 0x08: "hardware slowdown", 0x20: "thermal", 0x40: "thermal", 0x80: "power brake"}

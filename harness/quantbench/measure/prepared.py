@@ -25,7 +25,7 @@ from quantbench.measure.yardsticks import Yardsticks
 from quantbench.operations.inputs import Draw, Kind
 from quantbench.operations.operation import Operands
 from quantbench.operations.trial import Arithmetic, Trial
-from quantbench.records.record import MachineState
+from quantbench.results.record import MachineState
 
 RAGGED_SIZES = (2, 3, 17, 65)
 

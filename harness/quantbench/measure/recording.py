@@ -8,9 +8,9 @@ from quantbench.kernels.registry import Declaration
 from quantbench.measure.devices import Device
 from quantbench.measure.prepared import Measurement
 from quantbench.measure.timers import Timing, noise
-from quantbench.records.conditions import Conditions
-from quantbench.records.record import KernelResult, Record
-from quantbench.records.run import installed_versions
+from quantbench.results.conditions import Conditions
+from quantbench.results.record import KernelResult, Record
+from quantbench.results.run import installed_versions
 
 
 @dataclass(frozen=True)

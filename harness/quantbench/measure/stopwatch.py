@@ -14,7 +14,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from quantbench.records.record import HARMLESS_WAIT
+from quantbench.results.record import HARMLESS_WAIT
 
 _OWN_STATISTICS = "/proc/thread-self/schedstat"
 

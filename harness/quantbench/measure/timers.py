@@ -18,7 +18,7 @@ from quantbench.kernels.registry import Call
 from quantbench.measure.devices import Device
 from quantbench.measure.stopwatch import time_lap, unhindered_clock
 from quantbench.operations.trial import Inputs
-from quantbench.records.conditions import Conditions
+from quantbench.results.conditions import Conditions
 
 CACHE_PASSES = 4  # caches do not evict strictly in order, so one pass leaves some of the weights behind
 MOST_COPIES = 32

@@ -12,8 +12,8 @@ from quantbench.files.jsonfile import read_object
 from quantbench.files.saving import write_atomically
 from quantbench.files.schema import WrongField, read_as
 from quantbench.offline.figures import Figures, worst_by_function
-from quantbench.records.files import COMPILER, VERSION_FIELD, require_known_version
-from quantbench.records.run import CompilerChange
+from quantbench.results.files import COMPILER, VERSION_FIELD, require_known_version
+from quantbench.results.run import CompilerChange
 
 FIGURES_FORMAT = 1
 

@@ -12,7 +12,7 @@ from quantbench.offline.stored_figures import compiler_changes
 from quantbench.paired.pairing import Pairing
 from quantbench.paired.sides import Side
 from quantbench.progress import tracked
-from quantbench.records.run import CompilerChange
+from quantbench.results.run import CompilerChange
 
 
 def compare_compiled(

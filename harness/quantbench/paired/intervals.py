@@ -8,7 +8,7 @@ from itertools import chain
 import numpy as np
 from scipy import special
 
-from quantbench.records.verdict import Outcome, Verdict
+from quantbench.results.verdict import Outcome, Verdict
 
 CONFIDENCE = 0.95
 LEAST_PAIRS = 10

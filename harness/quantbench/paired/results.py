@@ -14,13 +14,13 @@ from quantbench.measure.recording import Findings, backend_versions, bare_record
 from quantbench.paired.intervals import Rule
 from quantbench.paired.sides import Side
 from quantbench.phrases import counted
-from quantbench.records.conditions import Conditions
-from quantbench.records.failures import failed_kernels, trusted
-from quantbench.records.files import save_run
-from quantbench.records.record import Record
-from quantbench.records.run import Commit, CompilerChange, Failure, Run, as_reason
-from quantbench.records.steps import StepChange, step_changes
-from quantbench.records.verdict import Verdict
+from quantbench.results.conditions import Conditions
+from quantbench.results.failures import failed_kernels, trusted
+from quantbench.results.files import save_run
+from quantbench.results.record import Record
+from quantbench.results.run import Commit, CompilerChange, Failure, Run, as_reason
+from quantbench.results.steps import StepChange, step_changes
+from quantbench.results.verdict import Verdict
 
 _FAILURES: tuple[Failure, ...] = ("wrong", "lost")
 

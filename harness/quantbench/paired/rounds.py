@@ -18,7 +18,7 @@ from quantbench.paired.pairing import Pairing
 from quantbench.paired.results import PairedCase, PairedResult
 from quantbench.paired.side_workers import BASE, HEAD, SideWorkers
 from quantbench.progress import tracked
-from quantbench.records.verdict import Verdict
+from quantbench.results.verdict import Verdict
 from quantbench.workers.client import setup_arguments
 
 _ROUNDS = (1, 0.5, 0.5)  # the time of each, which the cases that are still unclear share

@@ -19,7 +19,7 @@ from quantbench import errors
 from quantbench.kernels.backends import BACKENDS, OUTSIDE
 from quantbench.kernels.registry import Call, Declaration, Kernel
 from quantbench.paired.sides import Side
-from quantbench.records.version1 import backend_of
+from quantbench.results.version1 import backend_of
 from quantbench.workers.global_settings import OwnSettings
 from quantbench.workers.library import KernelLibrary
 

@@ -15,7 +15,7 @@ from quantbench.measure.prepared import Measurement, take_samples
 from quantbench.measure.recording import bare_record
 from quantbench.measure.timers import undisturbed
 from quantbench.plugin.suite import suite_of, target_of
-from quantbench.records.record import Record
+from quantbench.results.record import Record
 
 
 @pytest.fixture

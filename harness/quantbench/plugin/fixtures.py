@@ -12,7 +12,6 @@ from quantbench.cases.case import Case
 from quantbench.errors import InputError
 from quantbench.files.schema import read_as
 from quantbench.formats.linear import Linear
-from quantbench.gate.retries import middle_attempt
 from quantbench.measure.prepared import Measurement
 from quantbench.measure.recording import Findings, bare_record, conditions_of, kernel_result
 from quantbench.measure.yardsticks import Yardsticks
@@ -20,8 +19,9 @@ from quantbench.plugin.failures import evidence_path
 from quantbench.plugin.gating import gate_of
 from quantbench.plugin.samples import store_record
 from quantbench.plugin.suite import case_of, suite_of, target_of
-from quantbench.records.record import MachineState, Record
-from quantbench.records.verdict import Verdict
+from quantbench.results.gate.retries import middle_attempt
+from quantbench.results.record import MachineState, Record
+from quantbench.results.verdict import Verdict
 from quantbench.workers.client import Ask
 
 

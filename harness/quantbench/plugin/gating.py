@@ -16,26 +16,26 @@ from quantbench.files.interrupts import terminating_gently, uninterrupted
 from quantbench.files.resources import BENCH
 from quantbench.files.saving import unfinished_saves
 from quantbench.files.schema import WrongField
-from quantbench.gate.baseline import Baseline, accepted_runs, explain_no_baseline, named_runs
-from quantbench.gate.gone import GoneCase, accepted_baseline, complaint_about, gone_cases, unasked_cases
-from quantbench.gate.history import History, recent_runs
-from quantbench.gate.judge import Judge
-from quantbench.gate.limits import FILE_NAME, Tolerances, read_tolerances
-from quantbench.gate.storage import Destinations
-from quantbench.gate.warnings import warnings_about
 from quantbench.measure.devices import Device
 from quantbench.measure.recording import Findings, backend_versions, conditions_of
 from quantbench.plugin.failed_cases import TO_REPLAY, failure_message
 from quantbench.plugin.options import as_usage_error
 from quantbench.plugin.scope import scope_of
 from quantbench.plugin.suite import case_of, suite_of, target_of
-from quantbench.records.conditions import Conditions
-from quantbench.records.failures import FailedKernels, failed_kernels
-from quantbench.records.files import read_run
-from quantbench.records.record import Record, grouped, kernel_records
-from quantbench.records.run import Commit, CompilerChange, Failure, Run, as_reason
-from quantbench.records.scope import Scope
-from quantbench.records.verdict import Verdict, doubt_about
+from quantbench.results.conditions import Conditions
+from quantbench.results.failures import FailedKernels, failed_kernels
+from quantbench.results.files import read_run
+from quantbench.results.gate.baseline import Baseline, accepted_runs, explain_no_baseline, named_runs
+from quantbench.results.gate.gone import GoneCase, accepted_baseline, complaint_about, gone_cases, unasked_cases
+from quantbench.results.gate.history import History, recent_runs
+from quantbench.results.gate.judge import Judge
+from quantbench.results.gate.limits import FILE_NAME, Tolerances, read_tolerances
+from quantbench.results.gate.storage import Destinations
+from quantbench.results.gate.warnings import warnings_about
+from quantbench.results.record import Record, grouped, kernel_records
+from quantbench.results.run import Commit, CompilerChange, Failure, Run, as_reason
+from quantbench.results.scope import Scope
+from quantbench.results.verdict import Verdict, doubt_about
 from quantbench.workers.health import package_versions
 
 _GATE = pytest.StashKey["Gate"]()

@@ -17,9 +17,9 @@ from quantbench.phrases import counted
 from quantbench.plugin.failures import evidence_path
 from quantbench.plugin.gating import gate_of
 from quantbench.plugin.suite import Suite, parameters_of, suite_of
-from quantbench.records.record import Record
 from quantbench.report.compiler_table import CompiledCase, compiler_sheet, interpreter_sheet
 from quantbench.report.sheet import Sheet
+from quantbench.results.record import Record
 
 _CHECKS = pytest.StashKey["OfflineChecks"]()
 

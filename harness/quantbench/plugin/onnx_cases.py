@@ -14,7 +14,7 @@ from quantbench.plugin.opt_in import is_named
 from quantbench.plugin.options import as_usage_error
 from quantbench.plugin.sections import show
 from quantbench.plugin.suite import parameters_of, suite_of
-from quantbench.records.record import Record
+from quantbench.results.record import Record
 
 _EXAMPLE = "distilbert-sst2"
 _FLOAT = "float"

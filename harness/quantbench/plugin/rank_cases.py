@@ -15,9 +15,9 @@ from quantbench.plugin.sections import show
 from quantbench.plugin.suite import suite_of
 from quantbench.ranks.cases import MlpCase, list_mlp_cases
 from quantbench.ranks.group import Group, launched_as
-from quantbench.records.failures import trusted
-from quantbench.records.record import Record
 from quantbench.report.rank_table import rank_sheets
+from quantbench.results.failures import trusted
+from quantbench.results.record import Record
 from quantbench.workers.process import require_timeout
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from quantbench.records.record import Record
+from quantbench.results.record import Record
 
 
 class _ReplayClock:

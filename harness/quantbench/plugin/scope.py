@@ -4,12 +4,12 @@ from pathlib import Path
 
 import pytest
 
-from quantbench.gate.gone import matches
 from quantbench.kernels.backends import BACKENDS
 from quantbench.operations import operation_named
 from quantbench.plugin import options
 from quantbench.plugin.suite import case_of, suite_of
-from quantbench.records.scope import Scope
+from quantbench.results.gate.gone import matches
+from quantbench.results.scope import Scope
 
 
 def scope_of(session: pytest.Session) -> Scope | None:

@@ -11,7 +11,7 @@ from quantbench.plugin.gating import gate_of
 from quantbench.plugin.opt_in import is_named
 from quantbench.plugin.options import as_usage_error
 from quantbench.plugin.sections import show
-from quantbench.records.record import Record
+from quantbench.results.record import Record
 from quantbench.serving.workload import Workload, parse_concurrencies
 
 _NUMBERS = {

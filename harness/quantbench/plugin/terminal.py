@@ -19,9 +19,6 @@ from quantbench.plugin.gating import Gate, gate_of
 from quantbench.plugin.offline import checks_of, offline_case_of
 from quantbench.plugin.sections import count_lines, fitted, is_verbose, show
 from quantbench.plugin.suite import case_of, suite_of
-from quantbench.records.failures import FailedKernels, left_out_notes, trusted
-from quantbench.records.files import COMPILER, write_run
-from quantbench.records.record import Record, kernel_records
 from quantbench.report.attribution_table import attribution_sheets
 from quantbench.report.callable_table import callable_sheets
 from quantbench.report.case_table import case_sheets
@@ -30,6 +27,9 @@ from quantbench.report.sheet import Sheet, listing
 from quantbench.report.step_table import operation_step_sheets
 from quantbench.report.sweep_table import sweep_sheets
 from quantbench.report.verdict_table import gone_sheets, verdict_sheets
+from quantbench.results.failures import FailedKernels, left_out_notes, trusted
+from quantbench.results.files import COMPILER, write_run
+from quantbench.results.record import Record, kernel_records
 
 _MOST_CASES_WITH_ROWS = 40
 _CONCLUSION_LINES, _LEAST_VERDICT_LINES, _SWEEP_LINES, _CHECK_LINES = 49, 14, 16, 48

@@ -14,7 +14,7 @@ from quantbench.kernels.targets import CPU
 from quantbench.measure.devices import usable_cores
 from quantbench.measure.timers import Timing
 from quantbench.ranks.cases import MlpCase
-from quantbench.records.record import Record
+from quantbench.results.record import Record
 from quantbench.workers.library import library_settings
 from quantbench.workers.process import Child, Message, receive_all
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from quantbench.phrases import figure
-from quantbench.records.levelling import levelled
-from quantbench.records.record import Record, grouped
-from quantbench.records.steps import Step
 from quantbench.report.sheet import Sheet
+from quantbench.results.levelling import levelled
+from quantbench.results.record import Record, grouped
+from quantbench.results.steps import Step
 
 _ROLES = ("paro_int4", "two-pass", "fused", "single")
 _HEADERS = [*_ROLES, "single/paro_int4"]

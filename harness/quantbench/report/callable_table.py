@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from quantbench.phrases import duration
-from quantbench.records.record import Record, grouped
 from quantbench.report.sheet import Sheet
+from quantbench.results.record import Record, grouped
 
 
 def callable_sheets(records: Iterable[Record]) -> list[Sheet]:

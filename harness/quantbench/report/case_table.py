@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from quantbench.phrases import counted, duration, figure
-from quantbench.records.failures import FailedKernels, trusted
-from quantbench.records.record import Record, grouped
 from quantbench.report.sheet import Sheet
+from quantbench.results.failures import FailedKernels, trusted
+from quantbench.results.record import Record, grouped
 
 _ERRORS = ["kernel\nerror", "format\nerror"]
 _FLUSHED = "too small to time on copies, so the cache was flushed before each call, which reads slower."

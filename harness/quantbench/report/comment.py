@@ -4,16 +4,16 @@ import statistics
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from quantbench.gate.timeline import Timeline
 from quantbench.phrases import counted, duration
-from quantbench.records.failures import failed_in, left_out_notes, trusted
-from quantbench.records.record import Record, short_name
-from quantbench.records.run import CompilerChange
-from quantbench.records.steps import step_changes
-from quantbench.records.verdict import Verdict, doubt_about
 from quantbench.report.sheet import Sheet
 from quantbench.report.step_table import change_sheets
 from quantbench.report.verdict_table import failure_lines, times
+from quantbench.results.failures import failed_in, left_out_notes, trusted
+from quantbench.results.gate.timeline import Timeline
+from quantbench.results.record import Record, short_name
+from quantbench.results.run import CompilerChange
+from quantbench.results.steps import step_changes
+from quantbench.results.verdict import Verdict, doubt_about
 
 _MOST_CASES, _MOST_UNCHANGED, _MOST_STEPS, _MOST_FUNCTIONS = 12, 3, 6, 12
 

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 from quantbench.kernels.backends import OUTSIDE
 from quantbench.phrases import duration
-from quantbench.records.levelling import levelled
-from quantbench.records.record import Record, grouped
-from quantbench.records.steps import Step, fastest, of_layers, without_estimates
 from quantbench.report.attribution_table import attribution_sheets
 from quantbench.report.case_table import by_table, case_sheets
 from quantbench.report.sheet import Sheet
 from quantbench.report.step_table import operation_step_sheets
 from quantbench.report.whole_step_table import whole_step_sheets
+from quantbench.results.levelling import levelled
+from quantbench.results.record import Record, grouped
+from quantbench.results.steps import Step, fastest, of_layers, without_estimates
 
 
 def conclusion_sheets(records: Sequence[Record], is_brief: bool = False) -> list[Sheet]:

@@ -8,11 +8,6 @@ from typing import Any
 from quantbench.arms.comparison import ArmComparison
 from quantbench.choice.result import Choice
 from quantbench.errors import InputError
-from quantbench.gate.timeline import Timeline
-from quantbench.records import version1
-from quantbench.records.failures import failed_in, trusted
-from quantbench.records.files import VERSION_FIELD
-from quantbench.records.record import kernel_records
 from quantbench.report.arm_table import FILL_IN, arm_figures, arm_sheets
 from quantbench.report.callable_table import callable_sheets
 from quantbench.report.case_table import case_sheets
@@ -23,6 +18,11 @@ from quantbench.report.rendering import as_csv, as_markdown, as_text
 from quantbench.report.sheet import Sheet
 from quantbench.report.step_table import step_sheets
 from quantbench.report.sweep_table import sweep_sheets
+from quantbench.results import version1
+from quantbench.results.failures import failed_in, trusted
+from quantbench.results.files import VERSION_FIELD
+from quantbench.results.gate.timeline import Timeline
+from quantbench.results.record import kernel_records
 
 FORMAT_VERSION = 1
 

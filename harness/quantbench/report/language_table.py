@@ -6,8 +6,8 @@ from typing import Any
 
 from quantbench.models.language.result import Quantized
 from quantbench.phrases import blend, counted, duration, figure
-from quantbench.records.record import Record
 from quantbench.report.sheet import Sheet
+from quantbench.results.record import Record
 
 _WORST_SHOWN = 5
 

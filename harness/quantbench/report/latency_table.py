@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from quantbench.phrases import counted, figure
-from quantbench.records.record import Record, grouped
 from quantbench.report.sheet import Sheet
+from quantbench.results.record import Record, grouped
 from quantbench.serving.search import LatencyLimits, highest_within
 
 _TIMES = {"ttft": "to first token", "tpot": "per output token", "itl": "inter-token", "e2e": "end to end"}

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from quantbench.phrases import duration
-from quantbench.records.record import RanksResult, Record
 from quantbench.report.sheet import Sheet
+from quantbench.results.record import RanksResult, Record
 
 _HEADERS = ["M", "<format", "<kernel", "slowest\nrank", "compute", "all-\nreduce", "its\nshare"]
 _HEADERS += ["error against\nunsharded"]

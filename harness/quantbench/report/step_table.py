@@ -5,12 +5,12 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from quantbench.phrases import figure
-from quantbench.records.levelling import levelled
-from quantbench.records.record import Record, grouped
-from quantbench.records.steps import Step, StepChange, fastest, is_mixed, of_layers, without_estimates
 from quantbench.report.case_table import flush_notes
 from quantbench.report.sheet import Footnotes, Sheet
 from quantbench.report.whole_step_table import whole_step_sheets
+from quantbench.results.levelling import levelled
+from quantbench.results.record import Record, grouped
+from quantbench.results.steps import Step, StepChange, fastest, is_mixed, of_layers, without_estimates
 
 _BATCHES_PER_TABLE = 5
 _LEAST_SAMPLES = 3

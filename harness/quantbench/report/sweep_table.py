@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from quantbench.phrases import duration, setting_words
-from quantbench.records.record import Record, grouped
 from quantbench.report.case_table import by_table
 from quantbench.report.sheet import Sheet
+from quantbench.results.record import Record, grouped
 
 
 def sweep_sheets(records: Sequence[Record]) -> list[Sheet]:

@@ -4,12 +4,12 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from quantbench.gate.comparison import RunComparison
-from quantbench.gate.gone import GoneCase
 from quantbench.phrases import counted, printable
-from quantbench.records.record import Record, short_name
-from quantbench.records.verdict import Verdict, doubt_about
 from quantbench.report.sheet import Sheet, listing
+from quantbench.results.gate.comparison import RunComparison
+from quantbench.results.gate.gone import GoneCase
+from quantbench.results.record import Record, short_name
+from quantbench.results.verdict import Verdict, doubt_about
 
 _ENOUGH_HISTORY = 4
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from quantbench.phrases import figure
-from quantbench.records.levelling import levelled
-from quantbench.records.record import Record, grouped
-from quantbench.records.steps import WholeStep, whole_steps
 from quantbench.report.case_table import flush_notes
 from quantbench.report.sheet import Footnotes, Sheet
+from quantbench.results.levelling import levelled
+from quantbench.results.record import Record, grouped
+from quantbench.results.steps import WholeStep, whole_steps
 
 _NEVER_TIMED = (
     "norms, rotary embedding, activations outside the experts, routers, writing the KV cache, the embedding, sampling"

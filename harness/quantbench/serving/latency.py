@@ -15,7 +15,7 @@ import httpx
 from tqdm import tqdm
 
 from quantbench.errors import InputError
-from quantbench.records.record import Record
+from quantbench.results.record import Record
 from quantbench.serving.client_limits import allow_connections, naming_thread_limit
 from quantbench.serving.discovery import Server
 from quantbench.serving.metrics import end_to_end, first_token, is_buffered, reply_length, summarize

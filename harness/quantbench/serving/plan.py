@@ -7,7 +7,7 @@ from typing import Any
 from quantbench.checkpoints.architectures.kv import KvLayout
 from quantbench.errors import InputError
 from quantbench.formats.splits import MAX_WORLD
-from quantbench.records.files import VERSION_FIELD
+from quantbench.results.files import VERSION_FIELD
 from quantbench.serving.caches import KV_FORMATS, RULES, Cost, kv_bits, request_cost, rule_notes, usual_batch_tokens
 from quantbench.serving.engine_log import Allocation
 from quantbench.serving.footprint import STORED, Footprint

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from quantbench.errors import InputError
-from quantbench.records.record import Record
+from quantbench.results.record import Record
 from quantbench.serving.limits import require_within
 from quantbench.serving.metrics import PERCENTILES
 

@@ -19,7 +19,7 @@ from quantbench.measure.devices import Device, Machine
 from quantbench.measure.timers import Timing
 from quantbench.operations import operation_named
 from quantbench.operations.operation import Problem
-from quantbench.records.run import installed_versions
+from quantbench.results.run import installed_versions
 from quantbench.workers.client import KernelWorker
 from quantbench.workers.process import CASE_TIMEOUT
 

@@ -12,7 +12,7 @@ from quantbench.errors import InputError
 from quantbench.files.interrupts import interrupted_only_afterwards
 from quantbench.files.jsonfile import read_object
 from quantbench.files.saving import require_writable, staging_beside
-from quantbench.records.files import VERSION_FIELD, require_known_version
+from quantbench.results.files import VERSION_FIELD, require_known_version
 
 MANIFEST = "quantbench.json"
 FORMAT_VERSION = 1

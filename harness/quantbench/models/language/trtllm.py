@@ -21,7 +21,7 @@ from typing import Any
 from quantbench.errors import InputError, KernelFault, first_line
 from quantbench.files.jsonfile import read_object
 from quantbench.models.language.output import read_manifest, replacing, require_replaceable, write_manifest
-from quantbench.records.record import Record
+from quantbench.results.record import Record
 
 PROMPT_TOKENS = 128
 NEW_TOKENS = 64

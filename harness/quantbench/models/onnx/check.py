@@ -13,7 +13,7 @@ from quantbench.errors import InputError
 from quantbench.models.onnx.checker.check import CheckResult, check
 from quantbench.models.onnx.checker.comparing import OutputComparison
 from quantbench.models.onnx.checker.limits import DEFAULT_MAX_ERROR, DEFAULT_THRESHOLD
-from quantbench.records.record import Record
+from quantbench.results.record import Record
 
 Place = str | os.PathLike[str]
 SCRIPT = Path(__file__).with_name("checker")

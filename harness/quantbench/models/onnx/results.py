@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from quantbench.records.record import Record
+from quantbench.results.record import Record
 
 
 @dataclass

@@ -8,11 +8,7 @@ import jinja2
 
 from quantbench.arms.comparison import ArmComparison
 from quantbench.choice.result import Choice
-from quantbench.gate.timeline import Timeline
 from quantbench.phrases import counted
-from quantbench.records.failures import failed_in, trusted
-from quantbench.records.record import kernel_records, short_name
-from quantbench.records.verdict import FAILING
 from quantbench.report.arm_table import arm_sheets
 from quantbench.report.case_table import by_table, case_sheets, describe_setting
 from quantbench.report.choice_table import table_sheet
@@ -24,6 +20,10 @@ from quantbench.report.page.drawing import Chart
 from quantbench.report.rank_table import rank_sheets
 from quantbench.report.sheet import Sheet
 from quantbench.report.sweep_table import sweep_sheets
+from quantbench.results.failures import failed_in, trusted
+from quantbench.results.gate.timeline import Timeline
+from quantbench.results.record import kernel_records, short_name
+from quantbench.results.verdict import FAILING
 
 _MOST_REGRESSIONS = 500
 

@@ -13,13 +13,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from quantbench.arms.comparison import ArmComparison
-from quantbench.gate.timeline import Point
 from quantbench.kernels.targets import CPU
 from quantbench.phrases import figure as three_digits
 from quantbench.phrases import printable
-from quantbench.records.levelling import levelled
-from quantbench.records.record import Record, grouped
-from quantbench.records.steps import Step, of_layers
 from quantbench.report.conclusion import one_kernel_a_format
 from quantbench.report.page.drawing import (
     ALARM,
@@ -32,6 +28,10 @@ from quantbench.report.page.drawing import (
     plain_log_ticks,
     strokes,
 )
+from quantbench.results.gate.timeline import Point
+from quantbench.results.levelling import levelled
+from quantbench.results.record import Record, grouped
+from quantbench.results.steps import Step, of_layers
 
 Drawn = tuple[str, str, Figure]
 

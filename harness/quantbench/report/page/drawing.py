@@ -17,7 +17,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from quantbench.formats.schemes import FORMATS
 from quantbench.phrases import printable
-from quantbench.records.record import Record
+from quantbench.results.record import Record
 
 WIDTH = 11.0  # inches
 # Paul Tol's muted scheme, which colour-blind readers can tell apart.

@@ -5,13 +5,20 @@ from collections.abc import Mapping, Sequence, Set
 from functools import cache
 from typing import Any, Protocol
 
-from quantbench.gate.baseline import Baseline, Entry
-from quantbench.gate.history import History
-from quantbench.gate.limits import Tolerances, matches
-from quantbench.gate.noise import Reading, Series, deviations_to_fail, guess_noise, placement_noise, typical_variance
-from quantbench.records.record import HARMLESS_WAIT, Record
-from quantbench.records.run import Run
-from quantbench.records.verdict import Outcome, Verdict
+from quantbench.results.gate.baseline import Baseline, Entry
+from quantbench.results.gate.history import History
+from quantbench.results.gate.limits import Tolerances, matches
+from quantbench.results.gate.noise import (
+    Reading,
+    Series,
+    deviations_to_fail,
+    guess_noise,
+    placement_noise,
+    typical_variance,
+)
+from quantbench.results.record import HARMLESS_WAIT, Record
+from quantbench.results.run import Run
+from quantbench.results.verdict import Outcome, Verdict
 
 LEAST_EFFECT = 0.015
 CONCLUSIVE = 0.3  # a case that could have been this much slower unseen is not called the same

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from quantbench.checkpoints.architectures.shapes import HEAD
-from quantbench.records.levelling import doubt
-from quantbench.records.record import Record, grouped
+from quantbench.results.levelling import doubt
+from quantbench.results.record import Record, grouped
 
 LINEAR, EXPERTS, ATTENTION = "linear", "moe", "attention"  # the operations that a whole step adds up
 _ESTIMATED_SITES = "moe_"  # the linear sites that stand for a layer's experts

@@ -16,7 +16,7 @@ from quantbench.files.jsonfile import read_object
 from quantbench.files.saving import explaining_failure, write_atomically
 from quantbench.files.schema import WrongField
 from quantbench.progress import announce
-from quantbench.records.run import Run
+from quantbench.results.run import Run
 
 FORMAT_VERSION = 3
 VERSION_FIELD = "quantbench_format"

@@ -7,14 +7,14 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
-from quantbench.gate.baseline import Baseline
-from quantbench.gate.history import MOST_RUNS, History
-from quantbench.gate.judge import Judge
-from quantbench.gate.limits import Tolerances
-from quantbench.gate.noise import Reading, Series
-from quantbench.gate.warnings import warnings_about
-from quantbench.records.record import Record
-from quantbench.records.run import Failure, Run
+from quantbench.results.gate.baseline import Baseline
+from quantbench.results.gate.history import MOST_RUNS, History
+from quantbench.results.gate.judge import Judge
+from quantbench.results.gate.limits import Tolerances
+from quantbench.results.gate.noise import Reading, Series
+from quantbench.results.gate.warnings import warnings_about
+from quantbench.results.record import Record
+from quantbench.results.run import Failure, Run
 
 _TYPICAL_NOISE = 0.05
 

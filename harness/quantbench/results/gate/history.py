@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from quantbench.errors import InputError
-from quantbench.gate.baseline import Entry
-from quantbench.records.files import HISTORY, numbered_runs, read_run
-from quantbench.records.record import Record
-from quantbench.records.run import Run
+from quantbench.results.files import HISTORY, numbered_runs, read_run
+from quantbench.results.gate.baseline import Entry
+from quantbench.results.record import Record
+from quantbench.results.run import Run
 
 MOST_RUNS = 30
 

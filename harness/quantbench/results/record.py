@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 from quantbench.files.schema import WrongField, read_as
 from quantbench.phrases import setting_words
-from quantbench.records import version1
-from quantbench.records.conditions import Conditions
-from quantbench.records.verdict import Verdict
+from quantbench.results import version1
+from quantbench.results.conditions import Conditions
+from quantbench.results.verdict import Verdict
 
 Key = TypeVar("Key", bound=Hashable)
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from quantbench.errors import InputError
-from quantbench.records.conditions import Conditions
-from quantbench.records.files import COMPILER, HISTORY, numbered_runs
-from quantbench.records.record import Record
-from quantbench.records.run import Run
+from quantbench.results.conditions import Conditions
+from quantbench.results.files import COMPILER, HISTORY, numbered_runs
+from quantbench.results.record import Record
+from quantbench.results.run import Run
 
 
 @dataclass(frozen=True)

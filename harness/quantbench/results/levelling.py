@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from quantbench.records.record import Record, grouped
+from quantbench.results.record import Record, grouped
 
 # How a kernel's time follows each yardstick's, on a logarithmic scale: if arithmetic limits it, and if memory does.
 # Fitted to our kernels and their peers, on a shared AMD EPYC whose speed moved twofold.

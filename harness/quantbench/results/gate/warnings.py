@@ -4,8 +4,8 @@ import statistics
 from collections.abc import Sequence
 
 from quantbench.phrases import counted
-from quantbench.records.record import HARMLESS_WAIT
-from quantbench.records.run import Run
+from quantbench.results.record import HARMLESS_WAIT
+from quantbench.results.run import Run
 
 _BUSY_SHARE = 0.25  # of a run's cases
 _NOT_THE_KERNELS = ("quantbench", "python", "transformers", "nvidia-modelopt")

@@ -11,8 +11,8 @@ from functools import cached_property
 
 import numpy as np
 
-from quantbench.records.levelling import MOST_CORRECTION
-from quantbench.records.record import Record
+from quantbench.results.levelling import MOST_CORRECTION
+from quantbench.results.record import Record
 
 # How a kernel's time follows each yardstick's, until its history says otherwise, and how far off that guess may be.
 _USUAL_RESPONSE = {"vector": 0.45, "scalar": 0.35, "memory": 0.2}

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from quantbench.errors import InputError
-from quantbench.gate.baseline import Baseline
-from quantbench.gate.gone import GoneCase, complaint_about, gone_cases
-from quantbench.gate.history import History, recent_runs
-from quantbench.gate.judge import Judge
-from quantbench.gate.limits import read_tolerances
-from quantbench.gate.warnings import warnings_about
-from quantbench.records.files import HISTORY, read_run
-from quantbench.records.record import Record
-from quantbench.records.run import Failure
-from quantbench.records.verdict import Verdict, doubt_about
+from quantbench.results.files import HISTORY, read_run
+from quantbench.results.gate.baseline import Baseline
+from quantbench.results.gate.gone import GoneCase, complaint_about, gone_cases
+from quantbench.results.gate.history import History, recent_runs
+from quantbench.results.gate.judge import Judge
+from quantbench.results.gate.limits import read_tolerances
+from quantbench.results.gate.warnings import warnings_about
+from quantbench.results.record import Record
+from quantbench.results.run import Failure
+from quantbench.results.verdict import Verdict, doubt_about
 
 
 @dataclass(frozen=True)

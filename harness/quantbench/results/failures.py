@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable, Mapping
 
-from quantbench.records.record import Record, short_name
-from quantbench.records.run import Run
+from quantbench.results.record import Record, short_name
+from quantbench.results.run import Run
 
 FailedKernels = Mapping[str, str]  # a kernel's name -> one place where it failed
 

@@ -10,9 +10,9 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import Any, Literal
 
 from quantbench.files.schema import WrongField, read_as
-from quantbench.records import version1
-from quantbench.records.record import Record
-from quantbench.records.scope import Scope
+from quantbench.results import version1
+from quantbench.results.record import Record
+from quantbench.results.scope import Scope
 
 _PACKAGES = ("torch", "triton", "onnxruntime", "transformers", "nvidia-modelopt", "tensorrt_llm", "quantbench")
 _MOST_REASON_CHARACTERS = 2000

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from quantbench.formats.schemes import is_variant_of
-from quantbench.gate.baseline import Baseline, Entry
 from quantbench.phrases import counted, setting_words
-from quantbench.records.record import short_name
-from quantbench.records.run import Run
-from quantbench.records.scope import Scope, names_opt_in
+from quantbench.results.gate.baseline import Baseline, Entry
+from quantbench.results.record import short_name
+from quantbench.results.run import Run
+from quantbench.results.scope import Scope, names_opt_in
 
 _OUTSIDE = "outside"  # the back end of a --kernel-file's kernels
 _PARENTS = ("bench", "test_kernels.py")  # -k matches their names too

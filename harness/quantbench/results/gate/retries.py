@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from quantbench.records.verdict import Verdict
+from quantbench.results.verdict import Verdict
 
 # A neighbour's burst passes in a second or two.
 _PAUSES = (0.5, 1.0, 1.0, 2.0)

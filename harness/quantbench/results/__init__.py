@@ -1,0 +1,1 @@
+"""What a measurement leaves behind: records, saved runs, baselines and verdicts. Imports no torch."""
