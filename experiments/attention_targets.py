@@ -14,16 +14,16 @@ from turns import time_in_turns
 
 from quantbench.checkpoints.model import open_model
 from quantbench.kernels.registry import load_kernels
-from quantbench.measure.bandwidth import Ceiling
-from quantbench.measure.devices import cpu_device
-from quantbench.measure.prepared import PreparedKernel, draw_trials, prepare_copies
-from quantbench.measure.timers import Timing
 from quantbench.operations import OPERATIONS
 from quantbench.operations.operation import Problem
 from quantbench.operations.trial import Arithmetic
 from quantbench.phrases import duration
 from quantbench.report.rendering import as_text
 from quantbench.report.sheet import Sheet
+from quantbench.runner.checked_kernel import PreparedKernel, draw_trials, prepare_copies
+from quantbench.runner.devices import cpu_device
+from quantbench.runner.timing.bandwidth import Ceiling
+from quantbench.runner.timing.timers import Timing
 
 ARMS = [("native", "dense"), ("native", "fp8"), ("native", "nvfp4"), ("torch", "dense"), ("unpaged", "dense")]
 

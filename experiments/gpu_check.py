@@ -95,7 +95,7 @@ def run_all(steps, start):
 def main():
     start = time.time()
     sys.path.insert(0, str(HARNESS))
-    from quantbench.measure.devices import gpu_device
+    from quantbench.runner.devices import gpu_device
 
     if not (gpu := gpu_device()):
         return "gpu-check needs a GPU, and torch finds none: `make test-targets` runs the checks that need no GPU"

@@ -15,15 +15,15 @@ from turns import time_in_turns
 
 from quantbench.checkpoints.model import open_model
 from quantbench.kernels.registry import load_kernels
-from quantbench.measure.bandwidth import Ceiling
-from quantbench.measure.devices import cpu_device
-from quantbench.measure.prepared import PreparedKernel, draw_trials, prepare_copies
-from quantbench.measure.timers import Timing
 from quantbench.operations import operation_named
 from quantbench.operations.operation import Problem
 from quantbench.phrases import duration
 from quantbench.report.rendering import as_text
 from quantbench.report.sheet import Sheet
+from quantbench.runner.checked_kernel import PreparedKernel, draw_trials, prepare_copies
+from quantbench.runner.devices import cpu_device
+from quantbench.runner.timing.bandwidth import Ceiling
+from quantbench.runner.timing.timers import Timing
 
 FORMATS = ("int4", "mxfp4", "nvfp4", "fp8", "paro_int4", "paro_mxfp4")
 

@@ -13,17 +13,17 @@ from collections import defaultdict
 import torch
 from turns import time_in_turns
 
-from quantbench.cases.matrix import DEFAULT_BATCHES
 from quantbench.checkpoints.model import open_model
 from quantbench.kernels.registry import load_kernels
-from quantbench.measure.bandwidth import Ceiling
-from quantbench.measure.devices import cpu_device
-from quantbench.measure.prepared import PreparedKernel, draw_trials, prepare_copies
-from quantbench.measure.timers import Timing
 from quantbench.operations.linear.operands import LinearOperands
 from quantbench.phrases import figure
 from quantbench.report.rendering import as_text
 from quantbench.report.sheet import Sheet
+from quantbench.runner.cases.matrix import DEFAULT_BATCHES
+from quantbench.runner.checked_kernel import PreparedKernel, draw_trials, prepare_copies
+from quantbench.runner.devices import cpu_device
+from quantbench.runner.timing.bandwidth import Ceiling
+from quantbench.runner.timing.timers import Timing
 
 ORT = [("ort_nbits4", request) for request in ("int4:g128", "int4:g128:sym", "int4:g256:sym")]
 ORT_16 = [("ort_nbits4", request) for request in ("int4:g16", "int4:g16:sym")]

@@ -12,12 +12,14 @@ from pathlib import Path
 
 import pytest
 
-from quantbench.measure import margins, prepared
 from quantbench.operations.inputs import FEW_ROWS
 from quantbench.operations.linear.operands import LinearOperands
-from quantbench.workers import global_settings, process
-from quantbench.workers.library import KernelLibrary
-from quantbench.workers.runner import Runner
+from quantbench.runner import checked_kernel as prepared
+from quantbench.runner.checks import margins
+from quantbench.runner.worker import child as process
+from quantbench.runner.worker import global_settings
+from quantbench.runner.worker.library import KernelLibrary
+from quantbench.runner.worker.process import Runner
 
 seconds = Counter()
 _charging = []

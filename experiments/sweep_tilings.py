@@ -18,7 +18,6 @@ from pathlib import Path
 
 import torch
 
-from quantbench.cases.matrix import DEFAULT_BATCHES
 from quantbench.checkpoints.architectures.decoder import DEFAULT_MODEL
 from quantbench.checkpoints.model import open_model
 from quantbench.errors import InputError, KernelFault, Unsupported
@@ -31,8 +30,9 @@ from quantbench.kernels.cuda.product import Product, product_kernel
 from quantbench.kernels.cuda.tiling import Card, ProductTiling
 from quantbench.kernels.nvrtc.kernel import CudaKernel
 from quantbench.kernels.targets import AMPERE_ON
-from quantbench.measure.devices import gpu_device, usable_cores
-from quantbench.measure.timers import Copies, Timing, make_timer
+from quantbench.runner.cases.matrix import DEFAULT_BATCHES
+from quantbench.runner.devices import gpu_device, usable_cores
+from quantbench.runner.timing.timers import Copies, Timing, make_timer
 
 FORMAT = TileFormat("int4", 128)
 HEADING = "K,N,M,overlaps,row_tiles,row_warps,k_warps,stages,splits,us"

@@ -5,7 +5,7 @@ import statistics
 import time
 from collections import defaultdict
 
-from quantbench.measure.timers import collect
+from quantbench.runner.timing.timers import collect
 
 TURNS = 7
 SETTLE_SECONDS = 0.02  # for one library's idle threads to stop spinning before the next is timed

@@ -6,11 +6,11 @@ import torch
 from checking import built_in
 from quantbench.kernels.cuda.tiling import Card
 from quantbench.kernels.nvrtc.kernel import CudaKernel
-from quantbench.measure.accuracy import check_output
-from quantbench.measure.devices import gpu_device
-from quantbench.measure.margins import GuardedInputs
-from quantbench.offline.cuda_launches import CudaExecutor
 from quantbench.operations.inputs import Draw
+from quantbench.runner.checks.accuracy import check_output
+from quantbench.runner.checks.margins import GuardedInputs
+from quantbench.runner.devices import gpu_device
+from quantbench.simulator.cuda_launches import CudaExecutor
 
 H100 = Card(132, 227 * 1024, has_clusters=True)
 CARDS = {"sm89": Card(128, 99 * 1024, has_clusters=False), "sm90": H100, "sm120": Card(170, 99 * 1024, True)}

@@ -1,11 +1,11 @@
 """Putting a kernel through the suite's own checks, outside pytest's matrix."""
 
 from quantbench.kernels.registry import Kernel, load_kernels
-from quantbench.measure.devices import torch_threads
-from quantbench.measure.prepared import RAGGED_SIZES, PreparedKernel, draw_trials, prepare_copies
-from quantbench.measure.timers import Timing
 from quantbench.operations.linear.operands import LinearOperands
 from quantbench.operations.operation import Operands
+from quantbench.runner.checked_kernel import RAGGED_SIZES, PreparedKernel, draw_trials, prepare_copies
+from quantbench.runner.devices import torch_threads
+from quantbench.runner.timing.timers import Timing
 from samples import FAKE_SMALL_CACHE_CPU
 
 BRIEF = Timing(max_seconds=0, min_samples=12)

@@ -5,17 +5,17 @@ from dataclasses import replace
 import torch
 
 from language_samples import PROSE, byte_tokenizer, tiny_model
-from quantbench.cases.case import Case
 from quantbench.checkpoints.model import open_model
 from quantbench.choice.candidates import head_problems, problems_of
 from quantbench.kernels.registry import Declaration
-from quantbench.measure.devices import Device
-from quantbench.measure.prepared import Measurement
-from quantbench.measure.recording import Findings, bare_record, conditions_of, kernel_result
-from quantbench.measure.timers import Timing
 from quantbench.results.files import write_run
 from quantbench.results.record import MachineState
 from quantbench.results.run import Run
+from quantbench.runner.cases.case import Case
+from quantbench.runner.checked_kernel import Measurement
+from quantbench.runner.devices import Device
+from quantbench.runner.recording import Findings, bare_record, conditions_of, kernel_result
+from quantbench.runner.timing.timers import Timing
 
 FAKE_CARD = Device("sm90", "fake", "sm90", 2**20, "cuda:0")
 

@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import torch
 
-from quantbench.measure.devices import Device
+from quantbench.runner.devices import Device
 
 FAKE_GPU = Device("sm90", "fake", "sm90", 2**20, "cpu")
 LAUNCH_MS = 0.01

@@ -7,10 +7,11 @@ import torch
 
 import quantbench
 from fake_cuda import FakeCuda
-from quantbench.measure import bandwidth, compute, prepared
-from quantbench.measure.clocks import Clocks
-from quantbench.measure.devices import Device
 from quantbench.plugin import suite
+from quantbench.runner import checked_kernel as prepared
+from quantbench.runner.devices import Device
+from quantbench.runner.timing import bandwidth, compute
+from quantbench.runner.timing.clocks import Clocks
 
 # On import, so that it holds in pytest's process and in the worker's.
 patch = pytest.MonkeyPatch()

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from quantbench.kernels.triton import numbers
-from quantbench.offline import interpreting
+from quantbench.simulator.interpreter import interpreting
 
 SIZE = tl.constexpr(64)
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])

@@ -6,10 +6,10 @@ import torch
 from torch.nn import functional
 
 from quantbench.checkpoints.model import open_model
-from quantbench.measure.timers import Timing
 from quantbench.operations import operation_named
 from quantbench.operations.moe.small import small_model
 from quantbench.operations.operation import Problem
+from quantbench.runner.timing.timers import Timing
 
 MOE = operation_named("moe")
 BY_EXPERT = (("expert_parallel", 1),)

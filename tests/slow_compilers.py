@@ -5,8 +5,8 @@ import os
 import time
 from pathlib import Path
 
-from quantbench.workers import compilers
-from quantbench.workers.process import serve
+from quantbench.runner.worker import compilers
+from quantbench.runner.worker.child import serve
 
 
 def fake_program(folder, seconds):

@@ -10,15 +10,10 @@ import torch
 
 import attention_zoo as zoo
 from checking import as_kernel, check_and_time
-from quantbench.cases.case import CaseAddress
-from quantbench.cases.matrix import Selection, list_cases
 from quantbench.checkpoints.model import inline_source, open_model
 from quantbench.cli.profile import _find
 from quantbench.errors import InputError, KernelFault, Unsupported
 from quantbench.kernels.registry import load_kernels
-from quantbench.measure.accuracy import check_output
-from quantbench.measure.prepared import draw_trials
-from quantbench.measure.timers import Timing
 from quantbench.operations import OPERATIONS
 from quantbench.operations.attention.cache import CACHE_FORMATS
 from quantbench.operations.attention.contents import Contents
@@ -28,6 +23,11 @@ from quantbench.operations.attention.sites import Geometry
 from quantbench.operations.inputs import Draw
 from quantbench.operations.trial import Arithmetic
 from quantbench.results.files import read_run
+from quantbench.runner.cases.case import CaseAddress
+from quantbench.runner.cases.matrix import Selection, list_cases
+from quantbench.runner.checked_kernel import draw_trials
+from quantbench.runner.checks.accuracy import check_output
+from quantbench.runner.timing.timers import Timing
 from samples import TINY_HYBRID, TINY_LLAMA, relative_error
 
 CPU = torch.device("cpu")

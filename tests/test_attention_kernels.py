@@ -18,9 +18,9 @@ from quantbench.kernels.native.attention import PackedCache, attention_core
 from quantbench.kernels.native.build import FOR_THIS_CPU
 from quantbench.kernels.torch import attention as torch_attention
 from quantbench.kernels.vendors import flashinfer_attention
-from quantbench.measure.devices import torch_threads
 from quantbench.operations.attention.cache import CACHE_FORMATS, PagedCache
 from quantbench.operations.attention.sites import Geometry
+from quantbench.runner.devices import torch_threads
 from samples import TINY_LLAMA, write_json
 from test_attention import CPU, FULL, SLIDING, check, operands_of
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from quantbench.cases.matrix import Selection, list_cases
 from quantbench.checkpoints.model import open_model
 from quantbench.kernels.registry import load_kernels
 from quantbench.results.files import read_run
+from quantbench.runner.cases.matrix import Selection, list_cases
 from samples import GOLDEN
 
 KERNELS = """

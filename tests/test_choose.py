@@ -31,13 +31,13 @@ from quantbench.choice.kv_cache import KvRounding
 from quantbench.choice.result import Capacity, Cost, Estimate, Row
 from quantbench.choice.rule import recommend
 from quantbench.errors import InputError
-from quantbench.measure import devices
-from quantbench.measure.devices import Device
-from quantbench.measure.timers import Timing
 from quantbench.models.language import placement
 from quantbench.models.language.experts import with_separate_experts
 from quantbench.models.language.metrics import Mean
-from quantbench.workers.client import KernelWorker
+from quantbench.runner import devices
+from quantbench.runner.devices import Device
+from quantbench.runner.timing.timers import Timing
+from quantbench.runner.worker.client import KernelWorker
 from samples import FAKE_SMALL_CACHE_CPU, GOLDEN, ROOT, TINY_LLAMA, write_json
 from serving_support import invoke, parsed, printed, refusal
 

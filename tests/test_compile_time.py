@@ -4,8 +4,8 @@ from contextlib import closing
 
 import pytest
 
-from quantbench.workers import process
-from quantbench.workers.process import Child, ChildLost, receive_all
+from quantbench.runner.worker import child as process
+from quantbench.runner.worker.child import Child, ChildLost, receive_all
 from samples import ROOT
 
 pytestmark = pytest.mark.slow

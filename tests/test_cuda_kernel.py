@@ -20,9 +20,9 @@ from quantbench.kernels.nvrtc.compiler import Nvrtc
 from quantbench.kernels.nvrtc.headers import STANDARD_HEADERS
 from quantbench.kernels.nvrtc.kernel import CudaKernel
 from quantbench.kernels.registry import Kernel
-from quantbench.measure.bare_read import bare_reads
-from quantbench.offline.cuda_launches import CudaRecorder
-from quantbench.offline.stored_figures import read_figures
+from quantbench.runner.offline.stored_figures import read_figures
+from quantbench.runner.timing.bare_read import bare_reads
+from quantbench.simulator.cuda_launches import CudaRecorder
 from samples import ROOT
 
 SCALE = """

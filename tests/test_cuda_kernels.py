@@ -14,12 +14,12 @@ from quantbench.kernels.cuda.packing import TileFormat
 from quantbench.kernels.cuda.product import require_indexable
 from quantbench.kernels.cuda.tiling import ProductTiling, choose_tiling
 from quantbench.kernels.registry import load_kernels
-from quantbench.measure.devices import gpu_device
-from quantbench.offline.cuda_launches import CudaRecorder
 from quantbench.operations import operation_named
 from quantbench.operations.linear.operands import LinearOperands
 from quantbench.operations.moe.small import small_model
 from quantbench.operations.operation import Problem
+from quantbench.runner.devices import gpu_device
+from quantbench.simulator.cuda_launches import CudaRecorder
 from samples import make_layer
 
 slow = pytest.mark.slow

@@ -6,10 +6,10 @@ import torch
 from checking import built_in
 from quantbench.errors import KernelFault
 from quantbench.kernels.merging import channel_scales, stacked
-from quantbench.measure.accuracy import check_output
 from quantbench.operations.inputs import Draw
 from quantbench.operations.linear.operands import LinearOperands
 from quantbench.operations.trial import Arithmetic
+from quantbench.runner.checks.accuracy import check_output
 from samples import make_layer
 
 TERMS_A_STEP = {"sm89": 16, "sm90": 32}

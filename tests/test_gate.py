@@ -27,7 +27,7 @@ def mine(layer):
         open(__file__ + ".missing")
     weight, calls = layer.dequantize(), []
     if os.environ.get("CORES") == "taken":  # a fake of a scheduler that never runs both threads at once
-        from quantbench.measure import stopwatch, timers
+        from quantbench.runner.timing import stopwatch, timers
         stopwatch.is_disturbed, timers._PATIENCE_SECONDS = lambda *_: calls[-1], 0
 
     def call(x):

@@ -14,12 +14,12 @@ from quantbench.errors import KernelFault
 from quantbench.kernels.cuda.tiling import ProductTiling
 from quantbench.kernels.registry import load_kernels
 from quantbench.kernels.targets import GPU_TARGETS
-from quantbench.measure import bandwidth, bare_read
-from quantbench.measure.devices import Device
-from quantbench.offline.cuda_launches import CudaExecutor
 from quantbench.plugin.listing import list_selected
 from quantbench.report.case_table import case_sheets
 from quantbench.results.files import read_run
+from quantbench.runner.devices import Device
+from quantbench.runner.timing import bandwidth, bare_read
+from quantbench.simulator.cuda_launches import CudaExecutor
 from samples import ROOT
 
 TINY_CACHE_GPU = Device("sm90", "fake", "sm90", 2**10, "cpu")

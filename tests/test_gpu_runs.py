@@ -10,10 +10,10 @@ import torch
 
 from fake_cuda import FAKE_GPU
 from quantbench.kernels.registry import load_kernels
-from quantbench.measure.clocks import read_clocks, summarize
-from quantbench.measure.devices import Machine, gpu_device
 from quantbench.results.record import MachineState
-from quantbench.workers.health import kernel_status
+from quantbench.runner.devices import Machine, gpu_device
+from quantbench.runner.doctor import kernel_status
+from quantbench.runner.timing.clocks import read_clocks, summarize
 from samples import FAKE_SMALL_CACHE_CPU, ROOT
 
 

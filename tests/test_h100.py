@@ -10,17 +10,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from absent_gpu import H100
-from quantbench.cases.matrix import Selection, list_cases
 from quantbench.checkpoints.model import open_model
 from quantbench.kernels.cuda.packing import TileFormat
 from quantbench.kernels.cuda.tiling import Card, choose_tiling
 from quantbench.kernels.registry import load_kernels
-from quantbench.measure.devices import Device
-from quantbench.measure.recording import conditions_of
-from quantbench.measure.timers import Timing
 from quantbench.plugin.listing import list_selected
 from quantbench.results.files import read_run
 from quantbench.results.gate.baseline import Baseline, accepted_runs
+from quantbench.runner.cases.matrix import Selection, list_cases
+from quantbench.runner.devices import Device
+from quantbench.runner.recording import conditions_of
+from quantbench.runner.timing.timers import Timing
 from samples import ROOT
 
 DESCRIBED_H100 = Device("sm90", "NVIDIA H100 80GB HBM3", "sm90", 50 * 2**20, "cuda:0")

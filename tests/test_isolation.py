@@ -15,7 +15,7 @@ from processes import is_running, wait_until
 from quantbench import InputError
 from quantbench.results.files import read_run
 from quantbench.results.gate.baseline import Baseline
-from quantbench.workers.global_settings import OwnSettings, _read_all
+from quantbench.runner.worker.global_settings import OwnSettings, _read_all
 from samples import ROOT, TINY_LLAMA, write_json
 
 # The fault depends on M. No check uses these sizes unless it is asked to.

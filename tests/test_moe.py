@@ -17,17 +17,17 @@ from checking import BRIEF, as_kernel, built_in, check_and_time
 from fake_cuda import FAKE_GPU, FakeCuda
 from moe_zoo import BY_EXPERT, MOE, plain_loop, problem_of, small_experts
 from quantbench import InputError, Unsupported
-from quantbench.cases.matrix import Selection, list_cases
 from quantbench.checkpoints.model import inline_source, open_model
 from quantbench.cli import app
 from quantbench.errors import KernelFault
 from quantbench.kernels.registry import load_kernels
-from quantbench.measure.prepared import draw_trials
 from quantbench.operations.inputs import Draw
 from quantbench.operations.moe import operands
 from quantbench.operations.moe.small import small_model
 from quantbench.operations.operation import Tiling
 from quantbench.operations.trial import Arithmetic
+from quantbench.runner.cases.matrix import Selection, list_cases
+from quantbench.runner.checked_kernel import draw_trials
 from samples import FAKE_SMALL_CACHE_CPU, ROOT, relative_error, write_checkpoint, write_json
 
 FP32, CPU = Arithmetic(torch.float32), torch.device("cpu")

@@ -12,9 +12,9 @@ from quantbench import InputError, Unsupported
 from quantbench.formats.linear import Linear
 from quantbench.kernels.registry import load_kernels
 from quantbench.kernels.torch import moe as torch_moe
-from quantbench.measure.devices import torch_threads
 from quantbench.operations.inputs import Draw
 from quantbench.operations.trial import Arithmetic
+from quantbench.runner.devices import torch_threads
 from test_native import core  # noqa: F401 - a fixture
 
 CPU = torch.device("cpu")

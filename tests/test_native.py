@@ -22,11 +22,11 @@ from quantbench.formats.schemes import choose_scheme
 from quantbench.kernels.native import build, library
 from quantbench.kernels.native.library import default_core
 from quantbench.kernels.native.packed_layer import PackedLayer
-from quantbench.measure.accuracy import check_output
-from quantbench.measure.devices import torch_threads
 from quantbench.operations.linear.operands import LinearOperands
 from quantbench.operations.linear.reference import make_trials
 from quantbench.operations.linear.settling import settle
+from quantbench.runner.checks.accuracy import check_output
+from quantbench.runner.devices import torch_threads
 from samples import DOWN_PROJ, GOLDEN, ROOT, TINY_HYBRID, hybrid_shapes, make_layer, random_weight, write_checkpoint
 
 SANITIZED = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O1"] if os.environ.get("SANITIZE") else []

@@ -8,16 +8,16 @@ from typer.testing import CliRunner
 
 from checking import built_in
 from quantbench import InputError
-from quantbench.cases.case import Case
 from quantbench.checkpoints.model import bare_source, open_model
 from quantbench.cli import app
 from quantbench.kernels.registry import load_kernels
 from quantbench.kernels.targets import GPU_TARGETS
-from quantbench.offline.client import OfflineWorkers
-from quantbench.offline.figures import Figures, faults
-from quantbench.offline.stored_figures import FIGURES_FORMAT, figures_path, read_figures, update_figures
 from quantbench.operations import OPERATIONS
 from quantbench.operations.operation import Problem
+from quantbench.runner.cases.case import Case
+from quantbench.runner.offline.client import OfflineWorkers
+from quantbench.runner.offline.stored_figures import FIGURES_FORMAT, figures_path, read_figures, update_figures
+from quantbench.simulator.figures import Figures, faults
 from samples import ROOT
 
 PLANTED = f"--kernel-file={ROOT / 'tests' / 'planted_triton.py'}"
@@ -222,8 +222,8 @@ import re, torch, triton
 from samples import make_layer
 from quantbench.kernels.triton import triton_int4
 from quantbench.kernels.triton.product import product
-from quantbench.offline.compiling import Recorder
-from quantbench.offline.stand_ins import absent_driver
+from quantbench.simulator.compiling import Recorder
+from quantbench.simulator.stand_ins import absent_driver
 
 Recorder("sm120")
 for target, dtype in [("sm70", torch.float16), ("sm120", torch.bfloat16)]:

@@ -10,12 +10,12 @@ import pytest
 from scipy import stats
 
 from quantbench import InputError
-from quantbench.cases.matrix import Selection, list_cases
 from quantbench.checkpoints.model import bare_source, open_model
 from quantbench.kernels.registry import Declaration
-from quantbench.paired.intervals import Rule, estimate_ratio
-from quantbench.paired.pairing import Pairing
-from quantbench.paired.sides import resolve_sides
+from quantbench.runner.ab.intervals import Rule, estimate_ratio
+from quantbench.runner.ab.pairing import Pairing
+from quantbench.runner.ab.sides import resolve_sides
+from quantbench.runner.cases.matrix import Selection, list_cases
 from samples import ROOT, TINY_LLAMA, write_json
 
 KERNELS = """

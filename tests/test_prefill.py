@@ -7,19 +7,19 @@ import torch
 
 from checking import BRIEF, as_kernel, check_and_time
 from fake_cuda import FAKE_GPU, FakeCuda
-from quantbench.cases.case import Case
 from quantbench.checkpoints.model import bare_source, open_model
 from quantbench.errors import KernelFault
-from quantbench.measure import compute, timers
-from quantbench.measure.accuracy import check_output
-from quantbench.measure.compute import ComputeCeilings, compute_types
-from quantbench.measure.prepared import draw_trials
-from quantbench.measure.timers import Copies, Timing, make_timer
-from quantbench.measure.workbench import Workbench
 from quantbench.operations import OPERATIONS
 from quantbench.operations.linear.operands import LinearOperands
 from quantbench.operations.operation import Problem
 from quantbench.operations.trial import Arithmetic
+from quantbench.runner.cases.case import Case
+from quantbench.runner.checked_kernel import draw_trials
+from quantbench.runner.checks.accuracy import check_output
+from quantbench.runner.timing import compute, timers
+from quantbench.runner.timing.compute import ComputeCeilings, compute_types
+from quantbench.runner.timing.timers import Copies, Timing, make_timer
+from quantbench.runner.workbench import Workbench
 from samples import FAKE_SMALL_CACHE_CPU, make_layer, read_records
 
 LAYER = make_layer("int4", 64, 24, 8)

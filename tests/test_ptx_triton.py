@@ -9,12 +9,12 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from checking import built_in
-from quantbench.cases.case import Case
 from quantbench.checkpoints.model import bare_source, open_model
-from quantbench.offline.client import OfflineWorkers
 from quantbench.operations import OPERATIONS
 from quantbench.operations.operation import Problem
-from quantbench.ptx import execute
+from quantbench.runner.cases.case import Case
+from quantbench.runner.offline.client import OfflineWorkers
+from quantbench.simulator.ptx import execute
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 POINTERS = {

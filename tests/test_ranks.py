@@ -16,7 +16,7 @@ from quantbench.formats.encoding import draw_part
 from quantbench.formats.linear import Linear
 from quantbench.formats.schemes import FORMATS, choose_scheme
 from quantbench.operations.trial import Arithmetic
-from quantbench.ranks.reference import activate, draw_mlp_trials
+from quantbench.runner.ranks.reference import activate, draw_mlp_trials
 from samples import ROOT, TINY_LLAMA, write_json
 
 FAULTY = """

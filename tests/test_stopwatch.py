@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import pytest
 
 from quantbench.errors import CoresBusy
-from quantbench.measure import timers
-from quantbench.measure.stopwatch import Usage, charged_seconds, is_disturbed, time_alone, time_lap
+from quantbench.runner.timing import timers
+from quantbench.runner.timing.stopwatch import Usage, charged_seconds, is_disturbed, time_alone, time_lap
 
 
 def usage(wall, on_core, waited=0, sleeps=0, others_on_core=0, others_waited=0):

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from quantbench import InputError
-from quantbench.cases.matrix import Selection, list_cases
 from quantbench.checkpoints.model import open_model
 from quantbench.formats.schemes import FORMATS
 from quantbench.kernels.registry import load_kernels
+from quantbench.runner.cases.matrix import Selection, list_cases
 from samples import GOLDEN, ROOT, TINY_LLAMA, llama_weights, write_checkpoint, write_json
 
 

@@ -9,13 +9,13 @@ import torch
 from checking import BRIEF, as_kernel, check_and_time
 from fake_cuda import FAKE_GPU, LAUNCH_MS, FakeCuda
 from quantbench.errors import KernelFault
-from quantbench.measure import timers
-from quantbench.measure.bandwidth import Ceiling
-from quantbench.measure.devices import gpu_device
-from quantbench.measure.prepared import prepare_copies
-from quantbench.measure.timers import Copies, Timing, collect, make_timer
 from quantbench.operations.linear.operands import LinearOperands
 from quantbench.plugin.samples import CLOCK, store_samples
+from quantbench.runner.checked_kernel import prepare_copies
+from quantbench.runner.devices import gpu_device
+from quantbench.runner.timing import timers
+from quantbench.runner.timing.bandwidth import Ceiling
+from quantbench.runner.timing.timers import Copies, Timing, collect, make_timer
 from samples import FAKE_SMALL_CACHE_CPU, make_layer
 
 X = (torch.zeros(2, 64),)

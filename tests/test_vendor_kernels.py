@@ -23,7 +23,6 @@ from fake_vendors import (
     scaled_product,
 )
 from quantbench import InputError, Unsupported
-from quantbench.cases.matrix import Selection, is_named, list_cases
 from quantbench.checkpoints.model import bare_source, open_model
 from quantbench.formats.linear import Linear
 from quantbench.kernels import backends
@@ -35,8 +34,9 @@ from quantbench.results.files import read_run
 from quantbench.results.gate.baseline import Baseline
 from quantbench.results.gate.gone import gone_cases, unasked_cases
 from quantbench.results.scope import Scope
-from quantbench.workers.health import kernel_status
-from quantbench.workers.library import KernelLibrary
+from quantbench.runner.cases.matrix import Selection, is_named, list_cases
+from quantbench.runner.doctor import kernel_status
+from quantbench.runner.worker.library import KernelLibrary
 from samples import ROOT, make_layer
 
 SCALED = [f"torch_scaled_mm_{name}" for name in ("fp8", "fp8_fast", "fp8_tensor", "fp8_block", "mxfp4", "nvfp4")]
@@ -225,7 +225,7 @@ def test_a_peer_that_takes_minutes_has_cases_only_if_it_is_named(monkeypatch, ke
 
 def test_doctor_tries_such_a_peer_only_if_it_is_named(monkeypatch):
     tried, machine = [], SimpleNamespace(device_for=lambda target: target == "sm120" or None)
-    monkeypatch.setattr("quantbench.workers.health._check", lambda kernel, *_: tried.append(kernel.name))
+    monkeypatch.setattr("quantbench.runner.doctor._check", lambda kernel, *_: tried.append(kernel.name))
     assert (kernel_status(machine, built_in("gemlite_int4"), None)["status"], tried) == ("not tried", [])
     assert kernel_status(machine, built_in("gemlite_int4"), None, "gemlite")["status"] == "runs"
     assert tried == ["gemlite_int4"]

@@ -5,14 +5,9 @@ import re
 import pytest
 import torch
 
-from quantbench.cases.matrix import Selection, list_cases
 from quantbench.checkpoints.model import inline_source, open_model
 from quantbench.errors import Unsupported
 from quantbench.kernels.registry import load_kernels
-from quantbench.measure.devices import Device
-from quantbench.measure.prepared import Measurement
-from quantbench.measure.recording import Findings, bare_record, conditions_of, kernel_result
-from quantbench.measure.timers import Timing
 from quantbench.operations.linear import head
 from quantbench.plugin.sections import fitted
 from quantbench.report.conclusion import conclusion_sheets
@@ -23,6 +18,11 @@ from quantbench.results.gate.timeline import Timeline
 from quantbench.results.record import short_name
 from quantbench.results.run import Run
 from quantbench.results.steps import whole_steps
+from quantbench.runner.cases.matrix import Selection, list_cases
+from quantbench.runner.checked_kernel import Measurement
+from quantbench.runner.devices import Device
+from quantbench.runner.recording import Findings, bare_record, conditions_of, kernel_result
+from quantbench.runner.timing.timers import Timing
 from samples import TINY_HYBRID, TINY_LLAMA, llama_weights, random_weight, write_checkpoint
 
 MOE = TINY_LLAMA | {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256}

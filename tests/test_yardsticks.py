@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from quantbench.measure import stopwatch, yardsticks
+from quantbench.runner.timing import stopwatch, yardsticks
 
 
 class FakeCore:

@@ -14,9 +14,9 @@ from quantbench.formats.encoding import encode_part
 from quantbench.formats.linear import Linear
 from quantbench.formats.schemes import choose_scheme
 from quantbench.kernels.registry import load_kernels
-from quantbench.measure.prepared import draw_trials
 from quantbench.operations.linear.operands import LinearOperands
 from quantbench.operations.trial import Arithmetic
+from quantbench.runner.checked_kernel import draw_trials
 from samples import DOWN_PROJ, GOLDEN, make_layer, random_weight
 from zoo import (
     BROKEN,

@@ -6,8 +6,6 @@ from typing import TYPE_CHECKING, Any
 from quantbench.errors import InputError, Unsupported
 
 if TYPE_CHECKING:
-    from quantbench.callables.accuracy import assert_accurate, assert_product_accurate
-    from quantbench.callables.timing import time_call
     from quantbench.checkpoints.checkpoint import open_checkpoint
     from quantbench.kernels.nvrtc.kernel import cuda_kernel
     from quantbench.kernels.registry import kernel
@@ -16,6 +14,8 @@ if TYPE_CHECKING:
     from quantbench.models.language.nvfp4 import quantize_nvfp4
     from quantbench.models.onnx.check import check_onnx
     from quantbench.models.onnx.pipeline import quantize_onnx
+    from quantbench.runner.api.accuracy import assert_accurate, assert_product_accurate
+    from quantbench.runner.api.timing import time_call
 
 __all__ = [
     "InputError",
@@ -35,9 +35,9 @@ __all__ = [
 
 # Resolved on first use, so that sizes and shapes can be read without importing torch.
 _HOMES = {
-    "assert_accurate": "quantbench.callables.accuracy",
-    "assert_product_accurate": "quantbench.callables.accuracy",
-    "time_call": "quantbench.callables.timing",
+    "assert_accurate": "quantbench.runner.api.accuracy",
+    "assert_product_accurate": "quantbench.runner.api.accuracy",
+    "time_call": "quantbench.runner.api.timing",
     "open_checkpoint": "quantbench.checkpoints.checkpoint",
     "cuda_kernel": "quantbench.kernels.nvrtc.kernel",
     "kernel": "quantbench.kernels.registry",

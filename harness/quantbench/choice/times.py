@@ -6,8 +6,6 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from quantbench.cases.case import Case
-from quantbench.cases.matrix import able_kernels
 from quantbench.checkpoints.model import Model
 from quantbench.choice.declared import may_take_x_as
 from quantbench.choice.result import Origin
@@ -15,10 +13,6 @@ from quantbench.errors import InputError, KernelFault, Unsupported, first_line
 from quantbench.files.schema import read_as
 from quantbench.kernels.registry import Declaration
 from quantbench.kernels.targets import TARGETS
-from quantbench.measure.devices import Device
-from quantbench.measure.prepared import Measurement
-from quantbench.measure.recording import Findings, bare_record, conditions_of, kernel_result
-from quantbench.measure.timers import Timing
 from quantbench.operations.operation import Problem
 from quantbench.phrases import counted
 from quantbench.progress import tracked
@@ -28,8 +22,14 @@ from quantbench.results.gate.timeline import Timeline
 from quantbench.results.levelling import levelled
 from quantbench.results.record import Record, grouped, kernel_records
 from quantbench.results.run import Run
-from quantbench.workers.client import KernelWorker
-from quantbench.workers.process import CASE_TIMEOUT
+from quantbench.runner.cases.case import Case
+from quantbench.runner.cases.matrix import able_kernels
+from quantbench.runner.checked_kernel import Measurement
+from quantbench.runner.devices import Device
+from quantbench.runner.recording import Findings, bare_record, conditions_of, kernel_result
+from quantbench.runner.timing.timers import Timing
+from quantbench.runner.worker.child import CASE_TIMEOUT
+from quantbench.runner.worker.client import KernelWorker
 
 _LAST_RESORT = "torch_decode_matmul"  # it decodes the weights on every call, so any other is faster
 

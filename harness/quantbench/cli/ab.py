@@ -10,7 +10,7 @@ import typer
 
 from quantbench.cli.compare import FailInconclusive
 from quantbench.errors import InputError
-from quantbench.workers.process import CASE_TIMEOUT, require_timeout
+from quantbench.runner.worker.child import CASE_TIMEOUT, require_timeout
 
 Repeated = Annotated[list[str] | None, typer.Option(help="As in the suite; repeatable.")]
 _MOST_SECONDS = 600
@@ -43,10 +43,10 @@ def ab(
 ) -> None:
     """Time two versions of the kernels in turns. Exits 1 if a case is slower, wrong or gone, or none compared."""
     from quantbench.files.saving import require_writable_file, scratch_folder
-    from quantbench.paired.side_workers import SideWorkers
-    from quantbench.paired.sides import resolve_sides
     from quantbench.results.gate.limits import parse_share
     from quantbench.results.verdict import doubt_about
+    from quantbench.runner.ab.client import SideWorkers
+    from quantbench.runner.ab.sides import resolve_sides
 
     effect = parse_share(least_effect, "--least-effect")
     if not 0 < seconds <= _MOST_SECONDS:
@@ -71,13 +71,13 @@ def ab(
     with scratch_folder() as scratch:
         sides = resolve_sides(base, head, kernel_file or [], scratch)
         with closing(SideWorkers(*sides, case_timeout)) as workers:  # they start up while torch is imported here
-            from quantbench.paired.compiling import compare_compiled
-            from quantbench.paired.pairing import Pairing
-            from quantbench.paired.rounds import Rounds
             from quantbench.plugin.listing import list_selected
             from quantbench.report.paired_table import paired_sheets
             from quantbench.report.rendering import as_text
-            from quantbench.workers.library import read_declarations
+            from quantbench.runner.ab.compiling import compare_compiled
+            from quantbench.runner.ab.pairing import Pairing
+            from quantbench.runner.ab.rounds import Rounds
+            from quantbench.runner.worker.library import read_declarations
 
             pairing = Pairing(*map(read_declarations, workers.declarations()))
             listing = list_selected(arguments, pairing.head)

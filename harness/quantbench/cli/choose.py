@@ -104,8 +104,8 @@ def choose(
 def _times(runs: list[Path], target: str | None, kernel_files: list[Path], threads: int) -> "Times":
     from quantbench.arms.files import read_inputs
     from quantbench.choice.times import MeasuredTimes, NoTimes, SavedTimes
-    from quantbench.measure.devices import Machine, cpu_device, gpu_device, usable_cores
-    from quantbench.measure.timers import Timing
+    from quantbench.runner.devices import Machine, cpu_device, gpu_device, usable_cores
+    from quantbench.runner.timing.timers import Timing
     from quantbench.serving.limits import require_within
 
     if runs:

@@ -15,10 +15,10 @@ def doctor(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON only.")] = False,
 ) -> None:
     """Show the devices and versions, and try every kernel on a small layer. Exits 1 if one fails."""
-    from quantbench.measure.devices import Machine, cpu_device, gpu_device
     from quantbench.report.health_table import health_sheets
     from quantbench.report.rendering import as_text
-    from quantbench.workers.health import examine
+    from quantbench.runner.devices import Machine, cpu_device, gpu_device
+    from quantbench.runner.doctor import examine
 
     with redirect_stdout(sys.stderr):  # a kernel may print
         report = examine(Machine(cpu_device(), gpu_device()), kernel_file or [], named)

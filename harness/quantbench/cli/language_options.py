@@ -36,11 +36,11 @@ def run_and_report(
     """Whether the budget held."""
     import torch
 
-    from quantbench.measure.devices import torch_threads, usable_cores
     from quantbench.report.language_table import language_json, language_sheets
     from quantbench.report.rendering import as_text
     from quantbench.results.files import save_run
     from quantbench.results.run import Run
+    from quantbench.runner.devices import torch_threads, usable_cores
 
     if threads is not None and not 1 <= threads <= usable_cores():
         raise InputError(f"--threads cannot be {threads}: use a whole number from 1 to {usable_cores()}")

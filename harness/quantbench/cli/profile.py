@@ -10,8 +10,8 @@ from typer import Argument, Option
 from quantbench.errors import InputError, Unsupported
 
 if TYPE_CHECKING:
-    from quantbench.cases.case import Case
     from quantbench.plugin.listing import Listing
+    from quantbench.runner.cases.case import Case
 
 _CASE = re.compile(
     r"(?:.*::)?(?:test_(?P<op>\w+)\[)?"
@@ -34,8 +34,8 @@ def profile(
     """Run only one case's kernel, in this process and marked with NVTX. Nothing is checked, and no time is printed."""
     from quantbench.files.saving import require_writable_file
     from quantbench.kernels.registry import Kernel
-    from quantbench.measure.profiling import profile_calls
     from quantbench.phrases import counted
+    from quantbench.runner.profiling import profile_calls
 
     if trace:
         require_writable_file(trace, [*(kernel_file or []), *map(Path, model or [])])

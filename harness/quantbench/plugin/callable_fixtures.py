@@ -9,13 +9,13 @@ import pytest
 import torch
 from torch import Tensor
 
-from quantbench.callables import accuracy, timing
-from quantbench.measure.devices import kernel_threads
-from quantbench.measure.prepared import Measurement, take_samples
-from quantbench.measure.recording import bare_record
-from quantbench.measure.timers import undisturbed
 from quantbench.plugin.suite import suite_of, target_of
 from quantbench.results.record import Record
+from quantbench.runner.api import accuracy, timing
+from quantbench.runner.checked_kernel import Measurement, take_samples
+from quantbench.runner.devices import kernel_threads
+from quantbench.runner.recording import bare_record
+from quantbench.runner.timing.timers import undisturbed
 
 
 @pytest.fixture

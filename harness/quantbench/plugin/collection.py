@@ -4,7 +4,6 @@ from collections.abc import Generator
 
 import pytest
 
-from quantbench.cases.case import Case
 from quantbench.errors import CoresBusy, DeviceLost, InputError, KernelFault, Unsupported
 from quantbench.formats.schemes import FORMATS
 from quantbench.operations import DEFAULT_OPERATION
@@ -16,6 +15,7 @@ from quantbench.plugin.offline import OFFLINE_CASES, offline_case_of
 from quantbench.plugin.rank_cases import mlp_parameters
 from quantbench.plugin.samples import CLOCK
 from quantbench.plugin.suite import case_of, parameters_of, suite_of
+from quantbench.runner.cases.case import Case
 
 _EACH_OPERATION = "each_operation"
 _BAD_INPUT = pytest.StashKey[InputError]()

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from quantbench.files.resources import BENCH
-from quantbench.measure.evidence import is_evidence
 from quantbench.operations import operation_options
 from quantbench.phrases import counted
+from quantbench.runner.checks.evidence import is_evidence
 
 _MOST_BYTES = 2**30  # a wrong kernel fails in every case, each with a whole layer
 _FILES = pytest.StashKey["FailureFiles"]()

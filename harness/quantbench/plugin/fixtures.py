@@ -8,13 +8,9 @@ from typing import Any
 
 import pytest
 
-from quantbench.cases.case import Case
 from quantbench.errors import InputError
 from quantbench.files.schema import read_as
 from quantbench.formats.linear import Linear
-from quantbench.measure.prepared import Measurement
-from quantbench.measure.recording import Findings, bare_record, conditions_of, kernel_result
-from quantbench.measure.yardsticks import Yardsticks
 from quantbench.plugin.failures import evidence_path
 from quantbench.plugin.gating import gate_of
 from quantbench.plugin.samples import store_record
@@ -22,7 +18,11 @@ from quantbench.plugin.suite import case_of, suite_of, target_of
 from quantbench.results.gate.retries import middle_attempt
 from quantbench.results.record import MachineState, Record
 from quantbench.results.verdict import Verdict
-from quantbench.workers.client import Ask
+from quantbench.runner.cases.case import Case
+from quantbench.runner.checked_kernel import Measurement
+from quantbench.runner.recording import Findings, bare_record, conditions_of, kernel_result
+from quantbench.runner.timing.yardsticks import Yardsticks
+from quantbench.runner.worker.client import Ask
 
 
 class Timed:

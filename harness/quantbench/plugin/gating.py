@@ -9,15 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from quantbench.cases.case import Case
 from quantbench.checkpoints.architectures.decoder import built_in_models
 from quantbench.errors import InputError
 from quantbench.files.interrupts import terminating_gently, uninterrupted
 from quantbench.files.resources import BENCH
 from quantbench.files.saving import unfinished_saves
 from quantbench.files.schema import WrongField
-from quantbench.measure.devices import Device
-from quantbench.measure.recording import Findings, backend_versions, conditions_of
 from quantbench.plugin.failed_cases import TO_REPLAY, failure_message
 from quantbench.plugin.options import as_usage_error
 from quantbench.plugin.scope import scope_of
@@ -36,7 +33,10 @@ from quantbench.results.record import Record, grouped, kernel_records
 from quantbench.results.run import Commit, CompilerChange, Failure, Run, as_reason
 from quantbench.results.scope import Scope
 from quantbench.results.verdict import Verdict, doubt_about
-from quantbench.workers.health import package_versions
+from quantbench.runner.cases.case import Case
+from quantbench.runner.devices import Device
+from quantbench.runner.doctor import package_versions
+from quantbench.runner.recording import Findings, backend_versions, conditions_of
 
 _GATE = pytest.StashKey["Gate"]()
 _FINISHED = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)

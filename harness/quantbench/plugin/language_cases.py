@@ -9,11 +9,11 @@ import pytest
 import quantbench
 from quantbench.checkpoints.architectures.decoder import model_name
 from quantbench.errors import InputError
-from quantbench.measure.devices import torch_threads
 from quantbench.models.language import settings
 from quantbench.plugin.options import as_usage_error
 from quantbench.plugin.sections import show
 from quantbench.plugin.suite import suite_of
+from quantbench.runner.devices import torch_threads
 
 DEFAULT_LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _RESULTS = pytest.StashKey[dict[str, Any]]()

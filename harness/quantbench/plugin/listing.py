@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import pytest
 
-from quantbench.cases.case import Case
 from quantbench.errors import InputError
 from quantbench.files.resources import BENCH, SUITE_ARGUMENTS
 from quantbench.kernels.registry import Declaration
-from quantbench.measure.devices import Device
-from quantbench.measure.timers import Timing
 from quantbench.plugin.suite import case_of, suite_of
+from quantbench.runner.cases.case import Case
+from quantbench.runner.devices import Device
+from quantbench.runner.timing.timers import Timing
 
 
 @dataclass(frozen=True)

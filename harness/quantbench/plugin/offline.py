@@ -7,12 +7,8 @@ from typing import NamedTuple
 
 import pytest
 
-from quantbench.cases.case import Case
 from quantbench.errors import InputError, KernelFault, Unsupported
 from quantbench.kernels.targets import CPU
-from quantbench.offline.figures import Figures, faults, spill_faults
-from quantbench.offline.small_cases import SmallCase, SmallChecks, list_small_cases
-from quantbench.offline.stored_figures import compiler_changes, figures_path, read_figures, update_figures
 from quantbench.phrases import counted
 from quantbench.plugin.failures import evidence_path
 from quantbench.plugin.gating import gate_of
@@ -20,6 +16,10 @@ from quantbench.plugin.suite import Suite, parameters_of, suite_of
 from quantbench.report.compiler_table import CompiledCase, compiler_sheet, interpreter_sheet
 from quantbench.report.sheet import Sheet
 from quantbench.results.record import Record
+from quantbench.runner.cases.case import Case
+from quantbench.runner.offline.small_cases import SmallCase, SmallChecks, list_small_cases
+from quantbench.runner.offline.stored_figures import compiler_changes, figures_path, read_figures, update_figures
+from quantbench.simulator.figures import Figures, faults, spill_faults
 
 _CHECKS = pytest.StashKey["OfflineChecks"]()
 

@@ -11,10 +11,10 @@ from quantbench.errors import InputError
 from quantbench.formats.schemes import FORMATS, parse_request
 from quantbench.formats.splits import MAX_WORLD
 from quantbench.kernels.targets import TARGETS
-from quantbench.measure.devices import usable_cores
-from quantbench.measure.timers import Timing
 from quantbench.operations import OPERATIONS, operation_options
-from quantbench.workers.process import CASE_TIMEOUT, require_timeout
+from quantbench.runner.devices import usable_cores
+from quantbench.runner.timing.timers import Timing
+from quantbench.runner.worker.child import CASE_TIMEOUT, require_timeout
 
 MAX_BATCH = 16384
 

@@ -13,12 +13,12 @@ from quantbench.plugin.opt_in import is_named
 from quantbench.plugin.options import as_usage_error
 from quantbench.plugin.sections import show
 from quantbench.plugin.suite import suite_of
-from quantbench.ranks.cases import MlpCase, list_mlp_cases
-from quantbench.ranks.group import Group, launched_as
 from quantbench.report.rank_table import rank_sheets
 from quantbench.results.failures import trusted
 from quantbench.results.record import Record
-from quantbench.workers.process import require_timeout
+from quantbench.runner.ranks.cases import MlpCase, list_mlp_cases
+from quantbench.runner.ranks.group import Group, launched_as
+from quantbench.runner.worker.child import require_timeout
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

@@ -9,19 +9,19 @@ from pathlib import Path
 
 import pytest
 
-from quantbench.cases.case import Case
-from quantbench.cases.matrix import DEFAULT_BATCHES, Selection, is_named, list_cases
 from quantbench.checkpoints.architectures.decoder import DEFAULT_MODEL
 from quantbench.checkpoints.model import Model, bare_source, open_model
 from quantbench.errors import InputError
 from quantbench.kernels.registry import Declaration, load_kernels
 from quantbench.kernels.targets import CPU, TARGETS
-from quantbench.measure.devices import Machine, cpu_device, gpu_device
-from quantbench.offline.client import OfflineWorkers
 from quantbench.operations import DEFAULT_OPERATION, operation_named
 from quantbench.plugin import options
-from quantbench.workers.client import KernelWorker
-from quantbench.workers.library import library_settings
+from quantbench.runner.cases.case import Case
+from quantbench.runner.cases.matrix import DEFAULT_BATCHES, Selection, is_named, list_cases
+from quantbench.runner.devices import Machine, cpu_device, gpu_device
+from quantbench.runner.offline.client import OfflineWorkers
+from quantbench.runner.worker.client import KernelWorker
+from quantbench.runner.worker.library import library_settings
 
 _SUITE = pytest.StashKey["Suite"]()
 

@@ -9,10 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from quantbench.cases.matrix import able_kernels
 from quantbench.errors import InputError
 from quantbench.kernels.registry import load_kernels
-from quantbench.offline.small_cases import SmallCase
 from quantbench.phrases import counted
 from quantbench.plugin.failed_cases import failure_sheet, only_first_failures
 from quantbench.plugin.gating import Gate, gate_of
@@ -30,6 +28,8 @@ from quantbench.report.verdict_table import gone_sheets, verdict_sheets
 from quantbench.results.failures import FailedKernels, left_out_notes, trusted
 from quantbench.results.files import COMPILER, write_run
 from quantbench.results.record import Record, kernel_records
+from quantbench.runner.cases.matrix import able_kernels
+from quantbench.runner.offline.small_cases import SmallCase
 
 _MOST_CASES_WITH_ROWS = 40
 _CONCLUSION_LINES, _LEAST_VERDICT_LINES, _SWEEP_LINES, _CHECK_LINES = 49, 14, 16, 48

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from quantbench.cases.case import Case
-from quantbench.offline.figures import Figures
-from quantbench.offline.small_cases import SmallCase
 from quantbench.phrases import counted
 from quantbench.report.sheet import Sheet
+from quantbench.runner.cases.case import Case
+from quantbench.runner.offline.small_cases import SmallCase
+from quantbench.simulator.figures import Figures
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,13 @@
 
 from collections import Counter
 
-from quantbench.paired.intervals import CONFIDENCE
-from quantbench.paired.results import PairedCase, PairedResult
 from quantbench.phrases import counted, duration
 from quantbench.report.comment import arithmetic_notes, compiler_change_sheets
 from quantbench.report.sheet import Sheet, listing
 from quantbench.report.step_table import change_sheets
 from quantbench.results.verdict import WORST_FIRST, doubt_about
+from quantbench.runner.ab.intervals import CONFIDENCE
+from quantbench.runner.ab.results import PairedCase, PairedResult
 
 
 def paired_sheets(result: PairedResult) -> list[Sheet]:

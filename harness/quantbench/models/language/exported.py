@@ -15,8 +15,8 @@ from quantbench.formats.linear import Linear, Part
 from quantbench.formats.schemes import FP8, GRANULARITIES, NVFP4
 from quantbench.kernels.registry import Kernel, load_kernels
 from quantbench.kernels.targets import CPU
-from quantbench.measure.devices import gpu_device
 from quantbench.models.language.simulated import SimulatedLinear
+from quantbench.runner.devices import gpu_device
 
 _RECIPES = {  # the weights, x, and the largest x for a scale of 1
     "nvfp4": (NVFP4, "nvfp4", E2M1_MAX * E4M3_MAX),

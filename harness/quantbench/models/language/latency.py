@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from quantbench.measure.stopwatch import time_lap
 from quantbench.models.language.metrics import call_on_copy, float_leaves
 from quantbench.models.language.study import Study
 from quantbench.progress import tracked
+from quantbench.runner.timing.stopwatch import time_lap
 
 PROMPT_TOKENS = 128
 DECODE_STEPS = 16

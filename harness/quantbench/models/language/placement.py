@@ -3,8 +3,8 @@
 import torch
 
 from quantbench.errors import InputError
-from quantbench.measure.devices import gpu_device
 from quantbench.progress import announce
+from quantbench.runner.devices import gpu_device
 
 
 def model_device(name: str = "auto") -> torch.device:

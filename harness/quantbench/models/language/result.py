@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from quantbench.measure.devices import cpu_device, gpu_device
 from quantbench.models.language.latency import RequestTimes, describe_request, time_in_turns
 from quantbench.models.language.study import Study
 from quantbench.phrases import counted
 from quantbench.results.record import Record
+from quantbench.runner.devices import cpu_device, gpu_device
 
 FLOAT = "float"
 _DTYPE_LABELS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.float64: "fp64"}

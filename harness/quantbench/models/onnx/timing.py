@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from quantbench.measure.stopwatch import time_lap
 from quantbench.models.onnx.checker.session import Arrays, Session
 from quantbench.progress import tracked
+from quantbench.runner.timing.stopwatch import time_lap
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 7, 50
 _SECONDS_PER_MODEL = 2.0

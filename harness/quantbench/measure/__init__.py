@@ -1,1 +1,0 @@
-"""Devices, accuracy checks, timers and the bandwidth ceiling."""

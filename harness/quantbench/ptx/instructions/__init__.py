@@ -1,3 +1,0 @@
-"""What each PTX instruction becomes, in terms of the core's handlers."""
-
-from quantbench.ptx.instructions import control, conversions, floats, integers, matrices, memory, wmma  # noqa: F401

@@ -1,0 +1,1 @@
+"""Taking a case through its checks and its timer, in a worker process."""

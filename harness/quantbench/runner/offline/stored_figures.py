@@ -1,0 +1,61 @@
+"""The compiler figures that are stored with the baselines, and how they have changed."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import astuple, fields
+from pathlib import Path
+
+from quantbench.errors import InputError
+from quantbench.files.jsonfile import read_object
+from quantbench.files.saving import write_atomically
+from quantbench.files.schema import WrongField, read_as
+from quantbench.results.files import COMPILER, VERSION_FIELD, require_known_version
+from quantbench.results.run import CompilerChange
+from quantbench.runner.cases.case import Case
+from quantbench.simulator.figures import Figures, worst_by_function
+
+FIGURES_FORMAT = 1
+
+
+def compiler_changes(cases: Iterable[tuple[Case, Sequence[Figures], Sequence[Figures]]]) -> list[CompilerChange]:
+    """From each case's figures before and after."""
+    counts: Counter[tuple[str, str, str, tuple[int, ...], tuple[int, ...]]] = Counter()
+    for case, before, after in cases:
+        old = worst_by_function(before)
+        for function, usage in worst_by_function(after).items():
+            if usage != (earlier := old.get(function, (0, 0, 0))):
+                counts[case.target, case.kernel.key, function, earlier, usage] += 1
+    changes = []
+    for (target, kernel, function, earlier, usage), count in counts.items():
+        registers, spills, shared = map(list, zip(earlier, usage, strict=True))
+        changes.append(CompilerChange(target, kernel, function, registers, spills, shared, count))
+    return changes
+
+
+def figures_path(storage: Path, target: str, version: str, compiler: str = "Triton") -> Path:
+    return storage / COMPILER / f"{target}-{compiler.lower()}-{version}.json"
+
+
+def read_figures(path: Path) -> dict[str, list[Figures]]:
+    """Case id -> its launches. Empty if none were stored."""
+    if not path.exists():
+        return {}
+    stored = read_object(path)
+    require_known_version(path, stored, FIGURES_FORMAT)
+    names = [field.name for field in fields(Figures)]
+    try:
+        return {
+            case: [read_as(Figures, dict(zip(names, launch, strict=False))) for launch in launches]
+            for case, launches in read_as(dict[str, list[list]], stored.get("cases"), "cases").items()
+        }
+    except WrongField as error:
+        raise InputError(f"{path} is damaged ({error}): mend that field, or delete the file") from None
+
+
+def update_figures(path: Path, cases: Mapping[str, Sequence[Figures]]) -> None:
+    """Cases that this run left out keep their figures."""
+    merged = {**read_figures(path), **cases}
+    # One line for each case, so that a change reads well in a diff.
+    lines = ",\n".join(f"{json.dumps(case)}: {json.dumps(list(map(astuple, merged[case])))}" for case in sorted(merged))
+    write_atomically(path, f'{{"{VERSION_FIELD}": {FIGURES_FORMAT}, "cases": {{\n{lines}\n}}}}\n')

@@ -1,0 +1,92 @@
+"""From a case and its measurement to its record."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from quantbench.kernels.registry import Declaration
+from quantbench.results.conditions import Conditions
+from quantbench.results.record import KernelResult, Record
+from quantbench.results.run import installed_versions
+from quantbench.runner.cases.case import Case
+from quantbench.runner.checked_kernel import Measurement
+from quantbench.runner.devices import Device
+from quantbench.runner.timing.timers import Timing, noise
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What is known only where the kernel ran."""
+
+    rel_error: float
+    format_error: float | None
+    bits_per_weight: float
+    moved_bytes: int
+    flop: int
+    copies: int
+    ceiling_gbps: float
+    ceiling_probe: str
+    bare_read_seconds: float | None = None
+    compute_type: str | None = None
+    ceiling_tflops: float | None = None
+    flushed: bool = False
+
+
+def conditions_of(case: Case, device: Device, timing: Timing) -> Conditions:
+    problem, operation, kernel = case.problem, case.operation, case.kernel
+    return replace(
+        timing.conditions(device),
+        op=operation.name,
+        op_options=dict(problem.options),
+        dimensions=operation.dimensions(problem),
+        rows=case.rows,
+        scheme=operation.scheme(problem),
+        **kernel.arithmetic_names(case.target),
+    )
+
+
+def backend_versions(kernels: Iterable[Declaration]) -> dict[str, dict[str, str]]:
+    backends = dict.fromkeys(kernel.backend for kernel in kernels)
+    return {backend.name: installed_versions(backend.packages) for backend in backends}
+
+
+def bare_record(name: str, conditions: Conditions, measurement: Measurement) -> Record:
+    """Enough for a verdict."""
+    return replace(Record.from_samples(name, measurement.samples, {}), conditions=conditions, state=measurement.state)
+
+
+def kernel_result(case: Case, measurement: Measurement, findings: Findings) -> KernelResult:
+    problem, seconds = case.problem, measurement.seconds
+    gbps = findings.moved_bytes / seconds / 1e9
+    result = KernelResult(
+        target=case.target,
+        model=problem.model.name,
+        weights="checkpoint" if problem.model.checkpoint else "synthetic",
+        tp=problem.world,
+        shape=problem.site.name,
+        site=problem.site.key,
+        model_sites=case.operation.layers_by_site(problem.model),
+        format=problem.format,
+        variant=problem.request,
+        bits_per_weight=findings.bits_per_weight,
+        kernel=case.kernel.name,
+        backend=case.kernel.backend.name,
+        M=case.batch,
+        calls_per_step=case.calls_per_step,
+        routing_estimated=case.operation.is_estimate(problem),
+        rel_error=findings.rel_error,
+        format_error=findings.format_error,
+        gbps=gbps,
+        tflops=findings.flop / seconds / 1e12,
+        ceiling_gbps=findings.ceiling_gbps,
+        bandwidth_share=gbps / findings.ceiling_gbps,
+        params=case.kernel.params,
+        paro_role=case.kernel.paro_role,
+        noise=noise(measurement.samples),
+        copies=findings.copies,
+        flushed=findings.flushed,
+        bare_read_seconds=findings.bare_read_seconds,
+        phase="prefill" if case.operation.is_prefill(case.batch) else "decode",
+        compute_type=findings.compute_type,
+    )
+    result.set_ceilings(findings.ceiling_gbps, findings.ceiling_tflops)
+    return result

@@ -1,0 +1,1 @@
+"""Timers, and the ceilings that times are set against."""

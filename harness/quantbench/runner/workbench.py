@@ -1,0 +1,169 @@
+"""Takes cases in order, holding one problem and one prepared kernel at a time."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Generic, TypeVar
+
+import torch
+
+from quantbench.errors import DeviceLost, InputError, KernelFault, Unsupported, first_line
+from quantbench.kernels.registry import Call
+from quantbench.operations.operation import Operands
+from quantbench.operations.trial import Trial
+from quantbench.runner.cases.case import Case
+from quantbench.runner.checked_kernel import RAGGED_SIZES, PreparedKernel, draw_trials, prepare_copies
+from quantbench.runner.devices import Device, kernel_threads, torch_threads
+from quantbench.runner.timing.bandwidth import Ceiling
+from quantbench.runner.timing.bare_read import bare_read_seconds
+from quantbench.runner.timing.compute import ComputeCeilings
+from quantbench.runner.timing.timers import Copies, Timing
+
+_ROWS_CHECKED_TOGETHER = 128
+_ROUND_ROWS = 8
+_MOST_SETUP_THREADS = 16
+
+Value = TypeVar("Value")
+
+
+class Latest(Generic[Value]):
+    """A cache of one, which lets go of the old value before it builds the new. It remembers a refusal too."""
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self._key: Hashable = None
+        self._outcome: list[Value] | tuple[type[Exception], str] = []
+
+    def keep_only(self, key: Hashable) -> None:
+        if key != self._key:
+            self.clear()
+
+    def get(self, key: Hashable, build: Callable[[], Value]) -> Value:
+        if key != self._key:
+            self.clear()
+            try:
+                self._outcome = [build()]
+            except (Unsupported, InputError) as error:
+                self._outcome = type(error), str(error)
+            self._key = key
+        if isinstance(self._outcome, tuple):
+            raise self._outcome[0](self._outcome[1])
+        return self._outcome[0]
+
+
+class Workbench:
+    def __init__(
+        self, timing: Timing, batches: Iterable[int], setup_cores: int, ragged: Sequence[int] = RAGGED_SIZES
+    ) -> None:
+        self.timing = timing
+        self._ragged = ragged
+        self._passed_ragged: Hashable = None
+        self._setup_threads = min(setup_cores, _MOST_SETUP_THREADS)  # for our own work, never for a kernel
+        self._ceilings: dict[Device, Ceiling] = {}
+        self._compute_ceilings: dict[Device, ComputeCeilings] = {}
+        self._batches = sorted(set(batches))
+        self._loaded: Latest[Operands] = Latest()
+        self._cast: Latest[Operands] = Latest()
+        self._trials: Latest[dict[int, list[Trial]]] = Latest()
+        self._copies: Latest[Copies] = Latest()
+
+    def release(self) -> None:
+        """Let go of the prepared kernel."""
+        self._copies.clear()
+
+    def operands(self, case: Case) -> Operands:
+        """Rank 0's, as the kernel gets them."""
+        problem, dtype = case.problem, case.kernel.dtype_on(case.target)
+        self._copies.keep_only(_preparation(case))  # before the next operands are loaded, so that memory holds one
+
+        def cast() -> Operands:
+            return self._loaded.get(problem, lambda: problem.operation.load(problem)).cast(dtype)
+
+        with torch_threads(self._setup_threads):
+            return self._cast.get((problem, dtype), cast)
+
+    def trials(self, case: Case) -> list[Trial]:
+        return self._trials_by_rows(case)[case.rows]
+
+    def check_ragged(self, case: Case, prepared: PreparedKernel) -> None:
+        """Once for all M of a kernel, if it passes."""
+        if self._passed_ragged != _preparation(case):
+            prepared.check_ragged([self._trials_by_rows(case)[rows][0] for rows in self._ragged_sizes(case)])
+            self._passed_ragged = _preparation(case)
+        # Prefill often takes a path of its own, whose edge a round M never meets.
+        if (plain := self.trials(case)[0]).expected_rows is not None and case.rows % _ROUND_ROWS == 0:
+            prepared.check_ragged([plain.repeated(case.rows - 3)])
+
+    def _ragged_sizes(self, case: Case) -> list[int]:
+        """One that is timed has a case of its own."""
+        timed = {case.operation.rows(case.problem, batch) for batch in (*self._batches, case.batch)}
+        return [rows for rows in self._ragged if rows not in timed]
+
+    def _trials_by_rows(self, case: Case) -> dict[int, list[Trial]]:
+        # Decoding the operands costs as much as a hundred rows of the reference, so small batches share one pass.
+        together = [batch for batch in self._batches if batch <= _ROWS_CHECKED_TOGETHER // 2]
+        if case.batch not in together or sum(together) > _ROWS_CHECKED_TOGETHER or case.problem.batch:
+            together = [case.batch]
+        sizes = tuple(dict.fromkeys(case.operation.rows(case.problem, batch) for batch in together))
+        operands, arithmetic = self.operands(case), case.kernel.arithmetic_on(case.target)
+        with torch_threads(self._setup_threads):
+            key = case.problem, arithmetic, sizes
+            return self._trials.get(key, lambda: draw_trials(operands, arithmetic, sizes, self._ragged_sizes(case)))
+
+    @contextmanager
+    def prepared(self, case: Case, prepare: Callable[[object, str], Call], device: Device) -> Iterator[PreparedKernel]:
+        """The case's kernel, ready to be checked and timed on the threads that were asked for."""
+        operands, trials = self.operands(case), self.trials(case)
+        with torch_threads(self.timing.threads), torch.no_grad(), self._surviving_the_gpu(device):
+            copies = self._copies.get(
+                _preparation(case), lambda: prepare_copies(prepare, operands, device, self.timing.hot)
+            )
+            with kernel_threads(self.timing.threads):  # after preparing, which may have set them or loaded a library
+                yield PreparedKernel(copies, operands, trials, device, self.timing)
+
+    def ceiling(self, case: Case, device: Device, seconds: float) -> Ceiling:
+        """Raises KernelFault if that time for the case is faster than memory."""
+        with torch_threads(self.timing.threads), self._surviving_the_gpu(device):
+            if device not in self._ceilings:
+                self._ceilings[device] = Ceiling(device)
+            if not self.timing.hot:
+                self._ceilings[device].admit(self.operands(case).bytes_read(case.rows) / max(seconds, 1e-12) / 1e9)
+        return self._ceilings[device]
+
+    def bare_read(self, device: Device, size: int) -> float | None:
+        """The seconds of a launch that only reads so many bytes, if cases are timed cold in a GPU's graph."""
+        if not device.is_gpu or self.timing.hot or self.timing.eager:
+            return None
+        with self._surviving_the_gpu(device):
+            return bare_read_seconds(device, size)
+
+    def compute_ceiling(self, case: Case, device: Device, tflops: float) -> tuple[str, float]:
+        """The type that it was measured in, and its TFLOP/s. `tflops` is what the case reached."""
+        ceilings = self._compute_ceilings.setdefault(device, ComputeCeilings(device))
+        with torch_threads(self.timing.threads), self._surviving_the_gpu(device):
+            return ceilings.best_for(case.kernel.arithmetic_on(case.target), tflops)
+
+    @contextmanager
+    def _surviving_the_gpu(self, device: Device) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            self._copies.clear()
+            torch.cuda.empty_cache()
+            raise KernelFault(f"out of GPU memory ({first_line(error)}): free the card, or try a larger --tp") from None
+        except Exception:
+            # A fault is reported by whichever call comes next, and by every call after it.
+            try:
+                if device.is_gpu:
+                    torch.cuda.synchronize()
+            except RuntimeError as fault:
+                raise DeviceLost(
+                    f"the kernel faulted on the GPU ({first_line(fault)}): run it under compute-sanitizer"
+                ) from None
+            raise
+
+
+def _preparation(case: Case) -> Hashable:
+    """What all M of a kernel share."""
+    return case.target, case.problem, case.kernel

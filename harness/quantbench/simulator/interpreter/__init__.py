@@ -1,0 +1,1 @@
+"""Triton's own interpreter, mended and kept within its tensors."""

@@ -1,0 +1,180 @@
+"""What the core found, in words and with the source line."""
+
+import linecache
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quantbench.errors import KernelFault, Unsupported
+from quantbench.phrases import counted
+from quantbench.simulator.ptx.library import Finding
+from quantbench.simulator.ptx.program import FIRST_REGION, Program, Space, start_of
+
+_NOT_THE_KERNEL = re.compile(r"/triton/language/|/nvidia/.*/include/|/cuda[^/]*/.*include/")
+_VERBS = {"st": "writes", "stmatrix": "writes", "atom": "updates", "red": "updates", "cp": "copies"}
+_PROBLEMS = {
+    "trap": "reaches a trap",
+    "assert": "fails an assertion",
+    "endless": "is still in this loop long after any small case should have ended",
+    "spins": "deadlocks: it waits in a loop for a value that no thread will write",
+    "not a member": "leaves a lane that runs this instruction out of its mask",
+    "partial warp": "runs an instruction that needs all 32 lanes, in a warp that has fewer",
+    "operand": "gives this instruction an operand that is out of its range",
+    "exited": "reaches into the shared memory of a block that has exited: synchronize the cluster before any exits",
+}
+_DOUBTS = {
+    "unwritten": "that nothing has written",
+    "in flight": "before the cp.async of {other} has been waited for",
+    "race": "that {other} writes, with no {barrier} in between",
+    "contested": "that {other} and another both write, with no {barrier} in between",
+}
+
+
+class UndefinedResult(KernelFault):
+    """The launch ran to its end, but `tensors` depend on shared memory that was never written.
+
+    They are left spoiled, with NaN if that changes them. It is harmless if nothing ever reads those elements: Marlin
+    copies its padding rows to a scratch buffer.
+    """
+
+    def __init__(self, message: str, tensors: tuple[Tensor, ...] = ()) -> None:
+        super().__init__(message)
+        self.tensors = tensors
+
+
+class Area(NamedTuple):
+    """A tensor or a variable."""
+
+    name: str
+    address: int  # as the kernel sees it
+    size: int
+    data: int = 0  # on the host
+    tensor: Tensor | None = None
+
+
+def readable(name: str) -> str:
+    """The innermost name in a mangled one."""
+    if not name.startswith("_Z"):
+        return name
+    if name.startswith("_ZZ"):  # a function's own variable, which comes last
+        lengths = re.finditer(r"E(\d+)(?=(.*?)(?:_\d+)?$)", name)
+        return next((each[2] for each in lengths if len(each[2]) == int(each[1])), name)
+    found, rest = name, name.lstrip("_ZNL")
+    while length := re.match(r"\d+", rest):
+        end = length.end() + int(length[0])
+        found, rest = rest[length.end() : end], rest[end:] if name.startswith("_ZN") else ""
+    return found
+
+
+@dataclass(frozen=True)
+class Explainer:
+    kernel: str
+    program: Program
+    files: dict[int, str]
+    grid: tuple[int, ...]
+    areas: list[Area]
+    shared: list[Area]
+
+    def fault(self, fault: Finding, doubt: Finding) -> Exception:
+        kind = self.program.stops[fault.pc] if fault.kind == b"stop" else fault.kind.decode()
+        if reason := self._cannot_tell(kind, fault):
+            return Unsupported(f"the PTX executor {reason}, at {self._place(fault.pc)}")
+        if kind in ("stray", "misaligned"):
+            problem = f"{self._verb(fault.pc)} {self._bad_access(kind, fault)}"
+        elif kind == "deadlock":
+            problem = "deadlocks: it waits here for threads that never come"
+            if fault.other_pc >= 0:
+                problem += f", while thread {fault.other_thread} waits at {self._place(fault.other_pc)}"
+        else:
+            problem = _PROBLEMS[kind]
+        message = self._message(fault, problem)
+        if doubt.kind:
+            message += f"\nThis may be the cause:\n{self._message(doubt, self._doubtful_read(doubt))}"
+        return KernelFault(message)
+
+    def undefined_result(self, doubt: Finding, changed: list[Area]) -> KernelFault:
+        problem = self._doubtful_read(doubt)
+        if not changed:
+            return KernelFault(self._message(doubt, f"{problem}, and can fault on what it finds"))
+        message = self._message(doubt, f"{problem}, and {changed[0].name} depends on what it finds")
+        if doubt.kind != b"unwritten":
+            return KernelFault(message)
+        return UndefinedResult(message, tuple(area.tensor for area in changed if area.tensor is not None))
+
+    def _cannot_tell(self, kind: str, fault: Finding) -> str | None:
+        if kind == "unknown":
+            return f"does not know `{self._text(fault.pc)}`"
+        if kind == "split":
+            return f"cannot join the lanes of a warp that are in two copies of `{self._text(fault.pc)}`"
+        is_on_the_host = kind == "stray" and Space.GLOBAL < fault.address >> 40 < FIRST_REGION
+        tables = (area.tensor for area in self.areas if area.tensor is not None)
+        if is_on_the_host and any(each.dtype in (torch.int64, torch.uint64) for each in tables):
+            return "cannot follow a table of pointers to tensors that are not arguments"
+        return None
+
+    def _bad_access(self, kind: str, fault: Finding) -> str:
+        into, size = fault.address >> 40, fault.size
+        if into == Space.SHARED:
+            area, offset = self._in_shared(fault)
+        elif 0 <= into - FIRST_REGION < len(self.areas):
+            area = self.areas[into - FIRST_REGION]
+            offset = fault.address - area.address
+        elif into in (Space.LOCAL, Space.CONSTANT):
+            offset, space = fault.address - start_of(into), Space(into).name.lower()
+            why = "which is misaligned" if kind == "misaligned" else "which is outside what it may touch"
+            return f"{counted(size, 'byte')} at byte {offset} of {space} memory, {why}"
+        else:
+            pointer = "a null pointer" if into in (0, -1) else "a pointer into none of its arguments"
+            return f"{counted(size, 'byte')} through {pointer} ({fault.address:#x})"
+        if kind == "misaligned":
+            return f"{size} bytes at byte {offset} of {area.name}, an address that is not a multiple of {size}"
+        element, unit = (1, "byte") if area.tensor is None else (area.tensor.element_size(), "element")
+        if offset < 0:
+            return f"{counted(-(offset // element), unit)} before the start of {area.name}"
+        name = f"{area.name} ({counted(area.size, 'byte')})" if area.tensor is None else area.name
+        return f"{counted(-((area.size - offset - size) // element), unit)} past the end of {name}"
+
+    def _in_shared(self, finding: Finding) -> tuple[Area, int]:
+        address = finding.address - start_of(Space.SHARED)
+        areas = [area for area in self.shared if area.size] or self.shared
+        area = min(areas, key=lambda each: max(each.address - address, address - each.address - each.size))
+        return area, address - area.address
+
+    def _doubtful_read(self, doubt: Finding) -> str:
+        area, offset = self._in_shared(doubt)
+        other = f"thread {doubt.other_thread} at {self._place(doubt.other_pc)}" if doubt.other_pc >= 0 else ""
+        barrier = "barrier or __syncwarp" if doubt.thread // 32 == doubt.other_thread // 32 else "barrier"
+        why = _DOUBTS[doubt.kind.decode()].format(other=other, barrier=barrier)
+        return f"reads shared memory (byte {offset} of {area.name}) {why}"
+
+    def _text(self, pc: int) -> str:
+        return " ".join(self.program.instructions[pc].statement.text.split())
+
+    def _verb(self, pc: int) -> str:
+        return _VERBS.get(re.sub(r"^@\S+ ", "", self._text(pc)).partition(".")[0], "reads")
+
+    def _lines(self, pc: int) -> list[tuple[str, int]]:
+        lines = [(self.files.get(file, "?"), number) for file, number in self.program.instructions[pc].statement.lines]
+        return [line for line in lines if not _NOT_THE_KERNEL.search(line[0])] or lines
+
+    def _place(self, pc: int) -> str:
+        if not (lines := self._lines(pc)):
+            return "an unknown line"
+        (file, number), *callers = lines
+        calls = [f"line {line}" if other == file else f"{other}:{line}" for other, line in callers]
+        return f"{file}:{number} (called from {', '.join(calls)})" if calls else f"{file}:{number}"
+
+    def _message(self, finding: Finding, problem: str) -> str:
+        block = tuple(map(int, np.unravel_index(finding.block, self.grid, order="F")))
+        lines = self._lines(finding.pc)
+        rows = [f"{lines[0][0]}:{lines[0][1]}: {self.kernel} {problem}" if lines else f"{self.kernel} {problem}"]
+        for depth, (file, number) in enumerate(lines):
+            if depth:
+                rows.append(f"  called from {file}:{number}")
+            if source := linecache.getline(file, number).strip():
+                rows.append(f"    {source}")
+        return "\n".join([*rows, f"  in thread {finding.thread} of block {block}, at `{self._text(finding.pc)}`"])

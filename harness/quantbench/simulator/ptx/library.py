@@ -1,0 +1,62 @@
+"""The core's C interface. The structs mirror those of core/machine.h."""
+
+import ctypes
+import struct
+from array import array
+from ctypes import POINTER, c_char_p, c_int64, c_uint64, c_void_p
+from functools import cache
+from pathlib import Path
+
+from quantbench.kernels.native.build import FOR_THIS_CPU, Signatures, load_library
+from quantbench.simulator.ptx.program import Instruction
+
+_INSTRUCTION = struct.Struct("QqiiiHBB24s")
+_EXACT_FLOATS = ("-ffp-contract=off", "-frounding-math")
+
+
+class Region(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("address", c_uint64), ("size", c_int64))
+
+
+class Launch(ctypes.Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("code", "operands", "initial_values", "regions", "shared", "constants")),
+        *((name, c_int64) for name in ("registers", "region_count", "shared_count", "constant_bytes", "local_bytes")),
+        *((name, c_int64 * 3) for name in ("grid", "block", "cluster")),
+        ("patience", c_int64),
+    )
+
+
+class Finding(ctypes.Structure):
+    _fields_ = (
+        ("kind", c_char_p),
+        *((name, c_int64) for name in ("pc", "block", "thread", "address", "size", "other_pc", "other_thread")),
+    )
+
+
+_SIGNATURES: Signatures = {
+    "qb_handler": (c_void_p, [c_char_p]),
+    "qb_execute": (None, [POINTER(Launch), POINTER(Finding), POINTER(Finding), c_void_p]),
+}
+
+
+@cache
+def core() -> ctypes.CDLL:
+    return load_library(Path(__file__).parent / "core", _SIGNATURES, (*FOR_THIS_CPU, *_EXACT_FLOATS))
+
+
+@cache
+def _handler(name: str) -> int:
+    return core().qb_handler(name.encode())
+
+
+def assemble(instructions: list[Instruction]) -> tuple[array, array]:
+    """The code, and the operands that it indexes."""
+    code, operands = array("B"), array("i")
+    for each in instructions:
+        types = b"".join([of_type.packed for of_type in each.types])
+        fields = each.offset, each.guard, len(operands), each.mode, each.flags, each.count, each.rounding
+        code.frombytes(_INSTRUCTION.pack(_handler(each.handler), *fields, types))
+        operands.extend(each.operands)
+    operands.extend([0] * 8)  # a handler may look up operands that it does not use
+    return code, operands

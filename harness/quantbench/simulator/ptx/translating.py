@@ -1,0 +1,115 @@
+"""From a kernel's PTX to its Program. Every call is inlined."""
+
+from quantbench.errors import InputError, Unsupported
+from quantbench.simulator.ptx.program import GUARD_NEGATED, Instruction, Program, Symbol
+from quantbench.simulator.ptx.reading import FLOAT_TRANSLATIONS, TRANSLATIONS, Label, Names, Reading
+from quantbench.simulator.ptx.registers import share_registers
+from quantbench.simulator.ptx.syntax import Function, Line, Module, Scope, Statement, variable
+from quantbench.simulator.ptx.types import FLOATS, Unknown
+
+_FLOAT_TYPES = frozenset((*FLOATS, "f32x2"))
+_MOST_INSTRUCTIONS = 2_000_000
+
+
+def translate(module: Module, entry: str) -> Program:
+    if entry not in module.functions:
+        raise InputError(f"the PTX has no kernel called {entry}: it has {', '.join(module.functions) or 'none'}")
+    translator, kernel = _Translator(module), module.functions[entry]
+    try:
+        parameters = [variable(each) for each in kernel.parameters]
+    except Unknown as error:
+        raise Unsupported(f"the PTX executor does not know the parameter `{error}`") from None
+    translator.inline(entry, {each.name: translator.program.place_parameter(each) for each in parameters}, ())
+    translator.program.instructions.append(Instruction("exit", (), Statement("exit", ())))
+    share_registers(translator.program)
+    return translator.program
+
+
+class _Translator:
+    def __init__(self, module: Module) -> None:
+        self.program, self._module = Program(), module
+        self._globals = Names(self.program, Scope(variables=module.variables), None)
+        self._returns: dict[str, Label] = {}  # of the functions that are being inlined, innermost last
+
+    def inline(self, name: str, parameters: dict[str, Symbol], callers: tuple[Line, ...]) -> None:
+        if len(self.program.instructions) > _MOST_INSTRUCTIONS:
+            raise Unsupported(f"it has more than {_MOST_INSTRUCTIONS} instructions once its calls are inlined")
+        names = Names(self.program, Scope(), self._globals)
+        names.known.update(parameters)
+        end = self._returns[name] = Label()
+        self._scope(self._module.functions[name].body, names, callers)
+        end.pc = len(self.program.instructions)
+        _aim(self._returns.pop(name))
+
+    def _scope(self, scope: Scope, outer: Names, callers: tuple[Line, ...]) -> None:
+        names = Names(self.program, scope, outer)
+        for item in scope.items:
+            if isinstance(item, Statement):
+                self._statement(Statement(item.text, item.lines + callers) if callers else item, names)
+            elif isinstance(item, Scope):
+                self._scope(item, names, callers)
+            else:
+                names.label(item).pc = len(self.program.instructions)
+        for each in names.known.values():
+            if isinstance(each, Label):
+                _aim(each)
+
+    def _statement(self, statement: Statement, names: Names) -> None:
+        """One that is unknown stops the kernel only if a thread comes to it."""
+        start, op = len(self.program.instructions), None
+        try:
+            op = Reading(self.program, statement, names, is_in_kernel=len(self._returns) == 1)
+            if op.opcode == "call":
+                self._call(op)
+            elif op.opcode == "ret":
+                self._return(op)
+            elif op.opcode in FLOAT_TRANSLATIONS and op.has(_FLOAT_TYPES):
+                FLOAT_TRANSLATIONS[op.opcode](op)
+            else:
+                op.require(op.opcode in TRANSLATIONS)
+                TRANSLATIONS[op.opcode](op)
+            op.require(not op.modifiers)
+        except Unknown:
+            del self.program.instructions[start:]
+            guard, flags = (op.guard, op.guard_flags) if op else (0, 0)
+            self.program.instructions.append(Instruction("stop", (), statement, guard=guard, flags=flags))
+            self.program.stops[start] = "unknown"
+
+    def _return(self, op: Reading) -> None:
+        op.take("uni")
+        op.operands(0)
+        if op.is_in_kernel:
+            op.emit("exit", ())
+        else:
+            op.branch(next(reversed(self._returns.values())))
+
+    def _call(self, op: Reading) -> None:
+        op.take("uni")
+        texts = list(op.operands(1, 2, 3))
+        results = op.vector(texts.pop(0)) if texts[0].startswith("(") else []
+        op.require(len(texts) in (1, 2))
+        name, arguments = texts[0], op.vector(texts[1]) if texts[1:] else []
+        if name == "__assertfail":
+            op.stop("assert")
+        elif name != "vprintf":  # prints nothing
+            op.require(name in self._module.functions and name not in self._returns)
+            bound = _bind(op, self._module.functions[name], [*results, *arguments])
+            skip = Label()
+            if op.guard:
+                op.branch(skip).flags ^= GUARD_NEGATED
+            self.inline(name, bound, op.statement.lines)
+            skip.pc = len(self.program.instructions)
+            _aim(skip)
+
+
+def _bind(op: Reading, function: Function, given: list[str]) -> dict[str, Symbol]:
+    """A function's parameters are its caller's variables, under other names."""
+    declared = [variable(each).name for each in (*function.results, *function.parameters)]
+    symbols = [found for each in given if isinstance(found := op.names.find(each), Symbol)]
+    op.require(len(declared) == len(given) == len(symbols))
+    return dict(zip(declared, symbols, strict=True))
+
+
+def _aim(label: Label) -> None:
+    for branch in label.branches:
+        branch.mode = label.pc

@@ -1,0 +1,122 @@
+"""Letting host code that was written for a GPU run without one: on CPU tensors, with its questions answered."""
+
+import sys
+from collections.abc import Callable
+from contextlib import nullcontext
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import triton
+from torch.overrides import TorchFunctionMode
+from triton.backends.compiler import GPUTarget
+
+from quantbench.kernels.triton.settings import SETTINGS
+from quantbench.simulator.figures import SHARED_LIMITS
+
+# Tried in this order. Where a library packs weights in torch for a CPU, that is far quicker than to interpret it.
+HONEST, PRETENDED = torch.device("cpu", 0), torch.device("cuda", 0)
+
+_WARP = 32
+
+
+class Unanswered(AttributeError):
+    """Host code asked what only a real device knows. That is a gap of ours, and no fault of the kernel's."""
+
+
+class _Answers(SimpleNamespace):
+    def __getattr__(self, name: str) -> Any:
+        raise Unanswered(f"it asks for {name}")
+
+
+class _Properties(dict):
+    def __missing__(self, name: str) -> Any:
+        raise Unanswered(f"it asks for {name}")
+
+
+def absent_driver(target: str) -> Any:
+    """Stands in for Triton's driver. It describes the target's usual card, and can launch nothing."""
+    kind, architecture = ("hip", target) if target.startswith("gfx") else ("cuda", int(target[2:]))
+    properties = _Properties(
+        max_shared_mem=SHARED_LIMITS[target],
+        multiprocessor_count=SETTINGS[target].processors,
+        warpSize=_WARP,
+        max_num_regs=2**16,
+    )
+    return _Answers(
+        get_current_target=lambda: GPUTarget(kind, architecture, _WARP),
+        get_current_device=lambda: target,  # Triton keeps compiled kernels apart by this
+        get_current_stream=lambda device=None: 0,
+        get_active_torch_device=lambda: torch.device("cpu"),
+        get_device_capability=lambda device=None: _capability(target),
+        utils=_Answers(get_device_properties=lambda device: properties),
+    )
+
+
+def stand_in_for(target: str) -> None:
+    """For the rest of this process's life."""
+    triton.runtime.driver.set_active(absent_driver(target))
+    major, minor = _capability(target)
+    properties = _Answers(
+        name=target,
+        major=major,
+        minor=minor,
+        multi_processor_count=SETTINGS[target].processors,
+        shared_memory_per_block_optin=SHARED_LIMITS[target],
+        warp_size=_WARP,
+    )
+    answers = {
+        **dict.fromkeys(["synchronize", "empty_cache", "set_device"]),
+        "is_available": True,
+        "is_bf16_supported": major >= 8,
+        "is_current_stream_capturing": False,
+        "device_count": 1,
+        "current_device": 0,
+        "get_device_name": target,
+        "get_device_capability": (major, minor),
+        "get_device_properties": properties,
+    }
+    for name, answer in answers.items():
+        setattr(torch.cuda, name, _answering(answer, getattr(torch.cuda, name)))
+    torch.cuda.device = torch.cuda.device_of = lambda *_: nullcontext()  # type: ignore[assignment, misc]
+    # The dispatcher would run a custom operator's body outside CpuAsGpu, or find no code for a CPU tensor.
+    operator: Any = torch.library.CustomOpDef
+    operator.__call__ = lambda self, *args, **kwargs: self._init_fn(*args, **kwargs)
+
+
+def _capability(target: str) -> tuple[int, int]:
+    return (12, 0) if target.startswith("gfx") else divmod(int(target[2:]), 10)
+
+
+def _answering(answer: object, original: Callable[..., Any]) -> Callable[..., Any]:
+    def ask(*args: Any, **kwargs: Any) -> Any:
+        # torch itself would go on to use the device.
+        is_torch = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] == "torch"
+        return original(*args, **kwargs) if is_torch else answer
+
+    return ask
+
+
+class CpuAsGpu(TorchFunctionMode):
+    """`device="cuda"` and `.cuda()` give CPU tensors. `.is_cuda` is true of them, and `.device` is `claimed`."""
+
+    def __init__(self, claimed: torch.device = HONEST) -> None:
+        super().__init__()
+        self._claimed = claimed
+
+    def __torch_function__(
+        self, function: Callable, types: object, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        if function == torch.Tensor.is_cuda.__get__:  # type: ignore[attr-defined]
+            return True
+        if function == torch.Tensor.device.__get__ and args[0].is_cpu:
+            return self._claimed
+        if function is torch.Tensor.cuda:
+            return args[0]
+        if function is torch.device:
+            return function(*args, **kwargs or {})
+        return function(*map(_on_cpu, args), **{name: _on_cpu(value) for name, value in (kwargs or {}).items()})
+
+
+def _on_cpu(value: object) -> object:
+    return "cpu" if isinstance(value, str | torch.device) and str(value).partition(":")[0] == "cuda" else value
