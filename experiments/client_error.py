@@ -13,11 +13,11 @@ import multiprocessing
 import re
 import socket
 
+from quantbench.models.latency.discovery import find_server
+from quantbench.models.latency.load import measure_latency
+from quantbench.models.latency.workload import Workload
 from quantbench.report.rendering import as_text
 from quantbench.report.sheet import Sheet
-from quantbench.serving.discovery import find_server
-from quantbench.serving.latency import measure_latency
-from quantbench.serving.workload import Workload
 
 FIRST_TOKEN_MS = 200
 TOKEN_MS = (20, 10, 5)

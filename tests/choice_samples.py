@@ -6,8 +6,8 @@ import torch
 
 from language_samples import PROSE, byte_tokenizer, tiny_model
 from quantbench.checkpoints.model import open_model
-from quantbench.choice.candidates import head_problems, problems_of
 from quantbench.kernels.registry import Declaration
+from quantbench.models.choose.candidates import head_problems, problems_of
 from quantbench.results.files import write_run
 from quantbench.results.record import MachineState
 from quantbench.results.run import Run

@@ -9,8 +9,8 @@ import pytest
 from markdown_it import MarkdownIt
 from scipy.stats import binomtest
 
-from quantbench.arms.files import read_inputs
-from quantbench.arms.scores import Score
+from quantbench.models.compare.files import read_inputs
+from quantbench.models.compare.scores import Score
 from quantbench.report.plan_table import plan_sheets
 from quantbench.report.rendering import _markdown_code as markdown_code
 from quantbench.report.rendering import _markdown_item as markdown_item

@@ -25,12 +25,12 @@ from gguf_samples import write_model
 from language_samples import PROSE, byte_tokenizer, save_tiny, tiny_model
 from quantbench.checkpoints.gguf.weights import decoded_weights
 from quantbench.checkpoints.model import open_model
-from quantbench.choice import survey, times
-from quantbench.choice.candidates import problems_of
-from quantbench.choice.kv_cache import KvRounding
-from quantbench.choice.result import Capacity, Cost, Estimate, Row
-from quantbench.choice.rule import recommend
 from quantbench.errors import InputError
+from quantbench.models.choose import survey, times
+from quantbench.models.choose.candidates import problems_of
+from quantbench.models.choose.kv_cache import KvRounding
+from quantbench.models.choose.result import Capacity, Cost, Estimate, Row
+from quantbench.models.choose.rule import recommend
 from quantbench.models.language import placement
 from quantbench.models.language.experts import with_separate_experts
 from quantbench.models.language.metrics import Mean

@@ -10,7 +10,7 @@ import torch
 from choice_samples import decoder_linears, plain_loop, rows_of, to_int4, to_int8, x_to_int8
 from gguf_conversion import program, smollm2_folder, smollm2_ggufs
 from language_samples import PROSE
-from quantbench.choice.kv_cache import KvRounding, with_cache
+from quantbench.models.choose.kv_cache import KvRounding, with_cache
 from serving_support import parsed
 
 pytestmark = pytest.mark.slow

@@ -9,8 +9,8 @@ import time
 import pytest
 
 from fake_server import CUT, DONE, STALL, WIRE, as_json, capture, completion, event, fake_server, stream, token, usage
-from quantbench.serving.metrics import summarize
-from quantbench.serving.stream import Reply
+from quantbench.models.latency.metrics import summarize
+from quantbench.models.latency.stream import Reply
 from samples import read_records
 from serving_support import invoke, parsed, printed, refusal
 

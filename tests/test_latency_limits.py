@@ -8,12 +8,12 @@ import socket
 import pytest
 
 from fake_server import DONE, event, fake_server, stream, token, usage
+from quantbench.models.latency.metrics import summarize
+from quantbench.models.latency.search import LatencyLimits, Sweep, highest_within
+from quantbench.models.latency.stream import Reply
 from quantbench.results.files import write_run
 from quantbench.results.record import Record
 from quantbench.results.run import Run
-from quantbench.serving.metrics import summarize
-from quantbench.serving.search import LatencyLimits, Sweep, highest_within
-from quantbench.serving.stream import Reply
 from serving_support import invoke, parsed, printed, refusal
 
 END = (event(choices=[], usage=usage(16)), DONE)
@@ -175,7 +175,7 @@ def test_a_limit_of_the_client_is_never_a_failed_request(server, monkeypatch, er
 
 
 def test_a_search_that_the_client_held_back_gives_a_lower_bound(server, tmp_path, monkeypatch):
-    monkeypatch.setattr("quantbench.serving.workload.MAX_PROMPT_TOKENS", 16)
+    monkeypatch.setattr("quantbench.models.latency.workload.MAX_PROMPT_TOKENS", 16)
     assert "the search stopped at this client's limit of 16" in printed(*latency(server), "--max-ttft=60000")
 
     sweep = Sweep(made_up, LatencyLimits(ttft_ms=250))

@@ -12,7 +12,7 @@ import pytest
 
 from gguf_conversion import program, smollm2_folder, smollm2_ggufs
 from gguf_samples import write_model
-from quantbench.serving.engines import ENGINES
+from quantbench.models.latency.engines import ENGINES
 from serving_support import parsed, printed, refusal
 
 pytestmark = pytest.mark.slow

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from quantbench import open_checkpoint
 from quantbench.checkpoints.quantization.reader import Quantization
-from quantbench.serving.sources import open_source
+from quantbench.models.capacity.sources import open_source
 from samples import (
     DOWN_PROJ,
     GOLDEN,

@@ -6,13 +6,13 @@ from pathlib import Path
 import pytest
 
 from quantbench import InputError
-from quantbench.arms import files
 from quantbench.files import jsonfile
 from quantbench.kernels.registry import load_kernels
+from quantbench.models.capacity import engine_log
+from quantbench.models.compare import files
 from quantbench.models.language.texts import read_text
 from quantbench.models.onnx.checker import vectors
 from quantbench.results.gate.limits import read_tolerances
-from quantbench.serving import engine_log
 
 READERS = {
     "limits": lambda path: read_tolerances(path, Path()),

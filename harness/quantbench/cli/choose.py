@@ -13,7 +13,7 @@ from quantbench.errors import InputError
 from quantbench.models.language import settings
 
 if TYPE_CHECKING:
-    from quantbench.choice.times import Times
+    from quantbench.models.choose.times import Times
 
 
 def choose(
@@ -59,7 +59,7 @@ def choose(
     """Recommend a format to serve: the fastest that fits the card and stays within a budget of accuracy."""
     from quantbench.files.saving import require_writable_file, write_atomically
     from quantbench.formats.schemes import FORMATS, parse_request
-    from quantbench.serving.limits import listed, require_within
+    from quantbench.models.options import listed, require_within
 
     fraction = settings.parse_budget(budget)
     settings.require_sizes(tokens=tokens)
@@ -74,16 +74,16 @@ def choose(
         given = [Path(each) for each in (model, *(checkpoint or []))]
         require_writable_file(save, [*given, *(runs or []), *(kernel_file or []), text, calibration])
 
-    from quantbench.choice.capacity import Planner
-    from quantbench.choice.sources import open_original
-    from quantbench.choice.survey import Accuracy, Survey
-    from quantbench.choice.times import SavedTimes
+    from quantbench.models.capacity.plan import Deployment
+    from quantbench.models.choose.capacity import Planner
+    from quantbench.models.choose.sources import open_original
+    from quantbench.models.choose.survey import Accuracy, Survey
+    from quantbench.models.choose.times import SavedTimes
     from quantbench.models.language.study import Sizes
+    from quantbench.models.latency.engines import engine_name
     from quantbench.plugin.options import MAX_BATCH
     from quantbench.report.choice_table import choice_sheets
     from quantbench.report.rendering import as_text
-    from quantbench.serving.engines import engine_name
-    from quantbench.serving.plan import Deployment
 
     require_within("--batch", batch, 1, MAX_BATCH)
     with redirect_stdout(sys.stderr):  # a kernel or a library may print
@@ -102,11 +102,11 @@ def choose(
 
 
 def _times(runs: list[Path], target: str | None, kernel_files: list[Path], threads: int) -> "Times":
-    from quantbench.arms.files import read_inputs
-    from quantbench.choice.times import MeasuredTimes, NoTimes, SavedTimes
+    from quantbench.models.choose.times import MeasuredTimes, NoTimes, SavedTimes
+    from quantbench.models.compare.files import read_inputs
+    from quantbench.models.options import require_within
     from quantbench.runner.devices import Machine, cpu_device, gpu_device, usable_cores
     from quantbench.runner.timing.timers import Timing
-    from quantbench.serving.limits import require_within
 
     if runs:
         return SavedTimes(read_inputs([path.expanduser() for path in runs]).kernel_runs)

@@ -38,15 +38,15 @@ def latency(
 ) -> None:
     """Measure a running server's streaming latency. Exits 1 if some requests failed, and 2 if all did."""
     from quantbench.files.saving import require_writable_file
+    from quantbench.models.latency.discovery import find_server
+    from quantbench.models.latency.load import measure_latency
+    from quantbench.models.latency.search import LatencyLimits, Sweep, highest_within
+    from quantbench.models.latency.workload import MAX_CONCURRENCY, MAX_PROMPT_TOKENS, Workload, parse_concurrencies
+    from quantbench.models.options import require_within
     from quantbench.report.latency_table import latency_sheets
     from quantbench.report.rendering import as_text
     from quantbench.results.files import run_as_json, save_run
     from quantbench.results.run import Run
-    from quantbench.serving.discovery import find_server
-    from quantbench.serving.latency import measure_latency
-    from quantbench.serving.limits import require_within
-    from quantbench.serving.search import LatencyLimits, Sweep, highest_within
-    from quantbench.serving.workload import MAX_CONCURRENCY, MAX_PROMPT_TOKENS, Workload, parse_concurrencies
 
     levels = parse_concurrencies("--concurrency", concurrency or [])
     workload = Workload(input_len, output_len, warmup, iters, timeout, levels, vocab_size)

@@ -31,13 +31,13 @@ def plan(
 ) -> None:
     """Work out how many tokens of KV cache fit beside the weights, in each format. Arithmetic; needs no GPU."""
     from quantbench.files.saving import require_writable_file, write_atomically
+    from quantbench.models.capacity.engine_log import read_engine_log
+    from quantbench.models.capacity.footprint import describe_model
+    from quantbench.models.capacity.plan import Deployment, make_plan
+    from quantbench.models.latency.engines import engine_name
+    from quantbench.models.options import listed
     from quantbench.report.plan_table import plan_sheets
     from quantbench.report.rendering import as_text
-    from quantbench.serving.engine_log import read_engine_log
-    from quantbench.serving.engines import engine_name
-    from quantbench.serving.footprint import describe_model
-    from quantbench.serving.limits import listed
-    from quantbench.serving.plan import Deployment, make_plan
 
     deployment = Deployment(vram, util, tp, overhead_gib, context_len, engine and engine_name(engine), batch_tokens)
     model = describe_model(config, params, layers, kv_heads, head_dim, tp)

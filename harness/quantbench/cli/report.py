@@ -43,9 +43,9 @@ def report(
     html: Annotated[bool, Option("--html", help="Write one page: to the .html file named, or report.html.")] = False,
 ) -> None:
     """Compare arms in latency, accuracy and capacity; and show kernel runs with their verdicts and history."""
-    from quantbench.arms.comparison import compare_arms
-    from quantbench.arms.files import read_inputs
     from quantbench.files.saving import require_writable_file, write_atomically
+    from quantbench.models.compare.comparison import compare_arms
+    from quantbench.models.compare.files import read_inputs
     from quantbench.report.documents import Report
     from quantbench.results.gate.timeline import Timeline
 

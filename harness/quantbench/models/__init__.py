@@ -1,1 +1,1 @@
-"""Whole-model quantization, and what it costs in size, latency and accuracy."""
+"""Whole models and servers: quantizing them, and pricing them in accuracy, capacity and latency."""

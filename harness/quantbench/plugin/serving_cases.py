@@ -7,12 +7,12 @@ from typing import Any
 import pytest
 
 from quantbench.errors import InputError
+from quantbench.models.latency.workload import Workload, parse_concurrencies
 from quantbench.plugin.gating import gate_of
 from quantbench.plugin.opt_in import is_named
 from quantbench.plugin.options import as_usage_error
 from quantbench.plugin.sections import show
 from quantbench.results.record import Record
-from quantbench.serving.workload import Workload, parse_concurrencies
 
 _NUMBERS = {
     "input_len": "tokens in a prompt",
@@ -62,8 +62,8 @@ def measure_server(request: pytest.FixtureRequest) -> Callable[[], Record]:
     option, workload = request.config.option, _workload(request.config)
 
     def measure() -> Record:
-        from quantbench.serving.discovery import find_server
-        from quantbench.serving.latency import measure_latency
+        from quantbench.models.latency.discovery import find_server
+        from quantbench.models.latency.load import measure_latency
 
         if not option.serving_url:
             raise InputError("there is no server to measure: start one, and add --serving-url=http://HOST:PORT")

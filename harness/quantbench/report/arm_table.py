@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from quantbench.arms.arm import MODEL, SERVING
-from quantbench.arms.comparison import ArmComparison, Compared, Sustained
-from quantbench.arms.scores import BARE, TYPED, Score
+from quantbench.models.compare.arm import MODEL, SERVING
+from quantbench.models.compare.comparison import ArmComparison, Compared, Sustained
+from quantbench.models.compare.scores import BARE, TYPED, Score
 from quantbench.phrases import blend, figure
 from quantbench.report.sheet import Sheet
 

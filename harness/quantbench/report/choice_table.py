@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from quantbench.choice.result import Choice, Estimate, Row
+from quantbench.models.capacity.plan import GIB
+from quantbench.models.choose.result import Choice, Estimate, Row
 from quantbench.phrases import counted, figure, percent
 from quantbench.report.sheet import Sheet
-from quantbench.serving.plan import GIB
 
 
 def choice_sheets(choice: Choice) -> list[Sheet]:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from quantbench.arms.comparison import ArmComparison
-from quantbench.choice.result import Choice
 from quantbench.errors import InputError
+from quantbench.models.choose.result import Choice
+from quantbench.models.compare.comparison import ArmComparison
 from quantbench.report.arm_table import FILL_IN, arm_figures, arm_sheets
 from quantbench.report.callable_table import callable_sheets
 from quantbench.report.case_table import case_sheets

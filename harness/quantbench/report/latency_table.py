@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from quantbench.models.latency.search import LatencyLimits, highest_within
 from quantbench.phrases import counted, figure
 from quantbench.report.sheet import Sheet
 from quantbench.results.record import Record, grouped
-from quantbench.serving.search import LatencyLimits, highest_within
 
 _TIMES = {"ttft": "to first token", "tpot": "per output token", "itl": "inter-token", "e2e": "end to end"}
 _STATISTICS = ("mean", "p50", "p90", "p99")

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from quantbench.models.capacity.plan import GIB, Plan
 from quantbench.phrases import counted, figure
 from quantbench.report.sheet import Sheet
-from quantbench.serving.plan import GIB, Plan
 
 _HEADERS = ("<weights", "<KV", "weights GiB", "KV budget GiB", "KV bytes/token", "tokens", "vs bf16", "concurrency")
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import jinja2
 
-from quantbench.arms.comparison import ArmComparison
-from quantbench.choice.result import Choice
+from quantbench.models.choose.result import Choice
+from quantbench.models.compare.comparison import ArmComparison
 from quantbench.phrases import counted
 from quantbench.report.arm_table import arm_sheets
 from quantbench.report.case_table import by_table, case_sheets, describe_setting

@@ -12,8 +12,8 @@ from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from quantbench.arms.comparison import ArmComparison
 from quantbench.kernels.targets import CPU
+from quantbench.models.compare.comparison import ArmComparison
 from quantbench.phrases import figure as three_digits
 from quantbench.phrases import printable
 from quantbench.report.conclusion import one_kernel_a_format

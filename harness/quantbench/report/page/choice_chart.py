@@ -7,12 +7,12 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter
 
-from quantbench.choice.result import Choice, Row
+from quantbench.models.capacity.plan import GIB
+from quantbench.models.choose.result import Choice, Row
 from quantbench.phrases import figure as three_digits
 from quantbench.phrases import percent, printable
 from quantbench.report.choice_table import step_unit
 from quantbench.report.page.drawing import ALARM, PALETTE, chart, legend_below, panels
-from quantbench.serving.plan import GIB
 
 _COLOURS = {
     "recommended": PALETTE[2],

@@ -8,22 +8,22 @@ from pathlib import Path
 import torch
 
 from quantbench.checkpoints.model import Model
-from quantbench.choice import notes
-from quantbench.choice.candidates import DENSE, head_problems, problems_of, recipes
-from quantbench.choice.capacity import Planner
-from quantbench.choice.judging import Judging
-from quantbench.choice.kv_cache import KvRounding, cache_obstacle
-from quantbench.choice.result import FLOAT_CACHES, Choice, Source
-from quantbench.choice.rows import Entry, RowMaker
-from quantbench.choice.rule import recommend, withheld
-from quantbench.choice.sources import StoredModel, open_stored
-from quantbench.choice.times import Times
 from quantbench.errors import InputError
+from quantbench.models.capacity.footprint import STORED
+from quantbench.models.capacity.plan import GIB
+from quantbench.models.choose import notes
+from quantbench.models.choose.candidates import DENSE, head_problems, problems_of, recipes
+from quantbench.models.choose.capacity import Planner
+from quantbench.models.choose.judging import Judging
+from quantbench.models.choose.kv_cache import KvRounding, cache_obstacle
+from quantbench.models.choose.result import FLOAT_CACHES, Choice, Source
+from quantbench.models.choose.rows import Entry, RowMaker
+from quantbench.models.choose.rule import recommend, withheld
+from quantbench.models.choose.sources import StoredModel, open_stored
+from quantbench.models.choose.times import Times
 from quantbench.models.language.placement import model_device
 from quantbench.models.language.study import Sizes, Study, open_study
 from quantbench.models.language.texts import read_texts
-from quantbench.serving.footprint import STORED
-from quantbench.serving.plan import GIB
 
 FLOAT_NAME = "bf16"
 # For each parameter, at the peak: the float model, and a second one or the codes of two formats.

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from quantbench.choice.result import Cost, Recommendation, Row
+from quantbench.models.choose.result import Cost, Recommendation, Row
 from quantbench.phrases import counted, duration, percent
 
 TIE = 0.05  # steps that differ by less count as equally fast, since two timings of one kernel can

@@ -7,11 +7,19 @@ from typing import Any
 from quantbench.checkpoints.architectures.kv import KvLayout
 from quantbench.errors import InputError
 from quantbench.formats.splits import MAX_WORLD
+from quantbench.models.capacity.caches import (
+    KV_FORMATS,
+    RULES,
+    Cost,
+    kv_bits,
+    request_cost,
+    rule_notes,
+    usual_batch_tokens,
+)
+from quantbench.models.capacity.engine_log import Allocation
+from quantbench.models.capacity.footprint import STORED, Footprint
+from quantbench.models.options import require_within
 from quantbench.results.files import VERSION_FIELD
-from quantbench.serving.caches import KV_FORMATS, RULES, Cost, kv_bits, request_cost, rule_notes, usual_batch_tokens
-from quantbench.serving.engine_log import Allocation
-from quantbench.serving.footprint import STORED, Footprint
-from quantbench.serving.limits import require_within
 
 FORMAT_VERSION = 2
 GIB = 2**30

@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from quantbench.errors import InputError
+from quantbench.models.latency.metrics import PERCENTILES
+from quantbench.models.options import require_within
 from quantbench.results.record import Record
-from quantbench.serving.limits import require_within
-from quantbench.serving.metrics import PERCENTILES
 
 
 @dataclass(frozen=True)

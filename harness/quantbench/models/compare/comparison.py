@@ -7,14 +7,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from quantbench.arms.arm import MODEL, SAME_LENGTH, SERVING, Arm
-from quantbench.arms.files import ReportFiles
-from quantbench.arms.scores import BARE, Score
-from quantbench.arms.ties import find_label, tie_plan_rows, tie_scores
 from quantbench.errors import InputError
-from quantbench.serving.engines import ENGINES
-from quantbench.serving.plan import Plan
-from quantbench.serving.search import highest_within
+from quantbench.models.capacity.plan import Plan
+from quantbench.models.compare.arm import MODEL, SAME_LENGTH, SERVING, Arm
+from quantbench.models.compare.files import ReportFiles
+from quantbench.models.compare.scores import BARE, Score
+from quantbench.models.compare.ties import find_label, tie_plan_rows, tie_scores
+from quantbench.models.latency.engines import ENGINES
+from quantbench.models.latency.search import highest_within
 
 _FLOAT_LABEL = re.compile(r"(?i)(.*[\W_])?(bf16|fp?16|fp?32|b?float(16|32)?|base(line)?)")
 _QUANTIZED_LABEL = re.compile(r"(?i)fp[48]|int[48]|q\d|awq|gptq")

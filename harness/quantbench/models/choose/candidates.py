@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from quantbench.checkpoints.model import Model, Site
-from quantbench.choice.declared import declared_activations, declares_activations
-from quantbench.choice.hardware import native_activations
-from quantbench.choice.times import Times
 from quantbench.errors import InputError
 from quantbench.formats.schemes import Scheme
+from quantbench.models.choose.declared import declared_activations, declares_activations
+from quantbench.models.choose.hardware import native_activations
+from quantbench.models.choose.times import Times
 from quantbench.operations import DEFAULT_OPERATION, operation_named
 from quantbench.operations.linear.head import head_site
 from quantbench.operations.operation import Problem

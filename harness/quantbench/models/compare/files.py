@@ -11,17 +11,17 @@ from pathlib import Path
 from types import NoneType
 from typing import Any
 
-from quantbench.arms.arm import MODEL, SERVING, TIMES, Arm, arm_of_record, arm_of_row, column_name
-from quantbench.arms.scores import is_evaluation
-from quantbench.choice.result import KIND as CHOICE
-from quantbench.choice.result import Choice, choice_in
 from quantbench.errors import InputError, first_line
 from quantbench.files.jsonfile import MAX_BYTES
 from quantbench.files.userfile import read_utf8
+from quantbench.models.capacity.plan import FORMAT_VERSION as PLAN_VERSION
+from quantbench.models.capacity.plan import Plan, migrated
+from quantbench.models.choose.result import KIND as CHOICE
+from quantbench.models.choose.result import Choice, choice_in
+from quantbench.models.compare.arm import MODEL, SERVING, TIMES, Arm, arm_of_record, arm_of_row, column_name
+from quantbench.models.compare.scores import is_evaluation
 from quantbench.results.files import COMPILER, HISTORY, VERSION_FIELD, require_known_version, run_in
 from quantbench.results.run import Run
-from quantbench.serving.plan import FORMAT_VERSION as PLAN_VERSION
-from quantbench.serving.plan import Plan, migrated
 
 MAX_ROWS = 2000
 MOST_FILES = 1000

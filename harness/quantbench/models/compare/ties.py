@@ -5,12 +5,12 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from quantbench.arms.arm import MODEL, SERVING, Arm
-from quantbench.arms.files import ReportFiles, read_inputs
-from quantbench.arms.scores import Score, bare_scores, evaluated_model, evaluation_score, is_bare, typed_score
 from quantbench.errors import InputError
-from quantbench.serving.footprint import STORED
-from quantbench.serving.plan import Plan
+from quantbench.models.capacity.footprint import STORED
+from quantbench.models.capacity.plan import Plan
+from quantbench.models.compare.arm import MODEL, SERVING, Arm
+from quantbench.models.compare.files import ReportFiles, read_inputs
+from quantbench.models.compare.scores import Score, bare_scores, evaluated_model, evaluation_score, is_bare, typed_score
 
 _FORMAT_WORD = re.compile(
     r"(?<![a-z0-9])(?:kv)?(bf16|fp?16|fp8|int[48]|(?:mx|nv)fp4|q[48]_0|awq|gptq)(?:kv)?(?![a-z0-9])"

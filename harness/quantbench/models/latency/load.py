@@ -15,12 +15,12 @@ import httpx
 from tqdm import tqdm
 
 from quantbench.errors import InputError
+from quantbench.models.latency.client_limits import allow_connections, naming_thread_limit
+from quantbench.models.latency.discovery import Server
+from quantbench.models.latency.metrics import end_to_end, first_token, is_buffered, reply_length, summarize
+from quantbench.models.latency.stream import Failure, Reply, complete
+from quantbench.models.latency.workload import Workload
 from quantbench.results.record import Record
-from quantbench.serving.client_limits import allow_connections, naming_thread_limit
-from quantbench.serving.discovery import Server
-from quantbench.serving.metrics import end_to_end, first_token, is_buffered, reply_length, summarize
-from quantbench.serving.stream import Failure, Reply, complete
-from quantbench.serving.workload import Workload
 
 _BUSY_SHARE = 0.8  # of one core, above which chunks wait to be read
 _NOTICEABLE = 0.05  # of a prompt or a reply; a few tokens match by chance, or are a BOS

@@ -11,8 +11,8 @@ from typing import Any
 
 import httpx
 
-from quantbench.serving.client_limits import limit_behind, own_limit
-from quantbench.serving.endpoint import Endpoint
+from quantbench.models.latency.client_limits import limit_behind, own_limit
+from quantbench.models.latency.endpoint import Endpoint
 
 MAX_BODY = 16 * 2**20  # of a reply that is no stream, and of one line in a stream
 

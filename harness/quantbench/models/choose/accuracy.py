@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from quantbench.choice.result import Cost, Estimate
+from quantbench.models.choose.result import Cost, Estimate
 from quantbench.models.language.metrics import Mean, Perplexity
 from quantbench.models.language.study import Study
 from quantbench.progress import tracked

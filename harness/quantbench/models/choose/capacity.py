@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from quantbench.choice.result import Capacity
-from quantbench.serving.caches import rule_notes
-from quantbench.serving.footprint import STORED, Footprint, describe_model
-from quantbench.serving.plan import Deployment, make_plan
+from quantbench.models.capacity.caches import rule_notes
+from quantbench.models.capacity.footprint import STORED, Footprint, describe_model
+from quantbench.models.capacity.plan import Deployment, make_plan
+from quantbench.models.choose.result import Capacity
 
 
 class Planner:

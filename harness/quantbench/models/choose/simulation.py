@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from quantbench.checkpoints.architectures.decoder import OTHER_TOWERS
 from quantbench.checkpoints.model import Model, Site
-from quantbench.choice.candidates import DENSE, Recipe, Slot, model_of
 from quantbench.errors import InputError
 from quantbench.formats.encoding import encode_part
 from quantbench.formats.linear import Linear
+from quantbench.models.choose.candidates import DENSE, Recipe, Slot, model_of
 from quantbench.models.language.layers import linear_layers
 from quantbench.models.language.simulated import SimulatedLinear
 

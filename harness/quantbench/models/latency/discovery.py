@@ -11,10 +11,10 @@ import httpx
 
 from quantbench.checkpoints.architectures.decoder import model_name
 from quantbench.errors import InputError
-from quantbench.serving.client_limits import naming_thread_limit
-from quantbench.serving.endpoint import Endpoint
-from quantbench.serving.engines import ENGINES, engine_name
-from quantbench.serving.stream import Failure, read_body, refusal, unreachable
+from quantbench.models.latency.client_limits import naming_thread_limit
+from quantbench.models.latency.endpoint import Endpoint
+from quantbench.models.latency.engines import ENGINES, engine_name
+from quantbench.models.latency.stream import Failure, read_body, refusal, unreachable
 
 _LONGEST_WAIT = 30.0
 # Only these are kept: SGLang's reply also holds its API key, its paths and its command line.

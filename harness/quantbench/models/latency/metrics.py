@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from quantbench.serving.stream import Reply
+from quantbench.models.latency.stream import Reply
 
 PERCENTILES = (50, 90, 99)
 

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-from quantbench.choice.kv_cache import ENGINES_OF_CACHE
-from quantbench.choice.result import Choice, Row
 from quantbench.formats.schemes import ROTATED
+from quantbench.models.choose.kv_cache import ENGINES_OF_CACHE
+from quantbench.models.choose.result import Choice, Row
 from quantbench.models.language.study import WINDOW
 from quantbench.phrases import counted, duration
 

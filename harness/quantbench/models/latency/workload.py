@@ -5,8 +5,8 @@ import random
 from dataclasses import dataclass
 
 from quantbench.errors import InputError
-from quantbench.serving.engines import ENGINES
-from quantbench.serving.limits import listed, require_within
+from quantbench.models.latency.engines import ENGINES
+from quantbench.models.options import listed, require_within
 
 MAX_CONCURRENCY = 1024
 MAX_PROMPT_TOKENS = 50_000_000  # at one concurrency, since all its prompts are made before the clock starts

@@ -8,9 +8,9 @@ from itertools import product
 
 from torch import nn
 
-from quantbench.choice.candidates import Recipe, Slot
-from quantbench.choice.result import Row
-from quantbench.choice.simulation import Place, rounded_layers, slot_at
+from quantbench.models.choose.candidates import Recipe, Slot
+from quantbench.models.choose.result import Row
+from quantbench.models.choose.simulation import Place, rounded_layers, slot_at
 from quantbench.models.language.layers import with_layers
 from quantbench.models.language.sensitivity import estimate_damage, layers_to_spare
 from quantbench.models.language.study import Study

@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from quantbench.arms.scores import Score, model_score
 from quantbench.errors import InputError
 from quantbench.files.schema import WrongField, read_as
+from quantbench.models.compare.scores import Score, model_score
+from quantbench.models.latency.engines import ENGINES, engine_name
+from quantbench.models.latency.search import LatencyLimits
 from quantbench.phrases import printable
 from quantbench.results.record import Record
-from quantbench.serving.engines import ENGINES, engine_name
-from quantbench.serving.search import LatencyLimits
 
 SERVING, MODEL = "serving", "model"
 TIMES = ("ttft_p50_ms", "tpot_mean_ms", "e2e_p50_ms", "output_tok_per_s")

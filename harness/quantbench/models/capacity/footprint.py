@@ -21,9 +21,9 @@ from quantbench.checkpoints.quantization.reader import Quantization
 from quantbench.errors import InputError
 from quantbench.formats.schemes import DENSE, FORMATS, Q8_0, Scheme, choose_scheme
 from quantbench.formats.splits import Section, require_split, split_obstacle
-from quantbench.serving.gguf_cache import gguf_layout
-from quantbench.serving.limits import require_within
-from quantbench.serving.sources import Source, open_source
+from quantbench.models.capacity.gguf_cache import gguf_layout
+from quantbench.models.capacity.sources import Source, open_source
+from quantbench.models.options import require_within
 
 STORED = "stored"
 _FIXED_SCHEMES = {"bf16": DENSE, "fp16": DENSE, "q8_0": Q8_0}

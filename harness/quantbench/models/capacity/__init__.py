@@ -1,0 +1,1 @@
+"""`quantbench plan`: how many requests fit beside the weights. Imports no torch."""

@@ -1,0 +1,1 @@
+"""`quantbench latency`: loading a running server. Imports no torch."""

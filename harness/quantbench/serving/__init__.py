@@ -1,1 +1,0 @@
-"""A format in service: the capacity plan, and the latency client. Imports no torch."""
