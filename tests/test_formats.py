@@ -35,7 +35,8 @@ def test_bits_per_weight_count_scales_zero_points_and_rotations(request_, bits):
 
 
 def test_sizes_and_shapes_are_readable_without_torch(command):
-    modules = "quantbench.formats.schemes, quantbench.formats.splits, quantbench.checkpoints.architectures.decoder, quantbench.cli"
+    names = "formats.schemes", "formats.splits", "checkpoints.architectures.decoder", "cli"
+    modules = ", ".join(f"quantbench.{name}" for name in names)
     assert command("-c", f"import sys, {modules}; print('torch' in sys.modules)").output == "False\n"
 
 
