@@ -33,8 +33,12 @@ class Step:
 
 def gpu_test_files():
     """Only these are collected, since others import packages that a GPU machine may lack."""
-    files = sorted((HERE.parent / "tests").glob("test_*.py"))
-    return [f"tests/{file.name}" for file in files if re.search(r"pytest\.mark\.gpu\b", file.read_text("utf-8"))]
+    files = sorted((HERE.parent / "tests").rglob("test_*.py"))
+    return [
+        str(file.relative_to(HERE.parent))
+        for file in files
+        if re.search(r"pytest\.mark\.gpu\b", file.read_text("utf-8"))
+    ]
 
 
 def steps_for(target):

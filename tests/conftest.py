@@ -7,8 +7,8 @@ from xml.etree import ElementTree
 import pytest
 from hypothesis import HealthCheck, settings
 
-from forking import run_pytest
-from samples import ROOT, TINY_LLAMA, write_json
+from support.forking import run_pytest
+from support.samples import ROOT, TINY_LLAMA, write_json
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")

@@ -1,6 +1,6 @@
 """Triton's interpreter, mended where it is silently wrong. TRITON_INTERPRET=1 must be set before this is imported.
 
-tests/test_interpreter.py has a test for each mend of arithmetic, which fails once Triton no longer needs it.
+tests/simulator/test_interpreter.py has a test for each mend of arithmetic, which fails once Triton no longer needs it.
 """
 
 import ast

@@ -1,0 +1,315 @@
+"""The native kernels against the reference, on every instruction set that this machine can run or stand in for."""
+
+import functools
+import json
+import os
+import platform
+import subprocess
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from quantbench import InputError, open_checkpoint
+from quantbench.formats.elements import pack_nibbles, unpack_nibbles
+from quantbench.formats.encoding import encode_part
+from quantbench.formats.linear import Linear
+from quantbench.formats.schemes import choose_scheme
+from quantbench.kernels.native import build, library
+from quantbench.kernels.native.library import default_core
+from quantbench.kernels.native.packed_layer import PackedLayer
+from quantbench.operations.linear.operands import LinearOperands
+from quantbench.operations.linear.reference import make_trials
+from quantbench.operations.linear.settling import settle
+from quantbench.runner.checks.accuracy import check_output
+from quantbench.runner.devices import torch_threads
+from support.checking import built_in
+from support.samples import (
+    DOWN_PROJ,
+    GOLDEN,
+    ROOT,
+    TINY_HYBRID,
+    hybrid_shapes,
+    make_layer,
+    random_weight,
+    write_checkpoint,
+)
+
+SANITIZED = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O1"] if os.environ.get("SANITIZE") else []
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+BUILDS = {
+    "this_cpu": list(build.FOR_THIS_CPU),
+    "portable_16_lanes": ["-O1", "-DPORTABLE_LANES=16"],  # the layout of AVX-512, on any CPU
+    "portable": ["-O1"],
+}
+if platform.machine() == "x86_64":
+    BUILDS["avx2"] = [*AVX2, "-O1"]
+    BUILDS["fake_vnni"] = [*AVX2, "-O1", "-include", str(ROOT / "tests" / "support" / "fake_vnni.h")]
+QUICK_BUILDS = "this_cpu", "portable_16_lanes"
+
+REQUESTS = {
+    "native_int4": ["int4:g32", "int4:g64", "int4:g128", "int4:g128:sym"],
+    "native_mxfp4": ["mxfp4"],
+    "native_nvfp4": ["nvfp4"],
+    "native_fp8": ["fp8:tensor", "fp8:channel", "fp8:block"],
+    "native_paro_int4": ["paro_int4:g32:r32", "paro_int4:g128:r64", "paro_int4:g128:r128"],
+    **{f"native_paro_mxfp4_{way}": ["paro_mxfp4:r32", "paro_mxfp4:r128"] for way in ("two_pass", "fused", "single")},
+}
+
+
+@functools.cache
+def core_named(name):
+    return default_core((*BUILDS[name], *SANITIZED))
+
+
+@pytest.fixture(
+    params=[each if each in QUICK_BUILDS else pytest.param(each, marks=pytest.mark.slow) for each in BUILDS]
+)
+def core(request, monkeypatch):
+    monkeypatch.setattr(library, "default_core", lambda: core_named(request.param))
+
+
+def check(name, layer, x):
+    kernel = built_in(name)
+    x = settle(x, layer, kernel.activations, torch.Generator().manual_seed(0))
+    return check_output(make_trials(layer, [x], kernel.arithmetic_on("cpu"))[0], kernel.prepare(layer.copy(), "cpu")(x))
+
+
+@st.composite
+def problems(draw, requests):
+    request = draw(st.sampled_from(requests))
+    scheme = choose_scheme(request, 128)
+    k = draw(st.integers(1, 300)) if scheme.base == "fp8" else scheme.column_alignment * draw(st.integers(1, 5))
+    generator = torch.Generator().manual_seed(draw(st.integers(0, 999)))
+    # int4 keeps its scales in fp16, and a rotation's are found from sums of squares.
+    extremes = [1e-6, 1e4] if scheme.base == "int4" or scheme.rotation_group else [1e-20, 1e20]
+
+    def matrix(rows, sizes):
+        values = torch.randn(rows, k, generator=generator)
+        if draw(st.booleans()):
+            values = values.sign() if draw(st.booleans()) else torch.ones_like(values)  # every code saturates
+        values *= torch.tensor(draw(st.lists(st.sampled_from([1.0, 0.0, *sizes]), min_size=rows, max_size=rows)))[
+            :, None
+        ]
+        return values
+
+    rows = draw(st.lists(st.integers(1, 40) | st.just(137), min_size=1, max_size=3))
+    parts = tuple(encode_part(matrix(n, extremes), scheme, seed) for seed, n in enumerate(rows))
+    return Linear(parts), matrix(draw(st.integers(1, 19)), [1e-12, 1e12])
+
+
+@pytest.mark.usefixtures("core")
+@pytest.mark.parametrize("name", REQUESTS)
+@settings(max_examples=30)
+@given(data=st.data(), threads=st.sampled_from([1, 2, 3]))
+def test_matches_the_reference(name, data, threads):
+    with torch_threads(threads):
+        check(name, *data.draw(problems(REQUESTS[name])))
+
+
+@pytest.mark.usefixtures("core")
+@pytest.mark.parametrize("request_", ["fp8", "fp8:block"])
+def test_fp8_takes_more_tokens_than_one_decoding_serves(request_):
+    check("native_fp8", make_layer(request_, 300, 137), random_weight(128 + 13, 300))
+
+
+@pytest.mark.usefixtures("core")
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("name", ["int4", "mxfp4", "nvfp4"])
+def test_the_largest_sums_do_not_overflow_16_bits(name, sign):
+    part = make_layer(name, 256, 16).parts[0]
+    every_code = pack_nibbles(torch.arange(16)[:, None].expand(16, 256))
+    check(
+        f"native_{name}",
+        Linear((replace(part, weight=replace(part.weight, codes=every_code)),)),
+        torch.full((3, 256), sign * 1.0),
+    )
+
+
+@pytest.mark.usefixtures("core")
+def test_every_scale_byte_and_fp8_code_decodes():
+    def with_tensors(request, n, k, **tensors):
+        part = make_layer(request, k, n).parts[0]
+        return Linear((replace(part, weight=replace(part.weight, **tensors)),))
+
+    finite = torch.tensor([byte for byte in range(256) if byte & 0x7F != 0x7F], dtype=torch.uint8)[:, None]
+    e4m3, exponents = finite.view(torch.float8_e4m3fn), torch.arange(240, dtype=torch.uint8)[:, None]
+    check("native_fp8", with_tensors("fp8", 254, 1, codes=e4m3), torch.ones(1, 1))
+    check("native_nvfp4", with_tensors("nvfp4", 254, 16, scales=e4m3), random_weight(1, 16))
+    check("native_mxfp4", with_tensors("mxfp4", 240, 32, scales=exponents), random_weight(1, 32) * 50)
+
+
+@pytest.mark.usefixtures("core")
+@pytest.mark.parametrize(
+    "name", ["awq_gemm", "ct_int4_asym", "ct_int4_sym", "ct_fp8_block_ragged", "ct_nvfp4", "paroquant_int4"]
+)
+def test_runs_what_the_makers_wrote(name):
+    layer = open_checkpoint(GOLDEN / name).linear(DOWN_PROJ)
+    assert check(f"native_{layer.format}", layer, random_weight(5, layer.in_features)) < 1e-5
+
+
+@pytest.mark.usefixtures("core")
+@pytest.mark.parametrize("rows", [1, 13])
+def test_fused_and_two_pass_give_identical_bytes(rows):
+    packed, x = PackedLayer(make_layer("paro_mxfp4", 576, 24, 8, 8)), random_weight(rows, 576)
+    assert torch.equal(packed.encode(x), packed.encode_rotated(packed.rotate(x)))
+
+
+@pytest.mark.parametrize("request_", ["int4", "int4:g32:sym", "mxfp4", "nvfp4", "fp8:tensor", "fp8", "fp8:block"])
+def test_weights_are_kept_at_the_formats_own_size(request_):
+    layer = make_layer(request_, 1024, 256)
+    (packed,) = PackedLayer(layer).packed_parts
+    kept = packed.panels.nbytes + (0 if packed.row_scales is None else packed.row_scales.nbytes)
+    assert kept == pytest.approx(LinearOperands(layer).stored_bytes, rel=0.004)
+
+
+def test_a_nan_reaches_the_output_of_its_own_token_only():
+    x = random_weight(2, 128)
+    x[1, 5] = torch.nan
+    y = built_in("native_mxfp4").prepare(make_layer("mxfp4", 128, 8), "cpu")(x)
+    assert y.isnan().all(1).tolist() == y.isnan().any(1).tolist() == [False, True]
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        torch.ones(2, 64),
+        torch.ones(128),
+        torch.ones(2, 128).half(),
+        torch.ones(128, 2).T,
+        torch.ones(2, 128, device="meta"),
+    ],
+    ids=["narrow", "flat", "half", "strided", "elsewhere"],
+)
+@pytest.mark.parametrize("name", ["native_paro_mxfp4_single", "native_paro_mxfp4_two_pass"])
+def test_a_wrong_tensor_never_becomes_a_pointer(name, x):
+    with pytest.raises(InputError, match=r"needs contiguous torch\.float32"):
+        built_in(name).prepare(make_layer("paro_mxfp4", 128, 8), "cpu")(x)
+
+
+def test_a_layer_that_would_index_out_of_bounds_is_refused():
+    part = make_layer("paro_mxfp4", 128, 8).parts[0]
+    with pytest.raises(InputError, match="no permutation"):
+        PackedLayer(Linear((replace(part, rotation=replace(part.rotation, pairs=part.rotation.pairs + 100)),)))
+    with pytest.raises(InputError, match="needs contiguous"):
+        PackedLayer(Linear((make_layer("mxfp4", 256, 8).parts[0], replace(part, rotation=None))))
+
+
+@pytest.mark.usefixtures("core")
+@pytest.mark.parametrize(("streams", "threads"), [(2, 1), (8, 2)])
+def test_the_bandwidth_probe_reads_every_word(streams, threads):
+    values = random_weight(37, 101)
+    with torch_threads(threads):
+        assert library.read_all(values, streams) == np.bitwise_xor.reduce(values.numpy().view(np.uint32), axis=None)
+
+
+class TestBuilding:
+    @pytest.mark.slow
+    def test_each_build_takes_the_path_it_is_meant_to(self):
+        assert core_named("portable").qb_isa() == b"portable"
+        assert core_named("portable_16_lanes").qb_lanes() == 16
+        if "avx2" in BUILDS:
+            assert [core_named(name).qb_isa() for name in ("avx2", "fake_vnni")] == [b"avx2", b"vnni"]
+
+    @pytest.mark.slow
+    @pytest.mark.parametrize("flags", [["-mavxvnni"], ["-mavx512vnni", "-mavx512bw"]] * ("fake_vnni" in BUILDS))
+    def test_the_real_vnni_instruction_is_emitted(self, flags):
+        assembly = subprocess.run(
+            ["objdump", "-d", build.build(library.SOURCES, [*AVX2, "-O1", *flags])], capture_output=True, text=True
+        )
+        assert "vpdpbusd" in assembly.stdout
+
+    def test_an_edit_is_picked_up_and_a_broken_one_is_no_skip(self, tmp_path, monkeypatch):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+        (tmp_path / "core.cpp").write_text('#include "a.h"')
+        (tmp_path / "a.h").write_text("int one;")
+        first = build.build(sources=tmp_path)
+        inode = first.stat().st_ino
+        assert build.build(sources=tmp_path).stat().st_ino == inode
+        (tmp_path / "a.h").write_text("int two;")
+        assert build.build(sources=tmp_path) != first
+        (tmp_path / "a.h").write_text("int two")
+        with pytest.raises(InputError, match=r"does not compile .*a\.h"):
+            build.build(sources=tmp_path)
+
+    def test_without_a_compiler_the_cases_skip_and_say_so(self, suite):
+        outcome = suite("--format=mxfp4", "--shape=attn_out", "--batch=1", CXX="no-such-compiler")
+        assert "1 case of native_mxfp4: there is no C++ compiler called no-such-compiler" in outcome.output
+        assert "1 passed, 1 skipped" in outcome.output
+
+    @pytest.mark.slow
+    def test_the_core_is_clean_under_address_sanitizer(self, command):
+        runtimes = [
+            subprocess.check_output([*build.compiler(), f"-print-file-name={name}"], text=True).strip()
+            for name in ("libasan.so", "libstdc++.so")
+        ]
+        variables = {"SANITIZE": "1", "LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
+        outcome = command("-m", "pytest", __file__, "-q", "-s", "-k", "this_cpu", **variables)
+        assert outcome.code == 0, outcome.output
+
+        # The sanitizer does see the core: a read past the end of a tensor stops it.
+        overrun = "from kernels.test_native import *; x = torch.ones(64); "
+        overrun += "core_named('this_cpu').qb_read(x.data_ptr(), 320, 1, 1)"
+        assert "heap-buffer-overflow" in command("-c", overrun, cwd=ROOT / "tests", **variables).output
+
+
+def write_paro_checkpoint(folder, format_name, **config):
+    """In the layouts of the published checkpoints: AWQ's tensors or Quark's, and a rotation for each projection."""
+
+    def awq_words(nibbles):  # [N, C] -> int32 [C, N/8]
+        return pack_nibbles(nibbles.T.unflatten(1, (-1, 8))[..., [0, 2, 4, 6, 1, 3, 5, 7]].flatten(1)).view(torch.int32)
+
+    tensors = {"model.language_model.layers.0.linear_attn.in_proj_a.weight": torch.ones(4, 256)}
+    for seed, (name, (n, k)) in enumerate(hybrid_shapes().items()):
+        n, k = (config.get("intermediate_size", 512) if "mlp" in name and size == 512 else size for size in (n, k))
+        part = encode_part(random_weight(n, k, seed), choose_scheme(format_name, k), seed)
+        weight = part.weight
+        stored = {key: getattr(part.rotation, key) for key in ("theta", "pairs", "channel_scales")}
+        if format_name == "paro_int4":
+            stored |= {"qweight": awq_words(unpack_nibbles(weight.codes)), "qzeros": awq_words(weight.zeros)}
+            stored["scales"] = weight.scales.T.half()
+        else:
+            stored |= {"weight": weight.codes, "weight_scale": weight.scales}
+        tensors |= {f"{name}.{key}": tensor for key, tensor in stored.items()}
+    method = {
+        "quant_method": "paroquant" if format_name == "paro_int4" else "paroquant_mxfp4",
+        "group_size": 128,
+        "krot": 8,
+    }
+    fields = {"model_type": "qwen3_5", "text_config": TINY_HYBRID | config, "quantization_config": method}
+    return write_checkpoint(folder / format_name, fields, tensors)
+
+
+def test_two_checkpoints_fill_the_attribution_table(suite, tmp_path):
+    models = [write_paro_checkpoint(tmp_path, name) for name in ("paro_int4", "paro_mxfp4")]
+    outcome = suite("--batch=1,8", "--hot", "-k", "native", f"--benchmark-json={tmp_path / 'out.json'}", models=models)
+    assert outcome.code == 0, outcome.output
+    calls, _, steps = outcome.output.partition("attribution: paro_int4 and paro_mxfp4")[2].partition(
+        "ms per decode step"
+    )
+    rows = {(row[0], int(row[3])): list(map(float, row[4:])) for row in map(str.split, calls.strip().splitlines()[3:])}
+    layers = {"gdn_in": 3, "gdn_out": 3, "mlp_gate_up": 4, "mlp_down": 4, "attn_qkv": 1, "attn_out": 1}
+    assert list(rows) == [(shape, batch) for shape in layers for batch in (1, 8)]
+
+    records = json.loads((tmp_path / "out.json").read_text())["benchmarks"]
+    us = {tuple(r["extra_info"][key] for key in ("shape", "M", "kernel")): r["stats"]["median"] * 1e6 for r in records}
+    kernels = [name for name in REQUESTS if "paro" in name]
+    for (shape, batch), row in rows.items():
+        times = [us[shape, batch, kernel] for kernel in kernels]
+        assert row == pytest.approx([*times, times[3] / times[0]], rel=0.006, abs=0.006)
+    step = [sum(count * us[shape, 8, kernel] for shape, count in layers.items()) / 1e3 for kernel in kernels]
+    assert list(map(float, steps.splitlines()[3].split())) == pytest.approx([8, *step, step[3] / step[0]], 0.006, 0.006)
+
+
+def test_two_checkpoints_must_agree_in_k_and_n(suite, tmp_path):
+    models = [
+        write_paro_checkpoint(tmp_path, "paro_int4"),
+        write_paro_checkpoint(tmp_path, "paro_mxfp4", intermediate_size=256),
+    ]
+    assert (
+        "disagree in (K, N) of mlp_gate_up: (256, 1024) in paro_int4 and (256, 512)"
+        in suite(models=models).error_line()
+    )

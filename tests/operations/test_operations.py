@@ -1,0 +1,65 @@
+"""A second operation goes through the suite, the gate, `ab` and the report, and none of them knows its dimensions."""
+
+import csv
+import io
+import json
+import re
+
+import pytest
+from typer.testing import CliRunner
+
+from quantbench.cli import app
+from support.samples import ROOT, TINY_LLAMA, write_json
+
+SOURCE = (ROOT / "tests" / "rmsnorm_operation.py").read_text()
+CASE = "test_rmsnorm[cpu-tiny-tp2-norm-M4-dense-torch_rmsnorm]"
+
+
+@pytest.fixture
+def files(tmp_path):
+    (tmp_path / "fast.py").write_text(SOURCE)
+    (tmp_path / "slow.py").write_text(SOURCE.replace("PAUSE = 0.001", "PAUSE = 0.03"))
+    return tmp_path / "fast.py", tmp_path / "slow.py"
+
+
+def test_through_the_suite_the_gate_and_the_report(suite, files, tmp_path):
+    selection = "--batch=4", "--hot", "-k", "torch_rmsnorm or (torch_int4 and attn_out)"
+    first = suite(f"--kernel-file={files[0]}", *selection, "--benchmark-save=first")
+    assert "2 passed" in first.output, first.output
+    assert re.search(r"shape +H +M format", first.output)
+    assert "ms in rmsnorm layers only" in first.output
+    slower = suite(
+        f"--kernel-file={files[1]}", *selection, "--op=rmsnorm", "--benchmark-compare", "--benchmark-autosave"
+    )
+    assert (slower.code, "1 compared, 1 slower" in slower.output) == (1, True)
+
+    def report(*options):
+        return CliRunner().invoke(app, ["report", str(tmp_path / "baselines"), *options], catch_exceptions=False).stdout
+
+    row = next(row for row in csv.DictReader(io.StringIO(report("--csv"))) if row["name"] == CASE)
+    assert (row["op"], row["H"], row["K"], row["outcome"]) == ("rmsnorm", "256", "", "slower")
+    assert "Kernels: 1 slower" in report("--markdown")
+    report(f"--html={tmp_path / 'page.html'}")
+    assert "tiny rmsnorm, TP=2" in (tmp_path / "page.html").read_text()
+
+
+def test_a_kernel_that_ignores_its_second_input_fails(suite, files):
+    selection = "--op=rmsnorm", "--batch=4", "--benchmark-disable", "--in-process"
+    outcome = suite(f"--kernel-file={files[0]}", *selection, FAULT="forgets the residual")
+    assert (outcome.code, "wrong result before timing" in outcome.output) == (1, True)
+
+
+def test_through_ab(command, files, tmp_path):
+    model = write_json(tmp_path / "tiny.json", TINY_LLAMA)
+    outcome = command("-m", "quantbench", "ab", *files, f"--model={model}", "--batch=4", "--hot", "--json")
+    result = json.loads(outcome.output[outcome.output.index("{") :])
+    assert [(case["name"], case["outcome"]) for case in result["cases"]] == [(CASE[13:-1], "slower")]
+
+
+@pytest.mark.parametrize("package", ["measure", "gate", "paired", "offline", "report", "workers"])
+def test_the_core_knows_no_operation(package):
+    particular = re.compile(
+        r"""(?<!suffix\()["'][KN]["']|test_linear|["']model_sites|in_features|out_features|import .*\bLinear"""
+    )
+    for path in (ROOT / "harness" / "quantbench" / package).rglob("*.py"):
+        assert not particular.search(path.read_text()), path

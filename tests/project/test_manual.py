@@ -1,0 +1,78 @@
+"""What can be checked in the manual without running it. test_real_use.py runs its commands."""
+
+import ast
+import re
+import shlex
+
+import pytest
+from typer.main import get_command
+
+from quantbench.cli import app
+from support.manual import PAGES, Page
+from support.manual_commands import NOT_RUN
+from support.samples import ROOT
+
+each_page = pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)
+COMMANDS = [command for page in PAGES.values() for command in page.commands]
+
+
+def dead_links(page):
+    def is_dead(link):
+        name, _, anchor = link.partition("#")
+        target = page.path.parent / name if name else page.path
+        return not target.exists() or (anchor and anchor not in Page(target).anchors)
+
+    return [link for link in page.links if "://" not in link and is_dead(link)]
+
+
+def test_a_page_is_read_as_a_reader_would(tmp_path):
+    (tmp_path / "a.md").write_text(
+        "# The `step`, again\n\n[a](#the-step-again) [b](#gone) [c](b.md)\n\n| x |\n|---|\n| [d](a.md#lost) |\n\n"
+        "Save this as `f.py`:\n\n```python\npass\n```\n\n```sh\none -k 'a or b' \\\n  --two  # why\n\nthree\n```\n"
+    )
+    page = Page(tmp_path / "a.md")
+    assert dead_links(page) == ["#gone", "b.md", "a.md#lost"]
+    assert page.files == {"f.py": "pass\n"}
+    assert page.commands == ["one -k 'a or b' --two", "three"]
+
+
+@each_page
+def test_its_links_and_anchors_lead_somewhere(page):
+    assert dead_links(page) == []
+
+
+@each_page
+def test_the_files_that_it_names_exist(page):
+    text = " ".join(page.code_spans + page.commands)
+    named = re.findall(r"(?<![\w/.])\.?[a-z_]+/[\w/.-]+\.(?:py|cu|csv|yml)\b", text)
+    assert [
+        name for name in named if not any((top / name).exists() for top in (ROOT, ROOT / "harness/quantbench"))
+    ] == []
+
+
+@each_page
+def test_its_python_parses(page):
+    for block in page.blocks("python"):
+        ast.parse(block)
+
+
+def test_the_readme_lists_every_page():
+    assert {f"docs/{name}" for name in PAGES if name != "README.md"} <= set(PAGES["README.md"].links)
+
+
+def test_no_two_pages_save_a_file_under_one_name():
+    names = [name for page in PAGES.values() for name in page.files]
+    assert sorted(names) == sorted(set(names))
+
+
+def test_each_excuse_for_not_running_a_command_is_still_needed():
+    assert [pattern for pattern in NOT_RUN if not any(re.search(pattern, command) for command in COMMANDS)] == []
+
+
+def test_every_quantbench_command_parses_even_if_it_cannot_run_here():
+    for line in COMMANDS:
+        if found := re.search(r"(?:^|[ /])quantbench (?!quantbench)(.*)", line):
+            command, words = get_command(app), shlex.split(found[1])
+            while hasattr(command, "commands"):
+                command = command.commands[words.pop(0)]
+            command.make_context(line, words)

@@ -1,0 +1,1 @@
+"""Fakes, samples and broken kernels that the tests share."""

@@ -1,0 +1,37 @@
+"""Running our CUDA kernels in a test's own process: on the PTX executor, for a card that is only described."""
+
+import pytest
+import torch
+
+from quantbench.kernels.cuda.tiling import Card
+from quantbench.kernels.nvrtc.kernel import CudaKernel
+from quantbench.operations.inputs import Draw
+from quantbench.runner.checks.accuracy import check_output
+from quantbench.runner.checks.margins import GuardedInputs
+from quantbench.runner.devices import gpu_device
+from quantbench.simulator.cuda_launches import CudaExecutor
+from support.checking import built_in
+
+H100 = Card(132, 227 * 1024, has_clusters=True)
+CARDS = {"sm89": Card(128, 99 * 1024, has_clusters=False), "sm90": H100, "sm120": Card(170, 99 * 1024, True)}
+CPU = torch.device("cpu")
+
+
+def stand_in(monkeypatch, target, launcher=CudaExecutor):
+    monkeypatch.setattr(CudaKernel, "launcher", CudaKernel.launcher)  # so that it is put back
+    monkeypatch.setattr(Card, "at_hand", lambda: CARDS[target])
+    return launcher(target)
+
+
+def check(name, operands, rows, place=CPU, edit=lambda inputs: inputs, **options):
+    """One call of a built-in kernel, under the suite's own limits."""
+    kernel = built_in(name)
+    if place != CPU and gpu_device().target not in kernel.targets:
+        pytest.skip(f"{name} is not for this GPU")
+    arithmetic = kernel.arithmetic_on("sm90")
+    (trial,) = operands.trials([edit(operands.draw(Draw(rows, "outliers"), arithmetic))], arithmetic)
+    inputs = GuardedInputs(trial.inputs, place)
+    output = kernel.prepare(operands.copy(place, 0), "sm90")(*inputs.tensors, **options)
+    assert inputs.hold(trial.inputs)
+    assert inputs.margins_are_intact
+    return check_output(trial, output, "in a test")

@@ -1,0 +1,59 @@
+"""The README and docs/ as data: each page's commands, the files that it says to save, its links and its anchors."""
+
+import re
+import shlex
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+
+from markdown_it import MarkdownIt
+
+from support.samples import ROOT
+
+
+@dataclass
+class Page:
+    path: Path
+
+    @cached_property
+    def _tokens(self):
+        return MarkdownIt("commonmark").enable("table").parse(self.path.read_text())
+
+    def _inline(self, kind):
+        return [child for token in self._tokens for child in token.children or [] if child.type == kind]
+
+    def blocks(self, language):
+        return [token.content for token in self._tokens if token.type == "fence" and token.info == language]
+
+    @property
+    def commands(self):
+        """The lines of its `sh` blocks, without their comments."""
+        lines = "".join(self.blocks("sh")).replace("\\\n", "").splitlines()
+        return [shlex.join(words) for line in lines if (words := shlex.split(line, comments=True))]
+
+    @property
+    def files(self):
+        """{name: content} of each block that follows "Save this as `name`"."""
+        texts = [token for token in self._tokens if token.type in ("inline", "fence")]
+        named = ((re.search(r"Save\sthis\sas\s`(.+?)`", text.content), block) for text, block in pairwise(texts))
+        return {name[1]: block.content for name, block in named if name}
+
+    @property
+    def links(self):
+        return [each.attrs["href"] for each in self._inline("link_open")] + [
+            each.attrs["src"] for each in self._inline("image")
+        ]
+
+    @property
+    def code_spans(self):
+        return [each.content for each in self._inline("code_inline")]
+
+    @property
+    def anchors(self):
+        """As GitHub makes them."""
+        headings = [text.content for start, text in pairwise(self._tokens) if start.type == "heading_open"]
+        return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+PAGES = {path.name: Page(path) for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
