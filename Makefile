@@ -14,7 +14,7 @@ bench: $(READY)  # make bench ARGS="--format=int4 --benchmark-compare"
 
 # A GPU machine often has its own torch and no way to install. Its Python is then used, with the checkout as it is.
 gpu-check:  # on a GPU, in under 8 minutes: its tests, a baseline of every kernel, and a sweep of the tilings
-	@if test ! -e $(READY) && $(PYTHON) -c "import hypothesis, pytest_benchmark, torch" 2>/dev/null; \
+	@if test ! -e $(READY) && $(PYTHON) -c "import hypothesis, pydantic, pytest_benchmark, torch" 2>/dev/null; \
 	then $(PYTHON) experiments/gpu_check.py; \
 	else $(MAKE) --silent $(READY) && $(BIN)/python experiments/gpu_check.py; fi
 

@@ -56,10 +56,12 @@ def test_through_ab(command, files, tmp_path):
     assert [(case["name"], case["outcome"]) for case in result["cases"]] == [(CASE[13:-1], "slower")]
 
 
-@pytest.mark.parametrize("package", ["measure", "gate", "paired", "offline", "report", "workers"])
+@pytest.mark.parametrize("package", ["runner", "results/gate", "simulator", "report"])
 def test_the_core_knows_no_operation(package):
     particular = re.compile(
         r"""(?<!suffix\()["'][KN]["']|test_linear|["']model_sites|in_features|out_features|import .*\bLinear"""
     )
-    for path in (ROOT / "harness" / "quantbench" / package).rglob("*.py"):
+    paths = list((ROOT / "harness" / "quantbench" / package).rglob("*.py"))
+    assert paths
+    for path in (path for path in paths if path.parent.name not in ("ranks", "api")):  # these are of linear layers
         assert not particular.search(path.read_text()), path

@@ -10,7 +10,7 @@ MENDED += ["bf16 atomic_add", "dot_scaled with e8m0", "dot_scaled with e4m3"]
 
 @pytest.fixture(scope="module")
 def is_right(command):
-    outcome = command(ROOT / "tests" / "support" / "interpreter_probes.py", TRITON_INTERPRET="1")
+    outcome = command("-m", "support.interpreter_probes", cwd=ROOT / "tests", TRITON_INTERPRET="1")
     assert outcome.code == 0, outcome.output
     return json.loads(outcome.output.splitlines()[-1])
 
