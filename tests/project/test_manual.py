@@ -57,7 +57,7 @@ def test_its_python_parses(page):
 
 
 def test_the_readme_lists_every_page():
-    assert {f"docs/{name}" for name in PAGES if name != "README.md"} <= set(PAGES["README.md"].links)
+    assert set(PAGES) - {"README.md"} <= set(PAGES["README.md"].links)
 
 
 def test_no_two_pages_save_a_file_under_one_name():

@@ -56,4 +56,4 @@ class Page:
         return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-PAGES = {path.name: Page(path) for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {str(path.relative_to(ROOT)): Page(path) for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]}
