@@ -1,4 +1,4 @@
-"""Helpers for an adapter: from a layer's parts to the operands that libraries take. docs/peers.md describes each."""
+"""Helpers for an adapter: from a layer's parts to a library's operands. See docs/write-a-kernel/kernels.md."""
 
 from quantbench.formats.elements import pack_nibbles, unpack_nibbles
 from quantbench.kernels.merging import (

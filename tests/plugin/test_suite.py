@@ -83,7 +83,7 @@ def test_experts_are_timed_on_their_estimated_rows(suite, tmp_path):
 
 
 def test_the_documented_kernel_joins_the_matrix(suite, tmp_path):
-    source = re.search(r"```python\n(.*?)```", (ROOT / "docs" / "kernels.md").read_text(), re.DOTALL)[1]
+    source = re.search(r"```python\n(.*?)```", (ROOT / "docs/write-a-kernel/kernels.md").read_text(), re.DOTALL)[1]
     (tmp_path / "mine.py").write_text(source, encoding="utf-8-sig", newline="\r\n")
     outcome = suite(f"--kernel-file={tmp_path / 'mine.py'}", "-k", "my_int4", "--hot")
     assert len([line for line in source.splitlines() if line]) <= 10

@@ -1,4 +1,4 @@
-"""What an operation must provide. docs/architecture.md says how to add one."""
+"""What an operation must provide. docs/how-it-works/extending.md says how to add one."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

@@ -47,7 +47,7 @@ class Limits:
 
 
 def derive_limits(arithmetic: Arithmetic, roundings: int, terms: int) -> Limits:
-    """For a sum of so many terms that is rounded to the dtype so many times. docs/method.md derives them."""
+    """For a sum of so many terms that is rounded to the dtype so many times. See docs/how-it-works/accuracy.md."""
     plain = math.hypot(
         rounding_error(arithmetic.dtype, roundings), 4 * _unit_roundoff(torch.float32) * math.sqrt(terms)
     )

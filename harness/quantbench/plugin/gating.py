@@ -1,4 +1,4 @@
-"""The gate, in place of pytest-benchmark's own comparing and saving, whose gaps docs/baselines.md lists."""
+"""The gate, in place of pytest-benchmark's own comparing and saving. docs/run-the-suite/baselines.md says why."""
 
 import json
 from collections.abc import Generator, Mapping
@@ -183,7 +183,9 @@ class Gate:
         except WrongField as error:
             if not (self.is_comparing or self._to.any):
                 return
-            pytest.fail(f"its result cannot be kept, since {error}: docs/baselines.md lists our fields", pytrace=False)
+            pytest.fail(
+                f"its result cannot be kept, since {error}: docs/reference/reports.md lists our fields", pytrace=False
+            )
         self.records.append(record)
         if self.is_comparing:
             record.verdict = self.verdicts[item.name] = self.judge.judge(record)

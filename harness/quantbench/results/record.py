@@ -48,7 +48,7 @@ class MachineState:
 
 @dataclass
 class KernelResult:
-    """What a kernel case adds, whatever its operation. docs/baselines.md explains each field."""
+    """What a kernel case adds, whatever its operation. docs/reference/reports.md explains each field."""
 
     target: str
     model: str

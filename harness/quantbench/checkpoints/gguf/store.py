@@ -50,7 +50,7 @@ class GgufStore(Store):
         tensor = self._stored[name] if expert is None else slice_of(self._stored[name], expert)
         if tensor.type != "NVFP4" and scale_of(self._header, tensor):
             raise self._header.error(
-                f"{tensor.name} has a second scale, which {tensor.type} does not hold: see gguf.md"
+                f"{tensor.name} has a second scale, which {tensor.type} does not hold: see docs/reference/formats.md"
             )
         rows = read_rows(self._header, tensor)
         if tensor.type in _FLOAT_TYPES:

@@ -31,7 +31,7 @@ class SettingError(InputError):
 
 
 def unsupported(what: str) -> SettingError:
-    return SettingError(f"uses {what}, which quantbench does not read: see docs/checkpoints.md for what it does")
+    return SettingError(f"uses {what}, which quantbench does not read: see docs/reference/formats.md for what it does")
 
 
 def contradiction(what: str) -> SettingError:

@@ -130,7 +130,7 @@ def review_tensor(origin: str, module: str, suffix: str) -> str | None:
         raise InputError(
             printable(
                 f"{origin}: {module} has a tensor {suffix}, which quantbench does not know and which could change "
-                "the arithmetic: see docs/checkpoints.md for what it reads"
+                "the arithmetic: see docs/reference/formats.md for what it reads"
             )
         )
     return _not_used(origin, f"the tensor {suffix} beside its weights")

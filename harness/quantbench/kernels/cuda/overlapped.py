@@ -1,4 +1,4 @@
-"""The CUDA kernels again, each fetching its weights while the call before it ends. See docs/method.md."""
+"""The CUDA kernels again, each fetching its weights while the call before it ends. See docs/how-it-works/timing.md."""
 
 from functools import partial
 

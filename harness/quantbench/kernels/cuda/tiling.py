@@ -1,4 +1,4 @@
-"""How a product is cut into blocks, and the rule that chooses. docs/h100.md sets the rule against a sweep."""
+"""How a product is cut into blocks, and the rule that chooses. See docs/reference/built-in-kernels.md."""
 
 from dataclasses import dataclass
 from math import ceil

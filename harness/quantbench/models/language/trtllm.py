@@ -38,7 +38,7 @@ def require_trtllm() -> None:
     if find_spec("tensorrt_llm") is None:
         raise InputError(
             "TensorRT-LLM is not installed: export first, then give the export as the model, "
-            "in an environment of its own (docs/tensorrt-llm.md says how)"
+            "in an environment of its own (docs/choose-and-serve/quantize.md says how)"
         )
 
 

@@ -1,6 +1,6 @@
 """The right answer of attention, the size that errors are measured against, and the limits.
 
-docs/attention.md derives them.
+docs/how-it-works/accuracy.md derives them.
 """
 
 import math

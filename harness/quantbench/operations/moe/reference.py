@@ -1,4 +1,4 @@
-"""The right answer of a layer's experts, and the error that is allowed in it. docs/moe.md derives it.
+"""The right answer of a layer's experts, and the error that is allowed in it. docs/how-it-works/accuracy.md derives it.
 
 Each value is carried with the variance of the error that a right kernel may have in it by then.
 """

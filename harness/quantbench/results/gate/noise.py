@@ -1,6 +1,6 @@
 """How much a case's time moves between runs, and how much of that the machine's state explains.
 
-All times are logarithms here, so differences are ratios. docs/baselines.md gives the method in words.
+All times are logarithms here, so differences are ratios. docs/run-the-suite/baselines.md gives the method in words.
 """
 
 import math
@@ -20,7 +20,7 @@ _RESPONSE_DOUBT = 0.1
 _LASTING_DOUBT = 0.8  # the share of it that no history removes, since no response is quite linear
 _RIDGE = 0.03
 
-# Both from an H100: docs/baselines.md has the figures.
+# Both from an H100: docs/run-the-suite/baselines.md has the figures.
 _GPU_NOISE = 0.006
 _PLACEMENT_NOISE = 0.04  # with one copy
 
