@@ -1,8 +1,9 @@
 """Between parsed JSON and annotated types. pydantic does the checking, and is imported on first use."""
 
-import json
 from functools import cache
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+from quantbench.phrases import printable
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
@@ -38,6 +39,7 @@ class Bounds:
 
 
 Positive = Annotated[float, Bounds(gt=0)]
+Number = Annotated[int | float, Bounds(custom_error_type="float_type")]  # as `float`, 3 would come back as 3.0
 
 
 def read_as(kind: type[Value], content: Any, name: str = "it") -> Value:
@@ -45,12 +47,14 @@ def read_as(kind: type[Value], content: Any, name: str = "it") -> Value:
 
     A ValueError from a dataclass's `__post_init__` becomes a WrongField with the same words.
     """
-    from pydantic import ValidationError
+    import pydantic_core
 
     try:
-        return _adapter(kind).validate_json(json.dumps([content]))[0]  # type: ignore[arg-type]
-    except ValidationError as error:
-        raise WrongField(_explain(error.errors()[0], name)) from None
+        return _adapter(kind).validate_json(pydantic_core.to_json([content]))[0]  # type: ignore[arg-type]
+    except pydantic_core.ValidationError as error:
+        raise WrongField(printable(_explain(error.errors()[0], name))) from None
+    except pydantic_core.PydanticSerializationError:
+        raise WrongField(f"{name} holds text that is not Unicode, or is nested too deeply") from None
 
 
 def as_plain(value: Any) -> Any:
@@ -71,8 +75,9 @@ def _adapter(kind: Any) -> "TypeAdapter[Any]":
 def _explain(error: "ErrorDetails", name: str) -> str:
     field = next((part for part in reversed(error["loc"]) if isinstance(part, str)), name)
     if error["type"] == "missing":
-        return f"{field} is missing"
+        return f"{field} is missing" if isinstance(error["loc"][-1], str) else f"{field} lacks an item"
     if error["type"] == "value_error":
         return str(error["ctx"]["error"])
-    wanted = _WANTED.get(error["type"]) or error["msg"].removeprefix("Input should be ")
-    return f"{field} is {repr(error['input'])[:40]}, not {wanted}"
+    found = f"{field} is {repr(error['input'])[:40]}"
+    wanted = _WANTED.get(error["type"]) or error["msg"].partition("Input should be ")[2]
+    return f"{found}, not {wanted}" if wanted else f"{found}: {error['msg']}"

@@ -15,11 +15,11 @@ from quantbench.files.interrupts import uninterrupted
 from quantbench.files.jsonfile import read_object
 from quantbench.files.saving import explaining_failure, write_atomically
 from quantbench.files.schema import WrongField
+from quantbench.files.versioned import VERSION_FIELD
 from quantbench.progress import announce
 from quantbench.results.run import Run
 
 FORMAT_VERSION = 3
-VERSION_FIELD = "quantbench_format"
 HISTORY = "history"
 COMPILER = "compiler"  # beside the devices' folders
 
