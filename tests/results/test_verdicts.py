@@ -84,6 +84,26 @@ def test_a_kernel_that_ignores_the_neighbour_is_learned_to():
     assert (verdict.outcome, verdict.ratio) == ("slower", pytest.approx(1.4, rel=0.05))
 
 
+def test_a_kernel_that_memory_limits_is_excused_by_slow_memory_and_not_by_slow_arithmetic():
+    like = json.loads((ROOT / "fixtures" / "runs" / "format2.json").read_text())["benchmarks"][0]["extra_info"]
+
+    def record(factor, **slowed):
+        yardsticks = {name: 1e-4 * slowed.get(name, 1) for name in ("vector", "scalar", "memory")}
+        return FakeMachine(0.01).record(CASES[0], factor, **like | {"yardsticks": yardsticks, "bandwidth_share": 0.8})
+
+    judge = judge_of([record(1)])
+    assert judge.judge(record(1.5, memory=1.5)).ratio == pytest.approx(1, abs=0.05)
+    assert judge.judge(record(1.5, vector=1.5)).ratio == pytest.approx(1.5, rel=0.05)
+
+
+@pytest.mark.parametrize(("noise", "is_narrower"), [(0.06, True), (0.01, False)])
+def test_more_attempts_narrow_the_limit_only_on_a_noisy_machine(noise, is_narrower):
+    machine = FakeMachine(noise)
+    judge = judge_of(machine.run(), [machine.run() for _ in range(10)])
+    once, nine_times = (judge.judge(FakeMachine(noise).record(CASES[0], attempts=count)).limit for count in (1, 9))
+    assert (nine_times < once) == is_narrower
+
+
 def test_slow_drift_is_caught_against_the_accepted_run():
     machine = FakeMachine(0.01)
     judge = judge_of(machine.run(), [machine.run(1.01**night) for night in range(1, 15)])
@@ -148,6 +168,7 @@ def test_a_limit_that_could_be_misread_is_refused(tmp_path, text):
         ([1.0], 1.0, 1),
         ([1.5, 1.4, 1.6], 1.5, 3),
         ([1.5, 1.0, 1.02, 1.01, 1.4], 1.02, 5),
+        ([1.22, 1.23, 1.24, 1.21, 1.0, 1.01, 1.02, 1.03, 1.04], 1.04, 9),
         ([1.15, 1.3, 1.31, 1.32, 1.1], 1.3, 5),
     ],
 )

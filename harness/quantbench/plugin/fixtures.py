@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import pytest
 
@@ -24,6 +24,12 @@ from quantbench.runner.recording import Findings, bare_record, conditions_of, ke
 from quantbench.runner.timing.yardsticks import Yardsticks
 from quantbench.runner.worker.client import Ask
 
+Measured = TypeVar("Measured", Measurement, Record)
+
+
+def _as_middle_of(measured: Measured, attempts: int) -> Measured:
+    return replace(measured, state=replace(measured.state, attempts=attempts))
+
 
 class Timed:
     """A prepared kernel, which is in the worker."""
@@ -39,7 +45,9 @@ class Timed:
 
     def time(self) -> None:
         if self._enabled:
-            self.measurement = middle_attempt(lambda: read_as(Measurement, self._ask("time")), self._judge)
+            self.measurement = middle_attempt(
+                lambda: read_as(Measurement, self._ask("time")), self._judge, as_middle_of=_as_middle_of
+            )
 
     def check_after_timing(self) -> None:
         self._ask("check_after_timing")
@@ -94,7 +102,7 @@ def gated(request: pytest.FixtureRequest, benchmark: Any) -> Callable[[Callable[
         return replace(record, name=request.node.name, conditions=replace(record.conditions, device=device.key))
 
     def send(measure: Callable[[], Record]) -> Record:
-        record = middle_attempt(partial(measure_here, measure), gate.judge.judge)
+        record = middle_attempt(partial(measure_here, measure), gate.judge.judge, as_middle_of=_as_middle_of)
         if benchmark.enabled:
             store_record(benchmark, record)
         return record

@@ -39,6 +39,7 @@ class MachineState:
     sm_mhz: float | None = None
     memory_mhz: float | None = None
     throttled_by: list[str] | None = None
+    attempts: int | None = None  # that the gate took of a suspect. These samples are the middle one's
     waits_left_out: bool | None = None  # of the samples. Formats 1 and 2 counted them
 
     @property

@@ -16,9 +16,12 @@ from quantbench.results.record import Record
 
 # How a kernel's time follows each yardstick's, until its history says otherwise, and how far off that guess may be.
 _USUAL_RESPONSE = {"vector": 0.45, "scalar": 0.35, "memory": 0.2}
+_MEMORY_BOUND_RESPONSE = {"vector": 0.05, "scalar": 0.05, "memory": 0.9}
+_MEMORY_BOUND_SHARE = 0.6  # of the bandwidth. Below it, the two responses are mixed
 _RESPONSE_DOUBT = 0.1
 _LASTING_DOUBT = 0.8  # the share of it that no history removes, since no response is quite linear
 _RIDGE = 0.03
+_LASTING_NOISE = 0.03  # the most that one process is taken to differ from the next, on a CPU
 
 # Both from an H100: docs/run-the-suite/baselines.md has the figures.
 _GPU_NOISE = 0.006
@@ -29,6 +32,7 @@ _STEPS_FROM_OTHER_CASES = 12
 _OUTLIER = 3.0
 _MOST_POOLED, _AGREEMENT = 6, 2.5
 _MAD_TO_DEVIATION = 1.4826
+_MEDIAN_INEFFICIENCY = math.pi / 2  # the variance of a median over that of a mean, at worst
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,8 @@ class Reading:
     error: float  # of their median
     waited: float  # the share of its time for which another process had the core
     outcome: str  # what the gate said of it then
+    attempts: int  # of which it is the middle one
+    bandwidth_share: float
 
     @classmethod
     def of(cls, record: Record) -> "Reading":
@@ -55,6 +61,10 @@ class Reading:
             error=error if state.levelled_noise is None else min(error, state.levelled_noise),
             waited=state.waited_in_samples,
             outcome=record.verdict.outcome if record.verdict else "",
+            attempts=state.attempts or 1,
+            bandwidth_share=record.kernel.bandwidth_share
+            if record.kernel and "memory" in (state.yardsticks or {})
+            else 0.0,
         )
 
     def change_of_state(self, earlier: "Reading") -> list[float]:
@@ -86,7 +96,7 @@ class Series:
     @cached_property
     def _fit(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The response to each yardstick, what is left of the doubt about it, and each step's unexplained part."""
-        states, usual = self._states, np.array(list(_USUAL_RESPONSE.values()))  # [steps, 3], [3]
+        states, usual = self._states, _expected_response(self.readings)  # [steps, 3], [3]
         excess = self._times - states @ usual
         residuals = excess
         for _ in range(5):
@@ -130,7 +140,7 @@ class Series:
         state = np.mean([now.change_of_state(anchor) for anchor in anchors], axis=0)
         machine = self._machine(state)
         of_anchors = statistics.fmean(max(variance / 2, anchor.error**2) for anchor in anchors) / len(anchors)
-        between_runs = max(variance / 2, now.error**2) + of_anchors
+        between_runs = _of_middle_attempt(max(variance / 2, now.error**2), now) + of_anchors
         # Neighbours differ, and the yardsticks follow none exactly: the busier the machine, the larger the doubt.
         load = np.array(now.change_of_state(min(anchors, key=lambda anchor: sum(anchor.state.values()))))
         misfit = _LASTING_DOUBT * max(state @ state, load @ load)
@@ -149,6 +159,18 @@ class Series:
         nearest = sorted(range(len(self.readings)), key=lambda i: abs(i - self._accepted))[: _MOST_POOLED + 1]
         neighbours = (self.readings[i] for i in nearest)
         return [each for each in neighbours if abs(self.since(accepted, each)) <= _AGREEMENT * deviation]
+
+
+def _of_middle_attempt(variance: float, reading: Reading) -> float:
+    """A shared CPU changes within seconds, so attempts average out its noise. What comes with the process stays."""
+    passing = max(0.0, variance - _LASTING_NOISE**2) if reading.state else 0.0
+    return variance - passing * max(0.0, 1 - _MEDIAN_INEFFICIENCY / reading.attempts)
+
+
+def _expected_response(readings: Sequence[Reading]) -> np.ndarray:
+    by_memory = min(statistics.median(reading.bandwidth_share for reading in readings) / _MEMORY_BOUND_SHARE, 1.0)
+    usual, memory_bound = (np.array(list(response.values())) for response in (_USUAL_RESPONSE, _MEMORY_BOUND_RESPONSE))
+    return (1 - by_memory) * usual + by_memory * memory_bound
 
 
 def typical_variance(series: Sequence[Series]) -> float:

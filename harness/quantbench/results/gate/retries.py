@@ -7,27 +7,37 @@ from typing import TypeVar
 from quantbench.results.verdict import Verdict
 
 # A neighbour's burst passes in a second or two.
-_PAUSES = (0.5, 1.0, 1.0, 2.0)
+_PAUSES = (0.5, 1.0, 1.0, 2.0, 2.0, 2.0, 2.0, 2.0)
+_CLOSE_CALL = (0.5, 4 / 3)  # a ratio between these powers of its limit
 
 Measured = TypeVar("Measured")
 
 
 def middle_attempt(
-    measure: Callable[[], Measured], judge: Callable[[Measured], Verdict], pause: Callable[[float], None] = time.sleep
+    measure: Callable[[], Measured],
+    judge: Callable[[Measured], Verdict],
+    pause: Callable[[float], None] = time.sleep,
+    as_middle_of: Callable[[Measured, int], Measured] = lambda measured, attempts: measured,
 ) -> Measured:
-    """One measurement; of a suspect, the middle one of three, or of five if those three disagree."""
-    first = measure()
-    attempts = [(judge(first), first)]
-    for seconds in _PAUSES if _is_suspect(attempts[0][0]) else ():
-        if len(attempts) == 3 and len({verdict.outcome == "slower" for verdict, _ in attempts}) == 1:
-            break
+    """One measurement. Of a suspect, the middle one of three, of five if those disagree, or of nine in a close call."""
+    middle = measure()
+    attempts = [(judge(middle), middle)]
+    if attempts[0][0].outcome != "slower" and not _is_close_call(attempts[0][0]):
+        return middle
+    for seconds in _PAUSES:
         pause(seconds)
         again = measure()
         attempts.append((judge(again), again))
-    attempts.sort(key=lambda attempt: (attempt[0].outcome == "slower", attempt[0].ratio or 1))
-    return attempts[len(attempts) // 2][1]
+        attempts.sort(key=lambda attempt: (attempt[0].outcome == "slower", attempt[0].ratio or 1))
+        middle = as_middle_of(attempts[len(attempts) // 2][1], len(attempts))
+        all_agree = len({verdict.outcome == "slower" for verdict, _ in attempts}) == 1
+        if (len(attempts) == 5 or (len(attempts) == 3 and all_agree)) and not _is_close_call(judge(middle)):
+            break
+    return middle
 
 
-def _is_suspect(verdict: Verdict) -> bool:
-    """Slower, or near enough that one lucky measurement could hide it."""
-    return verdict.outcome == "slower" or bool(verdict.ratio and verdict.limit and verdict.ratio**2 > verdict.limit)
+def _is_close_call(verdict: Verdict) -> bool:
+    """Near enough to the limit, on either side, for luck to decide."""
+    if not (verdict.ratio and verdict.limit):
+        return False
+    return verdict.limit ** _CLOSE_CALL[0] < verdict.ratio < verdict.limit ** _CLOSE_CALL[1]
