@@ -280,5 +280,5 @@ def test_a_files_kernel_replaces_a_newer_built_in_but_no_released_one(tmp_path):
 
 
 def test_every_public_helper_is_documented():
-    page = (ROOT / "docs" / "peers.md").read_text()
+    page = (ROOT / "docs/write-a-kernel/kernels.md").read_text()
     assert [name for name in quantbench.operands.__all__ if f"`{name}(" not in page] == []

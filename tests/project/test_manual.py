@@ -3,16 +3,17 @@
 import ast
 import re
 import shlex
+import subprocess
 
 import pytest
 from typer.main import get_command
 
 from quantbench.cli import app
-from support.manual import PAGES, Page
-from support.manual_commands import NOT_RUN
+from support.manual import DOCS, PAGES, Page
+from support.manual_commands import NOT_RUN, is_really_run
 from support.samples import ROOT
 
-each_page = pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)
+every_page = pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)
 COMMANDS = [command for page in PAGES.values() for command in page.commands]
 
 
@@ -34,30 +35,53 @@ def test_a_page_is_read_as_a_reader_would(tmp_path):
     assert dead_links(page) == ["#gone", "b.md", "a.md#lost"]
     assert page.files == {"f.py": "pass\n"}
     assert page.commands == ["one -k 'a or b' --two", "three"]
+    assert page.opening_commands == page.commands
 
 
-@each_page
+def test_an_example_below_a_heading_opens_nothing(tmp_path):
+    (tmp_path / "a.md").write_text("# Title\n\n## Section\n\n```sh\none\n```\n")
+    assert Page(tmp_path / "a.md").opening_commands == []
+
+
+def test_the_manual_has_at_most_20_pages_in_six_groups():
+    groups = {"start", "run-the-suite", "write-a-kernel", "choose-and-serve", "how-it-works", "reference"}
+    assert {page.path.parent for page in DOCS.values()} == {ROOT / "docs" / group for group in groups}
+    assert len(DOCS) <= 20
+
+
+@pytest.mark.parametrize("page", DOCS.values(), ids=DOCS)
+def test_it_opens_with_an_example_that_a_test_runs(page):
+    assert page.opening_commands
+    assert [command for command in page.opening_commands if not is_really_run(command)] == []
+
+
+@every_page
 def test_its_links_and_anchors_lead_somewhere(page):
     assert dead_links(page) == []
 
 
-@each_page
-def test_the_files_that_it_names_exist(page):
+@every_page
+def test_the_files_and_folders_that_it_names_exist(page):
     text = " ".join(page.code_spans + page.commands)
     named = re.findall(r"(?<![\w/.])\.?[a-z_]+/[\w/.-]+\.(?:py|cu|csv|yml)\b", text)
-    assert [
-        name for name in named if not any((top / name).exists() for top in (ROOT, ROOT / "harness/quantbench"))
-    ] == []
+    named += [span for span in page.code_spans if re.fullmatch(r"([\w-]+/){2,}", span)]
+    tops = ROOT, ROOT / "harness", ROOT / "harness/quantbench"
+    assert [name for name in named if not any((top / name).exists() for top in tops)] == []
 
 
-@each_page
+def test_the_pages_that_other_files_name_exist():
+    search = "git", "grep", "--only-matching", "-hE", r"docs/[a-z0-9/-]+\.md"
+    assert set(subprocess.check_output(search, cwd=ROOT, text=True).split()) <= set(DOCS)
+
+
+@every_page
 def test_its_python_parses(page):
     for block in page.blocks("python"):
         ast.parse(block)
 
 
 def test_the_readme_lists_every_page():
-    assert set(PAGES) - {"README.md"} <= set(PAGES["README.md"].links)
+    assert set(DOCS) <= set(PAGES["README.md"].links)
 
 
 def test_no_two_pages_save_a_file_under_one_name():

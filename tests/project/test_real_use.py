@@ -120,8 +120,8 @@ def test_the_manuals_commands_run(page, type_in, clone, wheel):
 
 def subcommands(command, words):
     yield words
-    for name, each in getattr(command, "commands", {}).items():
-        yield from subcommands(each, [*words, name])
+    for name, subcommand in getattr(command, "commands", {}).items():
+        yield from subcommands(subcommand, [*words, name])
 
 
 @pytest.mark.parametrize("source", ["wheel", "clone"])

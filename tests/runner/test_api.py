@@ -1,13 +1,13 @@
 """The public timer and accuracy asserts, and the fixture that gates any callable."""
 
-import re
 import time
 
 import pytest
 import torch
 
 import quantbench
-from support.samples import ROOT, make_layer, random_weight
+from support.manual import PAGES
+from support.samples import make_layer, random_weight
 
 X = torch.randn(32, 512, generator=torch.Generator().manual_seed(1)).bfloat16()
 WEIGHT = (random_weight(256, 512) * torch.logspace(-1, 1, 256)[:, None]).bfloat16()
@@ -87,7 +87,7 @@ def test_the_timer_gives_every_call_the_same_values():
 
 
 def test_the_documented_test_goes_through_the_gate(command, tmp_path):
-    source = re.search(r"```python\n(.*?)```", (ROOT / "docs" / "own-tests.md").read_text(), re.DOTALL)[1]
+    source = PAGES["docs/write-a-kernel/tuning.md"].files["test_mine.py"]
     options = "-m", "quantbench", "run", "test_mine.py", "--benchmark-max-time=0"
     (tmp_path / "test_mine.py").write_text(source)
     first = command(*options, "--benchmark-save=first", cwd=tmp_path)

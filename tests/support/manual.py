@@ -4,12 +4,22 @@ import re
 import shlex
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from pathlib import Path
 
 from markdown_it import MarkdownIt
 
 from support.samples import ROOT
+
+
+def _blocks(tokens, language):
+    return [token.content for token in tokens if token.type == "fence" and token.info == language]
+
+
+def _commands(blocks):
+    """The lines of those blocks, without their comments."""
+    lines = "".join(blocks).replace("\\\n", "").splitlines()
+    return [shlex.join(words) for line in lines if (words := shlex.split(line, comments=True))]
 
 
 @dataclass
@@ -24,13 +34,17 @@ class Page:
         return [child for token in self._tokens for child in token.children or [] if child.type == kind]
 
     def blocks(self, language):
-        return [token.content for token in self._tokens if token.type == "fence" and token.info == language]
+        return _blocks(self._tokens, language)
 
     @property
     def commands(self):
-        """The lines of its `sh` blocks, without their comments."""
-        lines = "".join(self.blocks("sh")).replace("\\\n", "").splitlines()
-        return [shlex.join(words) for line in lines if (words := shlex.split(line, comments=True))]
+        return _commands(self.blocks("sh"))
+
+    @property
+    def opening_commands(self):
+        """Those of its first `sh` block, if that comes before its first section."""
+        opening = takewhile(lambda token: token.tag != "h2", self._tokens)
+        return _commands(_blocks(opening, "sh")[:1])
 
     @property
     def files(self):
@@ -41,13 +55,12 @@ class Page:
 
     @property
     def links(self):
-        return [each.attrs["href"] for each in self._inline("link_open")] + [
-            each.attrs["src"] for each in self._inline("image")
-        ]
+        images = [image.attrs["src"] for image in self._inline("image")]
+        return [link.attrs["href"] for link in self._inline("link_open")] + images
 
     @property
     def code_spans(self):
-        return [each.content for each in self._inline("code_inline")]
+        return [span.content for span in self._inline("code_inline")]
 
     @property
     def anchors(self):
@@ -56,4 +69,5 @@ class Page:
         return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-PAGES = {str(path.relative_to(ROOT)): Page(path) for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]}
+DOCS = {str(path.relative_to(ROOT)): Page(path) for path in sorted(ROOT.glob("docs/**/*.md"))}
+PAGES = {"README.md": Page(ROOT / "README.md")} | DOCS

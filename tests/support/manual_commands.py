@@ -12,15 +12,15 @@ from scipy.special import softmax
 from quantbench.checkpoints.architectures.decoder import built_in_models
 from support import onnx_samples
 from support.gguf_samples import write_model
+from support.language_samples import save_tiny, short_texts, tiny_model
 from support.manual import PAGES
-from support.samples import ROOT, TINY_LLAMA, llama_weights, write_checkpoint, write_json
+from support.samples import ROOT, TINY_LLAMA, write_json
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 NOT_RUN = {
     r"pip install|-m venv|^source ": "it installs packages, which is a download",
     r"^trtllm": "it needs TensorRT-LLM and a Blackwell GPU",
-    rf"^quantbench (quantize \w+|choose) {SMOL}|--model=smol-": "it needs the real model, which is a download",
     r"onnx_examples\.py|models/distilbert": "it needs the real model, which is a download",
     r"^make gpu-check|^CASE=|\$CASE|-m sm120 --benchmark-compare": "it needs a GPU",
     r"^mkfifo|^perf ": "it needs perf, and the right to read the CPU's counters",
@@ -47,6 +47,9 @@ _SHORTENED = [
     (_SUITE + r"(?!.*--batch)", "--batch=1"),
     (_SUITE + r"(?!.*(--shape|--op|my_moe|my_attention))", "--shape=mlp_down"),
     (_SUITE + r"(?!.*(--format|--op|--kernel-file|-k|\.gguf|-m ))", "--format=int4"),
+    (rf"^quantbench (quantize \w+|choose) {SMOL}", "--text=unseen.txt --calibration=seen.txt --tokens=128"),
+    (rf"^quantbench quantize \w+ {SMOL}", "--samples=4"),
+    (rf"^quantbench choose {SMOL}", "--format=int8,int4"),
     (r"^quantbench latency", "--base-url={server} --input-len=8 --output-len=4 --warmup=0 --iters=1"),
     (r"^quantbench latency.*--max-ttft", "--max-concurrency=2 --max-ttft=60000 --max-tpot=60000"),
     (r"--serving-url", "--serving-url={server} --serving-input-len=8 --serving-output-len=4 --serving-iters=1"),
@@ -68,6 +71,11 @@ def shortened(command, server):
     return shlex.split(command)
 
 
+def is_really_run(command):
+    """It is not left out, and does more than list what it would do."""
+    return is_run(command) and not {"--collect-only", "--dry-run"} & set(shortened(command, server=""))
+
+
 def write_readers_files(folder):
     """The files that the pages say to save, and tiny stand-ins for those that a reader is assumed to have."""
     for page in PAGES.values():
@@ -78,7 +86,8 @@ def write_readers_files(folder):
 
     experts = {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
     write_json(folder / "tiny.json", TINY_LLAMA | experts | {"mlp_only_layers": [0], "num_attention_heads": 8})
-    write_checkpoint(folder / SMOL, TINY_LLAMA, llama_weights())
+    save_tiny(folder / SMOL, tiny_model(hidden_size=128, num_attention_heads=4, num_key_value_heads=2))
+    short_texts(folder)
     write_model(folder / "model-Q4_0.gguf", types={"": "Q4_0"})
     write_model(folder / "model-Q4_K_M.gguf", types={"": "Q5_0"})  # Q4_K needs rows of 256
     saved = {"ab": "format1-compared", "int8": "format2", "bf16": "serving1", "fp8": "serving1", "choice": "choice1"}
