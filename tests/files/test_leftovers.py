@@ -15,7 +15,7 @@ from safetensors.numpy import save_file
 from conftest import users_environment
 from quantbench.files.interrupts import interrupted_only_afterwards
 from quantbench.files.saving import scratch_folder, write_atomically
-from quantbench.models.language.output import replacing, write_manifest
+from quantbench.models.language.output import Manifest, replacing, write_manifest
 from quantbench.plugin import failures
 from quantbench.results.files import read_run, write_run
 from quantbench.results.run import Run
@@ -91,7 +91,7 @@ def test_a_model_that_a_kill_left_half_replaced_is_never_cleared(command, tmp_pa
     def save(text):
         with replacing(tmp_path / "model") as folder:
             (folder / "weights").write_text(text)
-            write_manifest(folder, "torch", {})
+            write_manifest(folder, Manifest("torch"))
 
     save("first")
     assert command("-c", KILLED_BETWEEN_RENAMES, tmp_path / "model").code == -signal.SIGKILL

@@ -369,14 +369,15 @@ def test_a_label_is_not_silently_preferred_to_the_stored_row(plain, tmp_path):
 
 def test_a_plan_of_version_1_opens_with_all_that_a_new_one_has(tmp_path):
     stored, new = json.loads((RUNS / "plan1.json").read_text()), parsed("plan", "--config", "llama-3.1-8b")
-    plan = read_inputs([RUNS / "plan1.json"]).plan
+    opened = read_inputs([RUNS / "plan1.json"]).plan
+    plan = opened.as_stored()
     assert plan["quantbench_format"] == new["quantbench_format"] == 2
     assert (plan.keys(), plan["kv_layout"].keys()) == (new.keys(), new["kv_layout"].keys())
     assert plan["rows"] == [row | {"is_upper_bound": False} for row in stored["rows"]]
-    assert "31,198" in as_text(plan_sheets(plan))
+    assert "31,198" in as_text(plan_sheets(opened))
 
     stored["kv_layout"] |= {"sliding_layers": 2, "window": 512}
-    assert read_inputs([write_json(tmp_path / "plan.json", stored)]).plan["rows"][0]["is_upper_bound"]
+    assert read_inputs([write_json(tmp_path / "plan.json", stored)]).plan.rows[0].is_upper_bound
 
 
 def test_the_stored_samples_of_each_format_open():

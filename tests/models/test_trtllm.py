@@ -11,7 +11,7 @@ import pytest
 
 from quantbench.errors import KernelFault
 from quantbench.models.language import trtllm
-from quantbench.models.language.output import write_manifest
+from quantbench.models.language.output import Manifest, read_manifest, write_manifest
 from support.language_samples import quantize, refusal
 from support.samples import ROOT, read_records, write_json
 
@@ -66,7 +66,7 @@ def saved(tmp_path):
     folder = tmp_path / "export"
     folder.mkdir()
     (folder / "model.safetensors").write_bytes(bytes(100))
-    write_manifest(folder, "nvfp4", FIRST_MANIFEST | {"logprobs": [math.log(0.5)] * 255, "shares": {"fp8": 0.97}})
+    write_manifest(folder, Manifest("nvfp4", **FIRST_MANIFEST, logprobs=[math.log(0.5)] * 255, shares={"fp8": 0.97}))
     return folder
 
 
@@ -104,9 +104,22 @@ def test_a_head_with_a_wrong_scale_is_caught_though_its_tokens_are_right(fake_tr
 
 
 def test_an_export_without_probabilities_says_that_its_head_is_unchecked(fake_trtllm, saved):
-    write_manifest(saved, "nvfp4", FIRST_MANIFEST)
+    write_manifest(saved, Manifest("nvfp4", **FIRST_MANIFEST))
     with trtllm.generating(saved) as generator, pytest.warns(UserWarning, match="head was not checked"):
         generator.check()
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"), [({"tokens": "abc"}, "tokens is 'abc'"), ({"predictions": [1]}, "one prediction for each")]
+)
+def test_a_damaged_manifest_gets_one_line(fake_trtllm, saved, damage, words):
+    write_json(saved / "quantbench.json", {"quantbench_format": 1, "method": "nvfp4"} | FIRST_MANIFEST | damage)
+    assert words in refusal("nvfp4", saved, "--serve")
+
+
+def test_the_export_of_a_model_that_broke_still_opens(saved):
+    write_manifest(saved, Manifest("nvfp4", **FIRST_MANIFEST, logprobs=[math.nan] * 255))
+    assert math.isnan(read_manifest(saved).logprobs[0])
 
 
 @pytest.mark.parametrize(("version", "is_warned"), [("1.2.1", True), ("1.3.0rc29", False)])

@@ -1,5 +1,6 @@
 """`quantbench choose`: which format to serve."""
 
+import json
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -96,9 +97,10 @@ def choose(
         )
         how = Accuracy(text, calibration, Sizes(tokens, 1, 16), mixed) if original.checkpoint else None
         choice = Survey(original, requests or FORMATS, checkpoint or [], planner, times, batch, fraction, how).run()
-    typer.echo(choice.as_json() if as_json else as_text(choice_sheets(choice)))
+    stored = json.dumps(choice.as_stored(), indent=2)
+    typer.echo(stored if as_json else as_text(choice_sheets(choice)))
     if save:
-        write_atomically(save, choice.as_json() + "\n")
+        write_atomically(save, stored + "\n")
 
 
 def _times(runs: list[Path], target: str | None, kernel_files: list[Path], threads: int) -> "Times":

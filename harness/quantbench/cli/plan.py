@@ -43,7 +43,8 @@ def plan(
     model = describe_model(config, params, layers, kv_heads, head_dim, tp)
     logged = read_engine_log(engine_log) if engine_log else None
     result = make_plan(model, deployment, listed("--weights", weights or []), listed("--kv", kv or []), logged)
+    stored = json.dumps(result.as_stored(), indent=2)
     if save:
         require_writable_file(save, [engine_log, Path(config) if config else None])
-        write_atomically(save, json.dumps(result, indent=2) + "\n")
-    typer.echo(json.dumps(result, indent=2) if as_json else as_text(plan_sheets(result)))
+        write_atomically(save, stored + "\n")
+    typer.echo(stored if as_json else as_text(plan_sheets(result)))

@@ -64,13 +64,13 @@ def _serving_sheet(rows: Sequence[Compared], comparison: ArmComparison) -> Sheet
     if unstated := _labels(rows, lambda row: not (all(row.arm.lengths) and row.arm.concurrency)):
         notes.append(f"lengths or concurrency (taken as 1) are not stated, and so not checked: {unstated}")
     notes += _accuracy_notes(rows)
-    ties = {f"{r.arm.label} as {r.plan_row['weights']}/{r.plan_row['kv']}": None for r in rows if r.plan_row}
+    ties = {f"{r.arm.label} as {r.plan_row.name}": None for r in rows if r.plan_row}
     if ties and (plan := comparison.plan):
         notes.append(
-            f"KV tokens are arithmetic, not measured: {plan['model']} on {plan['tp']} x {plan['vram_gib']:g} GiB, in "
-            f"requests of {plan['context_len']:,} tokens; {', '.join(ties)}"
+            f"KV tokens are arithmetic, not measured: {plan.model} on {plan.tp} x {plan.vram_gib:g} GiB, in "
+            f"requests of {plan.context_len:,} tokens; {', '.join(ties)}"
         )
-    if bounded := _labels(rows, lambda row: row.plan_row and row.plan_row.get("is_upper_bound")):
+    if bounded := _labels(rows, lambda row: row.plan_row and row.plan_row.is_upper_bound):
         notes.append(f"KV tokens are upper bounds, since the plan was made without --engine: {bounded}")
     if comparison.commands:
         notes.append(f"{FILL_IN}: no accuracy was given. Measure GSM8K, then add --accuracy LABEL=VALUE@QUESTIONS")
@@ -89,7 +89,7 @@ def _capacity_sheet(comparison: ArmComparison) -> Sheet:
         return f"at least {own.clients}" if own.is_lower_bound else str(own.clients or "none")
 
     def requests(row: Compared) -> str:
-        return f"{int(row.plan_row['concurrency']):,}" if row.plan_row and row.plan_row["tokens"] is not None else ""
+        return f"{int(row.plan_row.concurrency):,}" if row.plan_row and row.plan_row.concurrency is not None else ""
 
     columns: Columns = {
         "<label": lambda row: row.arm.label,
@@ -103,7 +103,7 @@ def _capacity_sheet(comparison: ArmComparison) -> Sheet:
     lengths = dict.fromkeys("{:g} tokens in and {:g} out".format(*r.arm.lengths) for r in rows if all(r.arm.lengths))
     notes = [f"clients are measured, with {'; or '.join(lengths)}"] if lengths else []
     if comparison.plan:
-        notes.append(f"KV requests are arithmetic: those of {comparison.plan['context_len']:,} tokens that fit at once")
+        notes.append(f"KV requests are arithmetic: those of {comparison.plan.context_len:,} tokens that fit at once")
     return _sheet("Capacity", columns, rows, notes)
 
 
@@ -164,8 +164,8 @@ def _difference(row: Compared) -> str:
 def _capacity(row: Compared) -> str:
     if not row.plan_row:
         return ""
-    fits = row.plan_row["fits"]
-    return "unknown" if fits is None else f"{row.plan_row['tokens']:,}" if fits else "no fit"
+    fits = row.plan_row.fits
+    return "unknown" if fits is None else f"{row.plan_row.tokens:,}" if fits else "no fit"
 
 
 _AGAINST_BASE: Columns = {
@@ -207,10 +207,10 @@ def _figures(row: Compared, comparison: ArmComparison, sustained: Sustained | No
         "accuracy_difference": row.difference,
         "difference_within_interval": row.is_within_error,
         "accuracy_command": comparison.commands.get(arm.label) if arm.kind == SERVING else None,
-        "plan_row": capacity and f"{capacity['weights']}/{capacity['kv']}",
-        "plan_tokens": capacity and capacity["tokens"],
-        "plan_concurrency": capacity and capacity["concurrency"],
-        "plan_is_upper_bound": capacity and capacity.get("is_upper_bound"),
+        "plan_row": capacity and capacity.name,
+        "plan_tokens": capacity and capacity.tokens,
+        "plan_concurrency": capacity and capacity.concurrency,
+        "plan_is_upper_bound": capacity and capacity.is_upper_bound,
         "accuracy_relative_difference": row.relative_difference,
         "latency_limits": arm.limits and arm.limits.words,
         "within_limits": arm.is_within_limits if arm.limits else None,

@@ -1,9 +1,7 @@
 """A capacity plan, for the terminal."""
 
-from collections.abc import Mapping
-from typing import Any
-
-from quantbench.models.capacity.plan import GIB, Plan
+from quantbench.checkpoints.architectures.kv import KvLayout
+from quantbench.models.capacity.plan import GIB, LogComparison, Plan, PlanRow
 from quantbench.phrases import counted, figure
 from quantbench.report.sheet import Sheet
 
@@ -11,64 +9,64 @@ _HEADERS = ("<weights", "<KV", "weights GiB", "KV budget GiB", "KV bytes/token",
 
 
 def plan_sheets(plan: Plan) -> list[Sheet]:
-    usable = plan["vram_gib"] * plan["util"] - plan["overhead_gib"]
+    usable = plan.vram_gib * plan.util - plan.overhead_gib
     heading = [
         "Capacity by arithmetic, not measured. Every figure is for one card.",
-        f"{plan['model']}: {plan['params']:,} parameters, from {plan['params_from']}; {_layout(plan['kv_layout'])}",
-        f"{counted(plan['tp'], 'card')} of {plan['vram_gib']:g} GiB x {plan['util']:g} - {plan['overhead_gib']:g} GiB "
-        f"of overhead = {usable:.2f} GiB; concurrency is requests of {plan['context_len']:,} tokens"
-        + (f", by the rules of {plan['engine']}" if plan["engine"] else ""),
+        f"{plan.model}: {plan.params:,} parameters, from {plan.params_from}; {_layout(plan.kv_layout)}",
+        f"{counted(plan.tp, 'card')} of {plan.vram_gib:g} GiB x {plan.util:g} - {plan.overhead_gib:g} GiB "
+        f"of overhead = {usable:.2f} GiB; concurrency is requests of {plan.context_len:,} tokens"
+        + (f", by the rules of {plan.engine}" if plan.engine else ""),
     ]
-    logged = plan["engine_log"]
+    logged = plan.engine_log
     # llama.cpp allocates the tokens that it is told to, not those that fit.
-    logged_tokens = logged["tokens"] if logged and logged["engine"] != "llamacpp" else None
+    logged_tokens = logged.tokens if logged and logged.engine != "llamacpp" else None
     headers = [*_HEADERS, *(["vs log"] if logged_tokens else []), "<"]
-    notes = [*(_log_notes(logged, plan) if logged else []), *plan["notes"]]
-    notes.append(f"not modelled: {'; '.join(plan['not_modelled'])}")
-    rows = [_cells(row, logged_tokens) for row in plan["rows"]]
+    notes = [*(_log_notes(logged, plan) if logged else []), *plan.notes]
+    notes.append(f"not modelled: {'; '.join(plan.not_modelled)}")
+    rows = [_cells(row, logged_tokens) for row in plan.rows]
     return Sheet("", headers, rows, notes, lead=heading).spaced()
 
 
-def _layout(kv: Mapping[str, Any]) -> str:
-    if not kv["is_known"]:
-        return f"its KV is unknown, since {kv['heads']}"
-    kinds = [f"{kv['full_layers']} full-attention layers"] if kv["full_layers"] else []
-    if kv["sliding_layers"]:
-        reach = "chunks" if kv["is_chunked"] else "a window"
-        kinds.append(f"{kv['sliding_layers']} layers with {reach} of {kv['window']:,}")
-    layout = f"{' and '.join(kinds) or 'no attention layers'}, {kv['heads']}"
-    if kv["state_layers"]:
-        layout += f"; {kv['state_layers']} {kv['state_kind']} layers with {_size(kv['state_bytes'])} of state a request"
+def _layout(kv: KvLayout) -> str:
+    if not kv.is_known:
+        return f"its KV is unknown, since {kv.heads}"
+    kinds = [f"{kv.full_layers} full-attention layers"] if kv.full_layers else []
+    if kv.sliding_layers:
+        reach = "chunks" if kv.is_chunked else "a window"
+        kinds.append(f"{kv.sliding_layers} layers with {reach} of {kv.window:,}")
+    layout = f"{' and '.join(kinds) or 'no attention layers'}, {kv.heads}"
+    if kv.state_layers:
+        layout += f"; {kv.state_layers} {kv.state_kind} layers with {_size(kv.state_bytes)} of state a request"
     return layout
 
 
-def _cells(row: Mapping[str, Any], logged_tokens: int | None) -> list[str]:
-    short = _size(row["short_by_gib"] * GIB)
-    verdict = f"one request does not fit: {short} short" if row["kv_budget_gib"] else f"does not fit: {short} short"
-    sizes = [row["weights"], row["kv"], f"{row['weights_gib']:.2f}", f"{row['kv_budget_gib']:.2f}"]
-    if row["tokens"] is None:
-        return [*sizes, "unknown", *["-"] * (4 if logged_tokens else 3), "" if row["kv_budget_gib"] else verdict]
+def _cells(row: PlanRow, logged_tokens: int | None) -> list[str]:
+    short = _size(row.short_by_gib * GIB)
+    verdict = f"one request does not fit: {short} short" if row.kv_budget_gib else f"does not fit: {short} short"
+    sizes = [row.weights, row.kv, f"{row.weights_gib:.2f}", f"{row.kv_budget_gib:.2f}"]
+    if row.tokens is None or row.concurrency is None:
+        return [*sizes, "unknown", *["-"] * (4 if logged_tokens else 3), "" if row.kv_budget_gib else verdict]
     return [
         *sizes,
-        f"{row['kv_bytes_per_token']:,.0f}",
-        f"{row['tokens']:,}",
-        f"{row['ratio_to_bf16']:.2f}x" if row["ratio_to_bf16"] else "-",
-        f"{row['concurrency'] * 100 // 1 / 100:,.2f}",  # rounded down, so that 0.999 does not read as one request
-        *([f"{row['tokens'] / logged_tokens:.2f}x"] if logged_tokens else []),
-        verdict if not row["fits"] else "upper bound" if row["is_upper_bound"] else "",
+        f"{row.kv_bytes_per_token:,.0f}",
+        f"{row.tokens:,}",
+        f"{row.ratio_to_bf16:.2f}x" if row.ratio_to_bf16 else "-",
+        f"{row.concurrency * 100 // 1 / 100:,.2f}",  # rounded down, so that 0.999 does not read as one request
+        *([f"{row.tokens / logged_tokens:.2f}x"] if logged_tokens else []),
+        verdict if not row.fits else "upper bound" if row.is_upper_bound else "",
     ]
 
 
-def _log_notes(logged: Mapping[str, Any], plan: Plan) -> list[str]:
-    size = f" in {_size(logged['kv_bytes'])}" if logged["kv_bytes"] else ""
-    planned = ", ".join(f"{_size(size)} in {kv}" for kv, size in logged["planned_kv_bytes"].items())
-    kind = f" of {logged['kv']}" if logged["kv"] else ""
-    notes = [f"the {logged['engine']} log has {logged['tokens']:,} tokens{size}{kind}", *logged["warnings"]]
+def _log_notes(logged: LogComparison, plan: Plan) -> list[str]:
+    size = f" in {_size(logged.kv_bytes)}" if logged.kv_bytes else ""
+    planned = ", ".join(f"{_size(size)} in {kv}" for kv, size in logged.planned_kv_bytes.items())
+    kind = f" of {logged.kv}" if logged.kv else ""
+    notes = [f"the {logged.engine} log has {logged.tokens:,} tokens{size}{kind}", *logged.warnings]
     if planned:
         notes[0] += f"; this arithmetic gives {planned}"
-    depends_on_length = plan["kv_layout"]["sliding_layers"] or plan["kv_layout"]["state_layers"]
-    if depends_on_length and logged["context_len"] not in (None, plan["context_len"]):
-        notes.append(f"the log is for another length: use --context-len {logged['context_len']} to compare tokens")
+    depends_on_length = plan.kv_layout.sliding_layers or plan.kv_layout.state_layers
+    if depends_on_length and logged.context_len not in (None, plan.context_len):
+        notes.append(f"the log is for another length: use --context-len {logged.context_len} to compare tokens")
     return notes
 
 

@@ -1,6 +1,5 @@
 """What one request costs in each engine's cache. The rules are those of vLLM 0.35, SGLang 1.0 and llama.cpp."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from quantbench.checkpoints.architectures.kv import KvLayout
@@ -19,8 +18,8 @@ _LLAMACPP_PADDING = 256
 
 
 @dataclass(frozen=True)
-class Cost:
-    """Bytes of the cache's budget, for one request of full length."""
+class RequestBytes:
+    """What one request of full length takes of the cache's budget."""
 
     attention: float  # its keys and values
     total: float  # the engine's count of tokens follows from this
@@ -42,9 +41,9 @@ def usual_batch_tokens(engine: str | None, vram_gib: float) -> int:
     return 16384 if vram_gib >= 160 else 8192 if vram_gib >= 70 else 2048
 
 
-def _least(layout: KvLayout, kv: str, length: int, _: int) -> Cost:
+def _least(layout: KvLayout, kv: str, length: int, batch_tokens: int) -> RequestBytes:
     attention = layout.request_elements(length) * kv_bits(kv) / 8
-    return Cost(attention, attention + layout.state_bytes)
+    return RequestBytes(attention, attention + layout.state_bytes)
 
 
 def _full_token_bytes(layout: KvLayout, kv: str) -> float:
@@ -56,7 +55,7 @@ def _full_token_bytes(layout: KvLayout, kv: str) -> float:
     return latent + layout.index_elements * (1 + 4 / 128) * layout.index_layers / layout.full_layers
 
 
-def _vllm(layout: KvLayout, kv: str, length: int, batch_tokens: int) -> Cost:
+def _vllm(layout: KvLayout, kv: str, length: int, batch_tokens: int) -> RequestBytes:
     """Every layer takes pages of one size from one pool, in groups of equally many layers."""
     full, sliding = _full_token_bytes(layout, kv), layout.sliding_elements * kv_bits(kv) / 8
     page = _VLLM_BLOCK * max(full, sliding)
@@ -73,35 +72,35 @@ def _vllm(layout: KvLayout, kv: str, length: int, batch_tokens: int) -> Cost:
         # Two batches are in flight, and a sliding window seldom starts where a block does.
         kept = min(layout.window - (0 if layout.is_chunked else 1) + 2 * batch_tokens, length)
         pages += sliding_layers * (blocks_along(kept, int(page // sliding)) + (0 if layout.is_chunked else 1))
-    return Cost(pages * page, (pages + _VLLM_STATES * state_layers) * page)
+    return RequestBytes(pages * page, (pages + _VLLM_STATES * state_layers) * page)
 
 
-def _sglang(layout: KvLayout, kv: str, length: int, _: int) -> Cost:
+def _sglang(layout: KvLayout, kv: str, length: int, batch_tokens: int) -> RequestBytes:
     """It divides the budget between its pools in fixed ratios, whatever the length."""
     ratio = _SGLANG_WINDOW_RATIO if layout.full_layers else 1  # with windows alone, it keeps whole sequences
     sliding = layout.sliding_layers * layout.sliding_elements * kv_bits(kv) / 8
     each_token = layout.full_layers * _full_token_bytes(layout, kv) + ratio * sliding
     attention = each_token * length
     if not layout.state_layers:
-        return Cost(attention, attention, each_token * min(layout.window, length) / ratio)
+        return RequestBytes(attention, attention, each_token * min(layout.window, length) / ratio)
     state = 2 * layout.convolution_elements + (layout.recurrent_bytes or 4) * layout.recurrent_elements
     states = _SGLANG_STATES * layout.state_layers * state / _SGLANG_STATE_RATIO
-    return Cost(attention, attention * (1 + _SGLANG_STATE_RATIO), states * (1 + _SGLANG_STATE_RATIO))
+    return RequestBytes(attention, attention * (1 + _SGLANG_STATE_RATIO), states * (1 + _SGLANG_STATE_RATIO))
 
 
-def _llamacpp(layout: KvLayout, kv: str, length: int, batch_tokens: int) -> Cost:
+def _llamacpp(layout: KvLayout, kv: str, length: int, batch_tokens: int) -> RequestBytes:
     """Each slot has its own cells. It uses no window in a model that has nothing else, and keeps states in float32."""
     kept = min(layout.window + batch_tokens, length) if layout.full_layers else length
     cells, window_cells = (blocks_along(count, _LLAMACPP_PADDING) * _LLAMACPP_PADDING for count in (length, kept))
     attention = replace(layout, window=window_cells).request_elements(cells) * kv_bits(kv) / 8
     state = 4 * layout.state_layers * (layout.convolution_elements + layout.recurrent_elements)
-    return Cost(attention, attention + state)
+    return RequestBytes(attention, attention + state)
 
 
-RULES: dict[str, Callable[[KvLayout, str, int, int], Cost]] = {"vllm": _vllm, "sglang": _sglang, "llamacpp": _llamacpp}
+RULES = {"vllm": _vllm, "sglang": _sglang, "llamacpp": _llamacpp}
 
 
-def request_cost(layout: KvLayout, kv: str, length: int, engine: str | None, batch_tokens: int) -> Cost:
+def request_bytes(layout: KvLayout, kv: str, length: int, engine: str | None, batch_tokens: int) -> RequestBytes:
     """With no engine, the least that any could take. So too for a model without attention, unless in llama.cpp."""
     has_attention = layout.full_layers or layout.sliding_layers
     rule = RULES[engine] if engine and (has_attention or engine == "llamacpp") else _least

@@ -1,34 +1,25 @@
 """How many tokens of KV cache fit beside the weights. Arithmetic: nothing here is measured."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from quantbench.checkpoints.architectures.kv import KvLayout
 from quantbench.errors import InputError
+from quantbench.files.schema import read_as
+from quantbench.files.versioned import FileFormat
 from quantbench.formats.splits import MAX_WORLD
-from quantbench.models.capacity.caches import (
-    KV_FORMATS,
-    RULES,
-    Cost,
-    kv_bits,
-    request_cost,
-    rule_notes,
-    usual_batch_tokens,
-)
+from quantbench.models.capacity import caches
 from quantbench.models.capacity.engine_log import Allocation
 from quantbench.models.capacity.footprint import STORED, Footprint
 from quantbench.models.options import require_within
-from quantbench.results.files import VERSION_FIELD
 
-FORMAT_VERSION = 2
 GIB = 2**30
 
 _WEIGHTS, _KV = ("bf16", "fp8", "int4", "mxfp4", "nvfp4"), ("bf16", "fp8")
 _LLAMACPP_KV = ("fp16", "q8_0")
 _SPELLINGS = {"f16": "fp16", "float16": "fp16", "bfloat16": "bf16", "dense": "bf16"}
-
-Plan = dict[str, Any]  # as --json prints it
 
 
 @dataclass(frozen=True)
@@ -47,8 +38,10 @@ class Deployment:
         require_within("--tp", self.tp, 1, MAX_WORLD)
         require_within("--overhead-gib", self.overhead_gib, 0, self.vram_gib)
         require_within("--context-len", self.context_len, 1, 100_000_000)
-        if self.engine not in (None, *RULES):
-            raise InputError(f"there are no cache rules for --engine {self.engine}: choose from {', '.join(RULES)}")
+        if self.engine not in (None, *caches.RULES):
+            raise InputError(
+                f"there are no cache rules for --engine {self.engine}: choose from {', '.join(caches.RULES)}"
+            )
         if self.batch_tokens is not None:
             require_within("--batch-tokens", self.batch_tokens, 1, 100_000_000)
             if self.engine not in ("vllm", "llamacpp"):
@@ -56,20 +49,86 @@ class Deployment:
 
     @property
     def step_tokens(self) -> int:
-        return self.batch_tokens or usual_batch_tokens(self.engine, self.vram_gib)
+        return self.batch_tokens or caches.usual_batch_tokens(self.engine, self.vram_gib)
 
-    def cost(self, layout: KvLayout, kv: str) -> Cost:
-        return request_cost(layout, kv, self.context_len, self.engine, self.step_tokens)
+    def request_bytes(self, layout: KvLayout, kv: str) -> caches.RequestBytes:
+        return caches.request_bytes(layout, kv, self.context_len, self.engine, self.step_tokens)
 
     @property
     def usable_bytes(self) -> int:
         return int((self.vram_gib * self.util - self.overhead_gib) * GIB)
 
 
+@dataclass
+class PlanRow:
+    """One format of the weights with one of the KV cache. What is None is not known, since the KV's size is not."""
+
+    weights: str
+    kv: str
+    weights_bytes: int
+    weights_gib: float
+    kv_budget_gib: float
+    kv_bytes_per_token: float | None
+    tokens: int | None
+    concurrency: float | None
+    fits: bool | None  # one request does
+    short_by_gib: float
+    is_upper_bound: bool
+    ratio_to_bf16: float | None = None  # of the tokens, if both fit
+
+    @property
+    def name(self) -> str:
+        return f"{self.weights}/{self.kv}"
+
+
+@dataclass(frozen=True)
+class LogComparison(Allocation):
+    planned_kv_bytes: dict[str, int] = field(kw_only=True)  # by KV format: what this arithmetic gives as many tokens
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Every figure is for one card."""
+
+    model: str
+    params: int
+    params_from: str
+    vram_gib: float
+    util: float
+    tp: int
+    overhead_gib: float
+    context_len: int
+    engine: str | None
+    batch_tokens: int | None
+    kv_layout: KvLayout
+    rows: list[PlanRow]
+    engine_log: LogComparison | None
+    notes: list[str]
+    not_modelled: list[str]
+
+    def as_stored(self) -> dict[str, Any]:
+        return PLAN_FILE.stamped({"kind": "plan", "basis": "arithmetic", **asdict(self)})
+
+
+def _from_version_1(plan: dict[str, Any]) -> dict[str, Any]:
+    """The first of those plans knew no engine."""
+    layout = plan["kv_layout"]
+    is_upper_bound = not plan.get("engine") and bool(layout["sliding_layers"] or layout["state_layers"])
+    return {"engine": None, "batch_tokens": None, **plan} | {
+        "kv_layout": {"sliding_elements": layout["elements"] if layout["sliding_layers"] else 0, **layout},
+        "rows": [{"is_upper_bound": is_upper_bound, **row} for row in plan["rows"]],
+    }
+
+
+PLAN_FILE: FileFormat[Plan] = FileFormat(
+    partial(read_as, Plan), "is a damaged plan", "make it again with `quantbench plan --save`", [_from_version_1]
+)
+
+
 def make_plan(
     model: Footprint, deployment: Deployment, weights: Sequence[str], kv: Sequence[str], logged: Allocation | None
 ) -> Plan:
-    """Every figure is for one card. With no `weights` and no `kv`, the usual pairs."""
+    """With no `weights` and no `kv`, the usual pairs."""
     if model.is_gguf and not deployment.engine:
         deployment = replace(deployment, engine="llamacpp")
     usual = [STORED] if model.is_gguf else [STORED, *_WEIGHTS] if model.stored_bytes else list(_WEIGHTS)
@@ -80,85 +139,66 @@ def make_plan(
     rows = [_row(model, deployment, *pair) for pair in dict.fromkeys(pairs)]
     base = _row(model, deployment, "bf16", "bf16")
     for row in rows:
-        row["ratio_to_bf16"] = row["tokens"] / base["tokens"] if base["fits"] and row["fits"] else None
-    notes = rule_notes(model.kv, deployment.engine, deployment.step_tokens) + model.notes
-    if model.kv.is_known and not base["fits"]:
+        if row.fits and base.fits and row.tokens and base.tokens:
+            row.ratio_to_bf16 = row.tokens / base.tokens
+    notes = caches.rule_notes(model.kv, deployment.engine, deployment.step_tokens) + model.notes
+    if model.kv.is_known and not base.fits:
         notes.append("bf16/bf16 does not fit, so there is no ratio to it")
     if logged and deployment.engine not in (None, logged.engine):
         notes.append(f"the log is {logged.engine}'s, and the rules are {deployment.engine}'s")
-    return {
-        VERSION_FIELD: FORMAT_VERSION,
-        "kind": "plan",
-        "basis": "arithmetic",
-        "model": model.name,
-        "params": model.params,
-        "params_from": model.source,
+    return Plan(
+        model=model.name,
+        params=model.params,
+        params_from=model.source,
         **asdict(deployment),
-        "kv_layout": asdict(model.kv),
-        "rows": rows,
-        "engine_log": logged and _beside(logged, model.kv, [row["kv"] for row in rows], deployment),
-        "notes": list(dict.fromkeys(notes)),
-        "not_modelled": _not_modelled(model, deployment.engine),
-    }
+        kv_layout=model.kv,
+        rows=rows,
+        engine_log=_compare(logged, model.kv, [row.kv for row in rows], deployment) if logged else None,
+        notes=list(dict.fromkeys(notes)),
+        not_modelled=_not_modelled(model, deployment.engine),
+    )
 
 
-def migrated(plan: Plan) -> Plan:
-    """A saved plan of any version, as the newest. The first plans of version 1 knew no engine."""
-    if plan.get(VERSION_FIELD) == FORMAT_VERSION:
-        return plan
-    layout = plan.get("kv_layout") or {}
-    has_windows, has_states = bool(layout.get("sliding_layers")), bool(layout.get("state_layers"))
-    defaults = asdict(KvLayout("", 0, 0, sliding_elements=layout.get("elements", 0) if has_windows else 0))
-    is_upper_bound = not plan.get("engine") and (has_windows or has_states)
-    return {"engine": None, "batch_tokens": None, **plan} | {
-        VERSION_FIELD: FORMAT_VERSION,
-        "kv_layout": defaults | layout,
-        "rows": [{"is_upper_bound": is_upper_bound, **row} for row in plan["rows"]],
-        "engine_log": {"warnings": [], **plan["engine_log"]} if plan.get("engine_log") else None,
-    }
-
-
-def _row(model: Footprint, deployment: Deployment, weights: str, kv: str) -> dict[str, Any]:
+def _row(model: Footprint, deployment: Deployment, weights: str, kv: str) -> PlanRow:
     weight_bytes, length, layout = model.weight_bytes(weights), deployment.context_len, model.kv
     budget = max(deployment.usable_bytes - weight_bytes, 0)
-    kv_bits(kv)  # an unknown name is refused even where it is not used
-    row: dict[str, Any] = {
-        "weights": weights,
-        "kv": kv,
-        "weights_bytes": weight_bytes,
-        "weights_gib": weight_bytes / GIB,
-        "kv_budget_gib": budget / GIB,
-        **dict.fromkeys(["kv_bytes_per_token", "tokens", "concurrency"]),
-        "fits": None if budget else False,
-        "short_by_gib": max(weight_bytes - deployment.usable_bytes, 0) / GIB,
-        "is_upper_bound": not deployment.engine and bool(layout.sliding_layers or layout.state_layers),
-    }
-    if not layout.is_known:
-        return row
-    cost = deployment.cost(layout, kv)
-    # As vLLM counts: the requests of full length that fit, times that length.
-    tokens, per_token = int(budget * length // cost.total), cost.attention / length
-    concurrency = budget / cost.running if cost.running > cost.total else tokens / length
-    return row | {
-        "kv_bytes_per_token": int(per_token) if per_token.is_integer() else per_token,
-        "tokens": tokens,
-        "concurrency": concurrency,
-        "fits": concurrency >= 1,
-        "short_by_gib": max(weight_bytes + max(cost.total, cost.running) - deployment.usable_bytes, 0) / GIB,
-    }
+    caches.kv_bits(kv)  # an unknown name is refused even where it is not used
+    row = PlanRow(
+        weights=weights,
+        kv=kv,
+        weights_bytes=weight_bytes,
+        weights_gib=weight_bytes / GIB,
+        kv_budget_gib=budget / GIB,
+        kv_bytes_per_token=None,
+        tokens=None,
+        concurrency=None,
+        fits=None if budget else False,
+        short_by_gib=max(weight_bytes - deployment.usable_bytes, 0) / GIB,
+        is_upper_bound=not deployment.engine and bool(layout.sliding_layers or layout.state_layers),
+    )
+    if layout.is_known:
+        request = deployment.request_bytes(layout, kv)
+        per_token = request.attention / length
+        row.kv_bytes_per_token = int(per_token) if per_token.is_integer() else per_token
+        # As vLLM counts: the requests of full length that fit, times that length.
+        row.tokens = int(budget * length // request.total)
+        row.concurrency = budget / request.running if request.running > request.total else row.tokens / length
+        row.fits = row.concurrency >= 1
+        row.short_by_gib = max(weight_bytes + max(request.total, request.running) - deployment.usable_bytes, 0) / GIB
+    return row
 
 
-def _beside(logged: Allocation, layout: KvLayout, formats: Sequence[str], deployment: Deployment) -> dict[str, Any]:
-    """The log's figures, and the bytes that this arithmetic gives for as many tokens."""
+def _compare(logged: Allocation, layout: KvLayout, formats: Sequence[str], deployment: Deployment) -> LogComparison:
     length = logged.context_len or deployment.context_len
     require_within("the log's context length", length, 1, 100_000_000)
-    named = [logged.kv] if logged.kv and logged.kv in KV_FORMATS else formats
-    costs = {kv: replace(deployment, context_len=length).cost(layout, kv) for kv in named if layout.is_known}
-    # SGLang's line gives the size of its KV pool without the states.
-    sizes = {kv: cost.attention if logged.engine == "sglang" else cost.total for kv, cost in costs.items()}
-    return asdict(logged) | {
-        "planned_kv_bytes": {kv: round(size * logged.tokens / length) for kv, size in sizes.items()}
-    }
+    named = [logged.kv] if logged.kv and logged.kv in caches.KV_FORMATS else formats
+    planned = {}
+    for kv in named if layout.is_known else ():
+        request = replace(deployment, context_len=length).request_bytes(layout, kv)
+        # SGLang's line gives the size of its KV pool without the states.
+        size = request.attention if logged.engine == "sglang" else request.total
+        planned[kv] = round(size * logged.tokens / length)
+    return LogComparison(**asdict(logged), planned_kv_bytes=planned)
 
 
 def _not_modelled(model: Footprint, engine: str | None) -> list[str]:

@@ -28,5 +28,5 @@ class Planner:
         return describe_model(source, None, None, None, None, self.deployment.tp)
 
     def _capacity(self, footprint: Footprint, weights: str) -> Capacity:
-        (row,) = make_plan(footprint, self.deployment, [weights], [self.kv], None)["rows"]
-        return Capacity(row["weights_bytes"], row["concurrency"], row["fits"] is not False)
+        (row,) = make_plan(footprint, self.deployment, [weights], [self.kv], None).rows
+        return Capacity(row.weights_bytes, row.concurrency, row.fits is not False)

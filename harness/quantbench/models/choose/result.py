@@ -1,16 +1,12 @@
 """What `quantbench choose` found, as plain data, and the file that it is saved as."""
 
-import json
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from functools import partial
 from typing import Any, Literal
 
-from quantbench.errors import InputError
-from quantbench.files.schema import WrongField, read_as
-from quantbench.results.files import VERSION_FIELD, require_known_version
+from quantbench.files.schema import Positive, read_as
+from quantbench.files.versioned import FileFormat
 
-FORMAT_VERSION = 2
-KIND = "choice"
 FLOAT_CACHES = ("bf16", "fp16")
 
 Source = Literal["float", "rounded", "checkpoint", "gguf", "mixed"]
@@ -53,7 +49,7 @@ class Row:
     native: Literal["yes", "no", "partly"] | None = None
     activations: list[str] = field(default_factory=list)  # the quantizers of x; none leaves it in float
     kernels: list[str] = field(default_factory=list)
-    step_seconds: float | None = None
+    step_seconds: Positive | None = None
     cost: Cost | None = None
     within_budget: bool | None = None  # False with no cost: its output was not finite
     shares: dict[str, float] = field(default_factory=dict)  # of the linear weights, by format
@@ -87,28 +83,25 @@ class Choice:
     timed_models: list[str] = field(default_factory=list)  # those of the saved runs that gave the times
     is_kv_in_costs: bool = False  # `kv` is quantized, and every row was measured with it
 
+    def __post_init__(self) -> None:
+        if not self.rows:
+            raise ValueError("it has no rows")
+
     def as_stored(self) -> dict[str, Any]:
-        return {VERSION_FIELD: FORMAT_VERSION, "kind": KIND, **asdict(self)}
-
-    def as_json(self) -> str:
-        return json.dumps(self.as_stored(), indent=2)
+        return CHOICE_FILE.stamped({"kind": "choice", **asdict(self)})
 
 
-def choice_in(path: Path, stored: dict[str, Any]) -> Choice:
-    """From a file that is already parsed."""
-    require_known_version(path, stored, FORMAT_VERSION)
-    try:
-        choice = read_as(Choice, stored)
-        if not choice.rows or any(row.step_seconds is not None and row.step_seconds <= 0 for row in choice.rows):
-            raise WrongField("it has no rows, or a time that is not above zero")
-    except WrongField as error:
-        raise InputError(
-            f"{path} is a damaged choice ({error}): make it again with `quantbench choose --save`"
-        ) from None
-    if stored[VERSION_FIELD] == 1 and choice.tokens and choice.kv not in FLOAT_CACHES:
-        choice.recommendation = Recommendation(
-            None,
-            f"No recommendation, since this choice was saved without the cost of its {choice.kv} KV cache: "
-            f"make it again. It said: {choice.recommendation.reason}",
-        )
-    return choice
+def _from_version_1(choice: dict[str, Any]) -> dict[str, Any]:
+    """Its accuracies were all measured with a float cache, whichever it was sized for."""
+    if not choice.get("tokens") or choice["kv"] in FLOAT_CACHES:
+        return choice
+    reason = (
+        f"No recommendation, since this choice was saved without the cost of its {choice['kv']} KV cache: "
+        f"make it again. It said: {choice['recommendation']['reason']}"
+    )
+    return choice | {"recommendation": {"row": None, "reason": reason}}
+
+
+CHOICE_FILE: FileFormat[Choice] = FileFormat(
+    partial(read_as, Choice), "is a damaged choice", "make it again with `quantbench choose --save`", [_from_version_1]
+)

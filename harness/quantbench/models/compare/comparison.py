@@ -3,12 +3,11 @@
 import re
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from quantbench.errors import InputError
-from quantbench.models.capacity.plan import Plan
+from quantbench.models.capacity.plan import Plan, PlanRow
 from quantbench.models.compare.arm import MODEL, SAME_LENGTH, SERVING, Arm
 from quantbench.models.compare.files import ReportFiles
 from quantbench.models.compare.scores import BARE, Score
@@ -25,7 +24,7 @@ class Compared:
     arm: Arm
     base: str  # its label
     score: Score | None
-    plan_row: Mapping[str, Any] | None
+    plan_row: PlanRow | None
     speedup: float | None = None
     difference: float | None = None  # in accuracy
     relative_difference: float | None = None  # as perplexities are compared

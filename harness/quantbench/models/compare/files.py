@@ -8,28 +8,22 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from types import NoneType
 from typing import Any
 
 from quantbench.errors import InputError, first_line
 from quantbench.files.jsonfile import MAX_BYTES
 from quantbench.files.userfile import read_utf8
-from quantbench.models.capacity.plan import FORMAT_VERSION as PLAN_VERSION
-from quantbench.models.capacity.plan import Plan, migrated
-from quantbench.models.choose.result import KIND as CHOICE
-from quantbench.models.choose.result import Choice, choice_in
+from quantbench.models.capacity.plan import PLAN_FILE, Plan
+from quantbench.models.choose.result import CHOICE_FILE, Choice
 from quantbench.models.compare.arm import MODEL, SERVING, TIMES, Arm, arm_of_record, arm_of_row, column_name
 from quantbench.models.compare.scores import is_evaluation
-from quantbench.results.files import COMPILER, HISTORY, VERSION_FIELD, require_known_version, run_in
+from quantbench.results.files import COMPILER, HISTORY, run_in
 from quantbench.results.run import Run
 
 MAX_ROWS = 2000
 MOST_FILES = 1000
 
 _KINDS = "a saved run, a plan's or a choice's JSON, lm-eval's results, or rows with a label in JSON, JSON Lines or CSV"
-_PLAN_FIELDS = {"model": str, "vram_gib": int | float, "tp": int, "context_len": int, "rows": list}
-_PLAN_ROW_FIELDS = {"weights": str, "kv": str, "tokens": int, "concurrency": int | float, "fits": bool}
-_UNKNOWN_KV_FIELDS = {"weights": str, "kv": str, "tokens": NoneType, "concurrency": NoneType, "fits": bool | None}
 _SUMMARY = re.compile(
     r"(?i)((grand|sub) ?)?(totals?|sum|average|avg|mean|median|overall|gesamt|summe|totale|合计|合計)\W*(\(.*\))?"
 )
@@ -84,9 +78,9 @@ def _add_file(inputs: ReportFiles, path: Path) -> None:
     elif fields.get("kind") == "plan":
         if inputs.plan:
             raise InputError(f"{path} is a second plan: give one, with a row for every format")
-        inputs.plan = _checked_plan(path, fields)
-    elif fields.get("kind") == CHOICE:
-        inputs.choices.append(choice_in(path, fields))
+        inputs.plan = PLAN_FILE.open(path, fields)
+    elif fields.get("kind") == "choice":
+        inputs.choices.append(CHOICE_FILE.open(path, fields))
     elif is_evaluation(fields):
         inputs.evaluations[path] = fields
     else:
@@ -123,21 +117,6 @@ def _add_run(inputs: ReportFiles, run: Run) -> None:
         or any(record.verdict for record in run.records)
     ):
         inputs.kernel_runs.append(run)
-
-
-def _checked_plan(path: Path, plan: Plan) -> Plan:
-    def has(fields: dict[str, Any], content: Any) -> bool:
-        return isinstance(content, dict) and all(isinstance(content.get(name), kind) for name, kind in fields.items())
-
-    def is_row(row: Any) -> bool:
-        return has(_PLAN_ROW_FIELDS, row) or (has(_UNKNOWN_KV_FIELDS, row) and row.keys() >= _UNKNOWN_KV_FIELDS.keys())
-
-    if VERSION_FIELD in plan:
-        require_known_version(path, plan, PLAN_VERSION)
-    has_objects = all(isinstance(plan.get(name), dict | None) for name in ("kv_layout", "engine_log"))
-    if not (has(_PLAN_FIELDS, plan) and has_objects and all(map(is_row, plan["rows"]))):
-        raise InputError(f"{path} is a damaged plan: make it again with `quantbench plan --save`")
-    return migrated(plan)
 
 
 def _plain_arms(path: Path, rows: Iterator[tuple[str, dict[str, Any]]], notes: list[str]) -> list[Arm]:

@@ -1,13 +1,12 @@
 """Tying accuracies and a plan's rows to the labels of arms. What cannot be tied is named in `notes`."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
 
 from quantbench.errors import InputError
 from quantbench.models.capacity.footprint import STORED
-from quantbench.models.capacity.plan import Plan
+from quantbench.models.capacity.plan import Plan, PlanRow
 from quantbench.models.compare.arm import MODEL, SERVING, Arm
 from quantbench.models.compare.files import ReportFiles, read_inputs
 from quantbench.models.compare.scores import Score, bare_scores, evaluated_model, evaluation_score, is_bare, typed_score
@@ -105,14 +104,12 @@ def _is_file(name: str) -> bool:
         return False
 
 
-def tie_plan_rows(
-    plan: Plan | None, arms: Sequence[Arm], given: Sequence[str], notes: list[str]
-) -> dict[str, Mapping[str, Any]]:
+def tie_plan_rows(plan: Plan | None, arms: Sequence[Arm], given: Sequence[str], notes: list[str]) -> dict[str, PlanRow]:
     if plan is None:
         if given:
             raise InputError("--plan-row needs a plan: add the file that `quantbench plan --save` wrote")
         return {}
-    rows = {f"{row['weights']}/{row['kv']}": row for row in plan["rows"]}
+    rows = {row.name: row for row in plan.rows}
     labels = dict.fromkeys(arm.label for arm in arms if arm.kind == SERVING)
     explicit = _pairs("--plan-row", given, labels, notes)
     tied = {}
@@ -125,13 +122,13 @@ def tie_plan_rows(
             raise InputError(f"the plan has no row {wanted!r}: choose from {', '.join(rows)}")
         else:
             notes.append(f"{label} names no row of the plan: tie it to one with --plan-row LABEL=WEIGHTS/KV")
-    floats = {row.get("weights_bytes") for row in rows.values() if row["weights"] in _SIXTEEN_BITS}
-    if any(row["weights"] == STORED and row.get("weights_bytes") not in floats for row in rows.values()):
+    floats = {row.weights_bytes for row in rows.values() if row.weights in _SIXTEEN_BITS}
+    if any(row.weights == STORED and row.weights_bytes not in floats for row in rows.values()):
         notes += [
-            f"{label} is taken as {row['weights']} in every linear layer: if it serves the plan's own checkpoint, "
-            f"add --plan-row {label}={STORED}/{row['kv']}"
+            f"{label} is taken as {row.weights} in every linear layer: if it serves the plan's own checkpoint, "
+            f"add --plan-row {label}={STORED}/{row.kv}"
             for label, row in tied.items()
-            if label not in explicit and row["weights"] not in (STORED, *_SIXTEEN_BITS)
+            if label not in explicit and row.weights not in (STORED, *_SIXTEEN_BITS)
         ]
     return tied
 

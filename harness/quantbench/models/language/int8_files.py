@@ -13,7 +13,7 @@ from quantbench.models.language.int8_backends import choose_backend
 from quantbench.models.language.int8_layer import Int8Linear, with_plain_linears
 from quantbench.models.language.layers import converted_copy, linear_layers, with_layers
 from quantbench.models.language.loading import build_from_config
-from quantbench.models.language.output import read_manifest, replacing, write_manifest
+from quantbench.models.language.output import Manifest, read_manifest, replacing, write_manifest
 
 # Not model.safetensors, which transformers would open, filling the quantized layers with random weights.
 WEIGHTS = "int8.safetensors"
@@ -34,7 +34,7 @@ def save_int8(model: Any, tokenizer: Any, out: Path) -> None:
             tokenizer.save_pretrained(folder)
             model.config.save_pretrained(folder)
             model.generation_config.to_json_file(folder / "generation_config.json")
-        write_manifest(folder, "torch", {})
+        write_manifest(folder, Manifest("torch"))
 
 
 def load_quantized_torch(folder: str | Path, model: nn.Module | None = None, *, backend: str = "auto") -> nn.Module:

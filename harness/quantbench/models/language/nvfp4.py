@@ -1,6 +1,6 @@
 """Post-training quantization to NVFP4 with ModelOpt, measured on the checkpoint that it exports."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -16,7 +16,7 @@ from quantbench.models.language import settings
 from quantbench.models.language.exported import as_exported, on_kernels, preview, read_export
 from quantbench.models.language.layers import Group, checked_patterns, linear_layers, matches, with_layers
 from quantbench.models.language.modelopt_calls import Calibrated, left_alone
-from quantbench.models.language.output import replacing, require_replaceable, write_manifest
+from quantbench.models.language.output import Manifest, replacing, require_replaceable, write_manifest
 from quantbench.models.language.placement import model_device
 from quantbench.models.language.result import Quantized, TimedModel
 from quantbench.models.language.sensitivity import estimate_damage, layers_to_spare, worst_first
@@ -108,9 +108,7 @@ def quantize_nvfp4(
         size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
         variant = TimedModel("nvfp4", size, with_layers(study.model, timed).eval(), notes)
         result = Quantized(study, "nvfp4", reference, variant, formats, damage, budget)
-        write_manifest(
-            folder, "nvfp4", {"model": study.name, "shares": result.shares, **_engine_probe(study, reference)}
-        )
+        write_manifest(folder, _manifest(study, result))
     return result
 
 
@@ -169,10 +167,11 @@ def _count_left_out(study: Study, folder: Path) -> int:
     return len(study.checkpoint.store.tensors.keys() - open_checkpoint(folder).store.tensors.keys())
 
 
-def _engine_probe(study: Study, reference: nn.Module) -> Mapping[str, Any]:
-    """Some tokens and our prediction after each, with its probability. An engine elsewhere is checked against them."""
-    if study.tokenizer is None:
-        return {}
-    window = study.evaluation[0][:1]
-    best = study.metric.run(reference, window).log_softmax(1).max(1)
-    return {"tokens": window[0, :-1].tolist(), "predictions": best.indices.tolist(), "logprobs": best.values.tolist()}
+def _manifest(study: Study, result: Quantized) -> Manifest:
+    manifest = Manifest("nvfp4", model=study.name, shares=result.shares)
+    if study.tokenizer is not None:
+        window = study.evaluation[0][:1]
+        best = study.metric.run(result.model, window).log_softmax(1).max(1)
+        manifest.tokens = window[0, :-1].tolist()
+        manifest.predictions, manifest.logprobs = best.indices.tolist(), best.values.tolist()
+    return manifest

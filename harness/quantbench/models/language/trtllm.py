@@ -20,7 +20,7 @@ from typing import Any
 
 from quantbench.errors import InputError, KernelFault, first_line
 from quantbench.files.jsonfile import read_object
-from quantbench.models.language.output import read_manifest, replacing, require_replaceable, write_manifest
+from quantbench.models.language.output import Manifest, read_manifest, replacing, require_replaceable, write_manifest
 from quantbench.results.record import Record
 
 PROMPT_TOKENS = 128
@@ -50,9 +50,9 @@ def _import(module: str) -> Any:
         raise InputError(f"TensorRT-LLM cannot be imported ({first_line(error)}): check its CUDA and MPI") from None
 
 
-def _read_export(folder: Path) -> dict[str, Any]:
+def _read_export(folder: Path) -> Manifest:
     manifest = read_manifest(folder, "nvfp4")
-    if not manifest.get("tokens"):
+    if not manifest.tokens:
         raise InputError(f"{folder} is not a language model, so TensorRT-LLM cannot run it: export one")
     return manifest
 
@@ -67,12 +67,12 @@ class Generator:
         """The engine must choose our reference's tokens, and be about as sure of them."""
         if (agreement := self.agreement()) < _LEAST_AGREEMENT:
             raise KernelFault(f"only {agreement:.0%} of TensorRT-LLM's next tokens are those of our reference")
-        if "logprobs" not in self._manifest:
+        if not self._manifest.logprobs:
             warnings.warn(f"{self._folder} is an older export, so its head was not checked: export again", stacklevel=2)
             return
         answers = self._generate(self._prefixes(), 1, logprobs=1)
         theirs = -fmean(max(each.logprob for each in answer.logprobs[0].values()) for answer in answers)
-        ours = -fmean(self._manifest["logprobs"][len(prefix) - 1] for prefix in self._prefixes())
+        ours = -fmean(self._manifest.logprobs[len(prefix) - 1] for prefix in self._prefixes())
         if not ours / _MOST_SURPRISE_RATIO <= theirs <= ours * _MOST_SURPRISE_RATIO:
             raise KernelFault(
                 f"TensorRT-LLM gives its first choices a probability of {math.exp(-theirs):.2f}, and our reference "
@@ -81,16 +81,16 @@ class Generator:
 
     def agreement(self) -> float:
         """How often the engine's next token is the one that our reference chose. No scale on the logits changes it."""
-        expected = [self._manifest["predictions"][len(prefix) - 1] for prefix in self._prefixes()]
+        expected = [self._manifest.predictions[len(prefix) - 1] for prefix in self._prefixes()]
         answers = self._generate(self._prefixes(), 1)
         return fmean(answer.token_ids[0] == token for answer, token in zip(answers, expected, strict=True))
 
     def _prefixes(self) -> list[list[int]]:
-        tokens = self._manifest["tokens"]
+        tokens = self._manifest.tokens
         return [tokens[:end] for end in range(len(tokens), 0, -max(len(tokens) // _PREFIXES, 1))]
 
     def measure(self) -> Record:
-        prompt, samples = self._manifest["tokens"][:PROMPT_TOKENS], []
+        prompt, samples = self._manifest.tokens[:PROMPT_TOKENS], []
         for _ in range(_ROUNDS + 1):
             start = time.perf_counter()
             self._generate([prompt], NEW_TOKENS)
@@ -98,14 +98,14 @@ class Generator:
         info = {
             "kind": "model",
             "method": "trtllm",
-            "model": self._manifest["model"],
+            "model": self._manifest.model,
             "label": "nvfp4",
             "is_float": False,
             "size_bytes": sum(file.stat().st_size for file in self._folder.glob("*.safetensors")),
             "workload": f"a prompt of {len(prompt)} tokens and {NEW_TOKENS} new ones, batch 1",
             "accuracy": {},  # none is measured against the float model here
             "accuracy_samples": 0,
-            "shares": self._manifest.get("shares", {}),
+            "shares": self._manifest.shares,
         }
         return Record.from_samples(f"trtllm[{info['model']}-nvfp4]", samples[1:], info)
 
@@ -147,7 +147,7 @@ def require_engine_builder() -> None:
 
 
 def build_engine(folder: Path, out: Path) -> None:
-    model = _read_export(folder)["model"]
+    model = _read_export(folder).model
     require_engine_builder()
     require_replaceable(out)
     try:
@@ -161,7 +161,7 @@ def build_engine(folder: Path, out: Path) -> None:
     try:
         with replacing(out) as staging:
             llm.save(str(staging))
-            write_manifest(staging, "trtllm", {"model": model})
+            write_manifest(staging, Manifest("trtllm", model=model))
     finally:
         llm.shutdown()
 
