@@ -13,11 +13,11 @@ from safetensors.torch import load_file, save_file
 from quantbench.checkpoints.gguf.weights import decoded_weights
 from quantbench.checkpoints.model import open_model
 from quantbench.errors import InputError
-from quantbench.models.choose import survey, times
-from quantbench.models.choose.candidates import problems_of
+from quantbench.models.choose import pipeline, times
 from quantbench.models.choose.kv_cache import KvRounding
+from quantbench.models.choose.recipes import problems_of
+from quantbench.models.choose.recommendation import recommend
 from quantbench.models.choose.result import Capacity, Cost, Estimate, Row
-from quantbench.models.choose.rule import recommend
 from quantbench.models.language import placement
 from quantbench.models.language.experts import with_separate_experts
 from quantbench.models.language.metrics import Mean
@@ -500,7 +500,7 @@ def test_bad_input_is_refused_before_any_work(folder, arguments, words):
 
 
 def test_a_model_larger_than_memory_is_refused_unless_no_accuracy_is_asked(folder, monkeypatch):
-    monkeypatch.setattr(survey, "_BYTES_NEEDED", {"cpu": 2**40, "cuda": 2**40})
+    monkeypatch.setattr(pipeline, "_BYTES_NEEDED", {"cpu": 2**40, "cuda": 2**40})
     assert "add --no-accuracy" in refusal("choose", folder, "--target=sm90")
     assert parsed("choose", folder, "--target=sm90", "--no-accuracy")["tokens"] == 0
     assert "is an input" in refusal("choose", folder, "--target=sm90", f"--save={folder / 'config.json'}")

@@ -6,7 +6,7 @@ import torch
 
 from quantbench.checkpoints.model import open_model
 from quantbench.kernels.registry import Declaration
-from quantbench.models.choose.candidates import head_problems, problems_of
+from quantbench.models.choose.recipes import head_problems, problems_of
 from quantbench.results.files import write_run
 from quantbench.results.record import MachineState
 from quantbench.results.run import Run

@@ -77,8 +77,8 @@ def choose(
 
     from quantbench.models.capacity.plan import Deployment
     from quantbench.models.choose.capacity import Planner
-    from quantbench.models.choose.sources import open_original
-    from quantbench.models.choose.survey import Accuracy, Survey
+    from quantbench.models.choose.model_files import open_original
+    from quantbench.models.choose.pipeline import Accuracy, Survey
     from quantbench.models.choose.times import SavedTimes
     from quantbench.models.language.study import Sizes
     from quantbench.models.latency.engines import engine_name

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from quantbench.models.choose.candidates import DENSE, Recipe, seconds_of, shares_of
 from quantbench.models.choose.hardware import is_native
+from quantbench.models.choose.model_files import StoredModel
+from quantbench.models.choose.recipes import DENSE, Recipe, seconds_of, shares_of
 from quantbench.models.choose.result import Capacity, Row, Source
-from quantbench.models.choose.sources import StoredModel
 from quantbench.operations.operation import Problem
 
 

@@ -14,7 +14,7 @@ from quantbench.checkpoints.model import Model, Site
 from quantbench.errors import InputError
 from quantbench.formats.encoding import encode_part
 from quantbench.formats.linear import Linear
-from quantbench.models.choose.candidates import DENSE, Recipe, Slot, model_of
+from quantbench.models.choose.recipes import DENSE, Recipe, Slot, model_of
 from quantbench.models.language.layers import linear_layers
 from quantbench.models.language.simulated import SimulatedLinear
 

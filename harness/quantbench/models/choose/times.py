@@ -11,7 +11,7 @@ from quantbench.errors import InputError, KernelFault, Unsupported, first_line
 from quantbench.files.schema import read_as
 from quantbench.kernels.registry import Declaration
 from quantbench.kernels.targets import TARGETS
-from quantbench.models.choose.declared import may_take_x_as
+from quantbench.models.choose.activations import may_take_x_as
 from quantbench.models.choose.result import Origin
 from quantbench.operations.operation import Problem
 from quantbench.phrases import counted

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from quantbench.checkpoints.model import Model, Site
 from quantbench.errors import InputError
 from quantbench.formats.schemes import Scheme
-from quantbench.models.choose.declared import declared_activations, declares_activations
+from quantbench.models.choose.activations import declared_activations, declares_activations
 from quantbench.models.choose.hardware import native_activations
 from quantbench.models.choose.times import Times
 from quantbench.operations import DEFAULT_OPERATION, operation_named

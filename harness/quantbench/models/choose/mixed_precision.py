@@ -8,7 +8,7 @@ from itertools import product
 
 from torch import nn
 
-from quantbench.models.choose.candidates import Recipe, Slot
+from quantbench.models.choose.recipes import Recipe, Slot
 from quantbench.models.choose.result import Row
 from quantbench.models.choose.simulation import Place, rounded_layers, slot_at
 from quantbench.models.language.layers import with_layers

@@ -11,10 +11,10 @@ from quantbench.checkpoints.architectures.decoder import OTHER_TOWERS
 from quantbench.checkpoints.checkpoint import Checkpoint
 from quantbench.checkpoints.gguf.weights import decoded_weights
 from quantbench.errors import InputError
-from quantbench.models.choose.candidates import Recipe, model_of
-from quantbench.models.choose.declared import declares_activations
+from quantbench.models.choose.activations import declares_activations
+from quantbench.models.choose.model_files import other_model
+from quantbench.models.choose.recipes import Recipe, model_of
 from quantbench.models.choose.simulation import Place, decoder_prefix, simulated, slot_at
-from quantbench.models.choose.sources import other_model
 from quantbench.models.language.experts import is_expert_stack, with_separate_experts
 from quantbench.models.language.layers import linear_layers, with_layers
 
