@@ -11,12 +11,12 @@ from quantbench.checkpoints.model import Model
 from quantbench.errors import InputError, Unsupported
 from quantbench.formats.activations import quantizer_named
 from quantbench.models.choose.accuracy import Scorer
+from quantbench.models.choose.candidates import Entry, RowMaker
 from quantbench.models.choose.kv_cache import KvRounding, stored_scales, with_cache
 from quantbench.models.choose.mixed_precision import Ingredient, find_blends
 from quantbench.models.choose.prequantized import checkpoint_network, gguf_network, with_stored_layers
 from quantbench.models.choose.recipes import Recipe, model_of, seconds_of
 from quantbench.models.choose.result import Capacity, Row
-from quantbench.models.choose.rows import Entry, RowMaker
 from quantbench.models.choose.simulation import find_places, rounded_layers
 from quantbench.models.language.experts import with_separate_experts
 from quantbench.models.language.layers import with_layers

@@ -12,6 +12,7 @@ from quantbench.errors import InputError
 from quantbench.models.capacity.footprint import STORED
 from quantbench.models.capacity.plan import GIB
 from quantbench.models.choose import notes
+from quantbench.models.choose.candidates import Entry, RowMaker
 from quantbench.models.choose.capacity import Planner
 from quantbench.models.choose.judging import Judging
 from quantbench.models.choose.kv_cache import KvRounding, cache_obstacle
@@ -19,7 +20,6 @@ from quantbench.models.choose.model_files import StoredModel, open_stored
 from quantbench.models.choose.recipes import DENSE, head_problems, problems_of, recipes
 from quantbench.models.choose.recommendation import recommend, withheld
 from quantbench.models.choose.result import FLOAT_CACHES, Choice, Source
-from quantbench.models.choose.rows import Entry, RowMaker
 from quantbench.models.choose.times import Times
 from quantbench.models.language.placement import model_device
 from quantbench.models.language.study import Sizes, Study, open_study
