@@ -17,7 +17,7 @@ from quantbench.models.choose import pipeline, times
 from quantbench.models.choose.kv_cache import KvRounding
 from quantbench.models.choose.recipes import problems_of
 from quantbench.models.choose.recommendation import recommend
-from quantbench.models.choose.result import Capacity, Cost, Estimate, Row
+from quantbench.models.choose.result import AccuracyCost, Capacity, Interval, Row
 from quantbench.models.language import placement
 from quantbench.models.language.experts import with_separate_experts
 from quantbench.models.language.metrics import Mean
@@ -371,7 +371,7 @@ def test_the_interval_holds_the_true_mean_although_tokens_of_a_window_go_togethe
     generator = torch.Generator().manual_seed(0)
     texts = torch.randn(400, 16, 1, generator=generator) + torch.randn(400, 16, 32, generator=generator)
     estimates = [Mean.over_windows(text) for text in texts]
-    assert 0.92 < sum(abs(mean.value) < mean.margin for mean in estimates) / 400 < 0.98
+    assert 0.92 < sum(mean.low < 0 < mean.high for mean in estimates) / 400 < 0.98
 
 
 def test_a_config_gives_speed_and_the_plans_capacity_and_no_accuracy(config, tmp_path):
@@ -451,9 +451,9 @@ def test_a_wrong_kernel_is_never_the_fastest(config, tmp_path, monkeypatch):
 
 
 def row(name, rise, seconds=None, size=100, fits=True, margin=0.001):
-    estimate = Estimate(rise, rise - margin, rise + margin)
+    estimate = Interval(rise, rise - margin, rise + margin)
     source = "float" if name == "bf16" else "rounded"
-    cost = Cost(10, estimate, estimate, 1)
+    cost = AccuracyCost(10, estimate, estimate, 1)
     return Row(name, source, Capacity(size, 4, fits), step_seconds=seconds, cost=cost, within_budget=rise <= 0.05)
 
 

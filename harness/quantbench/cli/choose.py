@@ -78,7 +78,7 @@ def choose(
     from quantbench.models.capacity.plan import Deployment
     from quantbench.models.choose.capacity import Planner
     from quantbench.models.choose.model_files import open_original
-    from quantbench.models.choose.pipeline import Accuracy, Survey
+    from quantbench.models.choose.pipeline import AccuracySettings, choose_format
     from quantbench.models.choose.times import SavedTimes
     from quantbench.models.language.study import Sizes
     from quantbench.models.latency.engines import engine_name
@@ -95,8 +95,8 @@ def choose(
         planner = Planner(
             model, Deployment(vram, util, tp, overhead_gib, context_len, engine and engine_name(engine)), kv.lower()
         )
-        how = Accuracy(text, calibration, Sizes(tokens, 1, 16), mixed) if original.checkpoint else None
-        choice = Survey(original, requests or FORMATS, checkpoint or [], planner, times, batch, fraction, how).run()
+        how = AccuracySettings(text, calibration, Sizes(tokens, 1, 16), mixed) if original.checkpoint else None
+        choice = choose_format(original, requests or FORMATS, checkpoint or [], planner, times, batch, fraction, how)
     stored = json.dumps(choice.as_stored(), indent=2)
     typer.echo(stored if as_json else as_text(choice_sheets(choice)))
     if save:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from quantbench.models.capacity.plan import GIB
-from quantbench.models.choose.result import Choice, Estimate, Row
+from quantbench.models.choose.result import Choice, Interval, Row
 from quantbench.phrases import counted, figure, percent
 from quantbench.report.sheet import Sheet
 
@@ -68,7 +68,7 @@ def _kernels(row: Row) -> str:
     return " and ".join(row.kernels) or "-"
 
 
-def _interval(estimate: Estimate, scale: float, sign: str) -> str:
+def _interval(estimate: Interval, scale: float, sign: str) -> str:
     value, low, high = (each * scale for each in (estimate.value, estimate.low, estimate.high))
     style = ".2g" if high >= 1e5 else ".0f" if high >= 100 else ".1f" if high >= 1 else ".2f"
     return f"{value:{sign}{style}} [{low:{style}}, {high:{style}}]"

@@ -1,23 +1,69 @@
-"""What was asked to be compared, and the row that one way of running it gives, before any accuracy."""
+"""What is compared, and the row that one way of running it gives, before any accuracy."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
-from quantbench.models.choose.hardware import is_native
-from quantbench.models.choose.model_files import StoredModel
-from quantbench.models.choose.recipes import DENSE, Recipe, seconds_of, shares_of
-from quantbench.models.choose.result import Capacity, Row, Source
+from quantbench.checkpoints.gguf.header import is_gguf
+from quantbench.checkpoints.model import Model
+from quantbench.models.capacity.footprint import STORED
+from quantbench.models.choose.activations import is_native
+from quantbench.models.choose.capacity import Planner
+from quantbench.models.choose.model_files import open_quantized
+from quantbench.models.choose.recipes import DENSE, Recipe, problems_of, seconds_of, shares_of
+from quantbench.models.choose.result import Capacity, Row, RowSource
 from quantbench.operations.operation import Problem
 
+FLOAT_NAME = "bf16"
 
-@dataclass(frozen=True, eq=False)
-class Entry:
+
+@dataclass
+class Candidate:
     """A format, or a file that was quantized elsewhere."""
 
     name: str
-    source: Source
+    source: RowSource
     capacity: Capacity
     problems: list[Problem]  # one for each site; none where the suite cannot read them all
-    stored: StoredModel | None = None
+    file: str | None = None
+    recipes: list[Recipe] = field(default_factory=list)  # once there are times; the fastest first
+
+
+def list_candidates(
+    model: Model, formats: Sequence[str], files: Sequence[str], planner: Planner, notes: list[str]
+) -> list[Candidate]:
+    """The float model comes first. What is left out is named in `notes`."""
+    world = planner.deployment.tp
+    candidates = [Candidate(FLOAT_NAME, "float", planner.of_format(FLOAT_NAME), problems_of(model, DENSE, world))]
+    for request in dict.fromkeys(request for request in formats if request != DENSE):
+        if _can_be_served(request, problems := problems_of(model, request, world), notes):
+            candidates.append(Candidate(request, "rounded", planner.of_format(request), problems))
+    if planner.footprint.is_quantized and planner.footprint.stored_bytes:
+        candidates.append(Candidate(STORED, "checkpoint", planner.of_format(STORED), []))
+    for file in dict.fromkeys(files):
+        name, quantized = open_quantized(file, model)
+        problems = problems_of(quantized, DENSE, world) if quantized else []
+        notes += quantized.notes() if quantized else []
+        source: RowSource = "gguf" if is_gguf(file) else "checkpoint"
+        candidates.append(Candidate(_unused(name, candidates), source, planner.of_stored(file), problems, file))
+    return candidates
+
+
+def _can_be_served(request: str, problems: Sequence[Problem], notes: list[str]) -> bool:
+    unfit = [problem.site.name for problem in problems if problem.request == DENSE]
+    if len(unfit) == len(problems):
+        notes.append(f"{request} is left out: its blocks do not divide any layer of this model.")
+        return False
+    if unfit:
+        notes.append(f"In {request}, {', '.join(unfit)} stays in 16 bits: the blocks do not divide it.")
+    if refusal := next(filter(None, (problem.refusal() for problem in problems)), None):
+        notes.append(f"{request} is left out: {refusal}.")
+    return not refusal
+
+
+def _unused(name: str, candidates: Sequence[Candidate]) -> str:
+    taken = {candidate.name for candidate in candidates}
+    names = (name if count == 1 else f"{name}.{count}" for count in range(1, len(taken) + 2))
+    return next(name for name in names if name not in taken)
 
 
 @dataclass(frozen=True)
@@ -25,19 +71,19 @@ class RowMaker:
     target: str | None
     shared_seconds: float  # what every row's step has besides its own layers
 
-    def row(self, name: str, source: Source, capacity: Capacity, recipe: Recipe) -> Row:
-        slots, seconds = recipe.values(), seconds_of(recipe)
+    def row(self, name: str, source: RowSource, capacity: Capacity, recipe: Recipe) -> Row:
+        methods, seconds = recipe.values(), seconds_of(recipe)
         row = Row(name, source, capacity, shares=shares_of(recipe))
-        row.activations = list(dict.fromkeys(slot.activations for slot in slots if slot.activations))
+        row.activations = list(dict.fromkeys(method.activations for method in methods if method.activations))
         if seconds:
-            row.kernels = list(dict.fromkeys(slot.record.result.kernel for slot in slots if slot.record))
+            row.kernels = list(dict.fromkeys(method.record.result.kernel for method in methods if method.record))
             row.step_seconds = seconds + self.shared_seconds
-        if slots and self.target:
-            quantized = [slot for slot in slots if source == "mixed" or slot.scheme.base != DENSE]
+        if methods and self.target:
+            quantized = [method for method in methods if source == "mixed" or method.scheme.base != DENSE]
             # No instruction takes quantized weights with the float x that a checkpoint may declare.
             answers = {
-                is_native(self.target, slot.scheme) and (source != "checkpoint" or bool(slot.activations))
-                for slot in quantized
+                is_native(self.target, method.scheme) and (source != "checkpoint" or bool(method.activations))
+                for method in quantized
             }
             row.native = "partly" if len(answers) == 2 else "no" if False in answers else "yes"
         return row

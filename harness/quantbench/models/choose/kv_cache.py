@@ -1,7 +1,6 @@
 """A quantized KV cache, simulated: keys and values are rounded on their way in, as an engine stores them."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,7 +21,7 @@ ENGINES_OF_CACHE = {"fp8": ("vllm", "sglang"), "nvfp4": ("vllm",), "q8_0": ("lla
 _LEAST_ROTATION = 64
 _SCALE_NAME = re.compile(r"layers\.(\d+)\..*\.(kv|k|v)(?:_scale|_proj\.output_scale)$")
 
-Scales = Mapping[tuple[int, str], Tensor]  # (the layer's number, "k" or "v") -> [1 or heads, 1, 1]
+Scales = dict[tuple[int, str], Tensor]  # (the layer's number, "k" or "v") -> [1 or heads, 1, 1]
 
 
 @dataclass(frozen=True)
@@ -86,7 +85,7 @@ def _to_nvfp4(values: Tensor) -> Tensor:
 
 
 def stored_scales(checkpoint: Checkpoint) -> Scales:
-    scales: dict[tuple[int, str], Tensor] = {}
+    scales: Scales = {}
     for name in checkpoint.store.tensors:
         if match := _SCALE_NAME.search(name):
             scale = checkpoint.store.load(name).float().reshape(-1, 1, 1)

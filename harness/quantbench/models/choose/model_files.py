@@ -1,6 +1,6 @@
 """Opening the float model, and the files that were quantized from it elsewhere. Only headers are read."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from quantbench.checkpoints.architectures.decoder import model_name
@@ -40,16 +40,8 @@ def _require_whole(source: str, model: Model) -> None:
         raise InputError(f"{source} lacks {absent.name} of layer {absent.layers[0]}: give a whole checkpoint")
 
 
-@dataclass(frozen=True)
-class StoredModel:
-    name: str
-    source: str
-    is_gguf: bool
-    model: Model | None  # None where the suite cannot time all of its layers
-
-
-def open_stored(source: str, original: Model) -> StoredModel:
-    """Reads headers only, and refuses what was not made from `original`."""
+def open_quantized(source: str, original: Model) -> tuple[str, Model | None]:
+    """Its name, and the model if the suite can time all of its layers. Refuses what was not made from `original`."""
     assert original.config
     if is_gguf(source):
         header = read_gguf_header(source)
@@ -58,14 +50,13 @@ def open_stored(source: str, original: Model) -> StoredModel:
             raise other_model(source, original.name, f"it has {sizes[0]} layers of width {sizes[1]}")
         if original.checkpoint:
             decoded_weights(source)  # which refuses what it cannot decode, and reads nothing yet
-        return StoredModel(model_name(header.path), source, True, _timed_gguf(source, original))
+        return model_name(header.path), _timed_gguf(source, original)
     model = open_model(source)
     if not model.checkpoint:
         raise InputError(f"{source} has no weights: give --checkpoint a folder, a hub id or a GGUF file")
     _require_whole(source, model)
-    if _outline(model) != _outline(original):
-        raise other_model(source, original.name, "its layers have other sizes")
-    return StoredModel(model.name, source, False, model)
+    _require_same_sizes(source, model, original)
+    return model.name, model
 
 
 def _timed_gguf(source: str, original: Model) -> Model | None:
@@ -73,12 +64,16 @@ def _timed_gguf(source: str, original: Model) -> Model | None:
         model = open_model(source)
     except InputError:  # none of its types can be timed
         return None
-    if _outline(model) != _outline(original):
-        raise other_model(source, original.name, "its layers have other sizes")
+    _require_same_sizes(source, model, original)
     return None if any(site.is_absent for site in model.sites) else model
 
 
-def _outline(model: Model) -> dict[str, object]:
+def _require_same_sizes(source: str, model: Model, original: Model) -> None:
+    if _layer_sizes(model) != _layer_sizes(original):
+        raise other_model(source, original.name, "its layers have other sizes")
+
+
+def _layer_sizes(model: Model) -> dict[str, object]:
     shapes = (site.shape for site in model.sites)
     return {shape.name: (shape.shard_shape(shape.spellings[0], 1), list(shape.layers)) for shape in shapes}
 

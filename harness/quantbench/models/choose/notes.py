@@ -9,7 +9,7 @@ from quantbench.models.choose.result import Choice, Row
 from quantbench.models.language.study import WINDOW
 from quantbench.phrases import counted, duration
 
-NO_BLEND = "There is no mixed row: no format over the budget beats the best one within it, so no blend would."
+NO_MIXED_ROW = "There is no mixed row: no format over the budget beats the best one within it, so no blend would."
 
 
 def on_accuracy(choice: Choice) -> list[str]:

@@ -14,7 +14,7 @@ from quantbench.errors import InputError
 from quantbench.models.choose.activations import declares_activations
 from quantbench.models.choose.model_files import other_model
 from quantbench.models.choose.recipes import Recipe, model_of
-from quantbench.models.choose.simulation import Place, decoder_prefix, simulated, slot_at
+from quantbench.models.choose.simulation import LayerPosition, decoder_prefix, simulated
 from quantbench.models.language.experts import is_expert_stack, with_separate_experts
 from quantbench.models.language.layers import linear_layers, with_layers
 
@@ -23,29 +23,29 @@ def gguf_network(network: nn.Module, source: str) -> nn.Module:
     return _with_parameters(network, decoded_weights(source), _language_parameters(network), source)
 
 
-def checkpoint_network(network: nn.Module, places: dict[str, Place], recipe: Recipe) -> nn.Module:
+def checkpoint_network(network: nn.Module, positions: dict[str, LayerPosition], recipe: Recipe) -> nn.Module:
     """`network` is as transformers loaded it, with its experts stacked."""
     model = model_of(recipe)
     assert model.checkpoint
     stacks = (name for name, module in network.named_modules() if is_expert_stack(module))
-    in_sites = {f"{name}.weight" for name in places}
+    in_sites = {f"{name}.weight" for name in positions}
     in_sites |= {f"{stack}.{name}" for stack in stacks for name in ("gate_up_proj", "up_proj", "down_proj")}
     wanted = [name for name in _language_parameters(network) if name not in in_sites]
-    others = _read(model.checkpoint, wanted, decoder_prefix(places), model.layer_prefix)
-    return with_stored_layers(_with_parameters(network, others, wanted, model.source), places, recipe)
+    others = _read(model.checkpoint, wanted, decoder_prefix(positions), model.layer_prefix)
+    return with_stored_layers(_with_parameters(network, others, wanted, model.source), positions, recipe)
 
 
-def with_stored_layers(network: nn.Module, places: dict[str, Place], recipe: Recipe) -> nn.Module:
+def with_stored_layers(network: nn.Module, positions: dict[str, LayerPosition], recipe: Recipe) -> nn.Module:
     model = model_of(recipe)
     assert model.checkpoint
     network = with_separate_experts(network)
     floats, layers = linear_layers(network), {}
-    for name, place in places.items():
-        stored = model.checkpoint.linear(*place.stored_names(model)).copy(floats[name].weight.device)
-        slot = slot_at(place, recipe)
-        # Experts share a slot, and each may declare its own.
-        activations = stored.activations if declares_activations(model) else slot.activations
-        layers[name] = simulated(stored, floats[name].bias, activations, slot)
+    for name, position in positions.items():
+        stored = model.checkpoint.linear(*position.stored_names(model)).copy(floats[name].weight.device)
+        method = recipe[position.key_in(recipe)]
+        # Experts share a method, and each may declare its own.
+        activations = stored.activations if declares_activations(model) else method.activations
+        layers[name] = simulated(stored, floats[name].bias, activations, method)
     return with_layers(network, layers)
 
 
@@ -55,7 +55,7 @@ def _language_parameters(network: nn.Module) -> list[str]:
 
 def _read(checkpoint: Checkpoint, names: Iterable[str], prefix: str, its_prefix: str) -> Iterator[tuple[str, Tensor]]:
     """Those that the checkpoint has. One that is quantized, such as a head, is decoded."""
-    root, its_root = (each.removesuffix("layers.") for each in (prefix, its_prefix))
+    root, its_root = prefix.removesuffix("layers."), its_prefix.removesuffix("layers.")
     for name in names:
         own = its_root + name.removeprefix(root) if name.startswith(root) else name
         for spelling in (own, own.replace(".mlp.", ".block_sparse_moe."), f"language_model.{own}"):

@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 from quantbench.checkpoints.model import Model, Site
 from quantbench.errors import InputError
 from quantbench.formats.schemes import Scheme
-from quantbench.models.choose.activations import declared_activations, declares_activations
-from quantbench.models.choose.hardware import native_activations
+from quantbench.models.choose.activations import declared_activations, declares_activations, native_activations
 from quantbench.models.choose.times import Times
 from quantbench.operations import DEFAULT_OPERATION, operation_named
 from quantbench.operations.linear.head import head_site
@@ -19,8 +18,8 @@ DENSE = "dense"
 
 
 @dataclass(frozen=True)
-class Slot:
-    """How the layers of one site are run."""
+class LinearMethod:
+    """How the layers of one site are run: their format, how x is quantized, and the timed kernel, if any."""
 
     problem: Problem
     activations: str | None = None
@@ -58,12 +57,12 @@ class Slot:
         return self.record.seconds * self.record.result.calls_per_step / len(self.site.layers)
 
 
-# A slot for each site of each decoder layer: (the site's key, the layer's number) -> the slot
-Recipe = dict[tuple[str, int], Slot]
+SiteInLayer = tuple[str, int]  # the site's key, and the decoder layer's number
+Recipe = dict[SiteInLayer, LinearMethod]
 
 
-def recipe_of(slots: Sequence[Slot]) -> Recipe:
-    return {(slot.site.key, layer): slot for slot in slots for layer in slot.site.layers}
+def recipe_of(methods: Sequence[LinearMethod]) -> Recipe:
+    return {(method.site.key, layer): method for method in methods for layer in method.site.layers}
 
 
 def model_of(recipe: Recipe) -> Model:
@@ -72,14 +71,18 @@ def model_of(recipe: Recipe) -> Model:
 
 def seconds_of(recipe: Recipe) -> float | None:
     """In the decoder's linear layers, for one step."""
-    slots = recipe.values()
-    return sum(slot.seconds_a_layer for slot in slots) if slots and all(slot.record for slot in slots) else None
+    methods = recipe.values()
+    return (
+        sum(method.seconds_a_layer for method in methods)
+        if methods and all(method.record for method in methods)
+        else None
+    )
 
 
 def shares_of(recipe: Recipe) -> dict[str, float]:
     counts: Counter[str] = Counter()
-    for slot in recipe.values():
-        counts[slot.scheme.format] += slot.weights_a_layer
+    for method in recipe.values():
+        counts[method.scheme.format] += method.weights_a_layer
     return {name: count / counts.total() for name, count in counts.most_common()}
 
 
@@ -117,15 +120,15 @@ def recipes(problems: Sequence[Problem], times: Times, batch: int, is_gguf: bool
     if found and all(found):
         quantized = [own for own in found if own[0].result.format != DENSE] or found
         names = dict.fromkeys(record.conditions.activations for own in quantized for record in own)
-        timed = ([_slot(*each, name) for each in zip(problems, found, strict=True)] for name in names)
-        ways = sorted(timed, key=lambda slots: seconds_of(recipe_of(slots)) or 0)
+        timed = ([_fastest(problem, own, name) for problem, own in zip(problems, found, strict=True)] for name in names)
+        ways = sorted(timed, key=lambda methods: seconds_of(recipe_of(methods)) or 0)
     else:
-        plain = list(map(Slot, problems))
-        native = [replace(slot, activations=native_activations(times.target, slot.scheme)) for slot in plain]
+        plain = list(map(LinearMethod, problems))
+        native = [replace(method, activations=native_activations(times.target, method.scheme)) for method in plain]
         ways = [plain] if is_gguf else [native, plain]
     distinct: dict[tuple[str | None, ...], Recipe] = {}
-    for slots in ways:
-        distinct.setdefault(tuple(slot.activations for slot in slots), recipe_of(slots))
+    for methods in ways:
+        distinct.setdefault(tuple(method.activations for method in methods), recipe_of(methods))
     return list(distinct.values())
 
 
@@ -135,11 +138,11 @@ def _as_declared(problems: Sequence[Problem], found: Sequence[Sequence[Record]])
         for layer, declared in declared_activations(problem.model, problem.site).items():
             fitting = (record for record in records if [record.conditions.activations] == declared)
             fastest = min(fitting, key=lambda record: record.seconds, default=None)
-            recipe[problem.site.key, layer] = Slot(problem, next(filter(None, declared), None), fastest)
+            recipe[problem.site.key, layer] = LinearMethod(problem, next(filter(None, declared), None), fastest)
     return recipe
 
 
-def _slot(problem: Problem, records: Sequence[Record], activations: str | None) -> Slot:
+def _fastest(problem: Problem, records: Sequence[Record], activations: str | None) -> LinearMethod:
     """The fastest kernel that takes x in that way. Where none does, the fastest of all."""
     record = min(records, key=lambda record: (record.conditions.activations != activations, record.seconds))
-    return Slot(problem, record.conditions.activations, record)
+    return LinearMethod(problem, record.conditions.activations, record)

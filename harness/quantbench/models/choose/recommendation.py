@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from quantbench.models.choose.result import Cost, Recommendation, Row
+from quantbench.models.choose.result import AccuracyCost, Recommendation, Row
 from quantbench.phrases import counted, duration, percent
 
 TIE = 0.05  # steps that differ by less count as equally fast, since two timings of one kernel can
@@ -128,6 +128,6 @@ def _size(row: Row) -> int:
     return row.capacity.weights_bytes
 
 
-def _cost(row: Row) -> Cost:
+def _cost(row: Row) -> AccuracyCost:
     assert row.cost
     return row.cost

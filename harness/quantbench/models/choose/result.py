@@ -9,13 +9,13 @@ from quantbench.files.versioned import FileFormat
 
 FLOAT_CACHES = ("bf16", "fp16")
 
-Source = Literal["float", "rounded", "checkpoint", "gguf", "mixed"]
-Origin = Literal["measured", "saved runs"]
+RowSource = Literal["float", "rounded", "checkpoint", "gguf", "mixed"]
+TimesOrigin = Literal["measured", "saved runs"]
 
 
 @dataclass(frozen=True)
-class Estimate:
-    """With its 95% interval."""
+class Interval:
+    """A mean, with its 95% confidence interval."""
 
     value: float
     low: float
@@ -23,12 +23,12 @@ class Estimate:
 
 
 @dataclass(frozen=True)
-class Cost:
+class AccuracyCost:
     """Against the float model with a float KV cache, on held-out text."""
 
     perplexity: float
-    rise: Estimate  # of the perplexity, as a fraction
-    kl: Estimate  # nats a token
+    rise: Interval  # of the perplexity, as a fraction
+    kl: Interval  # nats a token
     top1_agreement: float
 
 
@@ -44,13 +44,13 @@ class Capacity:
 @dataclass
 class Row:
     name: str
-    source: Source
+    source: RowSource
     capacity: Capacity
     native: Literal["yes", "no", "partly"] | None = None
     activations: list[str] = field(default_factory=list)  # the quantizers of x; none leaves it in float
     kernels: list[str] = field(default_factory=list)
     step_seconds: Positive | None = None
-    cost: Cost | None = None
+    cost: AccuracyCost | None = None
     within_budget: bool | None = None  # False with no cost: its output was not finite
     shares: dict[str, float] = field(default_factory=dict)  # of the linear weights, by format
     spared_layers: list[str] = field(default_factory=list)  # of a mixed row: those in its second format
@@ -67,7 +67,7 @@ class Choice:
     model: str
     device: str
     target: str | None
-    times_from: Origin | None
+    times_from: TimesOrigin | None
     budget: float
     vram_gib: float
     tp: int

@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ from quantbench.checkpoints.model import Model, Site
 from quantbench.errors import InputError
 from quantbench.formats.encoding import encode_part
 from quantbench.formats.linear import Linear
-from quantbench.models.choose.recipes import DENSE, Recipe, Slot, model_of
+from quantbench.models.choose.recipes import DENSE, LinearMethod, Recipe, SiteInLayer, model_of
 from quantbench.models.language.layers import linear_layers
 from quantbench.models.language.simulated import SimulatedLinear
 
@@ -22,16 +22,16 @@ _IN_A_LAYER = re.compile(r"(?P<prefix>.*?layers\.)(?P<layer>\d+)\.(?P<module>.*)
 _EXPERT = re.compile(r"(?<=experts\.)\d+")
 
 
-def simulated(layer: Linear, bias: Tensor | None, activations: str | None, slot: Slot) -> SimulatedLinear:
-    """In the type and with the rows of the slot's timed kernel, if it has one."""
-    if slot.record is None:
+def simulated(layer: Linear, bias: Tensor | None, activations: str | None, method: LinearMethod) -> SimulatedLinear:
+    """In the type and with the rows of the method's timed kernel, if it has one."""
+    if method.record is None:
         return SimulatedLinear(layer, bias, activations)
-    conditions = slot.record.conditions
+    conditions = method.record.conditions
     return SimulatedLinear(layer, bias, activations, getattr(torch, str(conditions.dtype)), conditions.rows or 1)
 
 
 @dataclass(frozen=True)
-class Place:
+class LayerPosition:
     """Where one of transformers' linear layers stands among the suite's sites."""
 
     shape_class: str
@@ -40,8 +40,11 @@ class Place:
     expert: str
 
     def site_in(self, model: Model) -> Site:
-        sites = [s for s in model.sites if s.shape_class == self.shape_class and self.layer in s.layers]
+        sites = [site for site in model.sites if site.shape_class == self.shape_class and self.layer in site.layers]
         return next((site for site in sites if self.module in site.projections), sites[0])
+
+    def key_in(self, recipe: Recipe) -> SiteInLayer:
+        return self.site_in(model_of(recipe)).key, self.layer
 
     def stored_names(self, model: Model) -> list[str]:
         """Several, where transformers merges what the checkpoint keeps apart."""
@@ -50,7 +53,7 @@ class Place:
         return [f"{model.layer_prefix}{self.layer}.{_EXPERT.sub(self.expert, module)}" for module in modules]
 
 
-def find_places(network: nn.Module, model: Model, recipe: Recipe) -> dict[str, Place]:
+def find_positions(network: nn.Module, model: Model, recipe: Recipe) -> dict[str, LayerPosition]:
     """Of the layers that a format quantizes. Refuses if it misses any, since the accuracy would then flatter."""
     classes = {
         (module, layer): site.shape_class
@@ -59,20 +62,20 @@ def find_places(network: nn.Module, model: Model, recipe: Recipe) -> dict[str, P
         for module in spelling
         for layer in site.layers
     }
-    places, found = {}, defaultdict[tuple[str, int], int](int)
+    positions, found = {}, Counter[SiteInLayer]()
     for name, layer in linear_layers(network).items():
         if (match := _IN_A_LAYER.fullmatch(name)) and not OTHER_TOWERS.search(name):
             module, number, expert = _EXPERT.sub("0", match["module"]), int(match["layer"]), _EXPERT.search(name)
             if shape_class := classes.get((module, number)):
-                places[name] = Place(shape_class, number, module, expert[0] if expert else "0")
-                found[places[name].site_in(model).key, number] += layer.weight.numel()
-    for (key, number), slot in recipe.items():
-        if found[key, number] != slot.weights_a_layer:
+                positions[name] = LayerPosition(shape_class, number, module, expert[0] if expert else "0")
+                found[positions[name].site_in(model).key, number] += layer.weight.numel()
+    for (key, number), method in recipe.items():
+        if found[key, number] != method.weights_a_layer:
             raise InputError(
                 f"transformers does not build {key} of {model.name} from linear layers that can be replaced, "
                 "so its accuracy cannot be measured: add --no-accuracy"
             )
-    return places
+    return positions
 
 
 def decoder_prefix(names: Iterable[str]) -> str:
@@ -80,16 +83,12 @@ def decoder_prefix(names: Iterable[str]) -> str:
     return next(match["prefix"] for match in map(_IN_A_LAYER.fullmatch, names) if match)
 
 
-def slot_at(place: Place, recipe: Recipe) -> Slot:
-    return recipe[place.site_in(model_of(recipe)).key, place.layer]
-
-
-def rounded_layers(network: nn.Module, places: dict[str, Place], recipe: Recipe) -> dict[str, nn.Module]:
+def rounded_layers(network: nn.Module, positions: dict[str, LayerPosition], recipe: Recipe) -> dict[str, nn.Module]:
     """Each float weight, encoded as the suite encodes it for timing."""
     floats, layers = linear_layers(network), dict[str, nn.Module]()
-    for name, place in places.items():
-        if (slot := slot_at(place, recipe)).scheme.base != DENSE:
+    for name, position in positions.items():
+        if (method := recipe[position.key_in(recipe)]).scheme.base != DENSE:
             weight, bias = floats[name].weight.data, floats[name].bias
-            part = encode_part(weight.cpu().float(), slot.scheme, zlib.crc32(place.module.encode()))
-            layers[name] = simulated(Linear((part,)).copy(weight.device), bias, slot.activations, slot)
+            part = encode_part(weight.cpu().float(), method.scheme, zlib.crc32(position.module.encode()))
+            layers[name] = simulated(Linear((part,)).copy(weight.device), bias, method.activations, method)
     return layers

@@ -12,7 +12,7 @@ from quantbench.files.schema import read_as
 from quantbench.kernels.registry import Declaration
 from quantbench.kernels.targets import TARGETS
 from quantbench.models.choose.activations import may_take_x_as
-from quantbench.models.choose.result import Origin
+from quantbench.models.choose.result import TimesOrigin
 from quantbench.operations.operation import Problem
 from quantbench.phrases import counted
 from quantbench.progress import tracked
@@ -37,7 +37,7 @@ _LAST_RESORT = "torch_decode_matmul"  # it decodes the weights on every call, so
 class Times(ABC):
     """The plain times of the kernels that failed nowhere, on one device."""
 
-    origin: Origin | None = None
+    origin: TimesOrigin | None = None
 
     def __init__(self, device: str, target: str | None) -> None:
         self.device, self.target = device, target

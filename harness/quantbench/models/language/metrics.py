@@ -34,7 +34,8 @@ class Mean:
 
     value: float
     standard_error: float
-    margin: float  # of Student's 95% interval
+    low: float  # these two bound Student's 95% interval
+    high: float
 
     @classmethod
     def over_windows(cls, figures: Tensor) -> "Mean":
@@ -42,7 +43,8 @@ class Mean:
         count = min(max(len(figures), _LEAST_BLOCKS), figures.numel())  # a few windows are cut into more blocks
         means = torch.stack([block.mean() for block in figures.flatten().tensor_split(count)])
         error = float(means.std()) / math.sqrt(count)
-        return cls(float(figures.mean()), error, float(stats.t.ppf(0.975, count - 1)) * error)
+        value, margin = float(figures.mean()), float(stats.t.ppf(0.975, count - 1)) * error
+        return cls(value, error, value - margin, value + margin)
 
 
 class Metric(Protocol):
@@ -83,7 +85,7 @@ class Perplexity:
 
     def cautious_loss(self, expected: Tensor, found: Tensor) -> float:
         change = Mean.over_windows(found - expected)
-        return _or_infinity(torch.tensor(change.value + change.margin, dtype=torch.float64).expm1())
+        return _or_infinity(torch.tensor(change.high, dtype=torch.float64).expm1())
 
     def by_token(self, batch: Tensor, expected: Tensor, found: Tensor) -> Tensor:
         """float64 [4, B, T - 1]: the float model's loss, the other's, their KL divergence, and 1 where they agree"""

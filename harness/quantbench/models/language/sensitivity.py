@@ -13,7 +13,7 @@ from quantbench.models.language.study import Study
 from quantbench.progress import announce, tracked
 
 _STEPS = 31
-_HOPELESS = 3  # budgets; past this, the rest of the batches are not worth running
+HOPELESS = 3  # budgets; past this, the rest of the batches are not worth running
 
 
 def estimate_damage(study: Study, quantized: Mapping[str, nn.Module]) -> dict[str, float]:
@@ -75,7 +75,7 @@ def layers_to_spare(
         for batch in study.selection:
             found.append(summarize(model, batch))
             loss = metric.cautious_loss(torch.cat(expected[: len(found)]), torch.cat(found))
-            if loss > _HOPELESS * budget:
+            if loss > HOPELESS * budget:
                 break
         announce(f"sparing {len(worst(count))} of {sum(map(len, ranked))} layers: {metric.name} up to {loss:+.1%}")
         return loss <= budget
