@@ -8,7 +8,7 @@ import pytest
 
 from quantbench.errors import InputError
 from quantbench.files.saving import scratch_folder
-from quantbench.models.onnx.results import Quantization, Variant
+from quantbench.models.onnx.results import QuantizationResult, Variant
 from quantbench.models.onnx.settings import PRESETS
 from quantbench.plugin.opt_in import is_named
 from quantbench.plugin.options import as_usage_error
@@ -21,7 +21,7 @@ _FLOAT = "float"
 # The default budget is on the mean: one case at a classifier's boundary moves far under any rounding.
 _MAX_MEAN_ERROR = 0.1
 _SOURCES = pytest.StashKey[dict[str, Path | None]]()
-_RESULTS = pytest.StashKey[dict[str, Quantization]]()
+_RESULTS = pytest.StashKey[dict[str, QuantizationResult]]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -70,7 +70,7 @@ def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: p
 class OnnxModel:
     """One variant, already quantized and compared with its float model."""
 
-    result: Quantization
+    result: QuantizationResult
     variant: Variant
 
     @property
@@ -107,7 +107,7 @@ def onnx_model(request: pytest.FixtureRequest, onnx_folder: Path) -> OnnxModel:
     raise outcome
 
 
-def _quantize(request: pytest.FixtureRequest, name: str, folder: Path) -> Quantization:
+def _quantize(request: pytest.FixtureRequest, name: str, folder: Path) -> QuantizationResult:
     """To every selected preset at once, so that the table's latencies are taken in turns."""
     from quantbench.models.onnx import examples
     from quantbench.models.onnx.pipeline import quantize_onnx

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from quantbench.models.onnx.checker.check import CheckResult
-from quantbench.models.onnx.results import Quantization, Variant
+from quantbench.models.onnx.results import QuantizationResult, Variant
 from quantbench.phrases import counted, duration, figure
 from quantbench.report.sheet import Sheet
 
@@ -17,12 +17,12 @@ _FIGURES: dict[str, tuple[str, str, Callable[[float], str]]] = {  # key -> headi
 }
 
 
-def quantization_sheets(result: Quantization) -> list[Sheet]:
+def quantization_sheets(result: QuantizationResult) -> list[Sheet]:
     written = [f"wrote {variant.path} ({variant.setting})" for variant in result.variants[1:] if variant.path]
     return [variant_sheet(result), Sheet(notes=written + _conclusion(result))]
 
 
-def variant_sheet(result: Quantization) -> Sheet:
+def variant_sheet(result: QuantizationResult) -> Sheet:
     original, *quantized = result.variants
     shown = [key for key in _FIGURES if key in original.accuracy]
     if original.accuracy.get("max_probability_error") is not None and all(
@@ -53,13 +53,13 @@ def variant_sheet(result: Quantization) -> Sheet:
     return Sheet(title, headers, rows, sentences)
 
 
-def _verdict(result: Quantization, variant: Variant) -> str:
+def _verdict(result: QuantizationResult, variant: Variant) -> str:
     if variant.failures:
         return "over" if variant.accuracy else "broken"
     return "picked" if variant.label == result.picked else "ok" if result.limits and not variant.is_float else ""
 
 
-def _conclusion(result: Quantization) -> list[str]:
+def _conclusion(result: QuantizationResult) -> list[str]:
     budget = _budget(result.limits)
     if result.picked:
         original, picked = result.variants[0], result.variant(result.picked)

@@ -16,7 +16,7 @@ _LEVELS, _ZERO_POINT = 63, 64
 _TINY = torch.finfo(torch.float32).tiny
 
 
-class Product(Protocol):
+class Int8Matmul(Protocol):
     def __call__(self, x: Tensor) -> Tensor:
         """float32 [M, K], which it may overwrite -> float32 [M, N]"""
 
@@ -24,7 +24,7 @@ class Product(Protocol):
         """int8 [N, K]"""
 
 
-Backend = Callable[[Tensor, Tensor], Product]  # from codes [N, K] and scales [N]
+Int8Backend = Callable[[Tensor, Tensor], Int8Matmul]  # from codes [N, K] and scales [N]
 
 
 class Fbgemm:
@@ -69,7 +69,7 @@ def has_fbgemm() -> bool:
     )
 
 
-def choose_backend(name: str) -> tuple[str, Backend]:
+def choose_backend(name: str) -> tuple[str, Int8Backend]:
     name = choose("backend", name, BACKENDS)
     if name != "torchao" and has_fbgemm():
         return "fbgemm", Fbgemm

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from quantbench.formats.int8 import Int8Weight
 from quantbench.formats.schemes import INT8
-from quantbench.models.language.int8_backends import Backend
+from quantbench.models.language.int8_backends import Int8Backend
 from quantbench.models.language.layers import linear_from, watching, with_layers
 from quantbench.models.language.study import Study
 from quantbench.progress import tracked
@@ -23,16 +23,18 @@ class Int8Linear(nn.Module):
     smoothing: Tensor  # [K]
     bias: Tensor | None
 
-    def __init__(self, codes: Tensor, scales: Tensor, smoothing: Tensor, bias: Tensor | None, backend: Backend) -> None:
+    def __init__(
+        self, codes: Tensor, scales: Tensor, smoothing: Tensor, bias: Tensor | None, backend: Int8Backend
+    ) -> None:
         super().__init__()
         self.out_features, self.in_features = codes.shape
-        self.product = backend(codes, scales)  # holds the only copy of the codes
+        self.matmul = backend(codes, scales)  # holds the only copy of the codes
         for name, tensor in (("scales", scales), ("smoothing", smoothing), ("bias", bias)):
             self.register_buffer(name, tensor)
         self.weight = torch.empty(0, dtype=torch.int8)  # some models ask their layers' weights for a type or device
 
     @classmethod
-    def from_float(cls, layer: nn.Linear, input_sizes: Tensor | None, backend: Backend) -> Self:
+    def from_float(cls, layer: nn.Linear, input_sizes: Tensor | None, backend: Int8Backend) -> Self:
         """A few input channels dwarf the rest. As in SmoothQuant, half of that spread is moved into the weight."""
         smoothing = torch.ones(layer.in_features)
         if input_sizes is not None:
@@ -44,7 +46,7 @@ class Int8Linear(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         rows = (input.reshape(-1, input.shape[-1]).detach() * self.smoothing).float().contiguous()
-        y = self.product(rows) if len(rows) else rows.new_empty(0, self.out_features)
+        y = self.matmul(rows) if len(rows) else rows.new_empty(0, self.out_features)
         return (y if self.bias is None else y.add_(self.bias)).view(*input.shape[:-1], self.out_features)
 
     def extra_repr(self) -> str:
@@ -52,7 +54,7 @@ class Int8Linear(nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[f"{prefix}codes"] = self.product.codes()
+        destination[f"{prefix}codes"] = self.matmul.codes()
 
 
 def channel_sizes(rows: Tensor) -> Tensor:

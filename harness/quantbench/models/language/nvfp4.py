@@ -27,7 +27,7 @@ HEAD_PATTERNS = ("*lm_head*", "*mtp*")
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _Assignment:
     ranked: list[Group]  # NVFP4 unless they prove sensitive
     pinned: list[str]  # FP8
     unreached: list[str]  # FP8 too, with no calibration, since the model's forward never calls them
@@ -68,13 +68,13 @@ def quantize_nvfp4(
 
     fp8, keep = ([patterns] if isinstance(patterns, str) else list(patterns) for patterns in (fp8, keep))
     whole = with_unloaded(study, [*HEAD_PATTERNS, *fp8, *keep])
-    plan = _plan(study, whole, fp8, keep, fallback)
+    assignment = _assign_formats(study, whole, fp8, keep, fallback)
     _require_kernels(study, place)
-    candidates = [name for group in plan.ranked for name in group]
-    calibrated = Calibrated(study, whole, candidates + plan.pinned, plan.unreached)
+    candidates = [name for group in assignment.ranked for name in group]
+    calibrated = Calibrated(study, whole, candidates + assignment.pinned, assignment.unreached)
 
     def formats_sparing(spared: Collection[str]) -> dict[str, str]:
-        in_fp8 = [*plan.pinned, *(spared if fallback == "fp8" else ())]
+        in_fp8 = [*assignment.pinned, *(spared if fallback == "fp8" else ())]
         return {name: "nvfp4" for name in candidates if name not in spared} | dict.fromkeys(in_fp8, "fp8")
 
     @cache
@@ -86,12 +86,12 @@ def quantize_nvfp4(
 
     floats = linear_layers(study.model)
     damage = estimate_damage(study, {name: previewed(name, "nvfp4") for name in candidates})
-    spared = layers_to_spare(study, worst_first(study, plan.ranked, damage), build, budget)
-    formats = formats_sparing(spared) | dict.fromkeys(plan.unreached, "fp8")
+    spared = layers_to_spare(study, worst_first(study, assignment.ranked, damage), build, budget)
+    formats = formats_sparing(spared) | dict.fromkeys(assignment.unreached, "fp8")
     previewed.cache_clear()
 
     with replacing(out) as folder:
-        stored_names = calibrated.export(formats, plan.ranked, folder)
+        stored_names = calibrated.export(formats, assignment.ranked, folder)
         exported = read_export(folder, stored_names, formats)
         layers = {
             name: as_exported(exported[name].copy(place), layer.bias)
@@ -101,7 +101,7 @@ def quantize_nvfp4(
         reference, timed = with_layers(study.model, layers).eval(), on_kernels(layers, place)
         notes = {
             "kernels": sorted({layer.kernel for layer in timed.values()}),
-            "pinned_fp8": [*plan.pinned, *plan.unreached],
+            "pinned_fp8": [*assignment.pinned, *assignment.unreached],
             "untied_head_bytes": _untied_head_bytes(study, formats),
             "tensors_left_out": _count_left_out(study, folder),
         }
@@ -112,7 +112,7 @@ def quantize_nvfp4(
     return result
 
 
-def _plan(study: Study, whole: nn.Module, fp8: list[str], keep: list[str], fallback: str) -> _Plan:
+def _assign_formats(study: Study, whole: nn.Module, fp8: list[str], keep: list[str], fallback: str) -> _Assignment:
     layers = linear_layers(whole)
     if not layers:
         raise InputError(f"{study.name} has no nn.Linear layer to quantize: give a model that has")
@@ -126,23 +126,23 @@ def _plan(study: Study, whole: nn.Module, fp8: list[str], keep: list[str], fallb
         raise InputError(f"{clash[0]} matches both a pattern for FP8 and one for float: narrow one of them")
     alone = left_alone(layers) - asked - {study.head}
 
-    plan = _Plan([], [], [])
+    assignment = _Assignment([], [], [])
     groups = study.groups(name for name in linear_layers(study.model) if name not in alone)
     for group in groups:
         if kept.intersection(group) and asked.intersection(group):
             raise InputError(f"engines merge {', '.join(group)}, so they need one format: name them all alike")
         if asked.intersection(group) or (special.intersection(group) and fallback == "fp8" and kept.isdisjoint(group)):
-            plan.pinned.extend(group)
+            assignment.pinned.extend(group)
         elif kept.isdisjoint(group) and special.isdisjoint(group):
-            plan.ranked.append(group)
+            assignment.ranked.append(group)
     heads = {name for name in layers if matches(name, HEAD_PATTERNS) and fallback == "fp8"} - alone - kept
-    plan.unreached.extend(sorted((asked | heads).difference(*groups)))
-    if not plan.ranked:
+    assignment.unreached.extend(sorted((asked | heads).difference(*groups)))
+    if not assignment.ranked:
         raise InputError(
             f"{study.name} has no layer left for NVFP4: it takes nn.Linear layers whose inputs are a multiple of 16 "
             "wide and that no pattern names"
         )
-    return plan
+    return assignment
 
 
 def _require_kernels(study: Study, place: torch.device) -> None:

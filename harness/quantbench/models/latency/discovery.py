@@ -14,7 +14,7 @@ from quantbench.errors import InputError
 from quantbench.models.latency.client_limits import naming_thread_limit
 from quantbench.models.latency.endpoint import Endpoint
 from quantbench.models.latency.engines import ENGINES, engine_name
-from quantbench.models.latency.stream import Failure, read_body, refusal, unreachable
+from quantbench.models.latency.stream import Failure, failure_of_response, read_body, unreachable
 
 _LONGEST_WAIT = 30.0
 # Only these are kept: SGLang's reply also holds its API key, its paths and its command line.
@@ -129,4 +129,4 @@ async def _get(endpoint: Endpoint, route: str, timeout: float) -> dict[str, Any]
             return answer
     except (ValueError, RecursionError):
         pass
-    raise refusal(endpoint, status, body)
+    raise failure_of_response(endpoint, status, body)

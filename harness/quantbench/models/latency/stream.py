@@ -64,7 +64,7 @@ async def complete(client: httpx.AsyncClient, endpoint: Endpoint, body: bytes, t
             client.stream("POST", endpoint.url("v1/completions"), **request) as response,  # type: ignore[arg-type]
         ):
             if response.status_code != 200 or "text/event-stream" not in response.headers.get("content-type", ""):
-                raise refusal(endpoint, response.status_code, await read_body(response))
+                raise failure_of_response(endpoint, response.status_code, await read_body(response))
             has_begun = True
             await _read_events(response, reply, endpoint)
     except TimeoutError:
@@ -116,7 +116,7 @@ def _root_causes(error: BaseException) -> list[BaseException]:
     return _root_causes(deeper) if (deeper := error.__cause__ or error.__context__) else [error]
 
 
-def refusal(endpoint: Endpoint, status: int, body: bytes) -> Failure:
+def failure_of_response(endpoint: Endpoint, status: int, body: bytes) -> Failure:
     # Neither of the first two is quoted: a refusal may show part of the key, and a redirect may carry a token.
     if status in (401, 403):
         return Failure(f"HTTP {status}, not authorized: put the server's API key in {endpoint.key_variable}", status)

@@ -17,7 +17,7 @@ from quantbench.models.onnx.checker.outline import Outline
 from quantbench.models.onnx.checker.session import Arrays, Session
 from quantbench.models.onnx.checker.vectors import VectorCase, read_vectors
 from quantbench.models.onnx.quantizing import quantize, require_known_nodes
-from quantbench.models.onnx.results import Quantization, Variant, best_within_budget, mark_pareto_front
+from quantbench.models.onnx.results import QuantizationResult, Variant, best_within_budget, mark_pareto_front
 from quantbench.models.onnx.settings import Setting, choose_settings
 from quantbench.models.onnx.sources import LABEL_KEY, SETTING_KEY, find_sources, vectors_by_model
 from quantbench.models.onnx.storage import publish, write_model
@@ -49,7 +49,7 @@ def quantize_onnx(
     temperature: float | None = None,
     logits: str | None = None,
     threads: int = 1,
-) -> list[Quantization]:
+) -> list[QuantizationResult]:
     """Write `out`/NAME.PRESET.onnx for a file, or each file of a folder, and return what each cost.
 
     The arguments are the options of `quantbench quantize onnx`. A missed budget shows in a result's `passed`, and
@@ -128,7 +128,7 @@ class _Job:
     logits: str | None
     threads: int
 
-    def run(self, name: str, source: Outline, inputs: _Inputs, staging: Path) -> Quantization:
+    def run(self, name: str, source: Outline, inputs: _Inputs, staging: Path) -> QuantizationResult:
         sessions = [Session(source.path, self.threads)]
         cases = expecting(sessions[0], inputs.cases)
 
@@ -141,7 +141,7 @@ class _Job:
         timed = sorted(cases, key=lambda case: sum(array.size for array in case.inputs.values()))[len(cases) // 2]
         original = Variant("fp16" if source.is_half else "fp32", "", source.size_bytes, source.path, is_float=True)
         original.accuracy = _figures(itself)
-        result = Quantization(
+        result = QuantizationResult(
             model=name,
             variants=[original],
             weighted_nodes=0,
@@ -185,7 +185,7 @@ class _Job:
             _keep_best(result, self.search)
         return result
 
-    def _write(self, result: Quantization, source: Outline, label: str, setting: Setting, path: Path) -> int:
+    def _write(self, result: QuantizationResult, source: Outline, label: str, setting: Setting, path: Path) -> int:
         """Returns how many nodes were quantized."""
         made = quantize(source, setting, self.exclude, path.parent)
         helper.set_model_props(made.model, source.metadata | {LABEL_KEY: label, SETTING_KEY: str(setting)})
@@ -200,7 +200,7 @@ def _figures(comparison: comparing.OutputComparison) -> dict[str, float]:
     return {name: value for name, value in comparison.accuracy.items() if name != "threshold_crossings"}
 
 
-def _keep_best(result: Quantization, goal: str) -> None:
+def _keep_best(result: QuantizationResult, goal: str) -> None:
     mark_pareto_front(result.variants)
     best = best_within_budget(result.variants, goal)
     result.picked = best.label if best else None

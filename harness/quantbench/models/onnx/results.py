@@ -29,7 +29,7 @@ class Variant:
 
 
 @dataclass
-class Quantization:
+class QuantizationResult:
     """Of one file. The first variant is the float model."""
 
     model: str

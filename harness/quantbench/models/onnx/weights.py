@@ -24,8 +24,8 @@ _WEIGHT_INPUT = {
 
 
 @dataclass(frozen=True)
-class Weight:
-    """Two are equal if they have the same values by way of the same stored tensor."""
+class WeightView:
+    """A stored tensor, transposed and cast. Two are equal if they have the same values by way of the same one."""
 
     source: tuple[int, str]  # the number of its graph, since two branches may use one name, and its name
     axes: tuple[int, ...]
@@ -36,7 +36,7 @@ class Weight:
     def is_half(self) -> bool:
         return self.types[-1] == TensorProto.FLOAT16
 
-    def cast(self, data_type: int) -> "Weight":
+    def cast(self, data_type: int) -> "WeightView":
         return self if data_type == self.types[-1] else replace(self, types=(*self.types, data_type))
 
     def values(self) -> np.ndarray:
@@ -51,10 +51,10 @@ class Reader:
     """A node with a float weight of two or more axes."""
 
     node: NodeProto
-    inputs: dict[int, Weight]  # by position
+    inputs: dict[int, WeightView]  # by position
 
     @property
-    def weight(self) -> Weight:
+    def weight(self) -> WeightView:
         return self.inputs[_WEIGHT_INPUT[self.node.op_type]]
 
     @property
@@ -73,12 +73,12 @@ def readers_in(model: ModelProto) -> dict[str, Reader]:
     """By the name of the node."""
     numbers = count()
 
-    def walk(graph: GraphProto, outer: ChainMap[str, Weight]) -> Iterator[Reader]:
+    def walk(graph: GraphProto, outer: ChainMap[str, WeightView]) -> Iterator[Reader]:
         number, known = next(numbers), outer.new_child()
         for tensor in graph.initializer:
             if tensor.data_type in _STORED and len(tensor.dims) >= 2:
                 axes = tuple(range(len(tensor.dims)))
-                known[tensor.name] = Weight((number, tensor.name), axes, (tensor.data_type,), tensor)
+                known[tensor.name] = WeightView((number, tensor.name), axes, (tensor.data_type,), tensor)
         for node in graph.node:
             inputs = {position: known[name] for position, name in enumerate(node.input) if name in known}
             if 0 in inputs and (derived := _derived(node, inputs[0])):
@@ -91,7 +91,7 @@ def readers_in(model: ModelProto) -> dict[str, Reader]:
     return {reader.node.name: reader for reader in walk(model.graph, ChainMap())}
 
 
-def _derived(node: NodeProto, weight: Weight) -> Weight | None:
+def _derived(node: NodeProto, weight: WeightView) -> WeightView | None:
     options = {attribute.name: attribute for attribute in node.attribute}
     if node.op_type == "Transpose":
         order = options["perm"].ints if "perm" in options else reversed(range(len(weight.axes)))
@@ -116,7 +116,7 @@ def tied_tables(readers: Collection[Reader]) -> list[tuple[list[Reader], list[Re
 
 def expose_weights(model: ModelProto, names: Collection[str]) -> None:
     """The quantizers take a weight only as an initializer that a node reads directly. Equal weights become one."""
-    exposed: dict[Weight, str] = {}
+    exposed: dict[WeightView, str] = {}
     for name, reader in readers_in(model).items():
         for position, weight in reader.inputs.items() if name in names else ():
             if reader.node.input[position] == weight.stored.name:
