@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 
 from quantbench.checkpoints.architectures.kv import KvLayout
-from quantbench.errors import InputError
 from quantbench.formats.schemes import DENSE, FP8, NVFP4, Q4_0, Q8_0, blocks_along
+from quantbench.models.options import one_of
 
 KV_FORMATS = {"bf16": DENSE, "fp16": DENSE, "fp8": FP8, "nvfp4": NVFP4, "q8_0": Q8_0, "q4_0": Q4_0}
 
@@ -28,9 +28,7 @@ class RequestBytes:
 
 def kv_bits(name: str) -> float:
     """For one element. A scale for a whole tensor or head weighs nothing beside the cache."""
-    if name not in KV_FORMATS:
-        raise InputError(f"unknown KV format {name!r}: choose from {', '.join(KV_FORMATS)}")
-    scheme = KV_FORMATS[name]
+    scheme = KV_FORMATS[one_of("KV format", name, KV_FORMATS)]
     return scheme.code_bits + (scheme.scale_bits / scheme.block[1] if scheme.block[1] else 0)
 
 

@@ -33,10 +33,10 @@ def read_engine_log(path: Path) -> Allocation:
     text = content.decode("utf-16" if content.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8", errors="replace")
     text = text.replace("\N{NO-BREAK SPACE}", " ")  # as when it is copied from a web page
     # A start reaches from one banner to the next. A log that was cut down to its KV lines has none.
-    found = [each for start in re.split(_BANNER, text) for each in _allocations(start)]
+    found = [allocation for start in re.split(_BANNER, text) for allocation in _allocations(start)]
     if found:
         last = found[-1]
-        if others := {each.engine for each in found} - {last.engine}:
+        if others := {allocation.engine for allocation in found} - {last.engine}:
             warning = f"the log also has an earlier start of {' and '.join(sorted(others))}: only the last is used"
             return replace(last, warnings=(*last.warnings, warning))
         return last
@@ -48,8 +48,8 @@ def read_engine_log(path: Path) -> Allocation:
 
 def _allocations(text: str) -> list[Allocation]:
     """The last of each engine, in the order of the log."""
-    found = filter(None, (read(text) for read in (_vllm, _sglang, _llamacpp)))
-    return [allocation for _, allocation in sorted(found, key=lambda each: each[0])]
+    by_offset = dict(filter(None, (read(text) for read in (_vllm, _sglang, _llamacpp))))
+    return [by_offset[offset] for offset in sorted(by_offset)]
 
 
 def _last(pattern: str, text: str, start: int = 0) -> re.Match[str] | None:

@@ -68,7 +68,7 @@ class Footprint:
         if self.held is None:
             bits = _scheme(request, _TYPICAL_WIDTH).bits_per_weight(_TYPICAL_WIDTH, _TYPICAL_WIDTH)
         else:
-            stored = sum(each.count * self._matrix_bits(request, each) for each in self.held.linear)
+            stored = sum(matrices.count * self._matrix_bits(request, matrices) for matrices in self.held.linear)
             # Only llama.cpp quantizes the embeddings too.
             stored += self.held.embeddings * (Q8_0.bits_per_weight(1, 32) if request == "q8_0" else DENSE.code_bits)
             bits = (stored + self.held.small * DENSE.code_bits) / self.held.total
@@ -86,7 +86,7 @@ class Footprint:
             self.notes.append(f"an engine may pad or refuse {request} on {self.world} cards: {obstacle}")
         if (padded := shape.padded(scheme, self.world)) is not shape:
             self.notes.append(f"{request} counts the zeros that fill each card's share of an expert to whole blocks")
-            matrices = next(each for each in matrices_of(padded, self.world) if each.module == matrices.module)
+            matrices = next(wider for wider in matrices_of(padded, self.world) if wider.module == matrices.module)
         return scheme.stored_bits(matrices.rows, matrices.columns)
 
 
@@ -122,11 +122,7 @@ def describe_model(
     if config is not None:
         if given := [option for option, value in shape.items() if value is not None]:
             raise InputError(f"--config and {given[0]} both give the shape: drop one, or edit a copy of the config")
-        if not is_gguf(config):
-            return _from_config(open_source(config), count, world)
-        if count:
-            raise InputError("a GGUF's header gives its exact count: drop --params")
-        return _from_gguf(Path(config).expanduser(), world)
+        return read_footprint(config, world, count)
     if count is None or layers is None or kv_heads is None or head_dim is None:
         missing = ", ".join(option for option, value in ({"--params": count} | shape).items() if value is None)
         raise InputError(f"the model's shape is not known: give --config, or else add {missing}")
@@ -134,6 +130,14 @@ def describe_model(
     require_within("--kv-heads", kv_heads, 1, MAX_DIMENSION)
     require_within("--head-dim", head_dim, 1, MAX_DIMENSION)
     return _from_count("model", count, plain_layout(layers, kv_heads, head_dim, world), world)
+
+
+def read_footprint(source: str, world: int, count: int | None = None) -> Footprint:
+    if not is_gguf(source):
+        return _from_config(open_source(source), count, world)
+    if count:
+        raise InputError("a GGUF's header gives its exact count: drop --params")
+    return _from_gguf(Path(source).expanduser(), world)
 
 
 def _from_count(name: str, count: int, kv: KvLayout, world: int) -> Footprint:

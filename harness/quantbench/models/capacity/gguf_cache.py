@@ -52,7 +52,7 @@ def gguf_layout(header: GgufHeader, notes: list[str]) -> KvLayout:
 def _for_each_layer(header: GgufHeader, key: str, count: int, default: list[int]) -> list[int]:
     value = header.setting(key, default)
     values = value[:count] if isinstance(value, list) else [value] * count
-    if len(values) < count or not all(isinstance(each, int) and each >= 0 for each in values):
+    if len(values) < count or not all(isinstance(number, int) and number >= 0 for number in values):
         raise header.error(f"{header.architecture}.{key} has no count for each layer: convert the model again")
     return values
 
@@ -65,7 +65,8 @@ def _attention(header: GgufHeader, layers: list[int], heads: int, kv_heads: list
     )
     is_latent = header.setting("attention.key_length_mla") is not None  # the value is then a part of the key
     window, slides = _windows(header, len(kv_heads), notes)
-    full, sliding = ([kv_heads[layer] for layer in layers if slides[layer] == each] for each in (False, True))
+    full = [kv_heads[layer] for layer in layers if not slides[layer]]
+    sliding = [kv_heads[layer] for layer in layers if slides[layer]]
 
     def mean_elements(counts: list[int], width: int) -> int:
         return -(-sum(counts) * (key if is_latent else width) // max(len(counts), 1))

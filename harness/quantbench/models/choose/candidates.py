@@ -9,8 +9,9 @@ from quantbench.models.capacity.footprint import STORED
 from quantbench.models.choose.activations import is_native
 from quantbench.models.choose.capacity import Planner
 from quantbench.models.choose.model_files import open_quantized
-from quantbench.models.choose.recipes import DENSE, Recipe, problems_of, seconds_of, shares_of
+from quantbench.models.choose.recipes import DENSE, Recipe, problems_of, seconds_of
 from quantbench.models.choose.result import Capacity, Row, RowSource
+from quantbench.models.language.layers import shares_by_format
 from quantbench.operations.operation import Problem
 
 FLOAT_NAME = "bf16"
@@ -73,7 +74,8 @@ class RowMaker:
 
     def row(self, name: str, source: RowSource, capacity: Capacity, recipe: Recipe) -> Row:
         methods, seconds = recipe.values(), seconds_of(recipe)
-        row = Row(name, source, capacity, shares=shares_of(recipe))
+        row = Row(name, source, capacity)
+        row.shares = shares_by_format((method.scheme.format, method.weights_a_layer) for method in methods)
         row.activations = list(dict.fromkeys(method.activations for method in methods if method.activations))
         if seconds:
             row.kernels = list(dict.fromkeys(method.record.result.kernel for method in methods if method.record))

@@ -1,6 +1,5 @@
 """The ways to serve a model: a format or a stored checkpoint, with a kernel for each kind of layer."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -77,13 +76,6 @@ def seconds_of(recipe: Recipe) -> float | None:
         if methods and all(method.record for method in methods)
         else None
     )
-
-
-def shares_of(recipe: Recipe) -> dict[str, float]:
-    counts: Counter[str] = Counter()
-    for method in recipe.values():
-        counts[method.scheme.format] += method.weights_a_layer
-    return {name: count / counts.total() for name, count in counts.most_common()}
 
 
 def problems_of(model: Model, request: str, world: int) -> list[Problem]:

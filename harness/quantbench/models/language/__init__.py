@@ -1,1 +1,4 @@
-"""Quantizing a language model, or any nn.Module, to torch INT8 or to ModelOpt's NVFP4."""
+"""`quantbench quantize torch` (int8.py) and `quantize nvfp4` (nvfp4.py), of a language model or any nn.Module.
+
+Both, like `choose`, open a study, rank its layers by sensitivity, and spare the worst until a budget holds.
+"""

@@ -51,7 +51,7 @@ class KernelLinear(SimulatedLinear):
 def on_kernels(layers: Mapping[str, SimulatedLinear], device: torch.device) -> dict[str, KernelLinear]:
     kernels, gpu = {kernel.name: kernel for kernel in load_kernels()}, gpu_device() if device.type == "cuda" else None
     target = (gpu.target or gpu.architecture) if gpu else CPU
-    return {name: KernelLinear(each.layer, each.bias, kernels, target) for name, each in layers.items()}
+    return {name: KernelLinear(module.layer, module.bias, kernels, target) for name, module in layers.items()}
 
 
 def preview(layer: nn.Linear, format_name: str, input_amax: Tensor) -> SimulatedLinear:

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from quantbench.errors import InputError
 from quantbench.models.language.loading import quiet_libraries
-from quantbench.models.language.settings import BACKENDS, choose, require_extra
+from quantbench.models.language.settings import BACKENDS, require_extra
+from quantbench.models.options import one_of
 
 # Seven bits, since AVX2 adds two products of 8 by 8 bits in 16, which would saturate.
 _LEVELS, _ZERO_POINT = 63, 64
@@ -70,7 +71,7 @@ def has_fbgemm() -> bool:
 
 
 def choose_backend(name: str) -> tuple[str, Int8Backend]:
-    name = choose("backend", name, BACKENDS)
+    name = one_of("backend", name, BACKENDS)
     if name != "torchao" and has_fbgemm():
         return "fbgemm", Fbgemm
     if name == "fbgemm":

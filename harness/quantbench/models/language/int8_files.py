@@ -43,7 +43,7 @@ def load_quantized_torch(folder: str | Path, model: nn.Module | None = None, *, 
     A language model is built from its saved config. For any other module, give a float `model` of the same
     architecture; its weights do not matter, and it is left unchanged.
     """
-    folder, (_, product) = Path(folder).expanduser(), choose_backend(backend)
+    folder, (_, matmul) = Path(folder).expanduser(), choose_backend(backend)
     read_manifest(folder, "torch")
     read_header(folder / WEIGHTS)  # explains a missing or truncated file
     if model is None and not (folder / "config.json").exists():
@@ -62,7 +62,7 @@ def load_quantized_torch(folder: str | Path, model: nn.Module | None = None, *, 
             n, k = layer.weight.shape
             codes, bias = read(f"{name}.codes", (n, k), torch.int8), None if layer.bias is None else layer.bias.data
             replacements[name] = Int8Linear(
-                codes, read(f"{name}.scales", (n,)), read(f"{name}.smoothing", (k,)), bias, product
+                codes, read(f"{name}.scales", (n,)), read(f"{name}.smoothing", (k,)), bias, matmul
             )
     loaded = with_layers(floats, replacements).eval()
     wanted = stored_tensors(loaded)

@@ -1,7 +1,8 @@
 """Finding a model's linear layers, and making copies of it with some of them replaced."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatchcase
 from itertools import chain
@@ -94,9 +95,15 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in patterns)
 
 
-def checked_patterns(patterns: str | Iterable[str], names: Iterable[str]) -> list[str]:
-    listed, known = [patterns] if isinstance(patterns, str) else list(patterns), list(names)
-    for pattern in listed:
-        if not any(matches(name, [pattern]) for name in known):
-            raise InputError(f"the pattern {pattern!r} matches no linear layer: names look like {known[0]}")
-    return listed
+def require_matched(patterns: Iterable[str], names: Collection[str]) -> None:
+    for pattern in patterns:
+        if names and not any(matches(name, [pattern]) for name in names):
+            raise InputError(f"the pattern {pattern!r} matches no linear layer: names look like {next(iter(names))}")
+
+
+def shares_by_format(layers: Iterable[tuple[str, int]]) -> dict[str, float]:
+    """From each layer's format and its number of weights. The largest share comes first."""
+    counts: Counter[str] = Counter()
+    for format_name, weights in layers:
+        counts[format_name] += weights
+    return {name: count / counts.total() for name, count in counts.most_common()}

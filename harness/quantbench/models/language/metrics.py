@@ -89,20 +89,18 @@ class Perplexity:
 
     def by_token(self, batch: Tensor, expected: Tensor, found: Tensor) -> Tensor:
         """float64 [4, B, T - 1]: the float model's loss, the other's, their KL divergence, and 1 where they agree"""
-        pieces = []
-        for labels, *logits in zip(
-            *(each.split(_ROWS) for each in (batch[:, 1:].flatten(), expected, found)), strict=True
-        ):
-            p, q = (each.log_softmax(1) for each in logits)
-            losses = [nn.functional.nll_loss(each, labels, reduction="none").double() for each in (p, q)]
+        pieces, all_labels = [], batch[:, 1:].flatten()
+        for labels, wanted, got in zip(all_labels.split(_ROWS), expected.split(_ROWS), found.split(_ROWS), strict=True):
+            p, q = wanted.log_softmax(1), got.log_softmax(1)
+            losses = [nn.functional.nll_loss(logprobs, labels, reduction="none").double() for logprobs in (p, q)]
             divergence = torch.where(p.isinf(), 0, p.exp() * (p - q)).sum(1)
-            pieces.append(torch.stack([*losses, divergence, logits[0].argmax(1) == logits[1].argmax(1)]))
+            pieces.append(torch.stack([*losses, divergence, wanted.argmax(1) == got.argmax(1)]))
         if not (figures := torch.cat(pieces, dim=1))[0].isfinite().all():
             raise InputError(_NOT_FINITE)
         return figures.view(4, len(batch), -1)
 
     def accuracy(self, outputs: Iterable[tuple[Tensor, Tensor, Tensor]]) -> Accuracy:
-        before, after, divergence, agrees = torch.cat([self.by_token(*each) for each in outputs], dim=1)
+        before, after, divergence, agrees = torch.cat([self.by_token(*output) for output in outputs], dim=1)
         ratio = (after - before).mean().exp()
         return Accuracy(
             {"perplexity": float(before.mean().exp()), "kl": 0.0, "top1_agreement": 1.0},
@@ -146,7 +144,7 @@ class RelativeError:
 
     def accuracy(self, outputs: Iterable[tuple[Batch, Tensor, Tensor]]) -> Accuracy:
         pairs = [(self.summary(wanted, batch), self.summary(found, batch)) for batch, wanted, found in outputs]
-        expected, found = (torch.cat(each) for each in zip(*pairs, strict=True))
+        expected, found = (torch.cat(side) for side in zip(*pairs, strict=True))
         if not expected.isfinite().all():
             raise InputError(_NOT_FINITE)
         if not expected[:, 0].any():
@@ -169,7 +167,7 @@ def float_leaves(output: Any) -> list[Tensor]:
 def _worst_error(expected: Tensor, found: Tensor) -> float:
     """Of each returned tensor apart, or a large one would hide the ruin of a small one."""
     values, owners = expected[:, 0], expected[:, 1].long()
-    errors, sizes = (torch.bincount(owners, each.square()) for each in (found[:, 0] - values, values))
+    errors, sizes = (torch.bincount(owners, part.square()) for part in (found[:, 0] - values, values))
     return _or_infinity(torch.where(errors == 0, 0, errors / sizes).max().sqrt())
 
 

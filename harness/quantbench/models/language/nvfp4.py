@@ -14,14 +14,15 @@ from quantbench.errors import InputError
 from quantbench.formats.schemes import NVFP4
 from quantbench.models.language import settings
 from quantbench.models.language.exported import as_exported, on_kernels, preview, read_export
-from quantbench.models.language.layers import Group, checked_patterns, linear_layers, matches, with_layers
+from quantbench.models.language.layers import Group, linear_layers, matches, require_matched, with_layers
 from quantbench.models.language.modelopt_calls import Calibrated, left_alone
 from quantbench.models.language.output import Manifest, replacing, require_replaceable, write_manifest
 from quantbench.models.language.placement import model_device
 from quantbench.models.language.result import Quantized, TimedModel
-from quantbench.models.language.sensitivity import estimate_damage, layers_to_spare, worst_first
+from quantbench.models.language.sensitivity import rank_and_spare
 from quantbench.models.language.study import Sizes, Study, open_study
 from quantbench.models.language.unloaded import with_unloaded
+from quantbench.models.options import one_of, one_or_many
 
 HEAD_PATTERNS = ("*lm_head*", "*mtp*")
 
@@ -57,16 +58,16 @@ def quantize_nvfp4(
     Layers that match a pattern in `fp8` are FP8. The head, MTP heads and the sensitive layers take `fallback`, which
     is "fp8" or "float". The result's `model` is the export on our reference: exact, and slow.
     """
-    budget, fallback = settings.parse_budget(budget), settings.choose("fallback", fallback, settings.FALLBACKS)
+    budget, fallback = settings.parse_budget(budget), one_of("fallback", fallback, settings.FALLBACKS)
     settings.require_extra("modelopt", "nvfp4")
-    place = model_device(settings.choose("device", device, settings.DEVICES))
+    place = model_device(one_of("device", device, settings.DEVICES))
     sizes = Sizes(tokens, samples, settings.SAMPLE_TOKENS[place.type] if sample_tokens is None else sample_tokens)
     require_replaceable(out := Path(out).expanduser())
     study = open_study(model, inputs, calibration, tokenizer, sizes, place)
     if not study.calibration:
         raise InputError("NVFP4 takes its activation scales from calibration: give calibration batches")
 
-    fp8, keep = ([patterns] if isinstance(patterns, str) else list(patterns) for patterns in (fp8, keep))
+    fp8, keep = one_or_many(fp8), one_or_many(keep)
     whole = with_unloaded(study, [*HEAD_PATTERNS, *fp8, *keep])
     assignment = _assign_formats(study, whole, fp8, keep, fallback)
     _require_kernels(study, place)
@@ -85,8 +86,9 @@ def quantize_nvfp4(
         return with_layers(study.model, {n: previewed(n, kind) for n, kind in formats_sparing(spared).items()})
 
     floats = linear_layers(study.model)
-    damage = estimate_damage(study, {name: previewed(name, "nvfp4") for name in candidates})
-    spared = layers_to_spare(study, worst_first(study, assignment.ranked, damage), build, budget)
+    damage, spared = rank_and_spare(
+        study, assignment.ranked, {name: previewed(name, "nvfp4") for name in candidates}, build, budget
+    )
     formats = formats_sparing(spared) | dict.fromkeys(assignment.unreached, "fp8")
     previewed.cache_clear()
 
@@ -116,7 +118,7 @@ def _assign_formats(study: Study, whole: nn.Module, fp8: list[str], keep: list[s
     layers = linear_layers(whole)
     if not layers:
         raise InputError(f"{study.name} has no nn.Linear layer to quantize: give a model that has")
-    checked_patterns([*fp8, *keep], layers)
+    require_matched([*fp8, *keep], layers)
     asked = {name for name in layers if matches(name, fp8)}
     kept = {name for name in layers if matches(name, keep)}
     # No NVFP4 block may be partial.

@@ -1,6 +1,5 @@
 """What quantizing cost: the outcome of either path, and the records that it is saved as."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median
@@ -10,6 +9,7 @@ import torch
 from torch import nn
 
 from quantbench.models.language.latency import RequestTimes, describe_request, time_in_turns
+from quantbench.models.language.layers import shares_by_format
 from quantbench.models.language.study import Study
 from quantbench.phrases import counted
 from quantbench.results.record import Record
@@ -70,10 +70,8 @@ class Quantized:
     @property
     def shares(self) -> dict[str, float]:
         """Of the linear weights, without the head's, by format."""
-        counts: Counter[str] = Counter()
-        for layer in [layer for layer in self.layers if not layer.is_head] or self.layers:
-            counts[layer.format] += layer.weights
-        return {name: count / counts.total() for name, count in counts.most_common()}
+        layers = [layer for layer in self.layers if not layer.is_head] or self.layers
+        return shares_by_format((layer.format, layer.weights) for layer in layers)
 
     def measure_again(self, is_float: bool) -> Record:
         return self._records([self._variants[0 if is_float else 1]])[0]

@@ -15,6 +15,17 @@ from quantbench.progress import announce, tracked
 _STEPS = 31
 HOPELESS = 3  # budgets; past this, the rest of the batches are not worth running
 
+Build = Callable[[Collection[str]], nn.Module]  # the quantized model, with these layers spared
+
+
+def rank_and_spare(
+    study: Study, groups: Sequence[Group], quantized: Mapping[str, nn.Module], build: Build, budget: float
+) -> tuple[dict[str, float], set[str]]:
+    """Each layer's damage, and those to spare: by damage for each weight, since sparing costs in proportion to size."""
+    damage, sizes = estimate_damage(study, quantized), study.linear_weights()
+    ranked = sorted(groups, key=lambda group: -sum(damage[name] for name in group) / sum(sizes[name] for name in group))
+    return damage, layers_to_spare(study, ranked, build, budget)
+
 
 def estimate_damage(study: Study, quantized: Mapping[str, nn.Module]) -> dict[str, float]:
     """For each layer, the KL divergence (or squared relative error) if it alone were quantized.
@@ -46,21 +57,12 @@ def estimate_damage(study: Study, quantized: Mapping[str, nn.Module]) -> dict[st
     return damage
 
 
-def worst_first(study: Study, groups: Sequence[Group], damage: Mapping[str, float]) -> list[Group]:
-    """By damage for each weight, since sparing a layer costs in proportion to its size."""
-    sizes = study.linear_weights()
-    return sorted(groups, key=lambda group: -sum(damage[n] for n in group) / sum(sizes[n] for n in group))
-
-
 @torch.no_grad()
-def layers_to_spare(
-    study: Study, ranked: Sequence[Group], build: Callable[[Collection[str]], nn.Module], budget: float
-) -> set[str]:
+def layers_to_spare(study: Study, ranked: Sequence[Group], build: Build, budget: float) -> set[str]:
     """The fewest of the worst, found by measuring `build(spared)`.
 
     The last group is never spared: a model with nothing quantized would meet any budget, and prove nothing.
     """
-
     metric = study.metric
 
     def summarize(model: nn.Module, batch: Batch) -> Tensor:

@@ -1,7 +1,6 @@
 """Defaults and checked options. Nothing here imports torch, so that a wrong option is refused at once."""
 
 import math
-from collections.abc import Iterable
 from importlib.util import find_spec
 
 from quantbench.errors import InputError
@@ -36,12 +35,6 @@ def require_sizes(**sizes: int | None) -> None:
         least, most = _LIMITS[name]
         if size is not None and not (isinstance(size, int) and least <= size <= most):
             raise InputError(f"{name.replace('_', '-')} cannot be {size}: use a whole number from {least} to {most}")
-
-
-def choose(name: str, value: str, choices: Iterable[str]) -> str:
-    if value.lower() not in choices:
-        raise InputError(f"unknown {name} {value!r}: choose from {', '.join(choices)}")
-    return value.lower()
 
 
 def require_extra(package: str, extra: str) -> None:

@@ -71,7 +71,7 @@ class Generator:
             warnings.warn(f"{self._folder} is an older export, so its head was not checked: export again", stacklevel=2)
             return
         answers = self._generate(self._prefixes(), 1, logprobs=1)
-        theirs = -fmean(max(each.logprob for each in answer.logprobs[0].values()) for answer in answers)
+        theirs = -fmean(max(token.logprob for token in answer.logprobs[0].values()) for answer in answers)
         ours = -fmean(self._manifest.logprobs[len(prefix) - 1] for prefix in self._prefixes())
         if not ours / _MOST_SURPRISE_RATIO <= theirs <= ours * _MOST_SURPRISE_RATIO:
             raise KernelFault(
@@ -111,7 +111,7 @@ class Generator:
 
     def _generate(self, prompts: list[list[int]], count: int, **options: int) -> list[Any]:
         greedy = _import("tensorrt_llm").SamplingParams(max_tokens=count, top_k=1, ignore_eos=True, **options)
-        answers = [each.outputs[0] for each in self._llm.generate(prompts, greedy, use_tqdm=False)]
+        answers = [request.outputs[0] for request in self._llm.generate(prompts, greedy, use_tqdm=False)]
         if any(len(answer.token_ids) != count for answer in answers):
             raise KernelFault(f"TensorRT-LLM did not return the {count} tokens asked for, so its time means nothing")
         return answers

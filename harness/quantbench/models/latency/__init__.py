@@ -1,1 +1,1 @@
-"""`quantbench latency`: loading a running server. Imports no torch."""
+"""`quantbench latency`: how fast a running server streams under load. Imports no torch."""

@@ -15,6 +15,7 @@ from quantbench.models.latency.client_limits import naming_thread_limit
 from quantbench.models.latency.endpoint import Endpoint
 from quantbench.models.latency.engines import ENGINES, engine_name
 from quantbench.models.latency.stream import Failure, failure_of_response, read_body, unreachable
+from quantbench.models.options import one_of
 
 _LONGEST_WAIT = 30.0
 # Only these are kept: SGLang's reply also holds its API key, its paths and its command line.
@@ -40,9 +41,7 @@ class Server:
 def find_server(
     engine: str | None, base_url: str | None, model: str | None, key_variable: str | None, timeout: float
 ) -> Server:
-    name = None if engine is None else engine_name(engine)
-    if name is not None and name not in ENGINES:
-        raise InputError(f"unknown engine {engine!r}: choose from {', '.join(ENGINES)}")
+    name = None if engine is None else one_of("engine", engine_name(engine), ENGINES)
     usual = f"http://127.0.0.1:{ENGINES[name or 'openai'].port}"
     endpoint = Endpoint(usual if base_url is None else base_url, key_variable)
     try:

@@ -1,1 +1,1 @@
-"""Quantizing ONNX files with ONNX Runtime, and checking them against test vectors."""
+"""`quantbench quantize onnx` (pipeline.py) and `quantbench check` (check.py), on ONNX Runtime."""

@@ -10,20 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from quantbench.errors import InputError
+from quantbench.files.schema import read_as
 from quantbench.models.onnx.checker.check import CheckResult, check
-from quantbench.models.onnx.checker.comparing import OutputComparison
 from quantbench.models.onnx.checker.limits import DEFAULT_MAX_ERROR, DEFAULT_THRESHOLD
+from quantbench.models.options import AnyPath
 from quantbench.results.record import Record
 
-Place = str | os.PathLike[str]
 SCRIPT = Path(__file__).with_name("checker")
 
 
 def check_onnx(
-    model: Place,
-    vectors: Place | None = None,
+    model: AnyPath,
+    vectors: AnyPath | None = None,
     *,
-    reference: Place | None = None,
+    reference: AnyPath | None = None,
     temperature: float | None = None,
     threshold: float = DEFAULT_THRESHOLD,
     max_error: float = DEFAULT_MAX_ERROR,
@@ -31,8 +31,8 @@ def check_onnx(
     max_crossings: int = 0,
     logits: str | None = None,
     dimensions: Mapping[str, int] | None = None,
-    save_vectors: Place | None = None,
-    python: Place | None = None,
+    save_vectors: AnyPath | None = None,
+    python: AnyPath | None = None,
 ) -> CheckResult:
     """Run `model` on `vectors`, and compare it with what they expect or with what `reference` computes.
 
@@ -80,8 +80,7 @@ def _check_elsewhere(python: Path, model: Path, options: dict[str, Any]) -> Chec
 
     for line in reversed(lines):
         if line.startswith('{"model"') and process.returncode in (0, 1):
-            fields = json.loads(line)
-            return CheckResult(**fields | {"comparison": OutputComparison(**fields["comparison"])})
+            return read_as(CheckResult, json.loads(line))
         if line.startswith("ERROR: "):
             raise InputError(line.removeprefix("ERROR: "))
     last_words = lines[-1] if lines else f"exit code {process.returncode}"

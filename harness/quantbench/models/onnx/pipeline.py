@@ -22,18 +22,18 @@ from quantbench.models.onnx.settings import Setting, choose_settings
 from quantbench.models.onnx.sources import LABEL_KEY, SETTING_KEY, find_sources, vectors_by_model
 from quantbench.models.onnx.storage import publish, write_model
 from quantbench.models.onnx.timing import time_in_turns
+from quantbench.models.options import AnyPath, one_or_many, require_within
 from quantbench.progress import announce
 
-Place = str | os.PathLike[str]
 _GOALS = ("smallest", "fastest")
 
 
 def quantize_onnx(
-    source: Place | Sequence[Place],
-    out: Place,
+    source: AnyPath | Sequence[AnyPath],
+    out: AnyPath,
     presets: str | Sequence[str] = (),
     *,
-    vectors: Place | None = None,
+    vectors: AnyPath | None = None,
     max_error: float | None = None,
     max_argmax_changes: int | None = None,
     search: bool = False,
@@ -57,22 +57,21 @@ def quantize_onnx(
     """
     if pick is not None and (not search or pick.lower() not in _GOALS):
         raise InputError(f"--pick {pick} means nothing here: use it with --search, as {' or '.join(_GOALS)}")
-    if not 1 <= threads <= (os.cpu_count() or 1):
-        raise InputError(f"--threads cannot be {threads}: use 1 to {os.cpu_count() or 1}")
+    require_within("--threads", threads, 1, os.cpu_count() or 1)
     require_positive("--temperature", temperature)
     if search and max_error is None:
         max_error = DEFAULT_MAX_ERROR
     changes = {"block_size": block_size, "symmetric": symmetric, "accuracy_level": accuracy_level}
     job = _Job(
-        settings=choose_settings(_listed(presets), search, quantize_conv, bits, embeddings, **changes),
-        exclude=_listed(exclude),
+        settings=choose_settings(one_or_many(presets), search, quantize_conv, bits, embeddings, **changes),
+        exclude=one_or_many(exclude),
         limits=checked_limits(max_error, argmax_changes=max_argmax_changes),
         search=(pick or _GOALS[0]).lower() if search else None,
         logits=logits,
         threads=threads,
     )
 
-    out, sources = Path(out), find_sources([Path(path) for path in _listed(source)])
+    out, sources = Path(out), find_sources([Path(path) for path in one_or_many(source)])
     require_writable(out)
     sources.require_spared(out / f"{name}.{label}.onnx" for name in sources.models for label in job.settings)
     require_known_nodes(list(sources.models.values()), job.exclude)
@@ -88,10 +87,6 @@ def quantize_onnx(
                 if variant.path and not variant.is_float:
                     variant.path = publish(variant.path, out)
     return results
-
-
-def _listed(value: Place | Sequence[Place]) -> list[str]:
-    return [os.fspath(each) for each in ([value] if isinstance(value, str | os.PathLike) else value)]
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,13 @@
 """What quantizing a file cost, and which of its variants is best."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import numpy as np
 
+from quantbench.files.schema import as_plain
 from quantbench.results.record import Record
 
 
@@ -64,7 +65,7 @@ class QuantizationResult:
         return Record.from_samples(f"onnx[{self.model}-{variant.label}]", samples or variant.samples, info)
 
     def as_json(self) -> dict[str, Any]:
-        variants = [asdict(v) | {"path": v.path and str(v.path), "seconds": v.seconds} for v in self.variants]
+        variants = [as_plain(variant) | {"seconds": variant.seconds} for variant in self.variants]
         own = {name: value for name, value in vars(self).items() if name != "timed_inputs"}
         return own | {"workload": self.workload, "passed": self.passed, "variants": variants}
 

@@ -22,8 +22,8 @@ class Sources:
     skipped: list[Outline]  # found in a folder, and quantized already
 
     def require_spared(self, outputs: Iterable[Path]) -> None:
-        theirs = [each for each in (*self.models.values(), *self.skipped) if LABEL_KEY not in each.metadata]
-        files = [path for each in theirs for path in (each.path, *each.data_files)]
+        theirs = [model for model in (*self.models.values(), *self.skipped) if LABEL_KEY not in model.metadata]
+        files = [path for model in theirs for path in (model.path, *model.data_files)]
         for output in outputs:
             if output.is_dir():
                 raise InputError(f"{output} is a folder: move it away, or choose another place")

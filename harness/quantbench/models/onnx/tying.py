@@ -31,10 +31,10 @@ class _Steps:
 
     def add(self, operator: str, *inputs: str | np.ndarray, **attributes: int) -> str:
         name = f"{self._prefix}/{operator}_{len(self.nodes)}"
-        names = [each if isinstance(each, str) else f"{name}/{number}" for number, each in enumerate(inputs)]
-        for each, own_name in zip(inputs, names, strict=True):
-            if not isinstance(each, str):
-                self.model.graph.initializer.append(numpy_helper.from_array(each, own_name))
+        names = [given if isinstance(given, str) else f"{name}/{number}" for number, given in enumerate(inputs)]
+        for given, own_name in zip(inputs, names, strict=True):
+            if not isinstance(given, str):
+                self.model.graph.initializer.append(numpy_helper.from_array(given, own_name))
         self.nodes.append(helper.make_node(operator, names, [name], name, **attributes))  # type: ignore[arg-type]
         return name
 

@@ -64,7 +64,7 @@ class Reader:
 
     def is_head_of(self, embedding: "Reader") -> bool:
         """x @ table.T"""
-        is_transposed = any(each.name == "transB" and each.i for each in self.node.attribute)
+        is_transposed = any(option.name == "transB" and option.i for option in self.node.attribute)
         axes = self.weight.axes if is_transposed else self.weight.axes[::-1]
         return self.node.op_type in ("MatMul", "Gemm") and axes == embedding.weight.axes
 
@@ -110,7 +110,7 @@ def tied_tables(readers: Collection[Reader]) -> list[tuple[list[Reader], list[Re
     for sharing in by_source.values():
         embeddings = [reader for reader in sharing if reader.is_embedding]
         if embeddings and (heads := [reader for reader in sharing if reader.is_head_of(embeddings[0])]):
-            tables.append(([each for each in embeddings if heads[0].is_head_of(each)], heads))
+            tables.append(([reader for reader in embeddings if heads[0].is_head_of(reader)], heads))
     return tables
 
 

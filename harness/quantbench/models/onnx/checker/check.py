@@ -33,7 +33,7 @@ class CheckResult:
     reference: str | None
     temperature: float
     threshold: float
-    limits: dict[str, float]
+    limits: dict[str, int | float]
     comparison: OutputComparison
     size_bytes: int  # with external data
     sha256: str

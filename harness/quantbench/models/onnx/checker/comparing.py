@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,13 +20,18 @@ class OutputComparison:
     """`accuracy` has the figures that apply. Its "error" is the worst case's: the probability error of an output of
     logits or probabilities, the share that changed of an output of integers, and the relative error of any other."""
 
-    accuracy: dict[str, float] = field(default_factory=dict)
+    accuracy: dict[str, int | float] = field(default_factory=dict)  # counts stay whole
     kinds: dict[str, str] = field(default_factory=dict)  # output -> logits, probabilities, labels or values
     predictions: int = 0  # rows of probabilities, and labels
     fewest_classes: int | None = None
     changed: list[str] = field(default_factory=list)  # the names of cases
     crossed: list[str] = field(default_factory=list)
     broken: list[str] = field(default_factory=list)  # NaN, infinity or another shape
+
+
+class _Expected(NamedTuple):
+    values: np.ndarray
+    is_final: bool = False  # probabilities after any temperature, rather than the raw output
 
 
 def breaches(comparison: OutputComparison, limits: Mapping[str, float]) -> list[str]:
@@ -66,7 +72,7 @@ def compare(
         own = [
             _score(result[name], *expected[name], comparison.kinds[name], temperature or 1.0, threshold)
             for name in expected
-            if result[name].size or expected[name][0].size
+            if result[name].size or expected[name].values.size
         ]
         if not own:
             raise InputError(f"case {case.name} has only empty outputs, so nothing was compared: remove it")
@@ -99,17 +105,16 @@ def _main_output(result: Arrays, named: str | None) -> str:
     )
 
 
-def _expectations(case: VectorCase, main: str) -> dict[str, tuple[np.ndarray, bool]]:
-    """output -> (what is expected, whether that is final probabilities rather than the raw output)"""
-    expected = {name: (array, False) for name, array in case.outputs.items()}
+def _expectations(case: VectorCase, main: str) -> dict[str, _Expected]:
+    expected = {name: _Expected(array) for name, array in case.outputs.items()}
     if case.logits is not None:
-        expected[main] = case.logits, False
+        expected[main] = _Expected(case.logits)
     if case.unnamed is not None:
-        expected[main] = case.unnamed, _is_distribution(case.unnamed)
+        expected[main] = _Expected(case.unnamed, _is_distribution(case.unnamed))
     if case.probabilities is not None:
         if np.isfinite(case.probabilities).all() and not _is_distribution(case.probabilities):
             raise InputError(f'the probabilities of case {case.name} do not sum to 1: put other values in "outputs"')
-        expected[main] = case.probabilities, True
+        expected[main] = _Expected(case.probabilities, is_final=True)
     if not expected:
         raise InputError(f'case {case.name} expects nothing: add "probabilities" or "outputs", or pass --reference')
     for name, (array, is_final) in expected.items():
@@ -123,10 +128,8 @@ def _is_distribution(array: np.ndarray) -> bool:
     return bool(has_classes and array.min() >= 0 and np.abs(array.sum(-1, np.float64) - 1).max() <= _ROUNDING)
 
 
-def _kind(
-    name: str, pairs: list[tuple[tuple[np.ndarray, bool], np.ndarray]], is_logits: bool, has_temperature: bool
-) -> str:
-    first = pairs[0][1]
+def _kind(name: str, pairs: list[tuple[_Expected, np.ndarray]], is_logits: bool, has_temperature: bool) -> str:
+    _, first = pairs[0]
     if first.dtype.kind != "f":
         return "labels"
     if first.ndim == 0 or first.shape[-1] < 2:  # a softmax over one class is always 1, and would always pass
@@ -135,7 +138,7 @@ def _kind(
         return "logits"
     if all(_is_distribution(got if is_final else expected) for (expected, is_final), got in pairs):
         return "probabilities"
-    return "logits" if has_temperature or any(is_final for (_, is_final), _ in pairs) else "values"
+    return "logits" if has_temperature or any(expected.is_final for expected, _ in pairs) else "values"
 
 
 def _score(

@@ -20,7 +20,7 @@ _TABLE_OF_IDS = {"Gather": {1: 0}, "GatherBlockQuantized": {1: 0}, "EmbedLayerNo
 
 
 def generate_cases(session: Session, dimensions: Mapping[str, int]) -> list[VectorCase]:
-    limits = {each.name: _table_rows(session.outline, each.name) for each in session.inputs}
+    limits = {wanted.name: _table_rows(session.outline, wanted.name) for wanted in session.inputs}
     failures = []
     for length in _LENGTHS:
         shapes = _shapes(session.inputs, dimensions, length)
@@ -55,12 +55,12 @@ def require_known_dimensions(dimensions: Mapping[str, int], generated: list[Inpu
 
 
 def _dimension_names(inputs: list[Input]) -> list[str]:
-    sizes = [size for each in inputs for size in each.shape if isinstance(size, str)]
+    sizes = [size for wanted in inputs for size in wanted.shape if isinstance(size, str)]
     return sorted({term.strip() for size in sizes for term in re.split("[+*]", size) if not term.strip().isdecimal()})
 
 
 def _shapes(inputs: list[Input], given: Mapping[str, int], length: int) -> dict[str, list[int]]:
-    leading = {each.shape[0] for each in inputs if each.shape}
+    leading = {wanted.shape[0] for wanted in inputs if wanted.shape}
 
     def named(name: str) -> int:
         if name in given or name.isdecimal():
@@ -76,7 +76,7 @@ def _shapes(inputs: list[Input], given: Mapping[str, int], length: int) -> dict[
     def size(entry: object, axis: int) -> int:
         return entry if isinstance(entry, int) else named(entry) if isinstance(entry, str) else length if axis else 1
 
-    return {each.name: [size(entry, axis) for axis, entry in enumerate(each.shape)] for each in inputs}
+    return {wanted.name: [size(entry, axis) for axis, entry in enumerate(wanted.shape)] for wanted in inputs}
 
 
 def _values(wanted: Input, shape: list[int], rows: int | None, length: int, random: np.random.Generator) -> np.ndarray:

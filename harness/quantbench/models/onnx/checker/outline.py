@@ -8,7 +8,17 @@ from typing import Any, NamedTuple
 
 from . import InputError
 
-Message = dict[int, list[Any]]  # field number in onnx.proto -> its integers, or the slices of the file that it covers
+Message = dict[str, list[Any]]  # a field's name -> its integers, or the slices of the file that it covers
+
+# The fields that are read, by their numbers in onnx.proto.
+_MODEL = {7: "graph", 14: "metadata_props", 25: "functions"}
+_FUNCTION = {7: "node"}
+_GRAPH = {1: "node", 5: "initializer"}
+_NODE = {1: "input", 2: "output", 4: "op_type", 5: "attribute"}
+_ATTRIBUTE = {1: "name", 3: "i", 5: "tensors", 10: "tensors", 6: "graphs", 11: "graphs"}  # one, or a list
+_TENSOR = {1: "dims", 2: "data_type", 8: "name", 13: "external_data", 14: "data_location"}
+_ENTRY = {1: "key", 2: "value"}
+_FLOAT16, _EXTERNAL = 10, 1
 
 
 class Node(NamedTuple):
@@ -65,58 +75,62 @@ class _Reader:
         self._content, self._outline = content, outline
 
     def model(self) -> None:
-        model = self._message(slice(0, len(self._content)))
-        self._graph(model[7][0])
-        self._outline.metadata = self._entries(model[14])
-        for function in model[25]:
-            for node in self._message(function)[7]:
+        model = self._message(slice(0, len(self._content)), _MODEL)
+        self._graph(model["graph"][0])
+        self._outline.metadata = self._entries(model["metadata_props"])
+        for function in model["functions"]:
+            for node in self._message(function, _FUNCTION)["node"]:
                 self._node(node)
 
     def _graph(self, span: slice) -> None:
-        graph = self._message(span)
-        for tensor in map(self._message, graph[5]):
-            self._tensor(tensor, self._texts(tensor[8]))
-        for node in graph[1]:
+        graph = self._message(span, _GRAPH)
+        for tensor in graph["initializer"]:
+            self._tensor(tensor)
+        for node in graph["node"]:
             self._node(node)
 
     def _node(self, span: slice) -> None:
-        node, axis = self._message(span), 0
-        for attribute in map(self._message, node[5]):
-            if self._texts(attribute[1]) == ["axis"] and attribute[3]:
-                axis = attribute[3][0]
-            for tensor in attribute[5] + attribute[10]:
-                self._tensor(self._message(tensor), self._texts(node[2]))
-            for graph in attribute[6] + attribute[11]:
+        node, axis = self._message(span, _NODE), 0
+        inputs, outputs = self._texts(node["input"]), self._texts(node["output"])
+        for attribute in (self._message(part, _ATTRIBUTE) for part in node["attribute"]):
+            if self._texts(attribute["name"]) == ["axis"] and attribute["i"]:
+                axis = attribute["i"][0]
+            for tensor in attribute["tensors"]:
+                self._tensor(tensor, outputs)
+            for graph in attribute["graphs"]:
                 self._graph(graph)
-        self._outline.nodes.append(Node(self._texts(node[4])[0], self._texts(node[1]), self._texts(node[2]), axis))
+        self._outline.nodes.append(Node(self._texts(node["op_type"])[0], inputs, outputs, axis))
 
-    def _tensor(self, tensor: Message, names: list[str]) -> None:
-        shape = [size for entry in tensor[1] for size in (self._packed(entry) if isinstance(entry, slice) else [entry])]
-        self._outline.shapes.update(dict.fromkeys(names, shape))
-        self._outline.is_half |= tensor[2] == [10] and len(shape) > 1
-        if tensor[14] == [1]:
-            self._outline.locations.add(self._entries(tensor[13]).get("location", ""))
+    def _tensor(self, span: slice, names: list[str] | None = None) -> None:
+        """One that a node holds goes by the `names` of that node's outputs."""
+        tensor = self._message(span, _TENSOR)
+        shape = [size for dim in tensor["dims"] for size in (self._packed(dim) if isinstance(dim, slice) else [dim])]
+        self._outline.shapes.update(dict.fromkeys(names or self._texts(tensor["name"]), shape))
+        self._outline.is_half |= tensor["data_type"] == [_FLOAT16] and len(shape) > 1
+        if tensor["data_location"] == [_EXTERNAL]:
+            self._outline.locations.add(self._entries(tensor["external_data"]).get("location", ""))
 
     def _entries(self, spans: list[slice]) -> dict[str, str]:
-        return {"".join(self._texts(pair[1])): "".join(self._texts(pair[2])) for pair in map(self._message, spans)}
+        pairs = (self._message(span, _ENTRY) for span in spans)
+        return {"".join(self._texts(pair["key"])): "".join(self._texts(pair["value"])) for pair in pairs}
 
     def _texts(self, spans: list[slice]) -> list[str]:
         return [self._content[span].decode(errors="replace") for span in spans]
 
-    def _message(self, span: slice) -> Message:
+    def _message(self, span: slice, fields: dict[int, str]) -> Message:
         message: Message = defaultdict(list)
         position = span.start
         while position < span.stop:
             key, position = self._varint(position)
             if key & 7 == 0:
                 number, position = self._varint(position)
-                message[key >> 3].append(number)
+                message[fields.get(key >> 3, "")].append(number)
                 continue
             length, start = self._varint(position) if key & 7 == 2 else ({1: 8, 5: 4}.get(key & 7, -1), position)
             position = start + length
             if not start <= position <= span.stop or key < 8:
                 raise ValueError("not a field")
-            message[key >> 3].append(slice(start, position))
+            message[fields.get(key >> 3, "")].append(slice(start, position))
         return message
 
     def _packed(self, span: slice) -> list[int]:

@@ -34,12 +34,9 @@ class Session:
             )
         except Exception as error:  # its exceptions share no narrower base
             raise CannotRun(f"ONNX Runtime {onnxruntime.__version__} cannot load {self.name}", error) from None
-        self.inputs = [Input(each.name, each.shape, self._dtype(each)) for each in self._session.get_inputs()]
-        self.outputs: list[str] = [
-            each.name
-            for each in self._session.get_outputs()
-            if each.type.startswith("tensor(") and "str" not in each.type
-        ]
+        self.inputs = [Input(tensor.name, tensor.shape, self._dtype(tensor)) for tensor in self._session.get_inputs()]
+        types = {output.name: output.type for output in self._session.get_outputs()}
+        self.outputs = [name for name, kind in types.items() if kind.startswith("tensor(") and "str" not in kind]
         if not (self.inputs and self.outputs):
             raise InputError(f"{self.name} has no input, or no output of numbers, so nothing can be compared")
 

@@ -123,7 +123,7 @@ def _is_list_of_cases(value: Any) -> bool:
 
 def _flattened(entry: Any, session: Session) -> dict[tuple[str, str], Any]:
     """One case, or a stack of them, keyed by (role, tensor's name). Other keys are the user's own, and are ignored."""
-    inputs = [each.name for each in session.inputs]
+    inputs = [wanted.name for wanted in session.inputs]
     found: dict[tuple[str, str], Any] = {}
 
     def take(items: Mapping[str, Any], inside: str = "") -> None:
@@ -161,7 +161,7 @@ def _flattened(entry: Any, session: Session) -> dict[tuple[str, str], Any]:
 def _unstacked(content: Any, session: Session) -> list[dict[tuple[str, str], Any]]:
     """Rows run one at a time, since dynamic INT8 lets the rows of a batch disturb one another."""
     stack = _flattened(content, session)
-    first = max(session.inputs, key=lambda each: len(each.shape))
+    first = max(session.inputs, key=lambda wanted: len(wanted.shape))
     rows, leading = stack["input", first.name], first.shape[0] if first.shape else None
     extra_axes = _rank(rows) - len(first.shape)
     step = leading if isinstance(leading, int) and extra_axes == 0 else 1
@@ -187,11 +187,11 @@ def _rank(value: Any) -> int:
 
 def _case(entry: dict[tuple[str, str], Any], number: int, session: Session) -> VectorCase:
     try:
-        inputs = {each.name: _as_input(entry["input", each.name], each) for each in session.inputs}
+        inputs = {wanted.name: _as_input(entry["input", wanted.name], wanted) for wanted in session.inputs}
         expected = {
-            key: _numbers(value, key[1] or "what is expected")
-            for key, value in entry.items()
-            if key[0] not in ("input", "name")
+            (role, name): _numbers(value, name or "what is expected")
+            for (role, name), value in entry.items()
+            if role not in ("input", "name")
         }
     except InputError as error:
         raise InputError(f"in case {number}, {error}") from None
