@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +16,6 @@ from quantbench.progress import announce
 
 # torchao, which transformers and ModelOpt import, reports on its CUDA extensions even where there is no GPU.
 _CHATTY_LOGGERS = ("torchao", "torch.utils._pytree", "transformers")
-
-
-@dataclass(frozen=True)
-class Pretrained:
-    model: Any
-    tokenizer: Any
-    checkpoint: Checkpoint
 
 
 @contextmanager
@@ -41,7 +33,8 @@ def quiet_libraries() -> Iterator[None]:
             logger.removeFilter(only_errors)
 
 
-def load_pretrained(path_or_hub_id: str | Path) -> Pretrained:
+def load_pretrained(path_or_hub_id: str | Path) -> tuple[Any, Any, Checkpoint]:
+    """The model, its tokenizer and its files."""
     require_extra("transformers", "models")
     # Our reader has the better messages for a wrong path, a missing shard or a pickle.
     checkpoint = open_checkpoint(path_or_hub_id)
@@ -59,7 +52,7 @@ def load_pretrained(path_or_hub_id: str | Path) -> Pretrained:
         raise InputError(
             f"{checkpoint.origin} lacks {missing[0]}, which would be random: give a whole causal language model"
         )
-    return Pretrained(model, tokenizer, checkpoint)
+    return model, tokenizer, checkpoint
 
 
 def build_from_config(folder: Path) -> Any:

@@ -98,8 +98,9 @@ def open_study(
     texts = read_texts(calibration, inputs) if is_text else None
     name, checkpoint = type(model).__name__, None
     if not isinstance(model, nn.Module):
-        name, loaded = model_name(Path(model).expanduser()), load_pretrained(model)
-        model, tokenizer, checkpoint = loaded.model, tokenizer or loaded.tokenizer, loaded.checkpoint
+        name = model_name(Path(model).expanduser())
+        model, own_tokenizer, checkpoint = load_pretrained(model)
+        tokenizer = tokenizer or own_tokenizer
     assert isinstance(model, nn.Module)
 
     # A CPU multiplies half floats slowly, if at all.
