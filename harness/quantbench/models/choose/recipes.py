@@ -70,12 +70,9 @@ def model_of(recipe: Recipe) -> Model:
 
 def seconds_of(recipe: Recipe) -> float | None:
     """In the decoder's linear layers, for one step."""
-    methods = recipe.values()
-    return (
-        sum(method.seconds_a_layer for method in methods)
-        if methods and all(method.record for method in methods)
-        else None
-    )
+    if not recipe or not all(method.record for method in recipe.values()):
+        return None
+    return sum(method.seconds_a_layer for method in recipe.values())
 
 
 def problems_of(model: Model, request: str, world: int) -> list[Problem]:
