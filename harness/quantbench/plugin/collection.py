@@ -1,10 +1,12 @@
 """Turning the matrix into pytest items, and our exceptions into outcomes."""
 
 from collections.abc import Generator
+from pathlib import Path
 
 import pytest
 
 from quantbench.errors import CoresBusy, DeviceLost, InputError, KernelFault, Unsupported
+from quantbench.files.resources import BENCH
 from quantbench.formats.schemes import FORMATS
 from quantbench.operations import DEFAULT_OPERATION
 from quantbench.plugin import options
@@ -17,11 +19,12 @@ from quantbench.plugin.samples import CLOCK
 from quantbench.plugin.suite import case_of, parameters_of, suite_of
 from quantbench.runner.cases.case import Case
 
-_EACH_OPERATION = "each_operation"
+_OPERATION, _EACH_OPERATION = "operation", "each_operation"
 _BAD_INPUT = pytest.StashKey[InputError]()
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", f"{_OPERATION}(name): its `case` is each case of that operation")
     config.addinivalue_line("markers", f"{_EACH_OPERATION}: collected as test_linear, and so on for each operation")
 
 
@@ -34,11 +37,24 @@ def pytest_pycollect_makeitem(collector: pytest.Module, name: str, obj: object) 
     except InputError as error:
         collector.config.stash[_BAD_INPUT] = error
         return []
+    if collector.path.parent == BENCH:
+        operations = [name for name in operations if not _collects(collector.config, BENCH / f"test_{name}.py")]
     items = []
     for test_name in (f"test_{operation}" for operation in operations):
         setattr(collector.obj, test_name, obj)
         items += collector.ihook.pytest_pycollect_makeitem(collector=collector, name=test_name, obj=obj)
     return items
+
+
+def _collects(config: pytest.Config, file: Path) -> bool:
+    return file.exists() and any(map(file.is_relative_to, options.collected_paths(config)))
+
+
+def _operation_of(test: pytest.Item) -> str:
+    if test.get_closest_marker(_EACH_OPERATION):
+        return test.name.removeprefix("test_")
+    marker = test.get_closest_marker(_OPERATION)
+    return marker.args[0] if marker else DEFAULT_OPERATION
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -47,8 +63,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     wanted = set(metafunc.fixturenames) - already
     try:
         if "case" in wanted and _BAD_INPUT not in config.stash:
-            is_for_each = metafunc.definition.get_closest_marker(_EACH_OPERATION)
-            operation = metafunc.definition.name.removeprefix("test_") if is_for_each else DEFAULT_OPERATION
+            operation = _operation_of(metafunc.definition)
             cases = [case for case in suite_of(config).cases if case.operation.name == operation]
             metafunc.parametrize("case", [_as_parameter(config, case) for case in cases])
         for name, listing in OFFLINE_CASES.items():
@@ -97,7 +112,8 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 
 def _is_placeholder(item: pytest.Item) -> bool:
-    is_ours = OFFLINE_CASES.keys() & parameters_of(item) or item.get_closest_marker(_EACH_OPERATION)
+    is_marked = any(map(item.get_closest_marker, (_OPERATION, _EACH_OPERATION)))
+    is_ours = is_marked or OFFLINE_CASES.keys() & parameters_of(item)
     return bool(is_ours) and not (case_of(item) or offline_case_of(item))
 
 

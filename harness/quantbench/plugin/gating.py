@@ -16,7 +16,7 @@ from quantbench.files.resources import BENCH
 from quantbench.files.saving import unfinished_saves
 from quantbench.files.schema import WrongField
 from quantbench.plugin.failed_cases import TO_REPLAY, failure_message
-from quantbench.plugin.options import as_usage_error
+from quantbench.plugin.options import as_usage_error, collected_paths
 from quantbench.plugin.scope import scope_of
 from quantbench.plugin.suite import case_of, suite_of, target_of
 from quantbench.results.conditions import Conditions
@@ -341,5 +341,4 @@ def _storage(config: pytest.Config) -> Path:
 
 
 def _runs_suite(config: pytest.Config) -> bool:
-    paths = [Path(argument.partition("::")[0]).resolve() for argument in config.args]
-    return any(path.is_relative_to(BENCH) or BENCH.is_relative_to(path) for path in paths)
+    return any(path.is_relative_to(BENCH) or BENCH.is_relative_to(path) for path in collected_paths(config))

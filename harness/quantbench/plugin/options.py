@@ -71,6 +71,11 @@ def as_usage_error() -> Iterator[None]:
         raise pytest.UsageError(str(error)) from None
 
 
+def collected_paths(config: pytest.Config) -> list[Path]:
+    """The files and folders that are collected."""
+    return [(config.invocation_params.dir / argument.partition("::")[0]).resolve() for argument in config.args]
+
+
 def words(config: pytest.Config, option: str) -> list[str]:
     given = config.getoption(option)
     listed = ",".join([given] if isinstance(given, str) else given).lower().replace(",", " ").split()

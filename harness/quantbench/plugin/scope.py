@@ -49,4 +49,4 @@ def scope_of(session: pytest.Session) -> Scope | None:
 
 def _node_names(node_ids: list[str]) -> list[str]:
     parts = (node_id.partition("::") for node_id in node_ids)
-    return [name for file, _, name in parts if name and file.endswith("test_kernels.py")]
+    return [name for file, _, name in parts if name and Path(file).stem in ("test_kernels", name.partition("[")[0])]

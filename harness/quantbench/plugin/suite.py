@@ -12,9 +12,10 @@ import pytest
 from quantbench.checkpoints.architectures.decoder import DEFAULT_MODEL
 from quantbench.checkpoints.model import Model, bare_source, open_model
 from quantbench.errors import InputError
+from quantbench.files.resources import BENCH
 from quantbench.kernels.registry import Declaration, load_kernels
 from quantbench.kernels.targets import CPU, TARGETS
-from quantbench.operations import DEFAULT_OPERATION, operation_named
+from quantbench.operations import DEFAULT_OPERATION, OPERATIONS, operation_named
 from quantbench.plugin import options
 from quantbench.runner.cases.case import Case
 from quantbench.runner.cases.matrix import DEFAULT_BATCHES, Selection, is_named, list_cases
@@ -86,7 +87,9 @@ class Suite:
     @cached_property
     def operations(self) -> list[str]:
         of_files = [kernel.op for kernel in self.kernels if not kernel.is_built_in]  # a file may also define one
-        names = options.words(self._config, "--op") or dict.fromkeys([DEFAULT_OPERATION, *of_files])
+        paths = options.collected_paths(self._config)
+        of_tests = [name for name in OPERATIONS if BENCH / f"test_{name}.py" in paths]
+        names = options.words(self._config, "--op") or dict.fromkeys([*(of_tests or [DEFAULT_OPERATION]), *of_files])
         return [operation_named(name).name for name in names]
 
     @cached_property

@@ -12,7 +12,6 @@ from quantbench.results.run import Run
 from quantbench.results.scope import Scope, names_opt_in
 
 _OUTSIDE = "outside"  # the back end of a --kernel-file's kernels
-_PARENTS = ("bench", "test_kernels.py")  # -k matches their names too
 
 
 @dataclass(frozen=True)
@@ -88,7 +87,8 @@ def _what_is_gone(entry: Entry, scope: Scope) -> str | None:
 
 def _is_selected(entry: Entry, scope: Scope) -> bool:
     name, stored = entry.record.name, entry.record.result
-    keywords = [keyword.lower() for keyword in (name, stored.target, *_PARENTS)]
+    parents = "bench", f"test_{entry.record.conditions.op}.py"  # -k matches their names too
+    keywords = [keyword.lower() for keyword in (name, stored.target, *parents)]
     return (
         stored.M in scope.batches
         and (not scope.formats or bool({stored.variant, stored.format} & set(scope.formats)))
