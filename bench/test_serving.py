@@ -6,4 +6,4 @@ import pytest
 @pytest.mark.serving
 def test_latency(measure_server, gated):
     record = gated(measure_server)
-    assert record.details["metrics"]["output_tokens_mean"], "the server does not count the tokens that it sends"
+    assert record.serving.metrics["output_tokens_mean"], "the server does not count the tokens that it sends"

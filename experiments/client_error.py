@@ -62,10 +62,10 @@ def errors(concurrency: int, token_ms: float) -> list[str]:
         mock = multiprocessing.Process(target=serve, args=(listener, token_ms), daemon=True)
         mock.start()
         server = find_server("openai", f"http://127.0.0.1:{listener.getsockname()[1]}", "mock", None, 30)
-        info = measure_latency(server, Workload(output_len=TOKENS, warmup=1, iters=3), concurrency).details
+        result = measure_latency(server, Workload(output_len=TOKENS, warmup=1, iters=3), concurrency).serving
         mock.kill()
-    assert not info["failed"], info["errors"]
-    metrics, whole = info["metrics"], FIRST_TOKEN_MS + (TOKENS - 1) * token_ms
+    assert not result.failed, result.errors
+    metrics, whole = result.metrics, FIRST_TOKEN_MS + (TOKENS - 1) * token_ms
     return [
         f"{token_ms}",
         f"{metrics['output_tok_per_s']:,.0f}",
@@ -73,7 +73,7 @@ def errors(concurrency: int, token_ms: float) -> list[str]:
         f"{(metrics['e2e_mean_ms'] - whole) / TOKENS:+.3f}",
         *(f"{metrics[f'itl_{each}_ms'] - token_ms:+.2f}" for each in ("p50", "p99")),
         *(f"{metrics[f'ttft_{each}_ms'] - FIRST_TOKEN_MS:+.1f}" for each in ("p50", "p99")),
-        f"{info['client_cpu_share']:.0%}",
+        f"{result.client_cpu_share:.0%}",
     ]
 
 

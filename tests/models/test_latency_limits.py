@@ -8,8 +8,9 @@ import socket
 import pytest
 
 from quantbench.models.latency.metrics import summarize
-from quantbench.models.latency.search import LatencyLimits, Sweep, highest_within
+from quantbench.models.latency.search import Sweep, highest_within
 from quantbench.models.latency.stream import Reply
+from quantbench.results.details import LatencyLimits
 from quantbench.results.files import write_run
 from quantbench.results.record import Record
 from quantbench.results.run import Run
@@ -180,7 +181,7 @@ def test_a_search_that_the_client_held_back_gives_a_lower_bound(server, tmp_path
 
     sweep = Sweep(made_up, LatencyLimits(ttft_ms=250))
     sweep.search(1024)
-    sweep.records[2].details["is_client_bound"] = True
+    sweep.results[2].is_client_bound = True
     assert "at least 2" in printed("report", write_run(tmp_path / "run.json", Run.of(sweep.records)))
 
 

@@ -74,7 +74,7 @@ def test_generation_is_checked_and_timed_without_prefix_reuse(fake_trtllm, saved
     with trtllm.generating(saved) as generator:
         generator.check()
         record = generator.measure()
-    llm, info = FakeLLM.made, record.details
+    llm, info = FakeLLM.made, record.extra_info()
     assert (llm.model, llm.options, llm.is_running) == (
         str(saved),
         {"kv_cache_config": {"enable_block_reuse": False}},

@@ -11,7 +11,7 @@ from quantbench import InputError
 from quantbench.files.saving import unfinished_saves
 from quantbench.report.documents import Report
 from quantbench.results.conditions import Conditions
-from quantbench.results.files import FORMAT_VERSION, add_run, numbered_runs, read_run, write_run
+from quantbench.results.files import RUN_FILE, add_run, numbered_runs, read_run, write_run
 from quantbench.results.gate.baseline import Baseline
 from quantbench.results.gate.history import History
 from quantbench.results.gate.judge import Judge
@@ -37,7 +37,7 @@ def judge_of(*paths):
     return Judge(Baseline(map(read_run, paths)), History([]), Tolerances())
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("version", range(1, RUN_FILE.version + 1))
 def test_every_released_format_opens_whole(version):
     path = SAMPLES / f"format{version}.json"
     run = read_run(path)
@@ -59,7 +59,7 @@ def test_format_1_reads_as_linear_with_float32_accumulation():
 
 def test_a_users_own_extra_info_opens_whatever_it_holds():
     odd = {"threads": "many", "dimensions": [1, 2], "K": [3], "dtype": {"x": 1}, "op": 5}
-    assert Record.from_stored(record(1.0, **odd)).details == odd
+    assert Record.from_stored(record(1.0, **odd)).entry["extra_info"] == odd
 
 
 def test_a_compared_run_opens_with_its_verdicts_and_the_machines_state():
@@ -73,7 +73,7 @@ def test_a_compared_run_opens_with_its_verdicts_and_the_machines_state():
 
 
 def test_pytest_benchmarks_own_command_reads_our_files(command, tmp_path):
-    outcome = command("-m", "pytest_benchmark", "compare", SAMPLES / f"format{FORMAT_VERSION}.json", cwd=tmp_path)
+    outcome = command("-m", "pytest_benchmark", "compare", SAMPLES / f"format{RUN_FILE.version}.json", cwd=tmp_path)
     assert outcome.code == 0
     assert "torch_int4" in outcome.output
 

@@ -251,5 +251,5 @@ def test_a_users_own_tests_keep_their_fixtures(command, tmp_path):
     outcome = command("-m", "quantbench", "run", "test_mine.py", *options, cwd=tmp_path)
     assert outcome.code == 0, outcome.output
     mine, plain = read_run(tmp_path / "out").records
-    assert (mine.kernel.kernel, plain.details["note"]) == ("torch_dense_fp32", "mine")
+    assert (mine.kernel.kernel, plain.extra_info()["note"]) == ("torch_dense_fp32", "mine")
     assert plain.conditions.dtype == "torch.bfloat16"

@@ -15,7 +15,7 @@ from quantbench.operations import OPERATIONS
 from quantbench.operations.operation import Problem
 from quantbench.runner.cases.case import Case
 from quantbench.runner.offline.client import OfflineWorkers
-from quantbench.runner.offline.stored_figures import FIGURES_FORMAT, figures_path, read_figures, update_figures
+from quantbench.runner.offline.stored_figures import FIGURES_FILE, figures_path, read_figures, update_figures
 from quantbench.simulator.figures import Figures, faults
 from support.checking import built_in
 from support.samples import ROOT
@@ -154,7 +154,7 @@ def test_comparing_without_the_gpu_shows_the_checks_and_is_red(check, tmp_path):
     assert "Run `pytest -m cpu --benchmark-compare` here" in outcome.error_line()
 
 
-@pytest.mark.parametrize("version", range(1, FIGURES_FORMAT + 1))
+@pytest.mark.parametrize("version", range(1, FIGURES_FILE.version + 1))
 def test_every_released_format_of_figures_opens_whole(version):
     path = ROOT / "fixtures" / "runs" / f"figures{version}.json"
     assert list(read_figures(path)) == list(json.loads(path.read_text())["cases"])

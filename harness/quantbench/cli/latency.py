@@ -40,7 +40,7 @@ def latency(
     from quantbench.files.saving import require_writable_file
     from quantbench.models.latency.discovery import find_server
     from quantbench.models.latency.load import measure_latency
-    from quantbench.models.latency.search import LatencyLimits, Sweep, highest_within
+    from quantbench.models.latency.search import Sweep, checked_limits, highest_within
     from quantbench.models.latency.workload import MAX_CONCURRENCY, MAX_PROMPT_TOKENS, Workload, parse_concurrencies
     from quantbench.models.options import require_within
     from quantbench.report.latency_table import latency_sheets
@@ -50,7 +50,7 @@ def latency(
 
     levels = parse_concurrencies("--concurrency", concurrency or [])
     workload = Workload(input_len, output_len, warmup, iters, timeout, levels, vocab_size)
-    limits = None if max_ttft is None and max_tpot is None else LatencyLimits(max_ttft, max_tpot, percentile)
+    limits = checked_limits(max_ttft, max_tpot, percentile)
     require_within("--max-concurrency", max_concurrency, 1, MAX_CONCURRENCY)
     if save:
         require_writable_file(save)
@@ -62,7 +62,7 @@ def latency(
             ceiling = min(max_concurrency, MAX_PROMPT_TOKENS // (max(warmup, iters) * input_len))
             sweep.search(ceiling)
             if ceiling < max_concurrency and sweep.outcomes.get(ceiling):
-                sweep.records[-1].details["warnings"].append(
+                sweep.results[-1].warnings.append(
                     f"the search stopped at this client's limit of {MAX_PROMPT_TOKENS:,} prompt tokens at one "
                     "concurrency: lower --iters or --input-len to go higher"
                 )
@@ -80,5 +80,5 @@ def latency(
             typer.echo(run_as_json(run) if as_json else as_text(latency_sheets(sweep.records)))
             if save:
                 save_run(save, run)
-    has_failed = not is_complete or any(record.details["failed"] for record in sweep.records)
+    has_failed = not is_complete or any(result.failed for result in sweep.results)
     raise typer.Exit(int(has_failed or (limits is not None and not highest_within(sweep.outcomes)[0])))

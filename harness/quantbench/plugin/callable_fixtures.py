@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from quantbench.plugin.suite import suite_of, target_of
+from quantbench.results.details import CallableResult
 from quantbench.results.record import Record
 from quantbench.runner.api import accuracy, timing
 from quantbench.runner.checked_kernel import Measurement, take_samples
@@ -73,7 +74,7 @@ def checked_benchmark(
             )
             measurement = take_samples(partial(undisturbed, sample, timer.timer), device, suite.timing)
             record = bare_record(request.node.name, conditions, measurement)
-            return replace(record, kind="callable", details={"rel_error": max(errors)})
+            return replace(record, kind="callable", callable=CallableResult(max(errors)))
 
         with torch.no_grad(), kernel_threads(suite.timing.threads):
             copies = (each.to(device.torch_device, copy=True) if isinstance(each, Tensor) else each for each in given)

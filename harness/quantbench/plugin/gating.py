@@ -30,7 +30,7 @@ from quantbench.results.gate.limits import FILE_NAME, Tolerances, read_tolerance
 from quantbench.results.gate.storage import Destinations
 from quantbench.results.gate.warnings import warnings_about
 from quantbench.results.record import Record, grouped, kernel_records
-from quantbench.results.run import Commit, CompilerChange, Failure, Run, as_reason
+from quantbench.results.run import Commit, CompilerChange, DeviceInfo, Failure, Run, as_reason
 from quantbench.results.scope import Scope
 from quantbench.results.verdict import Verdict, doubt_about
 from quantbench.runner.cases.case import Case
@@ -267,9 +267,9 @@ class Gate:
         run.machine_info.packages |= package_versions()
         run.machine_info.backends = self._backends
         for device, findings in self._ceilings.items():
-            described = {"name": device.name, "target": device.target, "cache_bytes": device.cache_bytes}
-            ceiling = {"bandwidth_gbps": findings.ceiling_gbps, "bandwidth_probe": findings.ceiling_probe}
-            run.machine_info.devices[device.key] = described | ceiling
+            run.machine_info.devices[device.key] = DeviceInfo(
+                device.name, device.target, device.cache_bytes, findings.ceiling_gbps, findings.ceiling_probe
+            )
         return run
 
     def _note_failure(self, item: pytest.Item, failure: Failure, message: str) -> None:

@@ -75,16 +75,15 @@ def measure_server(request: pytest.FixtureRequest) -> Callable[[], Record]:
             workload.timeout,
         )
         record = measure_latency(server, workload, request.param, option.serving_label)
-        info = record.details
-        if info["failed"] or info["short"] or info["cached"]:
-            pytest.fail("\n".join(info["errors"] + info["warnings"]), pytrace=False)
+        if (result := record.serving) and (result.failed or result.short or result.cached):
+            pytest.fail("\n".join(result.errors + result.warnings), pytrace=False)
         return record
 
     return measure
 
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
-    if records := [record for record in gate_of(config).records if record.kind == "serving"]:
+    if records := [record for record in gate_of(config).records if record.serving]:
         from quantbench.report.latency_table import latency_sheets  # which needs httpx
 
         show(terminalreporter, "serving", latency_sheets(records))

@@ -9,7 +9,7 @@ from quantbench.results.record import Record, grouped
 
 def callable_sheets(records: Iterable[Record]) -> list[Sheet]:
     sheets = []
-    for own in grouped((each for each in records if each.kind == "callable"), lambda r: r.conditions.timing).values():
+    for own in grouped((record for record in records if record.callable), lambda r: r.conditions.timing).values():
         conditions = own[0].conditions
         title = f"Callables on {conditions.device}: {conditions.timer} timer, {conditions.cache} cache"
         sheets.append(Sheet(title, ["<test", "<inputs", "time", "error"], list(map(_row, own))))
@@ -17,6 +17,6 @@ def callable_sheets(records: Iterable[Record]) -> list[Sheet]:
 
 
 def _row(record: Record) -> list[object]:
-    error = record.details.get("rel_error")
-    shown = f"{error:.0e}" if isinstance(error, float) else "-"
-    return [record.name + record.conditions.allowances, record.conditions.workload, duration(record.seconds), shown]
+    assert record.callable
+    name, error = record.name + record.conditions.allowances, f"{record.callable.rel_error:.0e}"
+    return [name, record.conditions.workload, duration(record.seconds), error]

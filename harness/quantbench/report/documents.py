@@ -8,6 +8,7 @@ from typing import Any
 from quantbench.errors import InputError
 from quantbench.models.choose.result import Choice
 from quantbench.models.compare.comparison import ArmComparison
+from quantbench.models.compare.files import REPORT_FILE
 from quantbench.report.arm_table import FILL_IN, arm_figures, arm_sheets
 from quantbench.report.callable_table import callable_sheets
 from quantbench.report.case_table import case_sheets
@@ -18,13 +19,10 @@ from quantbench.report.rendering import as_csv, as_markdown, as_text
 from quantbench.report.sheet import Sheet
 from quantbench.report.step_table import step_sheets
 from quantbench.report.sweep_table import sweep_sheets
-from quantbench.results import version1
+from quantbench.results.conditions import LINEAR_DIMENSIONS
 from quantbench.results.failures import failed_in, trusted
-from quantbench.results.files import VERSION_FIELD
 from quantbench.results.gate.timeline import Timeline
 from quantbench.results.record import kernel_records
-
-FORMAT_VERSION = 1
 
 _BEFORE_DIMENSIONS = ("device", "timer", "cache", "threads", "model", "tp", "shape")
 _AFTER_DIMENSIONS = ("M", "scheme", "kernel", "gbps", "rel_error", "format_error", "outcome", "ratio")
@@ -100,7 +98,7 @@ class Report:
         arms = {"rows": arm_figures(self.arms) if self.arms else [], "notes": notes}
         cases = {"cases": self._cases()} if self.timeline.runs else {}
         choices = {"choices": [choice.as_stored() for choice in self.choices]} if self.choices else {}
-        return json.dumps({VERSION_FIELD: FORMAT_VERSION, "kind": "report", **arms, **cases, **choices}, indent=2)
+        return json.dumps(REPORT_FILE.stamped({"kind": "report", **arms, **cases, **choices}), indent=2)
 
     def _cases(self) -> list[dict[str, Any]]:
         newest, failed = self.timeline.newest, failed_in(self.timeline.runs)
@@ -113,7 +111,7 @@ class Report:
         ]
         cases += [{"name": name, "outcome": how} for name, how in self.timeline.failures.items()]
         dimensions = dict.fromkeys(
-            [*version1.DIMENSIONS, *(name for each in newest for name in each.conditions.dimensions)]
+            [*LINEAR_DIMENSIONS, *(name for each in newest for name in each.conditions.dimensions)]
         )
         columns = ["name", "seconds", *_BEFORE_DIMENSIONS, *dimensions, *_AFTER_DIMENSIONS, *_NEWER]
         return [{column: case.get(column) for column in columns} for case in cases]

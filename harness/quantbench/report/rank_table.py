@@ -5,7 +5,8 @@ from collections.abc import Iterable
 
 from quantbench.phrases import duration
 from quantbench.report.sheet import Sheet
-from quantbench.results.record import RanksResult, Record
+from quantbench.results.details import RanksResult
+from quantbench.results.record import Record
 
 _HEADERS = ["M", "<format", "<kernel", "slowest\nrank", "compute", "all-\nreduce", "its\nshare"]
 _HEADERS += ["error against\nunsharded"]

@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from quantbench.files.schema import read_as
 from quantbench.phrases import allowances
 
 _TIMING = ("device", "timer", "cache", "threads")
 _WORK = ("op", "rows", "scheme", "workload")
 _ARITHMETIC = ("dtype", "activations", "accumulate", "zero_points")
-_OVERLAPPING_BACKEND = "cuda_overlapped"  # up to format 2, all that told of an overlapped time
+_PLAIN = _TIMING + _WORK + _ARITHMETIC
+
+LINEAR_DIMENSIONS = ("K", "N")
 
 
 @dataclass(frozen=True)
@@ -33,15 +34,7 @@ class Conditions:
     zero_points: str | None = None
     op_options: Mapping[str, int] = field(default_factory=dict)  # the operation's own, such as its context
     overlaps: bool = False  # a call starts before the one ahead of it has ended
-
-    @classmethod
-    def from_stored(cls, info: Mapping[str, Any]) -> "Conditions":
-        named = {name: info.get(name) for name in _TIMING + _WORK + _ARITHMETIC}
-        options = read_as(dict[str, int], info.get("op_options", {}), "op_options") if "model_sites" in info else {}
-        overlaps = info.get("overlaps", info.get("backend") == _OVERLAPPING_BACKEND)
-        is_ours = "model_sites" in info or info.get("kind") == "ranks"
-        overlaps = is_ours and read_as(bool, overlaps, "overlaps")
-        return cls(dimensions=info["dimensions"], op_options=options, overlaps=overlaps, **named)
+    unknown_conditions: tuple[str, ...] = ()  # the names of those that were not kept. They agree with any value
 
     def as_stored(self) -> dict[str, Any]:
         stated = {name: value for name, value in self._values.items() if value is not None}
@@ -87,15 +80,23 @@ class Conditions:
         if self.key == here.key:
             return ""
         old, new = self._values, here._values
-        # Format 1 did not keep the arithmetic of real ranks.
-        unknown = _ARITHMETIC if self.dtype is None or here.dtype is None else ()
         return ", ".join(
             f"{name} {old.get(name)} {places[0]} and {new.get(name)} {places[1]}"
             for name in old | new
-            if old.get(name) != new.get(name) and name not in unknown
+            if old.get(name) != new.get(name) and name not in self.unknown_conditions + here.unknown_conditions
         )
 
     @property
     def _values(self) -> dict[str, Any]:
-        values = {name: getattr(self, name) for name in (*_TIMING, *_WORK, *_ARITHMETIC, "overlaps")}
+        values = {name: getattr(self, name) for name in (*_PLAIN, "overlaps")}
         return values | dict(sorted({**self.dimensions, **self.op_options}.items()))
+
+
+def conditions_in(info: Mapping[str, Any], is_free: bool) -> dict[str, Any]:
+    """The fields of `Conditions` that an extra_info states. A test of free form has no operation's, and no kernel's."""
+    stated = {name: info[name] for name in _PLAIN if name in info}
+    if not isinstance(dimensions := info.get("dimensions"), dict):
+        dimensions = {name: info[name] for name in LINEAR_DIMENSIONS if name in info}
+    if not is_free:
+        stated |= {name: info[name] for name in ("op_options", "overlaps", "unknown_conditions") if name in info}
+    return stated | {"dimensions": dimensions}

@@ -7,6 +7,7 @@ import re
 import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,12 @@ from quantbench.errors import InputError
 from quantbench.files.interrupts import uninterrupted
 from quantbench.files.jsonfile import read_object
 from quantbench.files.saving import explaining_failure, write_atomically
-from quantbench.files.schema import WrongField
-from quantbench.files.versioned import VERSION_FIELD
+from quantbench.files.versioned import VERSION_FIELD, FileFormat
 from quantbench.progress import announce
+from quantbench.results.migrations import from_1_to_2, from_2_to_3
 from quantbench.results.run import Run
 
-FORMAT_VERSION = 3
+RUN_FILE = FileFormat(Run.from_stored, "has a damaged case", migrations=(from_1_to_2, from_2_to_3))
 HISTORY = "history"
 COMPILER = "compiler"  # beside the devices' folders
 
@@ -32,11 +33,7 @@ def read_run(path: Path) -> Run:
 
 def run_in(path: Path, stored: dict[str, Any]) -> Run:
     """From a file that is already parsed."""
-    require_known_version(path, stored, FORMAT_VERSION)
-    try:
-        return Run.from_stored(stored, path.name)
-    except WrongField as error:
-        raise InputError(f"{path} has a damaged case ({error}): mend that field, or delete the file") from None
+    return replace(RUN_FILE.open(path, stored), source=path.name)
 
 
 def require_known_version(path: Path, stored: Mapping[str, Any], newest: int) -> None:
@@ -58,7 +55,7 @@ def _number(path: Path) -> int:
 
 
 def run_as_json(run: Run) -> str:
-    return json.dumps({VERSION_FIELD: FORMAT_VERSION, **run.as_stored()}, indent=1, default=str)
+    return json.dumps(RUN_FILE.stamped(run.as_stored()), indent=1, default=str)
 
 
 def write_run(path: Path, run: Run) -> Path:

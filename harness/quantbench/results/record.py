@@ -2,108 +2,60 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
-from typing import Any, TypeVar
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Annotated, Any, TypeVar
 
-from quantbench.files.schema import WrongField, read_as
+from quantbench.files.schema import Bounds, Number, Positive, WrongField, read_as
 from quantbench.phrases import setting_words
-from quantbench.results import version1
-from quantbench.results.conditions import Conditions
+from quantbench.results.conditions import Conditions, conditions_in
+from quantbench.results.details import CallableResult, KernelResult, ModelResult, RanksResult, ServingResult
 from quantbench.results.verdict import Verdict
 
 Key = TypeVar("Key", bound=Hashable)
 
 HARMLESS_WAIT = 0.05  # as a share of the time
 
+# A user's own test may say "kind" too, so a record is ours only if it also has this field.
+_MARK_OF_KIND = {
+    "ranks": "all_reduce_seconds",
+    "callable": "rel_error",
+    "model": "accuracy_samples",
+    "serving": "metrics",
+}
+
 
 @dataclass(frozen=True)
 class Statistics:
     """Of the samples, in seconds."""
 
-    min: float
+    min: Positive
     max: float
     mean: float
     median: float
     stddev: float
     iqr: float
-    rounds: int = 1
+    rounds: Annotated[int, Bounds(gt=0)] = 1
 
 
 @dataclass(frozen=True)
 class MachineState:
     """While the samples were taken."""
 
-    yardsticks: dict[str, float] | None = None  # seconds
+    yardsticks: dict[str, Positive] | None = None  # seconds
     waited: float | None = None  # the share of the time for which another process had the core
     levelled_noise: float | None = None
-    sm_mhz: float | None = None
-    memory_mhz: float | None = None
+    sm_mhz: Number | None = None
+    memory_mhz: Number | None = None
     throttled_by: list[str] | None = None
     attempts: int | None = None  # that the gate took of a suspect. These samples are the middle one's
-    waits_left_out: bool | None = None  # of the samples. Formats 1 and 2 counted them
+    waits_left_out: bool | None = None  # of the samples
 
     @property
     def waited_in_samples(self) -> float:
         return 0.0 if self.waits_left_out else self.waited or 0.0
 
 
-@dataclass
-class KernelResult:
-    """What a kernel case adds, whatever its operation. docs/reference/reports.md explains each field."""
-
-    target: str
-    model: str
-    weights: str
-    tp: int
-    shape: str
-    site: str
-    model_sites: dict[str, int]
-    format: str
-    variant: str
-    bits_per_weight: float
-    kernel: str
-    backend: str
-    M: int
-    calls_per_step: float
-    routing_estimated: bool
-    rel_error: float
-    format_error: float | None
-    gbps: float
-    tflops: float
-    ceiling_gbps: float
-    bandwidth_share: float
-    params: dict = field(default_factory=dict)
-    paro_role: str | None = None
-    noise: float | None = None
-    copies: int | None = None
-    flushed: bool | None = None  # too small for copies, so the cache was flushed before each call. From format 3 on
-    bare_read_seconds: float | None = None  # of a launch that only reads the same bytes
-    phase: str = "decode"  # or "prefill"
-    compute_type: str | None = None  # that `ceiling_tflops` was measured in
-    ceiling_tflops: float | None = None
-    roofline_share: float | None = None
-
-    def set_ceilings(self, gbps: float, tflops: float | None) -> None:
-        """The roofline is the time that memory or arithmetic needs, whichever is longer."""
-        self.ceiling_gbps, self.ceiling_tflops = gbps, tflops
-        self.bandwidth_share = self.gbps / gbps
-        self.roofline_share = max(self.bandwidth_share, self.tflops / tflops) if tflops else None
-
-
-@dataclass(frozen=True)
-class RanksResult:
-    """What an MLP on real ranks adds."""
-
-    model: str
-    tp: int
-    format: str
-    kernel: str
-    M: int
-    backend: str  # torch.distributed's
-    compute_seconds: float
-    all_reduce_seconds: float
-    shares_cores: bool
-    rel_error: float
+_STATISTICS, _STATE = ([field.name for field in fields(part)] for part in (Statistics, MachineState))
 
 
 @dataclass
@@ -111,15 +63,24 @@ class Record:
     name: str
     stats: Statistics
     conditions: Conditions
-    entry: Mapping[str, Any]  # as pytest-benchmark writes it, with the samples
-    kind: str | None = None  # "paired", "ranks", "callable", "model" or "serving"
+    entry: Mapping[str, Any] = field(default_factory=dict)  # as it was stored, with the samples and a user's fields
     state: MachineState = MachineState()
+    verdict: Verdict | None = None
+    kind: str | None = None  # "paired", or the name of one of the four fields after `kernel`
+    # Its details: at most one of these.
     kernel: KernelResult | None = None
     ranks: RanksResult | None = None
-    verdict: Verdict | None = None
-    details: dict[str, Any] = field(default_factory=dict)  # extra_info, for what only a model, server or user stores
+    callable: CallableResult | None = None
+    model: ModelResult | None = None
+    serving: ServingResult | None = None
     drift: float | None = None  # the logarithm of what `levelled` divided its median by. It is never stored
     traffic: float = 0.0  # likewise, of other work's memory traffic. Some kernels suffer more than `drift` allows for
+
+    @classmethod
+    def of(cls, name: str, samples: Sequence[float], conditions: Conditions, **details: Any) -> "Record":
+        """As in `Record.of(name, samples, conditions, model=ModelResult(...))`."""
+        (kind,) = details
+        return replace(cls.from_samples(name, samples, {}), conditions=conditions, kind=kind, **details)
 
     @classmethod
     def from_samples(cls, name: str, samples: Sequence[float], info: Mapping[str, Any]) -> "Record":
@@ -128,33 +89,30 @@ class Record:
         stats = Stats()
         for sample in samples:
             stats.update(sample)
-        entry: dict[str, Any] = {
-            "group": None,
-            "name": name,
-            "fullname": name,
-            "params": None,
-            "param": None,
-            "options": {},
-        }
-        return cls.from_stored(
-            entry | {"extra_info": dict(info), "stats": stats.as_dict() | {"data": list(samples), "iterations": 1}}
-        )
+        names = {"group": None, "name": name, "fullname": name, "params": None, "param": None}
+        figures = stats.as_dict() | {"data": list(samples), "iterations": 1}
+        return cls.from_stored({**names, "options": {}, "extra_info": dict(info), "stats": figures})
 
     @classmethod
     def from_stored(cls, entry: Any) -> "Record":
-        """Of any format version. Raises WrongField."""
-        stored = read_as(_Entry, entry, "a case")
-        info = version1.upgraded(stored.extra_info)
-        record = cls(stored.name, stored.stats, Conditions.from_stored(info), entry, details=stored.extra_info)
-        record.kind, record.state = info.get("kind"), read_as(MachineState, info)
+        """Raises WrongField. Only our own fields are checked, and all in one pass: a report reads 100,000 records."""
+        match entry:
+            case {"name": name, "stats": dict(stats), "extra_info": dict(info)}:
+                parts = {"name": name, "stats": _only(_STATISTICS, stats), "state": _only(_STATE, info)}
+            case _:
+                raise WrongField("its name, stats or extra_info is missing")
         if "model_sites" in info:
-            record.kernel = read_as(KernelResult, info)
-        if record.kind == "ranks":
-            record.ranks = read_as(RanksResult, info)
-        if "verdict" in info:
-            record.verdict = read_as(Verdict, info["verdict"], "verdict")
-        if not stored.stats.min <= stored.stats.median or min(record._positive_figures) <= 0:
-            raise WrongField("a time or a ratio is not above zero, or the median is under the minimum")
+            parts["kernel"] = info
+        if isinstance(kind := info.get("kind"), str):
+            parts |= {"kind": kind, kind: info} if _MARK_OF_KIND.get(kind) in info else {"kind": kind}
+        is_free = "kernel" not in parts and "ranks" not in parts
+        conditions = conditions_in(info, is_free)
+        record = read_as(cls, parts | {"conditions": {} if is_free else conditions, "verdict": info.get("verdict")})
+        if record.stats.median < record.stats.min:
+            raise WrongField("the median is under the minimum")
+        if is_free:  # a user's own test may hold anything under the conditions' names
+            record.conditions = Conditions(**conditions)
+        record.entry = entry
         return record
 
     @property
@@ -176,8 +134,9 @@ class Record:
         return "-".join([*setting_words(self.result.params), self.result.kernel]) + self.conditions.allowances
 
     def extra_info(self) -> dict[str, Any]:
-        info = self.details | self.conditions.as_stored() | ({"kind": self.kind} if self.kind else {})
-        info |= {name: value for name, value in asdict(self.state).items() if value is not None}
+        info = self.entry["extra_info"] | self.conditions.as_stored() | ({"kind": self.kind} if self.kind else {})
+        for part in filter(None, (self.state, self.ranks, self.callable, self.model, self.serving)):
+            info |= {name: value for name, value in asdict(part).items() if value is not None}
         if self.kernel:
             info |= {"activations": self.conditions.activations, "overlaps": self.conditions.overlaps}
             info |= asdict(self.kernel)
@@ -188,17 +147,9 @@ class Record:
     def as_stored(self) -> dict[str, Any]:
         return {**self.entry, "name": self.name, "extra_info": self.extra_info()}
 
-    @property
-    def _positive_figures(self) -> list[float]:
-        ratios = [self.verdict.ratio] if self.verdict and self.verdict.ratio is not None else []
-        return [self.stats.min, self.stats.rounds, *(self.state.yardsticks or {}).values(), *ratios]
 
-
-@dataclass(frozen=True)
-class _Entry:
-    name: str
-    stats: Statistics
-    extra_info: dict
+def _only(names: Sequence[str], stored: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: stored[name] for name in names if name in stored}
 
 
 def kernel_records(records: Iterable[Record]) -> list[Record]:

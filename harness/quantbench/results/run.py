@@ -4,13 +4,12 @@ import platform
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any, Literal
 
 from quantbench.files.schema import WrongField, read_as
-from quantbench.results import version1
 from quantbench.results.record import Record
 from quantbench.results.scope import Scope
 
@@ -45,6 +44,15 @@ class Commit:
         return f"commit {str(self.id)[:7]}{' with uncommitted changes' if self.dirty else ''}"
 
 
+@dataclass(frozen=True)
+class DeviceInfo:
+    name: str
+    target: str | None
+    cache_bytes: int
+    bandwidth_gbps: float
+    bandwidth_probe: str
+
+
 @dataclass
 class MachineInfo:
     """No host name and no path, since runs are shared."""
@@ -54,7 +62,7 @@ class MachineInfo:
     python_version: str = ""
     packages: dict[str, str] = field(default_factory=dict)
     backends: dict[str, dict[str, str]] = field(default_factory=dict)  # the packages of each that took part
-    devices: dict[str, dict] = field(default_factory=dict)
+    devices: dict[str, DeviceInfo] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -78,7 +86,7 @@ class Run:
     machine_info: MachineInfo = field(default_factory=MachineInfo)
     complete: bool = True  # False if it was interrupted
     failures: dict[str, Failure] = field(default_factory=dict)  # the cases that failed before they had a time
-    reasons: dict[str, str] = field(default_factory=dict)  # why each of them failed, from format 3 on
+    reasons: dict[str, str] = field(default_factory=dict)  # why each of them failed
     untimed_checks: list[str] = field(default_factory=list)  # those of them that never have one
     gone: list[str] = field(default_factory=list)  # those of them that only the baseline or the base has
     skipped: list[str] = field(default_factory=list)
@@ -100,12 +108,13 @@ class Run:
         return cls(now, version("pytest-benchmark"), machine_info=machine, records=list(records), **fields)
 
     @classmethod
-    def from_stored(cls, stored: dict[str, Any], source: str) -> "Run":
-        """Of any format version. Raises WrongField."""
-        run = read_as(cls, stored | {"records": [], "source": source})
-        if "untimed_checks" not in stored:
-            run.untimed_checks = version1.untimed_checks(run.failures)
-        for number, entry in enumerate(read_as(list, stored.get("benchmarks"), "benchmarks"), 1):
+    def from_stored(cls, stored: dict[str, Any], source: str = "") -> "Run":
+        """Raises WrongField."""
+        run = read_as(cls, stored | {"benchmarks": [], "records": []})
+        run.source = source
+        if not isinstance(entries := stored.get("benchmarks"), list):
+            raise WrongField("benchmarks is no list")
+        for number, entry in enumerate(entries, 1):
             try:
                 run.records.append(Record.from_stored(entry))
             except WrongField as error:
@@ -122,8 +131,6 @@ class Run:
         return f"{self.source} at {self.commit_info}"
 
     def as_stored(self) -> dict[str, Any]:
-        stored = vars(self) | {"commit_info": vars(self.commit_info), "machine_info": vars(self.machine_info)}
-        stored["compiler_changes"] = list(map(vars, self.compiler_changes))
-        stored["scope"] = self.scope and vars(self.scope)
+        stored = asdict(replace(self, records=[]))
         del stored["records"], stored["source"]
         return stored | {"benchmarks": [record.as_stored() for record in self.records]}

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, get_args
 
+from quantbench.files.schema import Positive
+
 # Worst first. The first three are of a case that has no time.
 Outcome = Literal[
     "wrong", "lost", "failed", "slower", "incomparable", "inconclusive", "faster", "same", "new", "skipped"
@@ -15,7 +17,7 @@ FAILING = WORST_FIRST[: WORST_FIRST.index("inconclusive")]
 @dataclass(frozen=True)
 class Verdict:
     outcome: Outcome
-    ratio: float | None = None  # the time over the base's, with the machine's state taken out
+    ratio: Positive | None = None  # the time over the base's, with the machine's state taken out
     limit: float | None = None  # the smallest ratio that would have failed
     machine: float | None = None  # the factor that the machine's state accounts for
     history: int | None = None  # the other runs that the noise was learned from

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from quantbench.kernels.registry import Declaration
 from quantbench.results.conditions import Conditions
-from quantbench.results.record import KernelResult, Record
+from quantbench.results.details import KernelResult
+from quantbench.results.record import Record
 from quantbench.results.run import installed_versions
 from quantbench.runner.cases.case import Case
 from quantbench.runner.checked_kernel import Measurement

@@ -99,8 +99,8 @@ class SavedTimes(Times):
             raise InputError("--runs has no times of linear kernels: give a run saved with --benchmark-save=NAME")
         if len(devices) > 1:
             raise InputError(f"--runs has times of {' and '.join(devices)}: give the runs of one device")
-        names = (run.machine_info.devices.get(devices[0], {}).get("name") for run in runs)
-        super().__init__(str(next(filter(None, names), devices[0])), records[0].result.target)
+        names = (device.name for run in runs if (device := run.machine_info.devices.get(devices[0])))
+        super().__init__(next(names, devices[0]), records[0].result.target)
         failed = failed_in(timeline.runs)
         self.notes += left_out_notes(records, failed)
         self.notes += _on_overlap(record.result.kernel for record in records if record.conditions.overlaps)

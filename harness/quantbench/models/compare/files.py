@@ -12,22 +12,25 @@ from typing import Any
 
 from quantbench.errors import InputError, first_line
 from quantbench.files.jsonfile import MAX_BYTES
+from quantbench.files.schema import read_as
 from quantbench.files.userfile import read_utf8
+from quantbench.files.versioned import VERSION_FIELD, FileFormat
 from quantbench.models.capacity.plan import PLAN_FILE, Plan
 from quantbench.models.choose.result import CHOICE_FILE, Choice
-from quantbench.models.compare.arm import MODEL, SERVING, TIMES, Arm, arm_of_record, arm_of_row, column_name
+from quantbench.models.compare.arm import NUMERIC_COLUMNS, TIMES, Arm, arm_of_record, arm_of_row, column_name
 from quantbench.models.compare.scores import is_evaluation
 from quantbench.results.files import COMPILER, HISTORY, run_in
 from quantbench.results.run import Run
 
 MAX_ROWS = 2000
 MOST_FILES = 1000
+# What `report --json` wrote. Its rows are read as a user's own are.
+REPORT_FILE = FileFormat(lambda stored: read_as(list[dict], stored.get("rows"), "rows"), "is a damaged report")
 
 _KINDS = "a saved run, a plan's or a choice's JSON, lm-eval's results, or rows with a label in JSON, JSON Lines or CSV"
 _SUMMARY = re.compile(
     r"(?i)((grand|sub) ?)?(totals?|sum|average|avg|mean|median|overall|gesamt|summe|totale|合计|合計)\W*(\(.*\))?"
 )
-_NUMERIC = (*TIMES, "concurrency", "input_len", "output_len")
 _GROUPED = r"[1-9]\d{0,2}(\.\d{3})+"  # with points between its thousands
 
 
@@ -84,6 +87,8 @@ def _add_file(inputs: ReportFiles, path: Path) -> None:
     elif is_evaluation(fields):
         inputs.evaluations[path] = fields
     else:
+        if fields.get("kind") == "report" and VERSION_FIELD in fields:
+            content = REPORT_FILE.open(path, fields)
         rows = _csv_rows(path, text) if content is None else _json_rows(path, content)
         inputs.arms += _plain_arms(path, rows, inputs.notes)
 
@@ -108,7 +113,7 @@ def _skip_space(text: str, position: int) -> int:
 
 
 def _add_run(inputs: ReportFiles, run: Run) -> None:
-    arms = [arm_of_record(record, run.source) for record in run.records if record.kind in (SERVING, MODEL)]
+    arms = [arm for record in run.records if (arm := arm_of_record(record, run.source))]
     inputs.arms += arms
     if (
         len(arms) < len(run.records)
@@ -167,7 +172,7 @@ def _csv_rows(path: Path, text: str) -> Iterator[tuple[str, dict[str, Any]]]:
                     break
             if _has_decimal_commas(path, delimiter, [row for _, row in rows]):
                 for _, row in rows:
-                    row.update({name: _with_point(row[name]) for name in _NUMERIC if name in row})
+                    row.update({name: _with_point(row[name]) for name in NUMERIC_COLUMNS if name in row})
             yield from rows
             return
     except csv.Error as error:
@@ -187,9 +192,9 @@ def _has_decimal_commas(path: Path, delimiter: str, rows: list[dict[str, str]]) 
         return [cell for cell in found if re.fullmatch(pattern, cell)]
 
     if delimiter != ";":
-        return bool(cells(r"[\d.]+,(\d{1,2}|\d{4,})|0,\d+", _NUMERIC))
-    comma, pointed, grouped = r"[\d.]+,\d+", cells(r"[\d.]+\.\d+", _NUMERIC), cells(_GROUPED, _NUMERIC)
-    if cells(comma, _NUMERIC):
+        return bool(cells(r"[\d.]+,(\d{1,2}|\d{4,})|0,\d+", NUMERIC_COLUMNS))
+    comma, pointed, grouped = r"[\d.]+,\d+", cells(r"[\d.]+\.\d+", NUMERIC_COLUMNS), cells(_GROUPED, NUMERIC_COLUMNS)
+    if cells(comma, NUMERIC_COLUMNS):
         return True
     if pointed != grouped:  # 12.5 has no thousands
         return False

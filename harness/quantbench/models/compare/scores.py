@@ -9,6 +9,7 @@ from typing import Any
 
 from quantbench.errors import InputError
 from quantbench.phrases import printable
+from quantbench.results.details import ModelResult
 
 TYPED = "as given"
 BARE = "a number without a unit"
@@ -108,13 +109,14 @@ def _share(value: float, text: str, samples: int | None = None) -> Score:
     return Score(TYPED, value, _OPTION, samples=samples)
 
 
-def model_score(info: Mapping[str, Any], source: str) -> Score | None:
-    """The first of a whole-model record's measures that a reader would ask for."""
-    measures = info.get("accuracy") or {}
-    metric = next((name for name in _MODEL_METRICS if _is_number(measures.get(name))), None)
+def model_score(result: ModelResult, source: str) -> Score | None:
+    """The first of a whole model's measures that a reader would ask for."""
+    metric = next((name for name in _MODEL_METRICS if _is_number(result.accuracy.get(name))), None)
     if metric is None:
         return None
-    return _checked(Score(metric, measures[metric], source, metric == _AGREEMENT, _count(info.get("accuracy_samples"))))
+    return _checked(
+        Score(metric, result.accuracy[metric], source, metric == _AGREEMENT, _count(result.accuracy_samples))
+    )
 
 
 def is_evaluation(content: Any) -> bool:

@@ -1,7 +1,7 @@
 """What quantizing cost: the outcome of either path, and the records that it is saved as."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import median
 from typing import Any
 
@@ -12,6 +12,8 @@ from quantbench.models.language.latency import RequestTimes, describe_request, t
 from quantbench.models.language.layers import shares_by_format
 from quantbench.models.language.study import Study
 from quantbench.phrases import counted
+from quantbench.results.conditions import Conditions
+from quantbench.results.details import ModelResult
 from quantbench.results.record import Record
 from quantbench.runner.devices import cpu_device, gpu_device
 
@@ -84,31 +86,25 @@ class Quantized:
         study, accuracy, is_float = self._study, self._accuracy, variant is self._variants[0]
         gpu = gpu_device() if next(study.model.parameters()).is_cuda else None
         threads = torch.get_num_threads()
-        info: dict[str, Any] = {
-            "kind": "model",
-            "method": self._method,
-            "model": study.name,
-            "label": variant.label,
-            "is_float": is_float,
-            "size_bytes": variant.size_bytes,
-            "workload": describe_request(study) + ("" if gpu else f", {counted(threads, 'thread')}"),
-            "device": (gpu or cpu_device()).key,
-            "accuracy": accuracy.of_float if is_float else accuracy.of_quantized,
-            "accuracy_samples": accuracy.samples,
+        model = ModelResult(
+            method=self._method,
+            model=study.name,
+            label=variant.label,
+            is_float=is_float,
+            size_bytes=variant.size_bytes,
+            accuracy=accuracy.of_float if is_float else accuracy.of_quantized,
+            accuracy_samples=accuracy.samples,
+            prefill_seconds=median(timing.prefill_seconds) if timing.step_seconds else None,
+            step_seconds=median(timing.step_seconds) if timing.step_seconds else None,
             **study.describe_inputs(),
             **variant.notes,
-        }
-        if timing.step_seconds:
-            info |= {"prefill_seconds": median(timing.prefill_seconds), "step_seconds": median(timing.step_seconds)}
+        )
         if not is_float:
-            info |= {
-                "budget": self.budget,
-                "loss": self.loss,
-                "loss_standard_error": accuracy.loss_error,
-                "within_budget": self.within_budget,
-                "shares": self.shares,
-            }
-        return Record.from_samples(f"{self._method}[{study.name}-{variant.label}]", timing.seconds, info)
+            model = replace(model, loss=self.loss, loss_standard_error=accuracy.loss_error, shares=self.shares)
+            model = replace(model, budget=self.budget, within_budget=self.within_budget)
+        workload = describe_request(study) + ("" if gpu else f", {counted(threads, 'thread')}")
+        conditions = Conditions((gpu or cpu_device()).key, workload=workload)
+        return Record.of(f"{self._method}[{study.name}-{variant.label}]", timing.seconds, conditions, model=model)
 
 
 def _float_variant(study: Study) -> TimedModel:

@@ -21,6 +21,8 @@ from typing import Any
 from quantbench.errors import InputError, KernelFault, first_line
 from quantbench.files.jsonfile import read_object
 from quantbench.models.language.output import Manifest, read_manifest, replacing, require_replaceable, write_manifest
+from quantbench.results.conditions import Conditions
+from quantbench.results.details import ModelResult
 from quantbench.results.record import Record
 
 PROMPT_TOKENS = 128
@@ -95,19 +97,18 @@ class Generator:
             start = time.perf_counter()
             self._generate([prompt], NEW_TOKENS)
             samples.append(time.perf_counter() - start)
-        info = {
-            "kind": "model",
-            "method": "trtllm",
-            "model": self._manifest.model,
-            "label": "nvfp4",
-            "is_float": False,
-            "size_bytes": sum(file.stat().st_size for file in self._folder.glob("*.safetensors")),
-            "workload": f"a prompt of {len(prompt)} tokens and {NEW_TOKENS} new ones, batch 1",
-            "accuracy": {},  # none is measured against the float model here
-            "accuracy_samples": 0,
-            "shares": self._manifest.shares,
-        }
-        return Record.from_samples(f"trtllm[{info['model']}-nvfp4]", samples[1:], info)
+        model = ModelResult(
+            method="trtllm",
+            model=self._manifest.model,
+            label="nvfp4",
+            is_float=False,
+            size_bytes=sum(file.stat().st_size for file in self._folder.glob("*.safetensors")),
+            accuracy={},  # none is measured against the float model here
+            accuracy_samples=0,
+            shares=self._manifest.shares,
+        )
+        conditions = Conditions(workload=f"a prompt of {len(prompt)} tokens and {NEW_TOKENS} new ones, batch 1")
+        return Record.of(f"trtllm[{model.model}-nvfp4]", samples[1:], conditions, model=model)
 
     def _generate(self, prompts: list[list[int]], count: int, **options: int) -> list[Any]:
         greedy = _import("tensorrt_llm").SamplingParams(max_tokens=count, top_k=1, ignore_eos=True, **options)

@@ -9,7 +9,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import httpx
 from tqdm import tqdm
@@ -20,6 +19,8 @@ from quantbench.models.latency.discovery import Server
 from quantbench.models.latency.metrics import end_to_end, first_token, is_buffered, reply_length, summarize
 from quantbench.models.latency.stream import Failure, Reply, complete
 from quantbench.models.latency.workload import Workload
+from quantbench.results.conditions import Conditions
+from quantbench.results.details import ServerInfo, ServingResult
 from quantbench.results.record import Record
 
 _BUSY_SHARE = 0.8  # of one core, above which chunks wait to be read
@@ -41,28 +42,28 @@ def measure_latency(server: Server, workload: Workload, concurrency: int, label:
         raise InputError(f"no request succeeded at concurrency {concurrency}: {failure}") from None
 
     label = server.endpoint.clean(label or server.model, is_name=True)
-    info: dict[str, Any] = {
-        "kind": "serving",
-        "label": label,
-        "engine": server.engine,
-        "model": server.model,
-        "concurrency": concurrency,
-        "input_len": workload.input_len,
-        "output_len": workload.output_len,
-        "workload": workload.describe(concurrency),
-        "metrics": summarize(replies),
-        "completed": len(replies),
-        "failed": len(failures),
-        "short": sum(_is_short(reply, workload.output_len) for reply in replies),
-        "length_mean": statistics.fmean(map(reply_length, replies)),
-        "cached": sum((reply.cached_tokens or 0) > max(1, _NOTICEABLE * workload.input_len) for reply in replies),
-        "errors": [_URL_OR_PATH.sub("...", line) for line in _by_cause(failures)],
-        "server": {"version": server.version, "port": server.endpoint.port, "settings": server.settings},
-        "client_cpu_share": busy,
-    }
-    info["is_client_bound"] = busy > _BUSY_SHARE and info["metrics"]["duration_s"] > 1
-    info["warnings"] = server.warnings + _warnings(info, workload, len(cold_failures)) + _chunk_warnings(replies)
-    return Record.from_samples(f"serving[{label}-c{concurrency}]", [end_to_end(reply) for reply in replies], info)
+    metrics = summarize(replies)
+    result = ServingResult(
+        label=label,
+        engine=server.engine,
+        model=server.model,
+        concurrency=concurrency,
+        input_len=workload.input_len,
+        output_len=workload.output_len,
+        metrics=metrics,
+        completed=len(replies),
+        failed=len(failures),
+        short=sum(_is_short(reply, workload.output_len) for reply in replies),
+        length_mean=statistics.fmean(map(reply_length, replies)),
+        cached=sum((reply.cached_tokens or 0) > max(1, _NOTICEABLE * workload.input_len) for reply in replies),
+        errors=[_URL_OR_PATH.sub("...", line) for line in _by_cause(failures)],
+        server=ServerInfo(server.version, server.endpoint.port, server.settings),
+        client_cpu_share=busy,
+        is_client_bound=busy > _BUSY_SHARE and (metrics["duration_s"] or 0) > 1,
+    )
+    result.warnings = server.warnings + _warnings(result, workload, len(cold_failures)) + _chunk_warnings(replies)
+    samples, conditions = list(map(end_to_end, replies)), Conditions(workload=workload.describe(concurrency))
+    return Record.of(f"serving[{label}-c{concurrency}]", samples, conditions, serving=result)
 
 
 def _send_all(
@@ -137,8 +138,8 @@ def _by_cause(failures: Sequence[Failure]) -> list[str]:
     return [f"{count} failed: {failures[causes.index(cause)]}" for cause, count in Counter(causes).most_common(5)]
 
 
-def _warnings(info: dict[str, Any], workload: Workload, cold_failures: int) -> list[str]:
-    metrics, of_all = info["metrics"], f"of {info['completed']} replies"
+def _warnings(result: ServingResult, workload: Workload, cold_failures: int) -> list[str]:
+    metrics, of_all = result.metrics, f"of {result.completed} replies"
     prompt, output = metrics["input_tokens_mean"], metrics["output_tokens_mean"]
     warnings = []
     if cold_failures:
@@ -149,17 +150,17 @@ def _warnings(info: dict[str, Any], workload: Workload, cold_failures: int) -> l
         warnings.append(f"the server counted {prompt:.0f} tokens in a prompt, not {workload.input_len}")
     if output is None:
         warnings.append("the server did not count its tokens, and chunks are not tokens: no TPOT or tokens a second")
-    if info["short"] and output is None:
+    if result.short and output is None:
         warnings.append(
-            f"{info['short']} {of_all} had too few chunks for {workload.output_len} tokens (the mean is "
-            f"{info['length_mean']:.1f}), so they count as short: have the server send its usage"
+            f"{result.short} {of_all} had too few chunks for {workload.output_len} tokens (the mean is "
+            f"{result.length_mean:.1f}), so they count as short: have the server send its usage"
         )
-    elif info["short"]:
-        cause = "a standard server stops at end of text" if info["engine"] == "openai" else "check its context length"
+    elif result.short:
+        cause = "a standard server stops at end of text" if result.engine == "openai" else "check its context length"
         mean = f" (the mean is {output:.1f})"
-        warnings.append(f"{info['short']} {of_all} were short of {workload.output_len} tokens{mean}: {cause}")
-    if info["cached"]:
-        warnings.append(f"{info['cached']} {of_all} had a cached prompt, so TTFT is too low: turn prefix caching off")
-    if info["is_client_bound"]:
-        warnings.append(f"this client was {info['client_cpu_share']:.0%} busy, so the times include its own delay")
+        warnings.append(f"{result.short} {of_all} were short of {workload.output_len} tokens{mean}: {cause}")
+    if result.cached:
+        warnings.append(f"{result.cached} {of_all} had a cached prompt, so TTFT is too low: turn prefix caching off")
+    if result.is_client_bound:
+        warnings.append(f"this client was {result.client_cpu_share:.0%} busy, so the times include its own delay")
     return warnings

@@ -1,45 +1,34 @@
 """The highest concurrency at which a server stays within limits on TTFT and TPOT."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
 
 from quantbench.errors import InputError
 from quantbench.models.latency.metrics import PERCENTILES
 from quantbench.models.options import require_within
+from quantbench.results.details import LatencyLimits, ServingResult
 from quantbench.results.record import Record
 
 
-@dataclass(frozen=True)
-class LatencyLimits:
-    ttft_ms: float | None = None
-    tpot_ms: float | None = None
-    percentile: int = 90
+def checked_limits(max_ttft: float | None, max_tpot: float | None, percentile: int) -> LatencyLimits | None:
+    """From the options of those names."""
+    limits = LatencyLimits(max_ttft, max_tpot, percentile)
+    for name, limit in limits.given.items():
+        require_within(f"--max-{name}", limit, 0.001, 100_000_000)
+    if limits.given and percentile not in PERCENTILES:
+        raise InputError(f"--percentile cannot be {percentile}: use {', '.join(map(str, PERCENTILES))}")
+    return limits if limits.given else None
 
-    def __post_init__(self) -> None:
-        for name, limit in self._given.items():
-            require_within(f"--max-{name}", limit, 0.001, 100_000_000)
-        if self.percentile not in PERCENTILES:
-            raise InputError(f"--percentile cannot be {self.percentile}: use {', '.join(map(str, PERCENTILES))}")
 
-    @property
-    def _given(self) -> dict[str, float]:
-        return {name: limit for name, limit in (("ttft", self.ttft_ms), ("tpot", self.tpot_ms)) if limit is not None}
-
-    @property
-    def words(self) -> str:
-        limits = (f"{name.upper()} {limit:g} ms" for name, limit in self._given.items())
-        return f"p{self.percentile} {' and '.join(limits)}"
-
-    def are_met_by(self, info: Mapping[str, Any]) -> bool:
-        """A request that failed met no limit."""
-        times = {name: info["metrics"][f"{name}_p{self.percentile}_ms"] for name in self._given}
-        if None in times.values():
-            cause = "; ".join(info["warnings"]) or "a reply of one token has none"
-            raise InputError(
-                f"--max-tpot needs a TPOT, and there is none at concurrency {info['concurrency']}: {cause}"
-            )
-        return not info["failed"] and all(times[name] <= limit for name, limit in self._given.items())
+def _are_met(limits: LatencyLimits, result: ServingResult) -> bool:
+    """A request that failed met no limit."""
+    is_within = not result.failed
+    for name, limit in limits.given.items():
+        if (time := result.metrics[f"{name}_p{limits.percentile}_ms"]) is None:
+            cause = "; ".join(result.warnings) or "a reply of one token has none"
+            raise InputError(f"--max-tpot needs a TPOT, and there is none at concurrency {result.concurrency}: {cause}")
+        is_within &= time <= limit
+    return is_within
 
 
 @dataclass
@@ -51,14 +40,17 @@ class Sweep:
     records: list[Record] = field(default_factory=list)
     outcomes: dict[int, bool] = field(default_factory=dict)
 
+    @property
+    def results(self) -> list[ServingResult]:
+        return [record.serving for record in self.records if record.serving]
+
     def is_within(self, level: int) -> bool:
-        record = self.measure(level)
-        self.records.append(record)
+        self.records.append(self.measure(level))
         if self.limits:
-            self.outcomes[level] = self.limits.are_met_by(record.details)
-            judged = {"latency_limits": asdict(self.limits), "within_limits": self.outcomes[level]}
-            self.records[-1] = replace(record, details={**record.details, **judged})
-            self.records.sort(key=lambda each: each.details["concurrency"])
+            result = self.results[-1]
+            result.within_limits = self.outcomes[level] = _are_met(self.limits, result)
+            result.latency_limits = self.limits
+            self.records.sort(key=lambda record: record.serving.concurrency if record.serving else 0)
         return self.outcomes.get(level, True)
 
     def search(self, ceiling: int) -> None:

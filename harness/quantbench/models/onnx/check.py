@@ -14,6 +14,8 @@ from quantbench.files.schema import read_as
 from quantbench.models.onnx.checker.check import CheckResult, check
 from quantbench.models.onnx.checker.limits import DEFAULT_MAX_ERROR, DEFAULT_THRESHOLD
 from quantbench.models.options import AnyPath
+from quantbench.results.conditions import Conditions
+from quantbench.results.details import ModelResult
 from quantbench.results.record import Record
 
 SCRIPT = Path(__file__).with_name("checker")
@@ -89,18 +91,17 @@ def _check_elsewhere(python: Path, model: Path, options: dict[str, Any]) -> Chec
 
 def record_of(result: CheckResult) -> Record:
     name, _, label = Path(result.model).stem.rpartition(".")
-    info = {
-        "kind": "model",
-        "method": "onnx",
-        "model": name or label,
-        "label": label if name else "checked",
-        "is_float": False,
-        "size_bytes": result.size_bytes,
-        "workload": f"check, {result.cases} cases {result.inputs_sha256[:8]}; threads 1",
-        "accuracy": result.comparison.accuracy,
-        "accuracy_samples": result.cases,
-        "failures": result.failures,
-        "sha256": result.sha256,
-        "onnxruntime": result.onnxruntime,
-    }
-    return Record.from_samples(f"check[{result.model}]", result.seconds, info)
+    model = ModelResult(
+        method="onnx",
+        model=name or label,
+        label=label if name else "checked",
+        is_float=False,
+        size_bytes=result.size_bytes,
+        accuracy=result.comparison.accuracy,
+        accuracy_samples=result.cases,
+        failures=result.failures,
+        sha256=result.sha256,
+        onnxruntime=result.onnxruntime,
+    )
+    conditions = Conditions(workload=f"check, {result.cases} cases {result.inputs_sha256[:8]}; threads 1")
+    return Record.of(f"check[{result.model}]", result.seconds, conditions, model=model)

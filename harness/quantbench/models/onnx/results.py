@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from quantbench.files.schema import as_plain
+from quantbench.results.conditions import Conditions
+from quantbench.results.details import ModelResult
 from quantbench.results.record import Record
 
 
@@ -59,10 +61,10 @@ class QuantizationResult:
 
     def record(self, variant: Variant, samples: list[float] | None = None) -> Record:
         own = ("label", "setting", "is_float", "size_bytes", "accuracy", "quantized_nodes", "failures")
-        info = {"kind": "model", "method": "onnx", "accuracy_samples": self.cases}
-        info |= {name: getattr(self, name) for name in ("model", "workload", "threads", "inputs")}
-        info |= {name: getattr(variant, name) for name in own}
-        return Record.from_samples(f"onnx[{self.model}-{variant.label}]", samples or variant.samples, info)
+        of_variant = {name: getattr(variant, name) for name in own}
+        model = ModelResult("onnx", self.model, accuracy_samples=self.cases, inputs=self.inputs, **of_variant)
+        conditions = Conditions(threads=self.threads, workload=self.workload)
+        return Record.of(f"onnx[{self.model}-{variant.label}]", samples or variant.samples, conditions, model=model)
 
     def as_json(self) -> dict[str, Any]:
         variants = [as_plain(variant) | {"seconds": variant.seconds} for variant in self.variants]

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from quantbench.errors import InputError, first_line
+from quantbench.files.schema import read_as
 from quantbench.files.userfile import read_utf8
 
 FILE_NAME = "limits.toml"
@@ -34,7 +35,7 @@ def read_tolerances(given: Path | None, storage: Path) -> Tolerances:
         return Tolerances()
     text = read_utf8(path, _MAX_BYTES, "a file of limits")
     try:
-        table = tomllib.loads(text)
+        table = read_as(dict[str, str], tomllib.loads(text))
     except (ValueError, RecursionError) as error:
         raise InputError(f'cannot read {path} ({first_line(error)}): write lines like "mlp_down*M1-" = "10%"') from None
     return Tolerances(
@@ -42,8 +43,8 @@ def read_tolerances(given: Path | None, storage: Path) -> Tolerances:
     )
 
 
-def parse_share(value: object, what: str) -> float:
-    match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*%\s*", value) if isinstance(value, str) else None
+def parse_share(value: str, what: str) -> float:
+    match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*%\s*", value)
     if not match or not 0 < float(match[1]) < math.inf:
         raise InputError(f'{what} cannot be {value!r}: give a percentage above zero, such as "10%"')
     return float(match[1]) / 100

@@ -18,7 +18,7 @@ from typing import Any
 from quantbench import errors
 from quantbench.kernels.backends import BACKENDS, OUTSIDE
 from quantbench.kernels.registry import Call, Declaration, Kernel
-from quantbench.results.version1 import backend_of
+from quantbench.results.migrations import backend_of
 from quantbench.runner.ab.sides import Side
 from quantbench.runner.worker.global_settings import OwnSettings
 from quantbench.runner.worker.library import KernelLibrary

@@ -3,19 +3,24 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import astuple, fields
+from dataclasses import astuple
 from pathlib import Path
 
-from quantbench.errors import InputError
-from quantbench.files.jsonfile import read_object
 from quantbench.files.saving import write_atomically
-from quantbench.files.schema import WrongField, read_as
-from quantbench.results.files import COMPILER, VERSION_FIELD, require_known_version
+from quantbench.files.schema import read_as
+from quantbench.files.versioned import VERSION_FIELD, Fields, FileFormat
+from quantbench.results.files import COMPILER
 from quantbench.results.run import CompilerChange
 from quantbench.runner.cases.case import Case
 from quantbench.simulator.figures import Figures, worst_by_function
 
-FIGURES_FORMAT = 1
+
+def _figures_in(stored: Fields) -> dict[str, list[Figures]]:
+    cases = read_as(dict[str, list[tuple[str, int, int, int, str]]], stored.get("cases"), "cases")
+    return {case: [Figures(*launch) for launch in launches] for case, launches in cases.items()}
+
+
+FIGURES_FILE = FileFormat(_figures_in, "is damaged")
 
 
 def compiler_changes(cases: Iterable[tuple[Case, Sequence[Figures], Sequence[Figures]]]) -> list[CompilerChange]:
@@ -39,18 +44,7 @@ def figures_path(storage: Path, target: str, version: str, compiler: str = "Trit
 
 def read_figures(path: Path) -> dict[str, list[Figures]]:
     """Case id -> its launches. Empty if none were stored."""
-    if not path.exists():
-        return {}
-    stored = read_object(path)
-    require_known_version(path, stored, FIGURES_FORMAT)
-    names = [field.name for field in fields(Figures)]
-    try:
-        return {
-            case: [read_as(Figures, dict(zip(names, launch, strict=False))) for launch in launches]
-            for case, launches in read_as(dict[str, list[list]], stored.get("cases"), "cases").items()
-        }
-    except WrongField as error:
-        raise InputError(f"{path} is damaged ({error}): mend that field, or delete the file") from None
+    return FIGURES_FILE.read(path) if path.exists() else {}
 
 
 def update_figures(path: Path, cases: Mapping[str, Sequence[Figures]]) -> None:
@@ -58,4 +52,4 @@ def update_figures(path: Path, cases: Mapping[str, Sequence[Figures]]) -> None:
     merged = {**read_figures(path), **cases}
     # One line for each case, so that a change reads well in a diff.
     lines = ",\n".join(f"{json.dumps(case)}: {json.dumps(list(map(astuple, merged[case])))}" for case in sorted(merged))
-    write_atomically(path, f'{{"{VERSION_FIELD}": {FIGURES_FORMAT}, "cases": {{\n{lines}\n}}}}\n')
+    write_atomically(path, f'{{"{VERSION_FIELD}": {FIGURES_FILE.version}, "cases": {{\n{lines}\n}}}}\n')
