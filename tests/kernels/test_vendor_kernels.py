@@ -22,7 +22,7 @@ from quantbench.kernels.vendors import flashinfer_linear, tensorrt
 from quantbench.results.files import read_run
 from quantbench.results.gate.baseline import Baseline
 from quantbench.results.gate.gone import gone_cases, unasked_cases
-from quantbench.results.scope import Scope
+from quantbench.results.scope import RunScope
 from quantbench.runner.cases.matrix import Selection, is_named, list_cases
 from quantbench.runner.doctor import kernel_status
 from quantbench.runner.worker.library import KernelLibrary
@@ -234,7 +234,7 @@ def test_doctor_tries_such_a_peer_only_if_it_is_named(monkeypatch):
 def test_stored_cases_that_were_not_asked_for_are_listed_and_are_not_called_gone():
     baseline = Baseline(map(read_run, sorted(ROOT.glob("baselines/sm90-*/*.json"))))
     kernels = {kernel.key: list(kernel.formats) for kernel in load_kernels() if "sm90" in kernel.targets}
-    scope = Scope({"sm90": kernels}, {}, [], [], opt_in_backends=["cuda_overlapped"])
+    scope = RunScope({"sm90": kernels}, {}, [], [], opt_in_backends=["cuda_overlapped"])
     overlapped = [name for name in baseline.entries if name.endswith("_overlapped]")]
     assert overlapped
     assert (unasked_cases(baseline, scope), gone_cases(baseline, scope)) == (overlapped, [])

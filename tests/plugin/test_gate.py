@@ -14,7 +14,7 @@ from quantbench.files.saving import require_writable_file
 from quantbench.results.gate.baseline import Baseline
 from quantbench.results.gate.gone import accepted_baseline, gone_cases
 from quantbench.results.run import Run
-from quantbench.results.scope import Scope
+from quantbench.results.scope import RunScope
 from support.samples import ROOT
 
 KERNELS = """
@@ -228,7 +228,7 @@ OPT_IN = {"kernel": "cuda_old_overlapped", "backend": "cuda_overlapped"}
 def test_a_slice_answers_only_for_the_gone_cases_that_it_asked_for(run, stored, asked, is_selected):
     then = run["scope"] | {"files": {"kernels.py": ["mine", "second"]}, "named": ["torch_slow"]}
     old = Run.from_stored(run | {"scope": then, "benchmarks": [as_other_case(run["benchmarks"][0], **stored)]}, "old")
-    scope = Scope(**run["scope"] | {"keyword": ""} | asked)
+    scope = RunScope(**run["scope"] | {"keyword": ""} | asked)
     assert [case.is_selected for case in gone_cases(Baseline([old]), scope)] == [is_selected]
     assert bool(accepted_baseline([old, Run("9999", scope=scope)]).entries) != is_selected
     assert accepted_baseline([Run("0000", scope=scope), old]).entries  # it came back

@@ -99,7 +99,7 @@ def require_writable(folder: Path) -> None:
 
 def require_writable_file(path: Path, inputs: Iterable[Path | None] = ()) -> None:
     """A folder among `inputs` stands for a checkpoint's own files."""
-    for given in (each.expanduser() for each in inputs if each):
+    for given in (named.expanduser() for named in inputs if named):
         files = [file for pattern in _CHECKPOINT_FILES for file in given.glob(pattern)] if given.is_dir() else [given]
         if path.resolve() in (file.resolve() for file in files):
             raise InputError(f"{path} is an input, and saving would overwrite it: name another file")

@@ -31,7 +31,7 @@ from quantbench.results.gate.storage import Destinations
 from quantbench.results.gate.warnings import warnings_about
 from quantbench.results.record import Record, grouped, kernel_records
 from quantbench.results.run import Commit, CompilerChange, DeviceInfo, Failure, Run, as_reason
-from quantbench.results.scope import Scope
+from quantbench.results.scope import RunScope
 from quantbench.results.verdict import Verdict, doubt_about
 from quantbench.runner.cases.case import Case
 from quantbench.runner.devices import Device
@@ -81,7 +81,7 @@ class Gate:
         self._untimed_checks: list[str] = []
         self.disturbed: list[str] = []
         self._skipped: list[str] = []
-        self._scope: Scope | None = None
+        self._scope: RunScope | None = None
         self.gone: list[GoneCase] = []
         self.unasked: list[str] = []
         self._gone_reasons: dict[str, str] = {}  # of those that fail the run

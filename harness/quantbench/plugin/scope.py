@@ -8,24 +8,23 @@ from quantbench.kernels.backends import BACKENDS
 from quantbench.operations import operation_named
 from quantbench.plugin import options
 from quantbench.plugin.suite import case_of, suite_of
-from quantbench.results.gate.gone import matches
-from quantbench.results.scope import Scope
+from quantbench.results.scope import RunScope, matches_expression
 
 
-def scope_of(session: pytest.Session) -> Scope | None:
+def scope_of(session: pytest.Session) -> RunScope | None:
     """None if it has no kernel case, or only those that an earlier run left over."""
     config, suite = session.config, suite_of(session.config)
     if not any(map(case_of, session.items)) or config.getoption("lf", False) or config.getoption("stepwise", False):
         return None
     selection = suite.selection
     installed = [kernel for kernel in selection.kernels if not kernel.backend.is_absent]
-    targets = [target for target in selection.targets if matches(config.option.markexpr, target.__eq__)]
+    targets = [target for target in selection.targets if matches_expression(config.option.markexpr, target.__eq__)]
     files: dict[str, list[str]] = {}
     for file, name in dict.fromkeys((kernel.file, kernel.name) for kernel in installed):
         if file:
             files.setdefault(Path(file).name, []).append(name)
     left_out = {kernel.name for kernel in installed if kernel.is_slow or kernel.backend.is_opt_in}
-    return Scope(
+    return RunScope(
         kernels={target: {k.key: list(k.formats) for k in installed if target in k.targets} for target in targets},
         sites={
             f"{operation} {model.name}": [site.key for site in operation_named(operation).sites(model)]

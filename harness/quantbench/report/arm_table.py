@@ -100,7 +100,8 @@ def _capacity_sheet(comparison: ArmComparison) -> Sheet:
         "KV tokens": _capacity,
     }
     rows = [own.row for own in sustained.values()]
-    lengths = dict.fromkeys("{:g} tokens in and {:g} out".format(*r.arm.lengths) for r in rows if all(r.arm.lengths))
+    stated = (row.arm.lengths for row in rows if all(row.arm.lengths))
+    lengths = dict.fromkeys(f"{prompt:g} tokens in and {reply:g} out" for prompt, reply in stated)
     notes = [f"clients are measured, with {'; or '.join(lengths)}"] if lengths else []
     if comparison.plan:
         notes.append(f"KV requests are arithmetic: those of {comparison.plan.context_len:,} tokens that fit at once")

@@ -15,27 +15,24 @@ _HEADERS = [*_ROLES, "single/paro_int4"]
 def attribution_sheets(records: Sequence[Record], with_calls: bool = True) -> list[Sheet]:
     sheets = []
     relevant = (record for record in levelled(records) if record.result.paro_role)
-    for (target, world, backend), group in grouped(
-        relevant, lambda r: (r.result.target, r.result.tp, r.result.backend)
-    ).items():
-        for arms in _comparable(group):
-            models = " and ".join(dict.fromkeys(record.result.model for record in arms))
+    groups = grouped(relevant, lambda record: (record.result.target, record.result.tp, record.result.backend))
+    for (target, world, backend), group in groups.items():
+        for paired in _comparable(group):
+            models = " and ".join(dict.fromkeys(record.result.model for record in paired))
             title = f"ParoQuant attribution: {models}, {backend} kernels on {target}, TP={world}"
-            headers = ["<shape", *arms[0].conditions.dimensions, "M", *_HEADERS]
+            headers = ["<shape", *paired[0].conditions.dimensions, "M", *_HEADERS]
             if with_calls:
-                sheets.append(
-                    Sheet(
-                        title,
-                        headers,
-                        _calls(arms),
-                        lead=["us per call" + (", levelled" if arms[0].drift is not None else "")],
-                    )
-                )
-            if arms[0].result.model_sites:
-                for phase, own in grouped(arms, lambda record: record.result.phase).items():
+                lead = "us per call" + (", levelled" if paired[0].drift is not None else "")
+                sheets.append(Sheet(title, headers, _calls(paired), lead=[lead]))
+            if paired[0].result.model_sites:
+                for phase, own in grouped(paired, lambda record: record.result.phase).items():
                     heading = f"ms per {phase} step" if with_calls else f"{title}: ms per {phase} step"
                     sheets.append(Sheet(heading, ["M", *_HEADERS, "<"], _steps(own)))
     return sheets
+
+
+def _role(record: Record) -> str | None:
+    return record.result.paro_role
 
 
 def _size(record: Record) -> tuple[object, ...]:
@@ -61,20 +58,21 @@ def _cells(seconds: dict[str | None, float], scale: float) -> list[str]:
     return [*(figure(seconds[role] * scale) if role in seconds else "-" for role in _ROLES), ratio]
 
 
-def _calls(arms: list[Record]) -> list[list[object]]:
+def _calls(records: list[Record]) -> list[list[object]]:
     return [
         [*key, *_cells({record.result.paro_role: record.seconds for record in own}, 1e6)]
-        for key, own in grouped(arms, lambda record: (*_size(record), record.result.M)).items()
+        for key, own in grouped(records, lambda record: (*_size(record), record.result.M)).items()
     ]
 
 
-def _steps(arms: list[Record]) -> list[list[object]]:
+def _steps(records: list[Record]) -> list[list[object]]:
     rows: list[list[object]] = []
-    for batch, own in sorted(grouped(arms, lambda record: record.result.M).items()):
-        by_role = grouped(own, lambda record: record.result.paro_role)
+    for batch, own in sorted(grouped(records, lambda record: record.result.M).items()):
+        by_role = grouped(own, _role)
         # Sums over different layers have no ratio, so only the layers that every column has are counted.
-        shared = set.intersection(*({record.result.shape for record in each} for each in by_role.values()))
-        steps = {role: Step([r for r in each if r.result.shape in shared]) for role, each in by_role.items() if shared}
+        shared = set.intersection(*({record.result.shape for record in of_role} for of_role in by_role.values()))
+        counted = [record for record in own if record.result.shape in shared]
+        steps = {role: Step(of_role) for role, of_role in grouped(counted, _role).items()}
         is_whole = shared and not any(step.lacking for step in steps.values())
         seconds = {role: step.seconds for role, step in steps.items()}
         rows.append([batch, *_cells(seconds, 1e3), "" if is_whole else "incomplete"])

@@ -8,8 +8,8 @@ from quantbench.results.record import Record, grouped
 
 
 def callable_sheets(records: Iterable[Record]) -> list[Sheet]:
-    sheets = []
-    for own in grouped((record for record in records if record.callable), lambda r: r.conditions.timing).values():
+    sheets, callables = [], (record for record in records if record.callable)
+    for own in grouped(callables, lambda record: record.conditions.timing).values():
         conditions = own[0].conditions
         title = f"Callables on {conditions.device}: {conditions.timer} timer, {conditions.cache} cache"
         sheets.append(Sheet(title, ["<test", "<inputs", "time", "error"], list(map(_row, own))))

@@ -14,12 +14,7 @@ _FLUSHED = "too small to time on copies, so the cache was flushed before each ca
 
 def by_table(records: Sequence[Record]) -> list[list[Record]]:
     """Kernel records that can stand side by side."""
-
-    def table(record: Record) -> tuple:
-        result = record.result
-        return record.conditions.timing, record.conditions.op_label, result.model, result.tp, result.phase
-
-    return list(grouped(records, table).values())
+    return list(grouped(records, lambda record: (record.step_key, record.conditions.op_label)).values())
 
 
 def case_sheets(records: Sequence[Record], failed: FailedKernels | None = None) -> list[Sheet]:
@@ -46,9 +41,8 @@ def describe_setting(records: Sequence[Record]) -> tuple[str, str]:
 def flush_notes(records: Iterable[Record]) -> list[str]:
     """For a table of sums."""
     flushed = [record.result for record in records if record.result.flushed]
-    shapes, formats = (
-        ", ".join(dict.fromkeys(names)) for names in ([r.shape for r in flushed], [r.variant for r in flushed])
-    )
+    shapes = ", ".join(dict.fromkeys(result.shape for result in flushed))
+    formats = ", ".join(dict.fromkeys(result.variant for result in flushed))
     return [f"Some cases of {shapes}, in {formats}, are {_FLUSHED}"] if flushed else []
 
 
@@ -67,9 +61,9 @@ def _sheet(records: list[Record], dense: dict[str, list[Record]], failed: Failed
     figures = ["time", *_rates(records[0], has_reads)]
     headers = ["<shape", *records[0].conditions.dimensions, "M", "<format", "<kernel", *figures, versus, *_ERRORS]
     rows = []
-    for site in grouped(records, lambda r: (r.result.shape, str(r.conditions.dimensions))).values():
-        ranked = sorted(site, key=lambda r: (r.result.M, r.result.kernel in failed, r.seconds))
-        for own in grouped(ranked, lambda r: r.result.M).values():
+    for site in grouped(records, lambda record: (record.result.shape, str(record.conditions.dimensions))).values():
+        ranked = sorted(site, key=lambda record: (record.result.M, record.result.kernel in failed, record.seconds))
+        for own in grouped(ranked, lambda record: record.result.M).values():
             for record in own:
                 has_failed = record.result.kernel in failed
                 rivals = [] if has_failed else dense.get(_work(record), [])
@@ -96,7 +90,8 @@ def _sheet(records: list[Record], dense: dict[str, list[Record]], failed: Failed
 
 
 def _compute_ceilings(records: list[Record]) -> list[str]:
-    by_type = {r.result.compute_type: r.result.ceiling_tflops for r in records if r.result.phase == "prefill"}
+    results = (record.result for record in records)
+    by_type = {result.compute_type: result.ceiling_tflops for result in results if result.phase == "prefill"}
     listed = ", ".join(f"{name} {figure(tflops)}" for name, tflops in by_type.items() if tflops)
     return [f"measured TFLOP/s: {listed}"] if listed else []
 
@@ -138,7 +133,7 @@ def _figures(record: Record, dense: list[Record], has_reads: bool, has_failed: b
         record.kernel_label + (" !" if has_failed else ""),
         duration(record.seconds) + (" f" if result.flushed else ""),
         *_rates(record, has_reads).values(),
-        f"{min(each.seconds for each in dense) / record.seconds:.2f}x" if dense else "-",
+        f"{min(peer.seconds for peer in dense) / record.seconds:.2f}x" if dense else "-",
         f"{result.rel_error:.0e}",
         "-" if result.format_error is None else f"{result.format_error:.1%}",
         f"{ratio:.2f}x" if ratio else "-",

@@ -69,7 +69,7 @@ def _kernels(row: Row) -> str:
 
 
 def _interval(estimate: Interval, scale: float, sign: str) -> str:
-    value, low, high = (each * scale for each in (estimate.value, estimate.low, estimate.high))
+    value, low, high = (bound * scale for bound in (estimate.value, estimate.low, estimate.high))
     style = ".2g" if high >= 1e5 else ".0f" if high >= 100 else ".1f" if high >= 1 else ".2f"
     return f"{value:{sign}{style}} [{low:{style}}, {high:{style}}]"
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from quantbench.phrases import counted, duration
-from quantbench.report.sheet import Sheet
+from quantbench.report.sheet import Sheet, none_worse
 from quantbench.report.step_table import change_sheets
 from quantbench.report.verdict_table import failure_lines, times
 from quantbench.results.failures import failed_in, left_out_notes, trusted
@@ -53,7 +53,7 @@ def _cases(timeline: Timeline) -> Sheet:
         notes.append("give an earlier run too, or save one with `ab --save` or under --benchmark-compare")
     reach = "interval" if any(verdict.low for verdict in verdicts) else "fails past"
     headers = ["<verdict", "<case", "time", "time / base", reach, "base time"]
-    return Sheet(f"Kernels: {', '.join(title)}", headers, [_row(*each) for each in shown], notes)
+    return Sheet(f"Kernels: {', '.join(title)}", headers, [_row(*case) for case in shown], notes)
 
 
 def _row(verdict: Verdict, name: str, record: Record | None) -> list[str]:
@@ -66,8 +66,8 @@ def _row(verdict: Verdict, name: str, record: Record | None) -> list[str]:
 
 
 def arithmetic_notes(records: Iterable[Record]) -> list[str]:
-    changed = (each for each in records if each.kernel and each.verdict and each.verdict.changes)
-    return list({f"{r.result.kernel} has other arithmetic: {r.verdict and r.verdict.changes}": None for r in changed})
+    changes = ((record.kernel.kernel, record.verdict.changes) for record in records if record.kernel and record.verdict)
+    return [f"{kernel} has other arithmetic: {change}" for kernel, change in dict.fromkeys(changes) if change]
 
 
 def _provenance(timeline: Timeline) -> list[str]:
@@ -83,18 +83,12 @@ def compiler_change_sheets(changes: Sequence[CompilerChange]) -> list[Sheet]:
     def growth(pair: list[int]) -> int:
         return sum(pair[1:]) - sum(pair[:1])
 
-    ordered = sorted(changes, key=lambda each: (-growth(each.spill_bytes), -growth(each.registers)))
-    rows = [
-        [
-            *(each.target, each.kernel, each.function),
-            *(
-                " to ".join(map(str, dict.fromkeys(pair)))
-                for pair in (each.registers, each.spill_bytes, each.shared_bytes)
-            ),
-            each.cases,
-        ]
-        for each in ordered[:_MOST_FUNCTIONS]
-    ]
-    notes = [f"{len(ordered) - len(rows)} more, none worse than these"] if len(rows) < len(ordered) else []
+    ordered = sorted(changes, key=lambda change: (-growth(change.spill_bytes), -growth(change.registers)))
+    rows = []
+    for change in ordered[:_MOST_FUNCTIONS]:
+        pairs = change.registers, change.spill_bytes, change.shared_bytes
+        usage = (" to ".join(map(str, dict.fromkeys(pair))) for pair in pairs)
+        rows.append([change.target, change.kernel, change.function, *usage, change.cases])
+    notes = none_worse(len(ordered) - len(rows))
     headers = ["<target", "<kernel", "<launch", "registers", "spilled bytes", "shared bytes", "cases"]
     return [Sheet("Registers and spills that changed", headers, rows, notes)] if rows else []

@@ -25,14 +25,15 @@ def compiler_sheet(
 ) -> Sheet:
     """A row for each function of each kernel, with the range of its figures over all shapes and M."""
     by_function: dict[str, dict[str, list[Figures]]] = defaultdict(lambda: defaultdict(list))
-    for each in compiled:
-        for launch in each.launches:
-            by_function[each.case.kernel.label][launch.function].append(launch)
+    for result in compiled:
+        for launch in result.launches:
+            by_function[result.case.kernel.label][launch.function].append(launch)
     rows = []
     for kernel, functions in by_function.items():
         for index, (function, launches) in enumerate(functions.items()):
-            usage = zip(*((each.registers, each.spill_bytes, each.shared_bytes) for each in launches), strict=True)
-            instructions = dict.fromkeys(_short(name) for each in launches for name in each.mma.split())
+            figures = ((launch.registers, launch.spill_bytes, launch.shared_bytes) for launch in launches)
+            usage = zip(*figures, strict=True)
+            instructions = dict.fromkeys(_short(name) for launch in launches for name in launch.mma.split())
             rows.append(["" if index else kernel, function, *map(_range, usage), " ".join(instructions) or "-"])
     headers = ["<kernel", "<launch", "registers", "spills", "shared bytes", "<MMA"]
     return Sheet(title, headers, rows, _remarks(compiled) + _changes(compiled, stored, file))
@@ -48,26 +49,26 @@ def _short(instruction: str) -> str:
 
 
 def _remarks(compiled: Sequence[CompiledCase]) -> list[str]:
-    spilling = {e.case.kernel.key: None for e in compiled if e.passed and any(each.spill_bytes for each in e.launches)}
+    spilling = (result for result in compiled if any(launch.spill_bytes for launch in result.launches))
     lines = [
-        f"{kernel} spills. That fails only once it is more than --benchmark-save has stored" for kernel in spilling
+        f"{kernel} spills. That fails only once it is more than --benchmark-save has stored"
+        for kernel in dict.fromkeys(result.case.kernel.key for result in spilling if result.passed)
     ]
-    by_most = sorted(compiled, key=lambda each: each.dropped_configs)
-    for kernel, count in {
-        each.case.kernel.key: each.dropped_configs for each in by_most if each.dropped_configs
-    }.items():
+    by_most = sorted(compiled, key=lambda result: result.dropped_configs)
+    most_dropped = {result.case.kernel.key: result.dropped_configs for result in by_most if result.dropped_configs}
+    for kernel, count in most_dropped.items():
         lines.append(f"{kernel}: up to {counted(count, 'autotune config')} left out, as Triton would, for not fitting")
     return lines
 
 
 def _changes(compiled: Sequence[CompiledCase], stored: Mapping[str, list[Figures]], file: str) -> list[str]:
     changed: dict[tuple[str, str, str], list[Case]] = defaultdict(list)
-    for each in compiled:
-        if (before := stored.get(each.case.id, each.launches)) != each.launches:
-            old = ", ".join(str(launch) for launch in before if launch not in each.launches)
-            new = ", ".join(str(launch) for launch in each.launches if launch not in before)
-            changed[each.case.kernel.key, old or "nothing", new or "nothing"].append(each.case)
-    new_count = sum(each.case.id not in stored for each in compiled)
+    for result in compiled:
+        if (before := stored.get(result.case.id, result.launches)) != result.launches:
+            old = ", ".join(str(launch) for launch in before if launch not in result.launches)
+            new = ", ".join(str(launch) for launch in result.launches if launch not in before)
+            changed[result.case.kernel.key, old or "nothing", new or "nothing"].append(result.case)
+    new_count = sum(result.case.id not in stored for result in compiled)
     changed_count = sum(map(len, changed.values()))
     advice = ". --benchmark-save=NAME stores them" if new_count or changed_count else ""
     counts = f"{len(compiled) - new_count - changed_count} unchanged, {changed_count} changed, {new_count} new"
@@ -85,7 +86,7 @@ def interpreter_sheet(title: str, outcomes: Mapping[SmallCase, float | str]) -> 
         by_kernel[case.kernel.label, case.request].append(outcome)
     rows = []
     for names, own in by_kernel.items():
-        errors = [each for each in own if not isinstance(each, str)]
+        errors = [outcome for outcome in own if not isinstance(outcome, str)]
         error = "FAILED" if "failed" in own else f"{max(errors):.0e}" if errors else "-"
         rows.append([*names, f"{len(errors)} of {len(own)}", own.count("skipped") or "-", error])
     return Sheet(title, ["<kernel", "<format", "cases passed", "skipped", "kernel error"], rows)

@@ -12,7 +12,7 @@ from quantbench.report.step_table import operation_step_sheets
 from quantbench.report.whole_step_table import whole_step_sheets
 from quantbench.results.levelling import levelled
 from quantbench.results.record import Record, grouped
-from quantbench.results.steps import Step, fastest, of_layers, without_estimates
+from quantbench.results.steps import Step, by_kernel, fastest, of_layers, without_estimates
 
 
 def conclusion_sheets(records: Sequence[Record], is_brief: bool = False) -> list[Sheet]:
@@ -51,13 +51,13 @@ def one_kernel_a_format(records: Sequence[Record]) -> list[Record]:
 
     formats = grouped(records, lambda record: record.result.variant).values()
     rivals = (map(fastest, grouped(own, lambda record: record.result.kernel).values()) for own in formats)
-    return [record for each in rivals for record in min(each, key=rank)]
+    return [record for kernels in rivals for record in min(kernels, key=rank)]
 
 
 def _best_step(records: Sequence[Record]) -> Step:
     """At one M. A kernel that skips a layer has not beaten one that runs it."""
-    by_kernel = grouped(of_layers(records) or records, lambda record: (record.result.variant, record.result.kernel))
-    return min((Step(fastest(own)) for own in by_kernel.values()), key=lambda step: (-len(step.records), step.seconds))
+    rivals = by_kernel(of_layers(records) or records).values()
+    return min((Step(fastest(own)) for own in rivals), key=lambda step: (-len(step.records), step.seconds))
 
 
 def headlines(records: Sequence[Record]) -> list[str]:
@@ -72,16 +72,15 @@ def headlines(records: Sequence[Record]) -> list[str]:
         if sites != {record.result.site for record in own}:  # as in a mixed checkpoint, where nothing competes
             continue
         scope = f"in {', '.join(sorted(sites))} alone" if best.lacking else f"in {first.conditions.op_label} layers"
-        is_alone = len({(record.result.variant, record.result.kernel) for record in own}) == 1
+        rivals = by_kernel(own).values()
         line = (
             f"{result.model} on {result.target}, TP={result.tp}, M={least}{first.conditions.overlap_mark}: "
             f"{result.variant} with {result.kernel} "
-            f"{'takes' if is_alone else 'is fastest, at'} {duration(best.seconds)} a step {scope}"
+            f"{'takes' if len(rivals) == 1 else 'is fastest, at'} {duration(best.seconds)} a step {scope}"
         )
         if dense and result.format != "dense" and len((base := _best_step(dense)).records) == len(best.records):
             line += f", {base.seconds / best.seconds:.2f}x as fast as dense {base.records[0].conditions.dtype}"
-        rivals = grouped(own, lambda record: (record.result.variant, record.result.kernel)).values()
-        is_partial = any(len(fastest(each)) < len(best.records) for each in rivals)
+        is_partial = any(len(fastest(rival)) < len(best.records) for rival in rivals)
         lines.append(f"{line}." + (" Kernels that lack a layer are not counted." if is_partial else ""))
     return lines
 

@@ -91,7 +91,7 @@ class Report:
         rows = self._cases() + [row for choice in self.choices for row in choice_figures(choice)]
         if self.arms:
             rows = [row | {"accuracy": FILL_IN} if row["accuracy_command"] else row for row in arm_figures(self.arms)]
-        return as_csv(Sheet("", list(rows[0] if rows else ()), [list(row.values()) for row in rows]))
+        return as_csv(Sheet.of_rows("", rows))
 
     def _json(self) -> str:
         notes = [note for sheet in self._arm_sheets for note in sheet.notes]
@@ -111,7 +111,7 @@ class Report:
         ]
         cases += [{"name": name, "outcome": how} for name, how in self.timeline.failures.items()]
         dimensions = dict.fromkeys(
-            [*LINEAR_DIMENSIONS, *(name for each in newest for name in each.conditions.dimensions)]
+            [*LINEAR_DIMENSIONS, *(name for record in newest for name in record.conditions.dimensions)]
         )
         columns = ["name", "seconds", *_BEFORE_DIMENSIONS, *dimensions, *_AFTER_DIMENSIONS, *_NEWER]
         return [{column: case.get(column) for column in columns} for case in cases]

@@ -31,9 +31,7 @@ def language_sheets(result: Quantized) -> list[Sheet]:
         *_what_was_measured(base, variant),
         _verdict(result, variant),
     ]
-    table = Sheet(
-        f"{variant.model} on {place} ({conditions.device})", list(rows[0]), [list(row.values()) for row in rows]
-    )
+    table = Sheet.of_rows(f"{variant.model} on {place} ({conditions.device})", rows)
     return [_worst_layers(result, variant), table, Sheet(notes=sentences)]
 
 

@@ -68,7 +68,8 @@ def _conclusion(result: QuantizationResult) -> list[str]:
     if result.search:
         return [f"FAILED: no setting is within the budget ({budget}), so nothing was written."]
     if not result.passed:
-        return [f"FAILED: {v.label}: {'; '.join(v.failures)}" for v in result.variants if v.failures]
+        failed = (variant for variant in result.variants if variant.failures)
+        return [f"FAILED: {variant.label}: {'; '.join(variant.failures)}" for variant in failed]
     return [
         f"PASSED: within the budget ({budget})." if budget else "Accuracy was not judged: set --max-error for that."
     ]

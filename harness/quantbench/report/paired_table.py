@@ -12,20 +12,21 @@ from quantbench.runner.ab.results import PairedCase, PairedResult
 
 
 def paired_sheets(result: PairedResult) -> list[Sheet]:
-    shown = sorted((each for each in result.cases if each.verdict.outcome != "skipped"), key=lambda e: e.verdict.rank)
+    shown = [paired for paired in result.cases if paired.verdict.outcome != "skipped"]
+    shown.sort(key=lambda paired: paired.verdict.rank)
     title = (
         f"{result.head.label} against {result.base.label}. Least effect {result.rule.least_effect * 100:g}%; "
         f"slower and faster are corrected for {counted(result.rule.cases, 'case')}."
     )
     headers = ["<case", "base", "head/\nbase", f"{CONFIDENCE:.0%}\ninterval", "pairs", "<verdict"]
-    skips = Counter(each.verdict.complaint for each in result.cases if each.verdict.outcome == "skipped")
+    skips = Counter(paired.verdict.complaint for paired in result.cases if paired.verdict.outcome == "skipped")
     errors = [f"ERROR: {complaint}" for complaint in result.complaints]
-    if not result.records and not errors and not any(each.verdict.has_failed for each in shown):
+    if not result.records and not errors and not any(paired.verdict.has_failed for paired in shown):
         errors.append("ERROR: nothing was compared: select cases that both sides run, under the same kernel's name")
     return [
-        Sheet(f"WARNING: {doubt}" if (doubt := doubt_about(each.verdict for each in shown)) else ""),
+        Sheet(f"WARNING: {doubt}" if (doubt := doubt_about(paired.verdict for paired in shown)) else ""),
         Sheet(title, headers, list(map(_row, shown))),
-        *(_failure(each) for each in shown if each.verdict.has_failed and each.verdict.complaint),
+        *(_failure(paired) for paired in shown if paired.verdict.has_failed and paired.verdict.complaint),
         *listing("lost, since HEAD has no such kernel or format:", (case.id for case in result.gone_cases)),
         *listing("only in the base:", result.gone),
         *listing("skipped on both sides:", (f"{count}: {reason}" for reason, count in skips.items())),
@@ -51,11 +52,11 @@ def _failure(paired: PairedCase) -> Sheet:
 
 
 def _summary(shown: list[PairedCase], compared: int) -> list[str]:
-    pairs = dict.fromkeys((each.case.kernel.key, each.base_kernel.key) for each in shown if each.base_kernel)
+    pairs = dict.fromkeys((paired.case.kernel.key, paired.base_kernel.key) for paired in shown if paired.base_kernel)
     lines = [f"{head} is set against {base}" for head, base in pairs if head != base]
-    outcomes = Counter(each.verdict.outcome for each in shown)
+    outcomes = Counter(paired.verdict.outcome for paired in shown)
     wordings = Counter({"slower": 0})
-    wordings.update(each.verdict.wording for each in shown)
+    wordings.update(paired.verdict.wording for paired in shown)
     in_order = sorted(wordings, key=lambda wording: list(map(str, WORST_FIRST)).index(wording.split()[0]))
     counts = [f"{wordings[wording]} {wording}" for wording in in_order]
     lines.append(", ".join([f"{compared} compared", *counts]))

@@ -1,6 +1,6 @@
 """The one table model."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 MOST_LISTED = 24
@@ -16,6 +16,11 @@ class Sheet:
     notes: list[str] = field(default_factory=list)
     lead: list[str] = field(default_factory=list)  # between the title and the table
     verbatim: list[str] = field(default_factory=list)  # last, and never wrapped: commands, or names to copy
+
+    @classmethod
+    def of_rows(cls, title: str, rows: Sequence[Mapping[str, object]]) -> "Sheet":
+        """From rows that name their cells by header."""
+        return cls(title, list(rows[0] if rows else ()), [list(row.values()) for row in rows])
 
     def spaced(self) -> list["Sheet"]:
         """For a terminal: the heading, the table and a list of the notes, each set apart."""
@@ -38,6 +43,11 @@ def listing(title: str, names: Iterable[str], most: int | None = MOST_LISTED) ->
     if most and len(listed) > most:
         listed[most:] = [f"and {len(listed) - most} more"]
     return [Sheet(title, verbatim=listed)] if listed else []
+
+
+def none_worse(left_out: int) -> list[str]:
+    """The note under a table that shows only its worst rows."""
+    return [f"{left_out} more, none worse than these"] if left_out else []
 
 
 class Footnotes:

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 
 from quantbench.phrases import figure
 from quantbench.report.case_table import flush_notes
-from quantbench.report.sheet import Footnotes, Sheet
+from quantbench.report.sheet import Footnotes, Sheet, none_worse
 from quantbench.report.whole_step_table import whole_step_sheets
 from quantbench.results.levelling import levelled
 from quantbench.results.record import Record, grouped
-from quantbench.results.steps import Step, StepChange, fastest, is_mixed, of_layers, without_estimates
+from quantbench.results.steps import Step, StepChange, by_kernel, fastest, is_mixed, of_layers, without_estimates
 
 _BATCHES_PER_TABLE = 5
 _LEAST_SAMPLES = 3
@@ -23,9 +23,7 @@ def step_sheets(records: Sequence[Record]) -> list[Sheet]:
 def operation_step_sheets(records: Sequence[Record]) -> list[Sheet]:
     """Each operation's share, with all models side by side."""
     sheets = []
-    for group in grouped(
-        without_estimates(of_layers(levelled(records))), lambda r: (_setting(r), r.conditions.op_label)
-    ).values():
+    for group in grouped(without_estimates(of_layers(levelled(records))), _setting).values():
         batches, footnotes, first = sorted({record.result.M for record in group}), Footnotes(), group[0]
         starts = range(0, len(batches), _BATCHES_PER_TABLE)
         own = [_sheet(group, batches[start : start + _BATCHES_PER_TABLE], footnotes) for start in starts]
@@ -54,7 +52,7 @@ def _noise_note(group: list[Record]) -> str:
 
 
 def _setting(record: Record) -> tuple[object, ...]:
-    return record.conditions.timing, record.result.tp, record.result.phase
+    return record.conditions.timing, record.conditions.op_label, record.result.tp, record.result.phase
 
 
 def _sheet(group: list[Record], batches: list[int], footnotes: Footnotes) -> Sheet:
@@ -74,7 +72,7 @@ def _sheet(group: list[Record], batches: list[int], footnotes: Footnotes) -> She
 
 
 def _sums(records: list[Record]) -> Iterator[tuple[list[str], list[Record]]]:
-    for (variant, kernel), own in grouped(records, lambda r: (r.result.variant, r.result.kernel)).items():
+    for (variant, kernel), own in by_kernel(records).items():
         conditions = own[0].conditions
         label = f"{kernel}, best settings" if own[0].result.params else kernel
         yield [variant, label + conditions.allowances, str(conditions.activations or conditions.dtype)], fastest(own)
@@ -96,8 +94,7 @@ def change_sheets(changes: Sequence[StepChange], most: int | None = None) -> lis
         for step in shown
     ]
     notes = ["A change here is an estimate: the verdicts say which are real.", *footnotes.notes]
-    if len(shown) < len(changes):
-        notes.append(f"{len(changes) - len(shown)} more, none worse than these")
+    notes += none_worse(len(changes) - len(shown))
     headers = ["<model", "<format", "<kernel", "M", "base", "head", "change", "+-", "<"]
     phases = " or ".join(sorted({step.phase for step in shown}))
     title = f"One {phases} step: ms in these layers only (time x calls per step)"

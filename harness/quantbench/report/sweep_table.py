@@ -6,14 +6,15 @@ from quantbench.phrases import duration, setting_words
 from quantbench.report.case_table import by_table
 from quantbench.report.sheet import Sheet
 from quantbench.results.record import Record, grouped
+from quantbench.results.steps import by_kernel
 
 
 def sweep_sheets(records: Sequence[Record]) -> list[Sheet]:
     sheets = []
     for table in by_table([record for record in records if record.result.params]):
-        for (kernel, variant), own in grouped(table, lambda r: (r.result.kernel, r.result.variant)).items():
+        for (variant, kernel), own in by_kernel(table).items():
             rivals = grouped(own, lambda record: (record.result.site, record.result.M))
-            rows = [[*place, *_cells(sorted(each, key=lambda r: r.seconds))] for place, each in rivals.items()]
+            rows = [[*place, *_cells(settings)] for place, settings in rivals.items()]
             first = own[0]
             where = f"{variant}, {first.result.model}, TP={first.result.tp}"
             title = f"Best settings of {kernel}{first.conditions.allowances}: {where}"
@@ -22,8 +23,8 @@ def sweep_sheets(records: Sequence[Record]) -> list[Sheet]:
     return sheets
 
 
-def _cells(fastest_first: list[Record]) -> list[str]:
-    best, *others = fastest_first
+def _cells(settings: list[Record]) -> list[str]:
+    best, *others = sorted(settings, key=lambda record: record.seconds)
     cells = [" ".join(setting_words(best.result.params)), duration(best.seconds)]
     if not others:
         return [*cells, "-", "-", "-"]

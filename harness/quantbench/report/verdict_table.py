@@ -16,9 +16,10 @@ _ENOUGH_HISTORY = 4
 
 def comparison_sheets(comparison: RunComparison) -> list[Sheet]:
     verdicts = comparison.verdicts
+    complaints = (f"{short_name(name)}: {verdict.complaint}" for name, verdict in verdicts.items() if verdict.complaint)
     return [
         *verdict_sheets(verdicts, comparison.records),
-        *listing("failed:", (f"{short_name(name)}: {v.complaint}" for name, v in verdicts.items() if v.complaint)),
+        *listing("failed:", complaints),
         *listing("failed in that run, before they had a time:", failure_lines(comparison.failures, comparison.reasons)),
         *gone_sheets(comparison.gone),
         *listing("only in the baseline:", comparison.missing),
@@ -32,13 +33,14 @@ def failure_lines(names: Iterable[str], reasons: Mapping[str, str]) -> list[str]
 
 def verdict_sheets(verdicts: Mapping[str, Verdict], records: Iterable[Record]) -> list[Sheet]:
     """Worst first."""
-    ordered = sorted(verdicts.items(), key=lambda each: each[1].rank)
     allowances = {record.name: record.conditions.allowances for record in records}
-    rows = [
-        [short_name(name) + allowances[name], *(times(x) for x in (v.ratio, v.limit, v.machine)), v.outcome]
-        for name, v in ordered
-    ]
+    rows = []
+    for name in sorted(verdicts, key=lambda name: verdicts[name].rank):
+        verdict = verdicts[name]
+        ratios = map(times, (verdict.ratio, verdict.limit, verdict.machine))
+        rows.append([short_name(name) + allowances[name], *ratios, verdict.outcome])
     stale = (f"{name}: {times(verdict.ratio)}" for name, verdict in verdicts.items() if verdict.outcome == "faster")
+    new = (name for name, verdict in verdicts.items() if verdict.outcome == "new")
     doubt = doubt_about(verdicts.values())
     return [
         Sheet(f"WARNING: {doubt}. Accept a baseline on a quiet machine, or add history" if doubt else ""),
@@ -47,7 +49,7 @@ def verdict_sheets(verdicts: Mapping[str, Verdict], records: Iterable[Record]) -
         *listing(
             "faster, so the baseline is stale and would hide a slowdown; accept a run with --benchmark-save:", stale
         ),
-        *listing("new, and so not gated:", (name for name, each in verdicts.items() if each.outcome == "new"), None),
+        *listing("new, and so not gated:", new, None),
     ]
 
 

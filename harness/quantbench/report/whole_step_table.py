@@ -17,14 +17,13 @@ _NEVER_TIMED = (
 def whole_step_sheets(records: Sequence[Record]) -> list[Sheet]:
     """One for each model of which more than one part was timed."""
     of_models = (record for record in levelled(records) if record.result.model_sites)
-    groups = grouped(of_models, lambda r: (r.conditions.timing, r.result.model, r.result.tp, r.result.phase))
+    groups = grouped(of_models, lambda record: record.step_key)
     return [_sheet(group[0], steps) for group in groups.values() if (steps := whole_steps(group))]
 
 
 def _sheet(first: Record, steps: list[WholeStep]) -> Sheet:
     result, footnotes = first.result, Footnotes()
-    parts = list(dict.fromkeys(part for step in steps for part in step.parts if step.parts[part].records))
-    parts.sort(key=list(steps[0].parts).index)
+    parts = [part for part in steps[0].parts if any(step.parts[part].records for step in steps)]
     rows, above = [], None
     for step in steps:
         names = [step.weights, step.cache or "-"]
@@ -39,7 +38,7 @@ def _sheet(first: Record, steps: list[WholeStep]) -> Sheet:
     notes = footnotes.notes
     if any(step.is_estimate for step in steps):
         notes.append("~ estimated from one expert, as if routing were even. --op=moe times them.")
-    if heads := dict.fromkeys(each.result.variant for step in steps for each in step.parts["lm_head"].records):
+    if heads := dict.fromkeys(record.result.variant for step in steps for record in step.parts["lm_head"].records):
         notes.append(f"lm_head is {' or '.join(heads)}.")
     records = [record for step in steps for part in step.parts.values() for record in part.records]
     notes += flush_notes(records)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from quantbench.files.schema import Bounds, Number, Positive
+from quantbench.phrases import setting_words
 
 # Of a model that may have broken, and whose run must still open.
 AnyNumber = Annotated[int | Annotated[float, Bounds(allow_inf_nan=True)], Bounds(custom_error_type="float_type")]
@@ -44,6 +45,11 @@ class KernelResult:
     compute_type: str | None = None  # that `ceiling_tflops` was measured in
     ceiling_tflops: float | None = None
     roofline_share: float | None = None
+
+    @property
+    def kernel_key(self) -> str:
+        """Its settings and its name, as they end a case's id."""
+        return "-".join([*setting_words(self.params), self.kernel])
 
     def set_ceilings(self, gbps: float, tflops: float | None) -> None:
         """The roofline is the time that memory or arithmetic needs, whichever is longer."""

@@ -6,7 +6,6 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Annotated, Any, TypeVar
 
 from quantbench.files.schema import Bounds, Number, Positive, WrongField, read_as
-from quantbench.phrases import setting_words
 from quantbench.results.conditions import Conditions, conditions_in
 from quantbench.results.details import CallableResult, KernelResult, ModelResult, RanksResult, ServingResult
 from quantbench.results.verdict import Verdict
@@ -131,7 +130,12 @@ class Record:
 
     @property
     def kernel_label(self) -> str:
-        return "-".join([*setting_words(self.result.params), self.result.kernel]) + self.conditions.allowances
+        return self.result.kernel_key + self.conditions.allowances
+
+    @property
+    def step_key(self) -> tuple[str, str, int, str]:
+        """Equal for the kernel cases whose times can be added up into one model's step."""
+        return self.conditions.timing, self.result.model, self.result.tp, self.result.phase
 
     def extra_info(self) -> dict[str, Any]:
         info = self.entry["extra_info"] | self.conditions.as_stored() | ({"kind": self.kind} if self.kind else {})

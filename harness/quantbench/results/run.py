@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from quantbench.files.schema import WrongField, read_as
 from quantbench.results.record import Record
-from quantbench.results.scope import Scope
+from quantbench.results.scope import RunScope
 
 _PACKAGES = ("torch", "triton", "onnxruntime", "transformers", "nvidia-modelopt", "tensorrt_llm", "quantbench")
 _MOST_REASON_CHARACTERS = 2000
@@ -94,7 +94,7 @@ class Run:
     notes: list[str] = field(default_factory=list)
     bases: list[str] = field(default_factory=list)  # what it was compared with, in words
     compiler_changes: list[CompilerChange] = field(default_factory=list)
-    scope: Scope | None = None  # of a run of the suite's kernel cases
+    scope: RunScope | None = None  # of a run of the suite's kernel cases
     records: list[Record] = field(default_factory=list)
     source: str = ""  # the file's name
 

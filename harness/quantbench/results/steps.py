@@ -34,9 +34,8 @@ class Step:
         return [site for site in self.records[0].result.model_sites if site not in measured]
 
     def sum_of(self, seconds_a_call: Iterable[float]) -> float:
-        return sum(
-            each * record.result.calls_per_step for each, record in zip(seconds_a_call, self.records, strict=True)
-        )
+        calls = (record.result.calls_per_step for record in self.records)
+        return sum(seconds * count for seconds, count in zip(seconds_a_call, calls, strict=True))
 
 
 def of_layers(records: Iterable[Record]) -> list[Record]:
@@ -46,16 +45,13 @@ def of_layers(records: Iterable[Record]) -> list[Record]:
 
 def without_estimates(records: Sequence[Record]) -> list[Record]:
     """Where a model's experts were timed as such, its linear layers are only the others."""
-
-    def model_of(record: Record) -> tuple[object, ...]:
-        return record.conditions.timing, record.result.model, record.result.tp, record.result.phase
-
-    timed, kept = {model_of(record) for record in records if record.conditions.op == EXPERTS}, []
+    timed, kept = {record.step_key for record in records if record.conditions.op == EXPERTS}, []
     for record in records:
-        if record.conditions.op != LINEAR or model_of(record) not in timed:
+        if record.conditions.op != LINEAR or record.step_key not in timed:
             kept.append(record)
         elif not record.result.routing_estimated:
-            sites = {site: n for site, n in record.result.model_sites.items() if not site.startswith(_ESTIMATED_SITES)}
+            layers = record.result.model_sites
+            sites = {site: count for site, count in layers.items() if not site.startswith(_ESTIMATED_SITES)}
             kept.append(replace(record, kernel=replace(record.result, model_sites=sites)))
     return kept
 
@@ -63,7 +59,12 @@ def without_estimates(records: Sequence[Record]) -> list[Record]:
 def fastest(records: Iterable[Record]) -> list[Record]:
     """Of each site and M."""
     rivals = grouped(records, lambda record: (record.result.site, record.result.M)).values()
-    return [min(each, key=lambda record: record.seconds) for each in rivals]
+    return [min(own, key=lambda record: record.seconds) for own in rivals]
+
+
+def by_kernel(records: Iterable[Record]) -> dict[tuple[str, str], list[Record]]:
+    """By format and kernel."""
+    return grouped(records, lambda record: (record.result.variant, record.result.kernel))
 
 
 def is_mixed(records: Iterable[Record]) -> bool:
@@ -109,17 +110,16 @@ def whole_steps(records: Sequence[Record]) -> list[WholeStep]:
     batches = sorted({record.result.M for record in (*linear, *experts, *attention, *heads)})
     steps = []
     for (weights, layers, routed), cache, batch in product(_weights(linear, experts), caches or [""], batches):
-        own, timed, attending, head = (
-            [each for each in part if batch == each.result.M] for part in (layers, routed, caches.get(cache, []), heads)
-        )
+        candidates = layers, routed, caches.get(cache, []), heads
+        own, timed, attending, head = ([record for record in part if batch == record.result.M] for part in candidates)
         parts = {
-            "linear": [each for each in own if not each.result.routing_estimated],
-            "experts": timed or [each for each in own if each.result.routing_estimated],
+            "linear": [record for record in own if not record.result.routing_estimated],
+            "experts": timed or [record for record in own if record.result.routing_estimated],
             "attention": attending,
-            HEAD: [each for each in head if each.result.format == "dense"] or head,  # as engines leave it
+            HEAD: [record for record in head if record.result.format == "dense"] or head,  # as engines leave it
         }
         if any(parts.values()):
-            steps.append(WholeStep(weights, cache, batch, {name: Step(fastest(each)) for name, each in parts.items()}))
+            steps.append(WholeStep(weights, cache, batch, {name: Step(fastest(part)) for name, part in parts.items()}))
     return steps
 
 
@@ -131,11 +131,11 @@ def _weights(linear: list[Record], experts: list[Record]) -> Iterator[tuple[str,
     splits = grouped(experts, lambda record: record.conditions.options_label) or {"": []}
     for split, routed in splits.items():
         suffix, both = f", {split}" if split else "", [*linear, *routed]
-        if is_mixed(each for each in both if not (routed and each.result.routing_estimated)):
+        if is_mixed(record for record in both if not (routed and record.result.routing_estimated)):
             yield f"mixed{suffix}", linear, routed
             continue
         for variant in grouped(both, lambda record: record.result.variant):
-            layers, own = ([each for each in part if each.result.variant == variant] for part in (linear, routed))
+            layers, own = ([record for record in part if record.result.variant == variant] for part in (linear, routed))
             yield variant + (suffix if own else ""), layers, own
 
 
@@ -161,19 +161,10 @@ class StepChange:
 
 def step_changes(records: Iterable[Record]) -> list[StepChange]:
     def step_of(record: Record) -> tuple[object, ...]:
-        result, conditions = record.result, record.conditions
-        return (
-            conditions.timing,
-            conditions.op_label,
-            result.model,
-            result.tp,
-            result.variant,
-            record.kernel_label,
-            result.M,
-        )
+        return record.step_key, record.conditions.op_label, record.result.variant, record.kernel_label, record.result.M
 
-    compared = (each for each in records if each.kernel and each.verdict and each.verdict.ratio)
-    compared = (each for each in compared if each.result.site != HEAD)
+    compared = (record for record in records if record.kernel and record.verdict and record.verdict.ratio)
+    compared = (record for record in compared if record.result.site != HEAD)
     return [_change(own) for own in grouped(compared, step_of).values()]
 
 

@@ -51,7 +51,7 @@ def _expand_folders(paths: Sequence[Path]) -> list[Path]:
     for path in paths:
         found = sorted(path.rglob("*.json")) if path.is_dir() else [path]
         if path.is_dir():
-            found = [each for each in found if each.parent.name != COMPILER and not each.name.startswith(".")]
+            found = [file for file in found if file.parent.name != COMPILER and not file.name.startswith(".")]
         if not found:
             raise InputError(f"there is no saved run under {path}: save one with --benchmark-save=NAME")
         files += found

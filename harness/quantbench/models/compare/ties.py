@@ -61,8 +61,8 @@ def tie_scores(inputs: ReportFiles, given: Sequence[str], task: str | None, note
             notes.append(f"{path.name} is not used, since {reason}: tie it to one with --accuracy LABEL=FILE")
 
     for label, arm in {arm.label: arm for arm in served if arm.label not in scores | bare}.items():
-        namesakes = [each for each in inputs.arms if each.score and each.label.casefold() == label.casefold()]
-        found = [each.score for each in namesakes if each.score and _may_be_served_as(each, arm)]
+        namesakes = [other for other in inputs.arms if other.score and other.label.casefold() == label.casefold()]
+        found = [whole.score for whole in namesakes if whole.score and _may_be_served_as(whole, arm)]
         if len(found) == 1:
             scores[label] = found[0]
         elif namesakes:
@@ -145,4 +145,4 @@ def _row_for(label: str, rows: Collection[str]) -> str | None:
     if not words or len(words) > 2 or (len(words) == 1 and "kv" in label.lower()):
         return None
     weights, kv = ([word, *_SIXTEEN_BITS] if word in _SIXTEEN_BITS else [word] for word in [*words, "bf16"][:2])
-    return next((name for w in weights for k in kv if (name := f"{w}/{k}") in rows), None)
+    return next((name for weight in weights for cache in kv if (name := f"{weight}/{cache}") in rows), None)

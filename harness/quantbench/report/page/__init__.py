@@ -68,13 +68,13 @@ def _conclusion_section(timeline: Timeline) -> PageSection:
     """As a run ends in a terminal: the verdict or the failures, and then the best kernel of each format."""
     run, timed = timeline.runs[-1], trusted(kernel_records(timeline.newest), failed_in(timeline.runs))
     verdicts = comment_sheets(timeline)
-    has_failed = bool(timeline.failures) or any(each.verdict and each.verdict.has_failed for each in timeline.newest)
+    has_bad_verdict = any(record.verdict and record.verdict.has_failed for record in timeline.newest)
     return PageSection(
         "Conclusion",
         f"As of {run.datetime[:16].replace('T', ' ')} UTC",
         [replace(verdicts[0], title=""), *verdicts[1:], *conclusion_sheets(timed)],
         conclusion=[f"{verdicts[0].title}.", *headlines(timed), *accuracy_advice(timed)],
-        has_failed=has_failed,
+        has_failed=bool(timeline.failures) or has_bad_verdict,
     )
 
 
@@ -85,13 +85,11 @@ def _choice_section(choice: Choice) -> PageSection:
 
 def _regressions(timeline: Timeline) -> list[Sheet]:
     found = [(point, record) for record, points in timeline.histories for point in points if point.regression]
+    found.sort(key=lambda pair: -pair[0].run)
     rows = [
         [point.run + 1, timeline.runs[point.run].source, short_name(record.name), f"{point.regression:.2f}x"]
-        for point, record in sorted(found, key=lambda each: -each[0].run)[:_MOST_REGRESSIONS]
+        for point, record in found[:_MOST_REGRESSIONS]
     ]
     notes = [f"the newest {len(rows)} are shown"] if len(rows) < len(found) else []
-    return (
-        [Sheet(counted(len(found), "regression"), ["run", "<file", "<case", "time / base"], rows, notes)]
-        if rows
-        else []
-    )
+    headers = ["run", "<file", "<case", "time / base"]
+    return [Sheet(counted(len(found), "regression"), headers, rows, notes)] if rows else []

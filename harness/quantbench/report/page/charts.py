@@ -47,7 +47,7 @@ def of_kernels(records: list[Record]) -> tuple[list[Chart], list[Chart]]:
     shown[0] = replace(shown[0], caption=f"The best kernel of each format. {shown[0].caption}")
     every = [_time_against_batch(records), *([_decode_step(of_layers(records))] if layers else [])]
     every.append(_bandwidth_shares(records))
-    return shown, [replace(each, title=f"{each.title}, for every kernel") for each in every]
+    return shown, [replace(drawn, title=f"{drawn.title}, for every kernel") for drawn in every]
 
 
 def of_arms(comparison: ArmComparison) -> list[Chart]:
@@ -70,12 +70,12 @@ def _sizes(record: Record) -> str:
 def _time_against_batch(records: list[Record]) -> Drawn:
     sites, styles = grouped(records, _site), strokes(records)
     figure, axes = panels(len(sites), 4 if len(sites) in (4, 7, 8) else 3, 2.9, math.ceil(len(styles) / 3), sharey=True)
-    handles, batches = {}, sorted({each.result.M for each in records})
+    handles, batches = {}, sorted({record.result.M for record in records})
     unit, scale = ("ms", 1e3) if records[0].result.target == CPU else ("\N{MICRO SIGN}s", 1e6)
     for axis, (site, own) in zip(axes, sites.items(), strict=True):
         for label, line in grouped(sorted(own, key=_batch), label_of).items():
             (handles[label],) = axis.plot(
-                [r.result.M for r in line], [r.seconds * scale for r in line], **styles[label]
+                [record.result.M for record in line], [record.seconds * scale for record in line], **styles[label]
             )
         axis.set(xscale="log", yscale="log", xlabel="M", title=printable(f"{site}, {_sizes(own[0])}"))
         axis.set_xticks(batches, list(map(str, batches)))
@@ -93,7 +93,7 @@ def _time_against_batch(records: list[Record]) -> Drawn:
 @chart
 def _bandwidth_shares(records: list[Record]) -> Drawn:
     labels, sites = list(strokes(records)), grouped(records, _site)
-    batches, is_prefill = sorted({each.result.M for each in records}), records[0].result.phase == "prefill"
+    batches, is_prefill = sorted({record.result.M for record in records}), records[0].result.phase == "prefill"
     figure, axes = panels(len(sites), 6 if len(batches) <= 4 else 2, 0.25 * len(labels) + 0.8, sharey=True)
     for axis, (site, own) in zip(axes, sites.items(), strict=True):
         shares = np.full((len(labels), len(batches)), np.nan)
@@ -111,7 +111,7 @@ def _bandwidth_shares(records: list[Record]) -> Drawn:
         axis.tick_params(length=0)
     if is_prefill:
         return "Share of the roofline", "Percent of the measured rate for each kernel's type of arithmetic.", figure
-    ceilings = dict.fromkeys(map(three_digits, sorted(each.result.ceiling_gbps for each in records)))
+    ceilings = dict.fromkeys(map(three_digits, sorted(record.result.ceiling_gbps for record in records)))
     caption = (
         f"Percent of the measured {' or '.join(ceilings)} GB/s. A low share at large M means that compute is the limit."
     )
@@ -145,21 +145,21 @@ def _decode_step(records: list[Record]) -> Drawn:
 
 @chart
 def _error_against_speed(records: list[Record]) -> Drawn:
-    known = [each for each in records if each.result.format_error is not None]
+    known = [record for record in records if record.result.format_error is not None]
     measure, scale, name = (
         ("format_error", 100, "format error, %") if known else ("bits_per_weight", 1, "bits per weight")
     )
     shown, styles, handles = known or records, strokes(records), {}
-    ends = dict.fromkeys(extreme(each.result.M for each in shown) for extreme in (min, max))
+    ends = dict.fromkeys(extreme(record.result.M for record in shown) for extreme in (min, max))
     figure, axes = panels(len(ends), 2, 3.0, math.ceil(len(styles) / 3), sharey=True)
     for axis, batch in zip(axes, ends, strict=True):
-        steps = grouped((each for each in shown if batch == each.result.M), label_of)
+        steps = grouped((record for record in shown if batch == record.result.M), label_of)
         most_sites = max(map(len, steps.values()))  # sums over different layers cannot share an axis
         lacking = Step(max(steps.values(), key=len)).lacking
-        for label, step in (each for each in steps.items() if len(each[1]) == most_sites):
-            weights = [each.result.tflops * each.seconds * each.result.calls_per_step for each in step]  # FLOP
+        for label, step in (pair for pair in steps.items() if len(pair[1]) == most_sites):
+            weights = [record.result.tflops * record.seconds * record.result.calls_per_step for record in step]  # FLOP
             cost = np.average(
-                [getattr(each.result, measure) * scale for each in step], weights=weights if any(weights) else None
+                [getattr(record.result, measure) * scale for record in step], weights=weights if any(weights) else None
             )
             style: dict[str, Any] = styles[label] | {"linestyle": "", "markersize": 8, "alpha": 0.85, "clip_on": False}
             (handles[label],) = axis.plot(Step(step).seconds * 1e3, cost, **style)
@@ -194,10 +194,11 @@ def history(histories: Sequence[tuple[Record, list[Point]]], dates: Sequence[str
     for axis, (kernel, cases) in zip(axes, kernels.items(), strict=True):
         lines = [[(point.run + 1, point.ratio) for point in points] for points in cases]
         regressed = [any(point.regression for point in points) for points in cases]
-        colours = [to_rgba(ALARM, 0.8) if each else to_rgba(PALETTE[0], 0.3) for each in regressed]
+        colours = [to_rgba(ALARM, 0.8) if has_regressed else to_rgba(PALETTE[0], 0.3) for has_regressed in regressed]
         axis.add_collection(LineCollection(lines, colors=colours, linewidths=1))
         marked = [point for points in cases for point in points if point.regression]
-        axis.plot([p.run + 1 for p in marked], [p.ratio for p in marked], "X", color=ALARM, markersize=8)
+        runs, ratios = [point.run + 1 for point in marked], [point.ratio for point in marked]
+        axis.plot(runs, ratios, "X", color=ALARM, markersize=8)
         axis.set(title=kernel, xlabel="run", yscale="log", xlim=(0.7, len(dates) + 0.3))
         axis.xaxis.set_major_locator(MaxNLocator(integer=True))
         axis.grid()

@@ -1,1 +1,6 @@
-"""Baselines, and judging a run against them. Imports no torch."""
+"""Baselines, and judging a run against them. Imports no torch.
+
+A case is judged in judge.py, by `Judge.judge`. It finds the case in baseline.py, learns its noise (noise.py) from
+earlier runs (history.py), and takes the user's own limits from limits.py. A suspect is measured again in retries.py.
+pytest's plugin calls it for a live run, comparison.py for `quantbench compare`, and timeline.py for a report.
+"""

@@ -13,7 +13,7 @@ from quantbench.results.run import Run
 
 
 @dataclass(frozen=True)
-class Entry:
+class SavedRecord:
     record: Record
     run: Run
 
@@ -26,17 +26,17 @@ class Entry:
 class Baseline:
     def __init__(self, runs: Iterable[Run]) -> None:
         """Their dates decide which is the newest, since two branches can each accept a run of one number."""
-        self.entries: dict[str, list[Entry]] = defaultdict(list)
+        self.entries: dict[str, list[SavedRecord]] = defaultdict(list)
         for run in sorted(runs, key=lambda run: run.datetime):
             if not run.complete:
                 raise InputError(f"{run.source} was interrupted, so it is no baseline: use a run that finished")
             for record in run.records:
-                self.entries[record.name].append(Entry(record, run))
+                self.entries[record.name].append(SavedRecord(record, run))
 
     def __contains__(self, name: str) -> bool:
         return name in self.entries
 
-    def find(self, name: str, conditions: Conditions) -> Entry | None:
+    def find(self, name: str, conditions: Conditions) -> SavedRecord | None:
         """The newest entry taken under these conditions, or else the newest under any."""
         newest_first = self.entries.get(name, [])[::-1]
         return min(newest_first, key=lambda entry: bool(entry.record.conditions.differences(conditions)), default=None)

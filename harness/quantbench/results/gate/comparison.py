@@ -30,7 +30,7 @@ class RunComparison:
 
     @property
     def has_failed(self) -> bool:
-        return bool(self.failures or self.complaints) or any(each.has_failed for each in self.verdicts.values())
+        return bool(self.failures or self.complaints) or any(verdict.has_failed for verdict in self.verdicts.values())
 
 
 def compare_runs(
@@ -54,8 +54,8 @@ def compare_runs(
 
     if absent := [path for path in history_paths if not path.exists()]:
         raise InputError(f"there is no {absent[0]}: give --history a saved run, or a folder of them")
-    given = [each for path in history_paths for each in (recent_runs([path]) if path.is_dir() else [path])]
-    history = History.read(given if history_paths else recent_runs(storage / each for each in sorted(devices)), run)
+    given = [file for path in history_paths for file in (recent_runs([path]) if path.is_dir() else [path])]
+    history = History.read(given if history_paths else recent_runs(storage / device for device in sorted(devices)), run)
     judge = Judge(baseline, history, read_tolerances(limits, storage), selected={record.name for record in run.records})
     verdicts = {record.name: judge.judge(record) for record in run.records}
     lost: dict[str, Failure] = {name: "lost" for name in run.skipped if name in baseline}

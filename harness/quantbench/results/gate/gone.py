@@ -1,15 +1,19 @@
-"""Stored cases that a later run can no longer give. A rename looks like this too."""
+"""Stored cases that a later run can no longer give. A rename looks like this too.
+
+Two questions are put to each case of the baseline. Is its kernel, format or shape class gone? And would the run have
+selected it? Only a case with two yeses fails the gate, so a run of one slice answers only for that slice.
+"""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from quantbench.formats.schemes import is_variant_of
-from quantbench.phrases import counted, setting_words
-from quantbench.results.gate.baseline import Baseline, Entry
-from quantbench.results.record import short_name
+from quantbench.phrases import counted
+from quantbench.results.gate.baseline import Baseline, SavedRecord
+from quantbench.results.record import Record, short_name
 from quantbench.results.run import Run
-from quantbench.results.scope import Scope, names_opt_in
+from quantbench.results.scope import RunScope, matches_expression, names_opt_in
 
 _OUTSIDE = "outside"  # the back end of a --kernel-file's kernels
 
@@ -21,28 +25,23 @@ class GoneCase:
     is_selected: bool  # the run asked for it
 
 
-def gone_cases(baseline: Baseline, scope: Scope | None) -> list[GoneCase]:
-    """Only of the targets that the run has."""
+def gone_cases(baseline: Baseline, scope: RunScope | None) -> list[GoneCase]:
     if scope is None:
         return []
-    newest = (entries[-1] for entries in baseline.entries.values() if entries[-1].record.kernel)
     return [
-        GoneCase(entry.record.name, what, _is_selected(entry, scope))
-        for entry in newest
-        if (what := _what_is_gone(entry, scope))
+        GoneCase(saved.record.name, what, _would_be_selected(saved, scope))
+        for saved in _kernel_cases(baseline, scope)
+        if (what := _what_is_gone(saved.record, scope))
     ]
 
 
-def unasked_cases(baseline: Baseline, scope: Scope | None) -> list[str]:
+def unasked_cases(baseline: Baseline, scope: RunScope | None) -> list[str]:
     """Stored cases that a run with no -k leaves out, since their kernels run only if it names them."""
     if scope is None or scope.keyword:
         return []
-    return [
-        name
-        for name, (*_, entry) in baseline.entries.items()
-        if (stored := entry.record.kernel) and stored.backend in scope.opt_in_backends
-        if stored.target in scope.kernels and not _what_is_gone(entry, scope)
-    ]
+    records = (saved.record for saved in _kernel_cases(baseline, scope))
+    opt_in = (record for record in records if record.result.backend in scope.opt_in_backends)
+    return [record.name for record in opt_in if not _what_is_gone(record, scope)]
 
 
 def accepted_baseline(runs: Iterable[Run]) -> Baseline:
@@ -63,66 +62,75 @@ def complaint_about(names: list[str]) -> str:
     )
 
 
-def matches(expression: str, has: Callable[[str], bool]) -> bool:
-    """Of an expression as -k and -m take it."""
-    from _pytest.mark.expression import Expression  # pytest's public interface selects only among cases that exist
-
-    return not expression.strip() or Expression.compile(expression).evaluate(lambda word, /, **_: has(word))
-
-
-def _key(entry: Entry) -> str:
-    return "-".join([*setting_words(entry.record.result.params), entry.record.result.kernel])
+def _kernel_cases(baseline: Baseline, scope: RunScope) -> list[SavedRecord]:
+    """The newest of each, for the targets that the run has."""
+    newest = (entries[-1] for entries in baseline.entries.values())
+    return [saved for saved in newest if saved.record.kernel and saved.record.kernel.target in scope.kernels]
 
 
-def _what_is_gone(entry: Entry, scope: Scope) -> str | None:
-    stored, conditions = entry.record.result, entry.record.conditions
-    if stored.target not in scope.kernels or not entry.record.name.startswith(f"test_{conditions.op}["):
+def _what_is_gone(record: Record, scope: RunScope) -> str | None:
+    case, operation = record.result, record.conditions.op
+    if not record.name.startswith(f"test_{operation}["):  # a user's own test, which the scope does not describe
         return None
-    if stored.site not in scope.sites.get(f"{conditions.op} {stored.model}", [stored.site]):
+    sites = scope.sites.get(f"{operation} {case.model}")
+    if sites is not None and case.site not in sites:
         return "shape class"
-    if (formats := scope.kernels[stored.target].get(_key(entry))) is None:
+    formats = scope.kernels[case.target].get(case.kernel_key)
+    if formats is None:
         return "kernel"
-    return None if any(is_variant_of(f"{stored.variant}:{conditions.scheme}", name) for name in formats) else "format"
+    if not any(is_variant_of(f"{case.variant}:{record.conditions.scheme}", name) for name in formats):
+        return "format"
+    return None
 
 
-def _is_selected(entry: Entry, scope: Scope) -> bool:
-    name, stored = entry.record.name, entry.record.result
-    parents = "bench", f"test_{entry.record.conditions.op}.py"  # -k matches their names too
-    keywords = [keyword.lower() for keyword in (name, stored.target, *parents)]
+def _would_be_selected(saved: SavedRecord, scope: RunScope) -> bool:
+    record, case = saved.record, saved.record.result
     return (
-        stored.M in scope.batches
-        and (not scope.formats or bool({stored.variant, stored.format} & set(scope.formats)))
-        and _is_layer_selected(entry, scope)
-        and _is_kernel_asked_for(entry, scope)
-        and (not scope.node_names or bool({name, name.partition("[")[0]} & set(scope.node_names)))
-        and not name.startswith(tuple(scope.deselected))
-        and matches(scope.keyword, lambda word: any(word.lower() in keyword for keyword in keywords))
+        case.M in scope.batches
+        and (not scope.formats or case.variant in scope.formats or case.format in scope.formats)
+        and _is_layer_selected(record, scope)
+        and _is_kernel_asked_for(saved, scope)
+        and _is_name_selected(record, scope)
     )
 
 
-def _is_layer_selected(entry: Entry, scope: Scope) -> bool:
-    stored, operation = entry.record.result, entry.record.conditions.op
-    if entry.record.name.rpartition(f"-M{stored.M}-{stored.variant}-")[0] in scope.layers:
+def _is_layer_selected(record: Record, scope: RunScope) -> bool:
+    case = record.result
+    if record.name.rpartition(f"-M{case.M}-{case.variant}-")[0] in scope.layers:
         return True
-    rank = f"[{stored.target}-{stored.model}-tp{stored.tp}-"
-    if not any(rank in layer for layer in scope.layers) or (scope.shapes and stored.shape not in scope.shapes):
+    # No other case of its layer ran. That counts only if the layer itself is gone, from a model that did run.
+    has_model_run = any(f"[{case.target}-{case.model}-tp{case.tp}-" in layer for layer in scope.layers)
+    if not has_model_run or (scope.shapes and case.shape not in scope.shapes):
         return False
-    if sites := scope.sites.get(f"{operation} {stored.model}"):
-        return stored.site not in sites
-    return stored.backend == _OUTSIDE and not scope.operations  # a file's operation went with its last kernel
+    if sites := scope.sites.get(f"{record.conditions.op} {case.model}"):
+        return case.site not in sites
+    return case.backend == _OUTSIDE and not scope.operations  # a file's operation went with its last kernel
 
 
-def _is_kernel_asked_for(entry: Entry, scope: Scope) -> bool:
-    stored, then = entry.record.result, entry.run.scope
-    if stored.backend in scope.opt_in_backends:
-        return names_opt_in(scope.keyword, str(stored.backend), stored.kernel)
-    if then and stored.kernel in then.named:
-        return stored.kernel.endswith(tuple(re.findall(r"\w+", scope.keyword)))
-    if stored.backend != _OUTSIDE:
+def _is_kernel_asked_for(saved: SavedRecord, scope: RunScope) -> bool:
+    """Opt-in kernels, slow ones and those of a file run only on request."""
+    kernel, backend, earlier = saved.record.result.kernel, saved.record.result.backend, saved.run.scope
+    if backend in scope.opt_in_backends:
+        return names_opt_in(scope.keyword, backend, kernel)
+    if earlier and kernel in earlier.named:
+        return kernel.endswith(tuple(re.findall(r"\w+", scope.keyword)))
+    if backend != _OUTSIDE:
         return True
-    if then is None:
+    if earlier is None:
         return bool(scope.files)
     # Its file is given again: under the same name, or with one of the same kernels.
-    given = {kernel for kernels in scope.files.values() for kernel in kernels}
-    homes = {file: kernels for file, kernels in then.files.items() if stored.kernel in kernels}
-    return any(file in scope.files or given.intersection(kernels) for file, kernels in homes.items())
+    given = {name for names in scope.files.values() for name in names}
+    own_files = {file: names for file, names in earlier.files.items() if kernel in names}
+    return any(file in scope.files or given.intersection(names) for file, names in own_files.items())
+
+
+def _is_name_selected(record: Record, scope: RunScope) -> bool:
+    """By pytest's own means: node ids, --deselect and -k."""
+    name, test = record.name, record.name.partition("[")[0]
+    parents = "bench", f"test_{record.conditions.op}.py"  # -k matches their names too
+    keywords = [keyword.lower() for keyword in (name, record.result.target, *parents)]
+    return (
+        (not scope.node_names or name in scope.node_names or test in scope.node_names)
+        and not name.startswith(tuple(scope.deselected))
+        and matches_expression(scope.keyword, lambda word: any(word.lower() in keyword for keyword in keywords))
+    )

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from quantbench.errors import InputError
 from quantbench.results.files import HISTORY, numbered_runs, read_run
-from quantbench.results.gate.baseline import Entry
+from quantbench.results.gate.baseline import SavedRecord
 from quantbench.results.record import Record
 from quantbench.results.run import Run
 
@@ -14,17 +14,17 @@ MOST_RUNS = 30
 
 
 def recent_runs(device_folders: Iterable[Path]) -> list[Path]:
-    folders = [each for folder in device_folders for each in (folder, folder / HISTORY)]
+    folders = [place for folder in device_folders for place in (folder, folder / HISTORY)]
     return [path for folder in folders for path in numbered_runs(folder)[-MOST_RUNS:]]
 
 
 class History:
     def __init__(self, runs: Iterable[Run], problems: Sequence[str] = ()) -> None:
         self.problems = list(problems)
-        self._entries: dict[str, list[Entry]] = defaultdict(list)
+        self._entries: dict[str, list[SavedRecord]] = defaultdict(list)
         for run in runs:
             for record in run.records:
-                self._entries[record.name].append(Entry(record, run))
+                self._entries[record.name].append(SavedRecord(record, run))
 
     @classmethod
     def read(cls, paths: Iterable[Path], before: Run | None = None) -> "History":
@@ -37,10 +37,10 @@ class History:
                 problems.append(f"left out of the history: {error}")
         return cls([run for run in runs if before is None or run.datetime < before.datetime], problems)
 
-    def around(self, accepted: Entry) -> tuple[list[Record], int]:
+    def around(self, accepted: SavedRecord) -> tuple[list[Record], int]:
         """The records under the same conditions, oldest first, and the place of the accepted one among them."""
         name, conditions = accepted.record.name, accepted.record.conditions
-        alike = [each for each in self._entries[name] if not each.record.conditions.differences(conditions)]
-        distinct = {each.identity: each for each in (accepted, *alike)}
-        ordered = sorted(distinct.values(), key=lambda each: each.run.datetime)
-        return [each.record for each in ordered], [each.identity for each in ordered].index(accepted.identity)
+        alike = [saved for saved in self._entries[name] if not saved.record.conditions.differences(conditions)]
+        distinct = {saved.identity: saved for saved in (accepted, *alike)}
+        ordered = sorted(distinct.values(), key=lambda saved: saved.run.datetime)
+        return [saved.record for saved in ordered], [saved.identity for saved in ordered].index(accepted.identity)

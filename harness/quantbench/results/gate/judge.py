@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence, Set
 from functools import cache
 from typing import Any, Protocol
 
-from quantbench.results.gate.baseline import Baseline, Entry
+from quantbench.results.gate.baseline import Baseline, SavedRecord
 from quantbench.results.gate.history import History
 from quantbench.results.gate.limits import Tolerances, matches
 from quantbench.results.gate.noise import (
-    Reading,
+    Observation,
     Series,
     deviations_to_fail,
     guess_noise,
@@ -48,9 +48,11 @@ class Judge:
 
     @property
     def notes(self) -> list[str]:
-        names = self.baseline.entries
-        unused = [each for each in self._tolerances.by_pattern if not any(matches(each, name) for name in names)]
-        return self._history.problems + [f"the limit for {each!r} matches no case in the baseline" for each in unused]
+        return self._history.problems + [
+            f"the limit for {pattern!r} matches no case in the baseline"
+            for pattern in self._tolerances.by_pattern
+            if not any(matches(pattern, name) for name in self.baseline.entries)
+        ]
 
     @property
     def bases(self) -> list[Run]:
@@ -69,7 +71,7 @@ class Judge:
 
         times = f"median {record.seconds * 1e3:.4g} ms against {before.seconds * 1e3:.4g} ms"
         if not self._checks:
-            return self._weigh(Reading.of(record), entry, times)
+            return self._weigh(Observation.of(record), entry, times)
         ratio = record.seconds / before.seconds
         broken = [check.fails(record.entry["stats"], before.entry["stats"]) for check in self._checks]
         if any(broken):
@@ -77,7 +79,7 @@ class Judge:
             return Verdict("slower", ratio, complaint=complaint, base_seconds=before.seconds)
         return Verdict("same", ratio, base_seconds=before.seconds)
 
-    def _weigh(self, now: Reading, entry: Entry, times: str) -> Verdict:
+    def _weigh(self, now: Observation, entry: SavedRecord, times: str) -> Verdict:
         all_series, variance = self._learned(_noise_pool(entry.record))
         series = all_series[entry.record.name, entry.identity]
         change = series.change(now, variance)
@@ -92,7 +94,8 @@ class Judge:
         limit = max(noise, 1 + (tolerated or LEAST_EFFECT))
 
         def verdict(outcome: Outcome, complaint: str | None = None) -> Verdict:
-            return Verdict(outcome, ratio, limit, machine, len(series.readings) - 1, complaint, entry.record.seconds)
+            other_runs = len(series.observations) - 1
+            return Verdict(outcome, ratio, limit, machine, other_runs, complaint, entry.record.seconds)
 
         if ratio < 1 / limit:
             return verdict("faster")
@@ -100,7 +103,7 @@ class Judge:
             return verdict("same" if noise <= 1 + (tolerated or CONCLUSIVE) else "inconclusive")
         complaint = f"slower than {entry.run.source}: {ratio:.2f}x, and the limit is {limit:.2f}x ({times}"
         complaint += f", of which the machine's state explains {machine:.2f}x)" if now.state else ")"
-        last = series.readings[-1]
+        last = series.observations[-1]
         if last.outcome != "slower" and (step := math.exp(series.since(last, now))) <= limit and series.steps:
             complaint += f". It has crept up, and is only {step:.2f}x the last run"
         return verdict("slower", complaint)
@@ -114,11 +117,11 @@ class Judge:
             if _noise_pool(entry.record) == pool
         }
         accepted = [entry.record for entry in newest.values()]
-        guess = guess_noise(list(map(Reading.of, accepted)), accepted[0].conditions.timer)
+        guess = guess_noise(list(map(Observation.of, accepted)), accepted[0].conditions.timer)
         series = {}
         for entry in newest.values():
             records, place = self._history.around(entry)
-            series[entry.record.name, entry.identity] = Series(list(map(Reading.of, records)), place, guess)
+            series[entry.record.name, entry.identity] = Series(list(map(Observation.of, records)), place, guess)
         return series, typical_variance(list(series.values()))
 
 

@@ -36,7 +36,7 @@ _MEDIAN_INEFFICIENCY = math.pi / 2  # the variance of a median over that of a me
 
 
 @dataclass(frozen=True)
-class Reading:
+class Observation:
     """What the gate needs of one run of one case."""
 
     level: float
@@ -49,7 +49,7 @@ class Reading:
     bandwidth_share: float
 
     @classmethod
-    def of(cls, record: Record) -> "Reading":
+    def of(cls, record: Record) -> "Observation":
         stats, state = record.stats, record.state
         spread = stats.iqr / stats.median / 1.349
         error = 1.2533 * spread / math.sqrt(stats.rounds)
@@ -67,7 +67,7 @@ class Reading:
             else 0.0,
         )
 
-    def change_of_state(self, earlier: "Reading") -> list[float]:
+    def change_of_state(self, earlier: "Observation") -> list[float]:
         shared = self.state.keys() & earlier.state.keys()
         return [self.state[name] - earlier.state[name] if name in shared else 0 for name in _USUAL_RESPONSE]
 
@@ -82,10 +82,10 @@ class Change:
 class Series:
     """One case's runs, oldest first. It learns from the steps between neighbours, which drift hardly affects."""
 
-    def __init__(self, readings: Sequence[Reading], accepted: int, guess: float) -> None:
-        self.readings, self._accepted, self._guess = readings, accepted, guess
+    def __init__(self, observations: Sequence[Observation], accepted: int, guess: float) -> None:
+        self.observations, self._accepted, self._guess = observations, accepted, guess
         # The step into an accepted run may be deliberate.
-        steps = [(readings[i - 1], readings[i]) for i in range(1, len(readings)) if i != accepted]
+        steps = [(observations[i - 1], observations[i]) for i in range(1, len(observations)) if i != accepted]
         # A regression and its repair are no noise. A case that keeps changing its verdict is noisy.
         unflagged = [(a, b) for a, b in steps if _flag(a) == _flag(b)]
         steps = unflagged if len(steps) - len(unflagged) <= 2 else steps
@@ -96,7 +96,7 @@ class Series:
     @cached_property
     def _fit(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The response to each yardstick, what is left of the doubt about it, and each step's unexplained part."""
-        states, usual = self._states, _expected_response(self.readings)  # [steps, 3], [3]
+        states, usual = self._states, _expected_response(self.observations)  # [steps, 3], [3]
         excess = self._times - states @ usual
         residuals = excess
         for _ in range(5):
@@ -119,17 +119,18 @@ class Series:
         residuals = self._fit[2]
         return float(np.mean(np.minimum(np.abs(residuals), _OUTLIER * self._scale(residuals)) ** 2))
 
-    def since(self, earlier: Reading, now: Reading) -> float:
+    def since(self, earlier: Observation, now: Observation) -> float:
         return now.level - earlier.level - self._machine(np.array(now.change_of_state(earlier)))
 
     def ratios_to_first(self) -> list[float]:
         """Of each run's time, with the machine's state taken out."""
-        first = self.readings[0]
-        states = np.array([each.change_of_state(first) for each in self.readings])
+        first = self.observations[0]
+        states = np.array([observation.change_of_state(first) for observation in self.observations])
         machine = np.clip(states @ self._fit[0], -MOST_CORRECTION, MOST_CORRECTION)
-        return np.exp(np.array([each.level for each in self.readings]) - first.level - machine).tolist()
+        levels = np.array([observation.level for observation in self.observations])
+        return np.exp(levels - first.level - machine).tolist()
 
-    def change(self, now: Reading, typical_variance: float) -> Change:
+    def change(self, now: Observation, typical_variance: float) -> Change:
         """From the accepted run. `typical_variance` is that of the other cases measured in the same way."""
         variance = self._guess**2
         if self.steps:
@@ -151,36 +152,38 @@ class Series:
     def _machine(self, state: np.ndarray) -> float:
         return float(np.clip(state @ self._fit[0], -MOST_CORRECTION, MOST_CORRECTION))
 
-    def _anchors(self, deviation: float) -> list[Reading]:
+    def _anchors(self, deviation: float) -> list[Observation]:
         """The accepted run, and its neighbours that agree with it: they average out its luck, and cannot drift off."""
-        accepted = self.readings[self._accepted]
+        accepted = self.observations[self._accepted]
         if self.steps < _STEPS_TO_LEARN:
             return [accepted]
-        nearest = sorted(range(len(self.readings)), key=lambda i: abs(i - self._accepted))[: _MOST_POOLED + 1]
-        neighbours = (self.readings[i] for i in nearest)
-        return [each for each in neighbours if abs(self.since(accepted, each)) <= _AGREEMENT * deviation]
+        nearest = sorted(range(len(self.observations)), key=lambda i: abs(i - self._accepted))[: _MOST_POOLED + 1]
+        neighbours = (self.observations[i] for i in nearest)
+        return [neighbour for neighbour in neighbours if abs(self.since(accepted, neighbour)) <= _AGREEMENT * deviation]
 
 
-def _of_middle_attempt(variance: float, reading: Reading) -> float:
+def _of_middle_attempt(variance: float, observation: Observation) -> float:
     """A shared CPU changes within seconds, so attempts average out its noise. What comes with the process stays."""
-    passing = max(0.0, variance - _LASTING_NOISE**2) if reading.state else 0.0
-    return variance - passing * max(0.0, 1 - _MEDIAN_INEFFICIENCY / reading.attempts)
+    passing = max(0.0, variance - _LASTING_NOISE**2) if observation.state else 0.0
+    return variance - passing * max(0.0, 1 - _MEDIAN_INEFFICIENCY / observation.attempts)
 
 
-def _expected_response(readings: Sequence[Reading]) -> np.ndarray:
-    by_memory = min(statistics.median(reading.bandwidth_share for reading in readings) / _MEMORY_BOUND_SHARE, 1.0)
+def _expected_response(observations: Sequence[Observation]) -> np.ndarray:
+    by_memory = min(
+        statistics.median(observation.bandwidth_share for observation in observations) / _MEMORY_BOUND_SHARE, 1.0
+    )
     usual, memory_bound = (np.array(list(response.values())) for response in (_USUAL_RESPONSE, _MEMORY_BOUND_RESPONSE))
     return (1 - by_memory) * usual + by_memory * memory_bound
 
 
 def typical_variance(series: Sequence[Series]) -> float:
-    variances = np.array([each.variance for each in series if each.steps])
+    variances = np.array([case.variance for case in series if case.steps])
     return float(np.minimum(variances, _OUTLIER**2 * np.median(variances)).mean()) if len(variances) else 0.0
 
 
-def guess_noise(readings: Sequence[Reading], timer: str | None) -> float:
+def guess_noise(observations: Sequence[Observation], timer: str | None) -> float:
     """Between two runs, for a case with no history, from the accepted run's cases that were timed like it."""
-    if timer == "cpu" and any(reading.state for reading in readings):
+    if timer == "cpu" and any(observation.state for observation in observations):
         least = 0.005  # the samples visit many copies of the weights, so they show what placement does
     elif timer == "cuda-graph":
         least = _GPU_NOISE
@@ -188,7 +191,7 @@ def guess_noise(readings: Sequence[Reading], timer: str | None) -> float:
         least = 0.02  # the host's speed counts too
     else:
         return 0.15  # no yardstick ran between the samples
-    return min(max(1.5 * statistics.median(reading.spread for reading in readings), least), 0.055)
+    return min(max(1.5 * statistics.median(observation.spread for observation in observations), least), 0.055)
 
 
 def placement_noise(record: Record) -> float:
@@ -209,5 +212,5 @@ def _mix(first: float, first_weight: int, second: float, second_weight: int) -> 
     return (first * first_weight + second * second_weight) / (first_weight + second_weight)
 
 
-def _flag(reading: Reading) -> str:
-    return reading.outcome if reading.outcome in ("slower", "faster") else ""
+def _flag(observation: Observation) -> str:
+    return observation.outcome if observation.outcome in ("slower", "faster") else ""

@@ -45,9 +45,8 @@ class Destinations:
             complaints.append("the run was interrupted, so it is kept as history and not accepted: run it again")
         saves: list[Callable[[], Path]] = []
         # A run of failures alone is no baseline, but without it a report would show the last good one.
-        for device, records in (
-            grouped(run.records, lambda each: str(each.conditions.device)) or {own_device: []}
-        ).items():
+        by_device = grouped(run.records, lambda record: str(record.conditions.device)) or {own_device: []}
+        for device, records in by_device.items():
             if accepted and records:
                 saves.append(partial(add_run, self.storage / device, accepted, replace(run, records=records)))
             if history and (records or run.failures):

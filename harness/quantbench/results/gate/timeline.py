@@ -11,7 +11,7 @@ from quantbench.results.gate.baseline import Baseline
 from quantbench.results.gate.history import MOST_RUNS, History
 from quantbench.results.gate.judge import Judge
 from quantbench.results.gate.limits import Tolerances
-from quantbench.results.gate.noise import Reading, Series
+from quantbench.results.gate.noise import Observation, Series
 from quantbench.results.gate.warnings import warnings_about
 from quantbench.results.record import Record
 from quantbench.results.run import Failure, Run
@@ -71,9 +71,9 @@ class Timeline:
     def histories(self) -> list[tuple[Record, list[Point]]]:
         """The newest record of each case that several runs have, with a point for each run."""
         found = []
-        for records in (each for each in self._by_case.values() if len(each) > 1):
+        for records in (own for own in self._by_case.values() if len(own) > 1):
             newest = records[max(records)]
-            series = Series([Reading.of(record) for record in records.values()], 0, _TYPICAL_NOISE)
+            series = Series([Observation.of(record) for record in records.values()], 0, _TYPICAL_NOISE)
             # An older run that nobody judged is held to the newest one's limit.
             limit = (newest.verdict and newest.verdict.limit) or math.inf
             points = []
@@ -88,7 +88,7 @@ class Timeline:
         """A case whose newest run was saved without --benchmark-compare is judged against its oldest."""
         waiting: dict[int, list[dict[int, Record]]] = defaultdict(list)  # by the place of that newest run
         for records in self._by_case.values():
-            finished = {place: each for place, each in records.items() if self.runs[place].complete}
+            finished = {place: record for place, record in records.items() if self.runs[place].complete}
             if finished and min(finished) < max(records) and records[max(records)].verdict is None:
                 waiting[max(records)].append(finished | {max(records): records[max(records)]})
         for place, cases in waiting.items():
@@ -96,8 +96,8 @@ class Timeline:
             for own in cases:
                 firsts[min(own)].append(own[min(own)])
             baseline = Baseline(replace(self.runs[first], records=records) for first, records in firsts.items())
-            earlier = ((each, own[each]) for own in cases for each in list(own)[-MOST_RUNS - 1 : -1])
-            history = History(replace(self.runs[each], records=[record]) for each, record in earlier)
+            earlier = ((before, own[before]) for own in cases for before in list(own)[-MOST_RUNS - 1 : -1])
+            history = History(replace(self.runs[before], records=[record]) for before, record in earlier)
             selected = {record.name for record in self.runs[place].records}
             judge = Judge(baseline, history, Tolerances(), selected=selected)
             for own in cases:
