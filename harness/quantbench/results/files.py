@@ -5,7 +5,6 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +14,7 @@ from quantbench.errors import InputError
 from quantbench.files.interrupts import uninterrupted
 from quantbench.files.jsonfile import read_object
 from quantbench.files.saving import explaining_failure, write_atomically
-from quantbench.files.versioned import VERSION_FIELD, FileFormat
+from quantbench.files.versioned import FileFormat
 from quantbench.progress import announce
 from quantbench.results.migrations import from_1_to_2, from_2_to_3
 from quantbench.results.run import Run
@@ -34,14 +33,6 @@ def read_run(path: Path) -> Run:
 def run_in(path: Path, stored: dict[str, Any]) -> Run:
     """From a file that is already parsed."""
     return replace(RUN_FILE.open(path, stored), source=path.name)
-
-
-def require_known_version(path: Path, stored: Mapping[str, Any], newest: int) -> None:
-    version = stored.get(VERSION_FIELD)
-    if type(version) is not int:
-        raise InputError(f"{path} was not saved by quantbench: check the path, or move the file away and save anew")
-    if version > newest:
-        raise InputError(f"{path} has format {version}, and this release reads up to {newest}: upgrade")
 
 
 def numbered_runs(folder: Path) -> list[Path]:
