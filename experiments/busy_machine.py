@@ -15,7 +15,7 @@ from collections import defaultdict
 from contextlib import contextmanager
 from pathlib import Path
 
-from quantbench.results.files import read_run
+from quantbench.results.saved_run import read_run
 
 SLICE = ["--shape=gdn_out", "--format=int4,fp8", "--batch=1,16", "-k", "native or ort or torch_int4"]
 TARGET = 0.15

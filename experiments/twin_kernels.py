@@ -16,9 +16,9 @@ from pathlib import Path
 
 import numpy as np
 
-from quantbench.results.files import read_run
 from quantbench.results.levelling import levelled
 from quantbench.results.record import grouped, kernel_records
+from quantbench.results.saved_run import read_run
 from quantbench.results.steps import Step
 
 TWINS = """

@@ -18,10 +18,10 @@ from pathlib import Path
 
 import numpy as np
 
-from quantbench.results.files import write_run
 from quantbench.results.gate.comparison import compare_runs
 from quantbench.results.record import Record
 from quantbench.results.run import Run
+from quantbench.results.saved_run import write_run
 
 SHAPES = {"mlp_down": (8704, 5120), "gdn_out": (3072, 5120), "attn_qkv": (5120, 7168)}  # K and N on one rank
 HISTORY_RUNS = 6

@@ -17,8 +17,8 @@ from quantbench.files.interrupts import interrupted_only_afterwards
 from quantbench.files.saving import scratch_folder, write_atomically
 from quantbench.models.language.output import Manifest, replacing, write_manifest
 from quantbench.plugin import failures
-from quantbench.results.files import read_run, write_run
 from quantbench.results.run import Run
+from quantbench.results.saved_run import read_run, write_run
 
 
 def test_a_run_that_was_cut_short_replaces_only_its_like(tmp_path, capsys):

@@ -14,8 +14,8 @@ from quantbench.kernels.cuda.packing import TileFormat
 from quantbench.kernels.cuda.tiling import Card, choose_tiling
 from quantbench.kernels.registry import load_kernels
 from quantbench.plugin.listing import list_selected
-from quantbench.results.files import read_run
 from quantbench.results.gate.baseline import Baseline, accepted_runs
+from quantbench.results.saved_run import read_run
 from quantbench.runner.cases.matrix import Selection, list_cases
 from quantbench.runner.devices import Device
 from quantbench.runner.recording import conditions_of

@@ -19,9 +19,9 @@ from quantbench.kernels.registry import load_kernels
 from quantbench.kernels.swizzle import swizzle_scales
 from quantbench.kernels.torch import linear_gpu as torch_gpu
 from quantbench.kernels.vendors import flashinfer_linear, tensorrt
-from quantbench.results.files import read_run
 from quantbench.results.gate.baseline import Baseline
 from quantbench.results.gate.gone import gone_cases, unasked_cases
+from quantbench.results.saved_run import read_run
 from quantbench.results.scope import RunScope
 from quantbench.runner.cases.matrix import Selection, is_named, list_cases
 from quantbench.runner.doctor import kernel_status

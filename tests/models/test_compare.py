@@ -9,15 +9,15 @@ import pytest
 from markdown_it import MarkdownIt
 from scipy.stats import binomtest
 
-from quantbench.models.compare.files import read_inputs
+from quantbench.models.compare.inputs import read_inputs
 from quantbench.models.compare.scores import Score
 from quantbench.report.plan_table import plan_sheets
 from quantbench.report.rendering import _markdown_code as markdown_code
 from quantbench.report.rendering import _markdown_item as markdown_item
 from quantbench.report.rendering import as_text
-from quantbench.results.files import write_run
 from quantbench.results.record import Record
 from quantbench.results.run import Run
+from quantbench.results.saved_run import write_run
 from support.samples import ROOT, TINY_DEEPSEEK_V4, TINY_LLAMA, write_json
 from support.serving_support import invoke, parsed, printed, refusal
 

@@ -11,9 +11,9 @@ from quantbench.models.latency.metrics import summarize
 from quantbench.models.latency.search import Sweep, highest_within
 from quantbench.models.latency.stream import Reply
 from quantbench.results.details import LatencyLimits
-from quantbench.results.files import write_run
 from quantbench.results.record import Record
 from quantbench.results.run import Run
+from quantbench.results.saved_run import write_run
 from support.fake_server import DONE, event, fake_server, stream, token, usage
 from support.serving_support import invoke, parsed, printed, refusal
 

@@ -20,7 +20,7 @@ from quantbench.operations.attention.requests import Requests
 from quantbench.operations.attention.sites import Geometry
 from quantbench.operations.inputs import Draw
 from quantbench.operations.trial import Arithmetic
-from quantbench.results.files import read_run
+from quantbench.results.saved_run import read_run
 from quantbench.runner.cases.case import CaseAddress
 from quantbench.runner.cases.matrix import Selection, list_cases
 from quantbench.runner.checked_kernel import draw_trials

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from quantbench.checkpoints.model import open_model
 from quantbench.kernels.registry import load_kernels
-from quantbench.results.files import read_run
+from quantbench.results.saved_run import read_run
 from quantbench.runner.cases.matrix import Selection, list_cases
 from support.samples import GOLDEN
 

@@ -14,7 +14,7 @@ from quantbench.kernels.registry import load_kernels
 from quantbench.kernels.targets import GPU_TARGETS
 from quantbench.plugin.listing import list_selected
 from quantbench.report.case_table import case_sheets
-from quantbench.results.files import read_run
+from quantbench.results.saved_run import read_run
 from quantbench.runner.devices import Device
 from quantbench.runner.timing import bandwidth, bare_read
 from quantbench.simulator.cuda_launches import CudaExecutor

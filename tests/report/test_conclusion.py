@@ -9,8 +9,8 @@ from quantbench.report.case_table import case_sheets
 from quantbench.report.conclusion import best_kernels, conclusion_sheets, headlines
 from quantbench.report.page import render_page
 from quantbench.report.sheet import Sheet
-from quantbench.results.files import read_run
 from quantbench.results.gate.timeline import Timeline
+from quantbench.results.saved_run import read_run
 from support.choice_samples import fake_run
 from support.samples import TINY_LLAMA, write_json
 from support.serving_support import parsed, printed

@@ -11,7 +11,6 @@ from quantbench import InputError
 from quantbench.files.saving import unfinished_saves
 from quantbench.report.documents import Report
 from quantbench.results.conditions import Conditions
-from quantbench.results.files import RUN_FILE, add_run, numbered_runs, read_run, write_run
 from quantbench.results.gate.baseline import Baseline
 from quantbench.results.gate.history import History
 from quantbench.results.gate.judge import Judge
@@ -19,6 +18,7 @@ from quantbench.results.gate.limits import Tolerances
 from quantbench.results.gate.timeline import Timeline
 from quantbench.results.record import Record
 from quantbench.results.run import Run
+from quantbench.results.saved_run import RUN_FILE, add_run, numbered_runs, read_run, write_run
 from support.samples import ROOT, read_records, write_json
 
 SAMPLES = ROOT / "fixtures" / "runs"
@@ -129,7 +129,7 @@ SAVE = """
 import os, signal, sys
 from pathlib import Path
 from quantbench.results.record import Record
-from quantbench.results.files import add_run
+from quantbench.results.saved_run import add_run
 from quantbench.results.run import Run
 
 if sys.argv[2] == "killed":

@@ -9,7 +9,6 @@ from typer.testing import CliRunner
 
 from quantbench import InputError
 from quantbench.cli import app
-from quantbench.results.files import write_run
 from quantbench.results.gate.baseline import Baseline
 from quantbench.results.gate.history import History
 from quantbench.results.gate.judge import Judge
@@ -17,6 +16,7 @@ from quantbench.results.gate.limits import Tolerances, read_tolerances
 from quantbench.results.gate.retries import middle_attempt
 from quantbench.results.record import Record
 from quantbench.results.run import Run
+from quantbench.results.saved_run import write_run
 from quantbench.results.verdict import Verdict
 from support.samples import ROOT
 

@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from quantbench import InputError
-from quantbench.results.files import read_run
 from quantbench.results.gate.baseline import Baseline
+from quantbench.results.saved_run import read_run
 from quantbench.runner.worker.global_settings import OwnSettings, _read_all
 from support.processes import is_running, wait_until
 from support.samples import ROOT, TINY_LLAMA, write_json

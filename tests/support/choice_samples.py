@@ -7,9 +7,9 @@ import torch
 from quantbench.checkpoints.model import open_model
 from quantbench.kernels.registry import Declaration
 from quantbench.models.choose.recipes import head_problems, problems_of
-from quantbench.results.files import write_run
 from quantbench.results.record import MachineState
 from quantbench.results.run import Run
+from quantbench.results.saved_run import write_run
 from quantbench.runner.cases.case import Case
 from quantbench.runner.checked_kernel import Measurement
 from quantbench.runner.devices import Device

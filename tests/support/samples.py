@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from quantbench.formats.encoding import encode_part
 from quantbench.formats.linear import Linear
 from quantbench.formats.schemes import choose_scheme
-from quantbench.results.files import read_run
+from quantbench.results.saved_run import read_run
 from quantbench.runner.devices import Device
 
 ROOT = Path(__file__).resolve().parents[2]

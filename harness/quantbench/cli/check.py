@@ -43,8 +43,8 @@ def check(
     from quantbench.models.onnx.check import check_onnx, record_of
     from quantbench.report.onnx_table import check_sheet
     from quantbench.report.rendering import as_text
-    from quantbench.results.files import save_run
     from quantbench.results.run import Run
+    from quantbench.results.saved_run import save_run
 
     require_safe_to_save(save, vectors)
     result = check_onnx(

@@ -105,7 +105,7 @@ def choose(
 
 def _times(runs: list[Path], target: str | None, kernel_files: list[Path], threads: int) -> "Times":
     from quantbench.models.choose.times import MeasuredTimes, NoTimes, SavedTimes
-    from quantbench.models.compare.files import read_inputs
+    from quantbench.models.compare.inputs import read_inputs
     from quantbench.models.options import require_within
     from quantbench.runner.devices import Machine, cpu_device, gpu_device, usable_cores
     from quantbench.runner.timing.timers import Timing

@@ -38,8 +38,8 @@ def run_and_report(
 
     from quantbench.report.language_table import language_json, language_sheets
     from quantbench.report.rendering import as_text
-    from quantbench.results.files import save_run
     from quantbench.results.run import Run
+    from quantbench.results.saved_run import save_run
     from quantbench.runner.devices import torch_threads, usable_cores
 
     if threads is not None and not 1 <= threads <= usable_cores():

@@ -45,8 +45,8 @@ def latency(
     from quantbench.models.options import require_within
     from quantbench.report.latency_table import latency_sheets
     from quantbench.report.rendering import as_text
-    from quantbench.results.files import run_as_json, save_run
     from quantbench.results.run import Run
+    from quantbench.results.saved_run import run_as_json, save_run
 
     levels = parse_concurrencies("--concurrency", concurrency or [])
     workload = Workload(input_len, output_len, warmup, iters, timeout, levels, vocab_size)

@@ -50,8 +50,8 @@ def quantize_onnx(
     from quantbench.models.onnx import pipeline
     from quantbench.report.onnx_table import quantization_sheets
     from quantbench.report.rendering import as_text
-    from quantbench.results.files import save_run
     from quantbench.results.run import Run
+    from quantbench.results.saved_run import save_run
 
     require_safe_to_save(save, vectors)
     results = pipeline.quantize_onnx(

@@ -45,7 +45,7 @@ def report(
     """Compare arms in latency, accuracy and capacity; and show kernel runs with their verdicts and history."""
     from quantbench.files.saving import require_writable_file, write_atomically
     from quantbench.models.compare.comparison import compare_arms
-    from quantbench.models.compare.files import read_inputs
+    from quantbench.models.compare.inputs import read_inputs
     from quantbench.report.documents import Report
     from quantbench.results.gate.timeline import Timeline
 

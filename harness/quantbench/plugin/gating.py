@@ -21,7 +21,6 @@ from quantbench.plugin.scope import scope_of
 from quantbench.plugin.suite import case_of, suite_of, target_of
 from quantbench.results.conditions import Conditions
 from quantbench.results.failures import FailedKernels, failed_kernels
-from quantbench.results.files import read_run
 from quantbench.results.gate.baseline import Baseline, accepted_runs, explain_no_baseline, named_runs
 from quantbench.results.gate.gone import GoneCase, accepted_baseline, complaint_about, gone_cases, unasked_cases
 from quantbench.results.gate.history import History, recent_runs
@@ -31,6 +30,7 @@ from quantbench.results.gate.storage import Destinations
 from quantbench.results.gate.warnings import warnings_about
 from quantbench.results.record import Record, grouped, kernel_records
 from quantbench.results.run import Commit, CompilerChange, DeviceInfo, Failure, Run, as_reason
+from quantbench.results.saved_run import read_run
 from quantbench.results.scope import RunScope
 from quantbench.results.verdict import Verdict, doubt_about
 from quantbench.runner.cases.case import Case

@@ -26,8 +26,8 @@ from quantbench.report.step_table import operation_step_sheets
 from quantbench.report.sweep_table import sweep_sheets
 from quantbench.report.verdict_table import gone_sheets, verdict_sheets
 from quantbench.results.failures import FailedKernels, left_out_notes, trusted
-from quantbench.results.files import COMPILER, write_run
 from quantbench.results.record import Record, kernel_records
+from quantbench.results.saved_run import COMPILER, write_run
 from quantbench.runner.cases.matrix import able_kernels
 from quantbench.runner.offline.small_cases import SmallCase
 

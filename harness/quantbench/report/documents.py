@@ -8,12 +8,12 @@ from typing import Any
 from quantbench.errors import InputError
 from quantbench.models.choose.result import Choice
 from quantbench.models.compare.comparison import ArmComparison
-from quantbench.models.compare.files import REPORT_FILE
-from quantbench.report.arm_table import FILL_IN, arm_figures, arm_sheets
+from quantbench.models.compare.inputs import REPORT_FILE
 from quantbench.report.callable_table import callable_sheets
 from quantbench.report.case_table import case_sheets
 from quantbench.report.choice_table import choice_figures, choice_sheets, headed_sheet
 from quantbench.report.comment import comment_sheets
+from quantbench.report.compare_table import FILL_IN, arm_figures, arm_sheets
 from quantbench.report.rank_table import rank_sheets
 from quantbench.report.rendering import as_csv, as_markdown, as_text
 from quantbench.report.sheet import Sheet

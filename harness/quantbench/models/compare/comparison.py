@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from quantbench.errors import InputError
 from quantbench.models.capacity.plan import Plan, PlanRow
 from quantbench.models.compare.arm import MODEL, SAME_LENGTH, SERVING, Arm
-from quantbench.models.compare.files import ReportFiles
+from quantbench.models.compare.inputs import ReportFiles
 from quantbench.models.compare.scores import BARE, Score
 from quantbench.models.compare.ties import find_label, tie_plan_rows, tie_scores
 from quantbench.models.latency.engines import ENGINES

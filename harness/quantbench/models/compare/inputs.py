@@ -19,8 +19,8 @@ from quantbench.models.capacity.plan import PLAN_FILE, Plan
 from quantbench.models.choose.result import CHOICE_FILE, Choice
 from quantbench.models.compare.arm import NUMERIC_COLUMNS, TIMES, Arm, arm_of_record, arm_of_row, column_name
 from quantbench.models.compare.scores import is_evaluation
-from quantbench.results.files import COMPILER, HISTORY, run_in
 from quantbench.results.run import Run
+from quantbench.results.saved_run import COMPILER, HISTORY, run_in
 
 MAX_ROWS = 2000
 MOST_FILES = 1000

@@ -8,7 +8,7 @@ from quantbench.errors import InputError
 from quantbench.models.capacity.footprint import STORED
 from quantbench.models.capacity.plan import Plan, PlanRow
 from quantbench.models.compare.arm import MODEL, SERVING, Arm
-from quantbench.models.compare.files import ReportFiles, read_inputs
+from quantbench.models.compare.inputs import ReportFiles, read_inputs
 from quantbench.models.compare.scores import Score, bare_scores, evaluated_model, evaluation_score, is_bare, typed_score
 
 _FORMAT_WORD = re.compile(

@@ -9,10 +9,10 @@ import jinja2
 from quantbench.models.choose.result import Choice
 from quantbench.models.compare.comparison import ArmComparison
 from quantbench.phrases import counted
-from quantbench.report.arm_table import arm_sheets
 from quantbench.report.case_table import by_table, case_sheets, describe_setting
 from quantbench.report.choice_table import table_sheet
 from quantbench.report.comment import comment_sheets
+from quantbench.report.compare_table import arm_sheets
 from quantbench.report.conclusion import accuracy_advice, conclusion_sheets, headlines
 from quantbench.report.page import charts
 from quantbench.report.page.choice_chart import trade_offs

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from quantbench.errors import InputError
 from quantbench.results.conditions import Conditions
-from quantbench.results.files import COMPILER, HISTORY, numbered_runs
 from quantbench.results.record import Record
 from quantbench.results.run import Run
+from quantbench.results.saved_run import COMPILER, HISTORY, numbered_runs
 
 
 @dataclass(frozen=True)

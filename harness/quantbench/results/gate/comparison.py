@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from quantbench.errors import InputError
-from quantbench.results.files import HISTORY, read_run
 from quantbench.results.gate.baseline import Baseline
 from quantbench.results.gate.gone import GoneCase, complaint_about, gone_cases
 from quantbench.results.gate.history import History, recent_runs
@@ -14,6 +13,7 @@ from quantbench.results.gate.limits import read_tolerances
 from quantbench.results.gate.warnings import warnings_about
 from quantbench.results.record import Record
 from quantbench.results.run import Failure
+from quantbench.results.saved_run import HISTORY, read_run
 from quantbench.results.verdict import Verdict, doubt_about
 
 

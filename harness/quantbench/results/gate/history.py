@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from quantbench.errors import InputError
-from quantbench.results.files import HISTORY, numbered_runs, read_run
 from quantbench.results.gate.baseline import SavedRecord
 from quantbench.results.record import Record
 from quantbench.results.run import Run
+from quantbench.results.saved_run import HISTORY, numbered_runs, read_run
 
 MOST_RUNS = 30
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from quantbench.errors import InputError
 from quantbench.files.saving import DEVICE_FOLDER, require_writable, require_writable_file
-from quantbench.results.files import HISTORY, add_run, rescue, write_run
 from quantbench.results.record import grouped
 from quantbench.results.run import Run
+from quantbench.results.saved_run import HISTORY, add_run, rescue, write_run
 
 
 @dataclass(frozen=True)

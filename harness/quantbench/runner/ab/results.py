@@ -11,9 +11,9 @@ from quantbench.kernels.registry import Declaration
 from quantbench.phrases import counted
 from quantbench.results.conditions import Conditions
 from quantbench.results.failures import failed_kernels, trusted
-from quantbench.results.files import save_run
 from quantbench.results.record import Record
 from quantbench.results.run import Commit, CompilerChange, Failure, Run, as_reason
+from quantbench.results.saved_run import save_run
 from quantbench.results.steps import StepChange, step_changes
 from quantbench.results.verdict import Verdict
 from quantbench.runner.ab.intervals import Rule

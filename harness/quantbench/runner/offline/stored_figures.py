@@ -9,8 +9,8 @@ from pathlib import Path
 from quantbench.files.saving import write_atomically
 from quantbench.files.schema import read_as
 from quantbench.files.versioned import VERSION_FIELD, Fields, FileFormat
-from quantbench.results.files import COMPILER
 from quantbench.results.run import CompilerChange
+from quantbench.results.saved_run import COMPILER
 from quantbench.runner.cases.case import Case
 from quantbench.simulator.figures import Figures, worst_by_function
 
