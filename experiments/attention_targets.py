@@ -10,7 +10,7 @@ drifts slows them all alike. "unpaged" is torch's attention alone, on keys and v
 import argparse
 
 import torch
-from turns import time_in_turns
+from turns import time_kernels
 
 from quantbench.checkpoints.model import open_model
 from quantbench.kernels.registry import load_kernels
@@ -57,7 +57,7 @@ def measure(model, batch, context, device, timing):
             call(*trials[1].inputs)
         subjects[arm] = PreparedKernel(copies, operands, trials, device, timing)
     heads = attention.dimensions(problem)
-    return time_in_turns(subjects, timing), sizes, heads["heads"] // heads["kv"]
+    return time_kernels(subjects, timing), sizes, heads["heads"] // heads["kv"]
 
 
 def main():

@@ -11,7 +11,7 @@ import argparse
 from collections import defaultdict
 
 import torch
-from turns import time_in_turns
+from turns import time_kernels
 
 from quantbench.checkpoints.model import open_model
 from quantbench.kernels.registry import load_kernels
@@ -36,7 +36,7 @@ def measure(operands, names, batches, device, timing):
         copies = prepare_copies(kernel.prepare, operands, device, hot=False)
         for batch in batches:
             subjects[batch][kernel.name, batch] = PreparedKernel(copies, operands, trials[batch], device, timing)
-    return {key: seconds for own in subjects.values() for key, seconds in time_in_turns(own, timing).items()}
+    return {key: seconds for own in subjects.values() for key, seconds in time_kernels(own, timing).items()}
 
 
 def main():

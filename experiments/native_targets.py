@@ -11,7 +11,7 @@ import argparse
 from collections import defaultdict
 
 import torch
-from turns import time_in_turns
+from turns import time_kernels
 
 from quantbench.checkpoints.model import open_model
 from quantbench.kernels.registry import load_kernels
@@ -49,7 +49,7 @@ def measure_site(model, site, arms, device, timing):
         copies, sizes[arm] = prepare_copies(kernel.prepare, operands, device, hot=False), operands.stored_bytes
         for batch, trials in draw_trials(operands, kernel.arithmetic_on("cpu"), DEFAULT_BATCHES).items():
             subjects[batch][arm, batch] = PreparedKernel(copies, operands, trials, device, timing)
-    return {key: seconds for own in subjects.values() for key, seconds in time_in_turns(own, timing).items()}, sizes
+    return {key: seconds for own in subjects.values() for key, seconds in time_kernels(own, timing).items()}, sizes
 
 
 def main():

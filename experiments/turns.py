@@ -1,26 +1,27 @@
 """Timing kernels in short turns, so that a machine whose speed drifts slows them all alike."""
 
-import random
 import statistics
 import time
-from collections import defaultdict
+from functools import partial
 
 from quantbench.runner.timing.timers import collect
+from quantbench.runner.timing.turns import time_in_turns
 
 TURNS = 7
 SETTLE_SECONDS = 0.02  # for one library's idle threads to stop spinning before the next is timed
 
 
-def time_in_turns(subjects, timing):
+def time_kernels(subjects, timing):
     """{name: PreparedKernel} -> {name: seconds}. Each is checked as in the suite."""
+
+    def turn(subject):
+        if timing.threads > 1:
+            time.sleep(SETTLE_SECONDS)
+        return statistics.median(collect(subject.sample, timing))
+
     for subject in subjects.values():
         subject.check_before_timing()
-    turns = defaultdict(list)
-    for _ in range(TURNS):
-        for name in random.sample(list(subjects), len(subjects)):
-            if timing.threads > 1:
-                time.sleep(SETTLE_SECONDS)
-            turns[name].append(statistics.median(collect(subjects[name].sample, timing)))
+    turns = time_in_turns([partial(turn, subject) for subject in subjects.values()], range(TURNS), shuffle=True)
     for subject in subjects.values():
         subject.check_after_timing()
-    return {name: statistics.median(times) for name, times in turns.items()}
+    return dict(zip(subjects, map(statistics.median, turns), strict=True))

@@ -81,11 +81,11 @@ class OnnxModel:
 
     def time(self) -> Record:
         from quantbench.models.onnx.checker.session import Session
-        from quantbench.models.onnx.timing import time_in_turns
+        from quantbench.models.onnx.timing import time_sessions
 
         assert self.variant.path
         session = Session(self.variant.path, self.result.threads)
-        return self.result.record(self.variant, time_in_turns([session], self.result.timed_inputs)[0])
+        return self.result.record(self.variant, time_sessions([session], self.result.timed_inputs)[0])
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,8 @@
-"""Timing whole models on one request, in turns, so that a change in the machine's speed falls on all alike."""
+"""Timing whole models on one request, in turns."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from quantbench.models.language.metrics import call_on_copy, float_leaves
 from quantbench.models.language.study import Study
 from quantbench.progress import tracked
 from quantbench.runner.timing.stopwatch import time_lap
+from quantbench.runner.timing.turns import time_in_turns
 
 PROMPT_TOKENS = 128
 DECODE_STEPS = 16
@@ -34,14 +36,13 @@ def describe_request(study: Study) -> str:
 
 
 @torch.no_grad()
-def time_in_turns(study: Study, models: Sequence[nn.Module]) -> list[RequestTimes]:
+def time_requests(study: Study, models: Sequence[nn.Module]) -> list[RequestTimes]:
     timings = [RequestTimes([], [], []) for _ in models]
     request = _call if study.tokenizer is None else _generate
     for model in models:
         request(study, model, RequestTimes([], [], []))
-    for _ in tracked(range(_ROUNDS), "timing"):
-        for model, timing in zip(models, timings, strict=True):
-            request(study, model, timing)
+    requests = [partial(request, study, model, timing) for model, timing in zip(models, timings, strict=True)]
+    time_in_turns(requests, tracked(range(_ROUNDS), "timing"))
     return timings
 
 

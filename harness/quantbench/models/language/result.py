@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from quantbench.models.language.latency import RequestTimes, describe_request, time_in_turns
+from quantbench.models.language.latency import RequestTimes, describe_request, time_requests
 from quantbench.models.language.layers import shares_by_format
 from quantbench.models.language.study import Study
 from quantbench.phrases import counted
@@ -79,7 +79,7 @@ class Quantized:
         return self._records([self._variants[0 if is_float else 1]])[0]
 
     def _records(self, variants: Sequence[TimedModel]) -> list[Record]:
-        timings = time_in_turns(self._study, [variant.timed for variant in variants])
+        timings = time_requests(self._study, [variant.timed for variant in variants])
         return [self._record(variant, timing) for variant, timing in zip(variants, timings, strict=True)]
 
     def _record(self, variant: TimedModel, timing: RequestTimes) -> Record:

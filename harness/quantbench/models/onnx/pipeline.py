@@ -21,7 +21,7 @@ from quantbench.models.onnx.results import QuantizationResult, Variant, best_wit
 from quantbench.models.onnx.settings import Setting, choose_settings
 from quantbench.models.onnx.sources import LABEL_KEY, SETTING_KEY, find_sources, vectors_by_model
 from quantbench.models.onnx.storage import publish, write_model
-from quantbench.models.onnx.timing import time_in_turns
+from quantbench.models.onnx.timing import time_sessions
 from quantbench.models.options import AnyPath, one_or_many, require_within
 from quantbench.progress import announce
 
@@ -174,7 +174,7 @@ class _Job:
         if len(sessions) == 1:
             raise refusals[0]
 
-        for variant, samples in zip(result.variants, time_in_turns(sessions, timed.inputs), strict=True):
+        for variant, samples in zip(result.variants, time_sessions(sessions, timed.inputs), strict=True):
             variant.samples = samples
         if self.search:
             _keep_best(result, self.search)
