@@ -20,7 +20,7 @@ from quantbench.operations.operation import Problem
 from quantbench.phrases import duration
 from quantbench.report.rendering import as_text
 from quantbench.report.sheet import Sheet
-from quantbench.runner.checked_kernel import PreparedKernel, draw_trials, prepare_copies
+from quantbench.runner.checks.checked_kernel import PreparedKernel, draw_trials, prepare_copies
 from quantbench.runner.devices import cpu_device
 from quantbench.runner.timing.bandwidth import Ceiling
 from quantbench.runner.timing.timers import Timing

@@ -20,7 +20,7 @@ from quantbench.phrases import figure
 from quantbench.report.rendering import as_text
 from quantbench.report.sheet import Sheet
 from quantbench.runner.cases.matrix import DEFAULT_BATCHES
-from quantbench.runner.checked_kernel import PreparedKernel, draw_trials, prepare_copies
+from quantbench.runner.checks.checked_kernel import PreparedKernel, draw_trials, prepare_copies
 from quantbench.runner.devices import cpu_device
 from quantbench.runner.timing.bandwidth import Ceiling
 from quantbench.runner.timing.timers import Timing

@@ -14,12 +14,12 @@ import pytest
 
 from quantbench.operations.inputs import FEW_ROWS
 from quantbench.operations.linear.operands import LinearOperands
-from quantbench.runner import checked_kernel as prepared
+from quantbench.runner.checks import checked_kernel as prepared
 from quantbench.runner.checks import margins
-from quantbench.runner.worker import child as process
+from quantbench.runner.suite.worker import Runner
 from quantbench.runner.worker import global_settings
+from quantbench.runner.worker import parent as process
 from quantbench.runner.worker.library import KernelLibrary
-from quantbench.runner.worker.process import Runner
 
 seconds = Counter()
 _charging = []

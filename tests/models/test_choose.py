@@ -23,8 +23,8 @@ from quantbench.models.language.experts import with_separate_experts
 from quantbench.models.language.metrics import Mean
 from quantbench.runner import devices
 from quantbench.runner.devices import Device
+from quantbench.runner.suite.client import KernelWorker
 from quantbench.runner.timing.timers import Timing
-from quantbench.runner.worker.client import KernelWorker
 from support.choice_samples import (
     FAKE_CARD,
     decoder_linears,

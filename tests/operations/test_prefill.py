@@ -11,13 +11,13 @@ from quantbench.operations import OPERATIONS
 from quantbench.operations.linear.operands import LinearOperands
 from quantbench.operations.operation import Problem
 from quantbench.operations.trial import Arithmetic
+from quantbench.runner.case_loader import Workbench
 from quantbench.runner.cases.case import Case
-from quantbench.runner.checked_kernel import draw_trials
 from quantbench.runner.checks.accuracy import check_output
+from quantbench.runner.checks.checked_kernel import draw_trials
 from quantbench.runner.timing import compute, timers
 from quantbench.runner.timing.compute import ComputeCeilings, compute_types
 from quantbench.runner.timing.timers import Copies, Timing, make_timer
-from quantbench.runner.workbench import Workbench
 from support.checking import BRIEF, as_kernel, check_and_time
 from support.fake_cuda import FAKE_GPU, FakeCuda
 from support.samples import FAKE_SMALL_CACHE_CPU, make_layer, read_records

@@ -19,7 +19,7 @@ from quantbench.results.record import short_name
 from quantbench.results.run import Run
 from quantbench.results.steps import whole_steps
 from quantbench.runner.cases.matrix import Selection, list_cases
-from quantbench.runner.checked_kernel import Measurement
+from quantbench.runner.checks.checked_kernel import Measurement
 from quantbench.runner.devices import Device
 from quantbench.runner.recording import Findings, bare_record, conditions_of, kernel_result
 from quantbench.runner.timing.timers import Timing

@@ -4,8 +4,8 @@ from contextlib import closing
 
 import pytest
 
-from quantbench.runner.worker import child as process
-from quantbench.runner.worker.child import Child, ChildLost, receive_all
+from quantbench.runner.worker import parent as process
+from quantbench.runner.worker.parent import Child, ChildLost, receive_all
 from support.samples import ROOT
 
 pytestmark = pytest.mark.slow

@@ -9,7 +9,7 @@ import torch
 from quantbench.errors import KernelFault
 from quantbench.operations.linear.operands import LinearOperands
 from quantbench.plugin.samples import CLOCK, store_samples
-from quantbench.runner.checked_kernel import prepare_copies
+from quantbench.runner.checks.checked_kernel import prepare_copies
 from quantbench.runner.devices import gpu_device
 from quantbench.runner.timing import timers
 from quantbench.runner.timing.bandwidth import Ceiling

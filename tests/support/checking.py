@@ -3,7 +3,7 @@
 from quantbench.kernels.registry import Kernel, load_kernels
 from quantbench.operations.linear.operands import LinearOperands
 from quantbench.operations.operation import Operands
-from quantbench.runner.checked_kernel import RAGGED_SIZES, PreparedKernel, draw_trials, prepare_copies
+from quantbench.runner.checks.checked_kernel import RAGGED_SIZES, PreparedKernel, draw_trials, prepare_copies
 from quantbench.runner.devices import torch_threads
 from quantbench.runner.timing.timers import Timing
 from support.samples import FAKE_SMALL_CACHE_CPU

@@ -11,7 +11,7 @@ from quantbench.results.record import MachineState
 from quantbench.results.run import Run
 from quantbench.results.saved_run import write_run
 from quantbench.runner.cases.case import Case
-from quantbench.runner.checked_kernel import Measurement
+from quantbench.runner.checks.checked_kernel import Measurement
 from quantbench.runner.devices import Device
 from quantbench.runner.recording import Findings, bare_record, conditions_of, kernel_result
 from quantbench.runner.timing.timers import Timing

@@ -7,7 +7,7 @@ import torch
 
 import quantbench
 from quantbench.plugin import suite
-from quantbench.runner import checked_kernel as prepared
+from quantbench.runner.checks import checked_kernel as prepared
 from quantbench.runner.devices import Device
 from quantbench.runner.timing import bandwidth, compute
 from quantbench.runner.timing.clocks import Clocks

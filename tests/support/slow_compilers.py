@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from quantbench.runner.worker import compilers
-from quantbench.runner.worker.child import serve
+from quantbench.runner.worker.parent import serve
 
 
 def fake_program(folder, seconds):

@@ -10,7 +10,7 @@ import typer
 
 from quantbench.cli.compare import FailInconclusive
 from quantbench.errors import InputError
-from quantbench.runner.worker.child import CASE_TIMEOUT, require_timeout
+from quantbench.runner.worker.parent import CASE_TIMEOUT, require_timeout
 
 Repeated = Annotated[list[str] | None, typer.Option(help="As in the suite; repeatable.")]
 _MOST_SECONDS = 600

@@ -13,7 +13,7 @@ from quantbench.plugin.suite import suite_of, target_of
 from quantbench.results.details import CallableResult
 from quantbench.results.record import Record
 from quantbench.runner.api import accuracy, timing
-from quantbench.runner.checked_kernel import Measurement, take_samples
+from quantbench.runner.checks.checked_kernel import Measurement, take_samples
 from quantbench.runner.devices import kernel_threads
 from quantbench.runner.recording import bare_record
 from quantbench.runner.timing.timers import undisturbed

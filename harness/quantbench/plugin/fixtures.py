@@ -19,10 +19,10 @@ from quantbench.results.gate.retries import middle_attempt
 from quantbench.results.record import MachineState, Record
 from quantbench.results.verdict import Verdict
 from quantbench.runner.cases.case import Case
-from quantbench.runner.checked_kernel import Measurement
+from quantbench.runner.checks.checked_kernel import Measurement
 from quantbench.runner.recording import Findings, bare_record, conditions_of, kernel_result
+from quantbench.runner.suite.client import Ask
 from quantbench.runner.timing.yardsticks import Yardsticks
-from quantbench.runner.worker.client import Ask
 
 Measured = TypeVar("Measured", Measurement, Record)
 

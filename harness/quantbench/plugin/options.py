@@ -14,7 +14,7 @@ from quantbench.kernels.targets import TARGETS
 from quantbench.operations import OPERATIONS, operation_options
 from quantbench.runner.devices import usable_cores
 from quantbench.runner.timing.timers import Timing
-from quantbench.runner.worker.child import CASE_TIMEOUT, require_timeout
+from quantbench.runner.worker.parent import CASE_TIMEOUT, require_timeout
 
 MAX_BATCH = 16384
 

@@ -17,8 +17,8 @@ from quantbench.report.rank_table import rank_sheets
 from quantbench.results.failures import trusted
 from quantbench.results.record import Record
 from quantbench.runner.ranks.cases import MlpCase, list_mlp_cases
-from quantbench.runner.ranks.group import Group, launched_as
-from quantbench.runner.worker.child import require_timeout
+from quantbench.runner.ranks.client import Group, launched_as
+from quantbench.runner.worker.parent import require_timeout
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

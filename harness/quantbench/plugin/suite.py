@@ -21,7 +21,7 @@ from quantbench.runner.cases.case import Case
 from quantbench.runner.cases.matrix import DEFAULT_BATCHES, Selection, is_named, list_cases
 from quantbench.runner.devices import Machine, cpu_device, gpu_device
 from quantbench.runner.offline.client import OfflineWorkers
-from quantbench.runner.worker.client import KernelWorker
+from quantbench.runner.suite.client import KernelWorker
 from quantbench.runner.worker.library import library_settings
 
 _SUITE = pytest.StashKey["Suite"]()

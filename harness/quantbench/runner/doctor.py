@@ -19,9 +19,9 @@ from quantbench.results.run import installed_versions
 from quantbench.runner.cases.case import Case
 from quantbench.runner.cases.matrix import is_named
 from quantbench.runner.devices import Device, Machine
+from quantbench.runner.suite.client import KernelWorker
 from quantbench.runner.timing.timers import Timing
-from quantbench.runner.worker.child import CASE_TIMEOUT
-from quantbench.runner.worker.client import KernelWorker
+from quantbench.runner.worker.parent import CASE_TIMEOUT
 
 _BATCH = 16
 

@@ -12,7 +12,7 @@ from quantbench.kernels.registry import Kernel
 from quantbench.operations.inputs import Draw
 from quantbench.operations.trial import Arithmetic
 from quantbench.runner.cases.case import Case
-from quantbench.runner.checked_kernel import prepare_copies
+from quantbench.runner.checks.checked_kernel import prepare_copies
 from quantbench.runner.devices import Device, kernel_threads
 from quantbench.runner.timing.timers import Timing
 

@@ -9,7 +9,7 @@ from quantbench.results.details import KernelResult
 from quantbench.results.record import Record
 from quantbench.results.run import installed_versions
 from quantbench.runner.cases.case import Case
-from quantbench.runner.checked_kernel import Measurement
+from quantbench.runner.checks.checked_kernel import Measurement
 from quantbench.runner.devices import Device
 from quantbench.runner.timing.timers import Timing, noise
 

@@ -24,12 +24,12 @@ from quantbench.results.record import Record, grouped, kernel_records
 from quantbench.results.run import Run
 from quantbench.runner.cases.case import Case
 from quantbench.runner.cases.matrix import able_kernels
-from quantbench.runner.checked_kernel import Measurement
+from quantbench.runner.checks.checked_kernel import Measurement
 from quantbench.runner.devices import Device
 from quantbench.runner.recording import Findings, bare_record, conditions_of, kernel_result
+from quantbench.runner.suite.client import KernelWorker
 from quantbench.runner.timing.timers import Timing
-from quantbench.runner.worker.child import CASE_TIMEOUT
-from quantbench.runner.worker.client import KernelWorker
+from quantbench.runner.worker.parent import CASE_TIMEOUT
 
 _LAST_RESORT = "torch_decode_matmul"  # it decodes the weights on every call, so any other is faster
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from quantbench.errors import InputError, KernelFault, Unsupported, first_line
 from quantbench.runner.ab.sides import Side
-from quantbench.runner.worker.child import Child, Message, seconds_for
+from quantbench.runner.worker.parent import Child, Message, seconds_for
 
 BASE, HEAD = 0, 1
 
@@ -14,7 +14,7 @@ BASE, HEAD = 0, 1
 class SideWorkers:
     def __init__(self, base: Side, head: Side, case_timeout: float) -> None:
         self.sides, self._timeout = (base, head), case_timeout
-        self._children = [Child("its process", f"{__package__}.timing_process", asdict(side)) for side in (base, head)]
+        self._children = [Child("its process", f"{__package__}.worker", asdict(side)) for side in (base, head)]
         self._steps = ["", ""]
         for side in (BASE, HEAD):
             self.send(side, "declarations")

@@ -4,8 +4,8 @@ import sys
 
 from quantbench.runner.ab.side_library import SideLibrary
 from quantbench.runner.ab.sides import Side
-from quantbench.runner.offline.process import Compiler
-from quantbench.runner.worker.child import serve
+from quantbench.runner.offline.worker import Compiler
+from quantbench.runner.worker.parent import serve
 
 if __name__ == "__main__":
     sys.dont_write_bytecode = True  # into the working tree

@@ -19,7 +19,7 @@ from quantbench.results.verdict import Verdict
 from quantbench.runner.ab.intervals import Rule
 from quantbench.runner.ab.sides import Side
 from quantbench.runner.cases.case import Case
-from quantbench.runner.checked_kernel import Measurement
+from quantbench.runner.checks.checked_kernel import Measurement
 from quantbench.runner.recording import Findings, backend_versions, bare_record, kernel_result
 
 _FAILURES: tuple[Failure, ...] = ("wrong", "lost")

@@ -18,8 +18,8 @@ from quantbench.runner.ab.results import PairedCase, PairedResult
 from quantbench.runner.cases.case import Case
 from quantbench.runner.devices import Device, usable_cores
 from quantbench.runner.recording import Findings, conditions_of
+from quantbench.runner.suite.client import setup_arguments
 from quantbench.runner.timing.timers import Timing
-from quantbench.runner.worker.client import setup_arguments
 
 _ROUNDS = (1, 0.5, 0.5)  # the time of each, which the cases that are still unclear share
 _MOST_SHARES = 4  # that one case gets

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from quantbench.errors import InputError
-from quantbench.runner.checked_kernel import Measurement
+from quantbench.runner.checks.checked_kernel import Measurement
 from quantbench.runner.devices import Device, cpu_device, gpu_device
 from quantbench.runner.timing.timers import Copies, Timing, collect, make_timer
 

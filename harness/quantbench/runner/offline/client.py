@@ -9,8 +9,8 @@ from quantbench.errors import InputError, InterpreterError, Unsupported, first_l
 from quantbench.files.schema import read_as
 from quantbench.kernels.registry import Declaration
 from quantbench.runner.cases.case import Case
-from quantbench.runner.worker.child import Child, Message, seconds_for
 from quantbench.runner.worker.library import ask_for_declarations
+from quantbench.runner.worker.parent import Child, Message, seconds_for
 from quantbench.simulator.figures import Compiled
 
 Role = Literal["compiled", "interpreted", "executed"]
@@ -23,7 +23,7 @@ class InterpreterGap(Unsupported):
 class OfflineWorkers:
     """A process for each role, started when it is first needed, and anew for another target."""
 
-    def __init__(self, settings: Message, case_timeout: float, module: str = f"{__package__}.process") -> None:
+    def __init__(self, settings: Message, case_timeout: float, module: str = f"{__package__}.worker") -> None:
         self._settings, self._timeout, self._module = settings, case_timeout, module
         self._children: dict[Role, tuple[str, Child]] = {}  # with its target
 

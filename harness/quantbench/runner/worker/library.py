@@ -10,8 +10,8 @@ from quantbench.errors import InputError, KernelFault, Unsupported, first_line
 from quantbench.files.schema import read_as
 from quantbench.kernels.registry import Declaration, Kernel, load_kernels, with_file
 from quantbench.operations import OPERATIONS
-from quantbench.runner.worker.child import Message
 from quantbench.runner.worker.global_settings import OwnSettings
+from quantbench.runner.worker.parent import Message
 
 
 class KernelLibrary:

@@ -17,16 +17,16 @@ from quantbench.formats.linear import Linear
 from quantbench.kernels.registry import Kernel
 from quantbench.kernels.targets import CPU
 from quantbench.operations.linear.operands import LinearOperands
+from quantbench.runner.case_loader import Latest
 from quantbench.runner.cases.case import Case, CaseAddress
-from quantbench.runner.checked_kernel import PreparedKernel, draw_trials, prepare_copies
 from quantbench.runner.checks.accuracy import check_output
+from quantbench.runner.checks.checked_kernel import PreparedKernel, draw_trials, prepare_copies
 from quantbench.runner.devices import Device, cpu_device, gpu_device, kernel_threads
 from quantbench.runner.ranks.reference import MlpTrial, activate, draw_mlp_trials, is_interleaved
 from quantbench.runner.timing.stopwatch import time_lap
 from quantbench.runner.timing.timers import Copies, Timing, collect
-from quantbench.runner.workbench import Latest
-from quantbench.runner.worker.child import COMPILE_TIMEOUT, Message, describe_error, serve
 from quantbench.runner.worker.library import KernelLibrary
+from quantbench.runner.worker.parent import COMPILE_TIMEOUT, Message, describe_error, serve
 
 
 class PeerLost(Exception):

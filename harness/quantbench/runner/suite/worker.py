@@ -8,14 +8,14 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict
 
 from quantbench.errors import CoresBusy
+from quantbench.runner.case_loader import Workbench
 from quantbench.runner.cases.case import CaseAddress
 from quantbench.runner.checks.evidence import saving_evidence
 from quantbench.runner.devices import Device
 from quantbench.runner.recording import Findings
 from quantbench.runner.timing.timers import Timing
-from quantbench.runner.workbench import Workbench
-from quantbench.runner.worker.child import Message, serve
 from quantbench.runner.worker.library import KernelLibrary
+from quantbench.runner.worker.parent import Message, serve
 
 _IDLE_PAUSES = (0.02, 0.3, 0.05)  # the idle threads of a library spin for a moment
 

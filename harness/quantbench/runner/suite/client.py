@@ -13,10 +13,10 @@ from quantbench.files.cache import stand_ins_for_unwritable_caches
 from quantbench.kernels.registry import Declaration
 from quantbench.runner.cases.case import Case
 from quantbench.runner.devices import Device, usable_cores
+from quantbench.runner.suite.worker import Runner
 from quantbench.runner.timing.timers import Timing
-from quantbench.runner.worker.child import SETUP_TIMEOUT, Child, ChildLost, Message, seconds_for
 from quantbench.runner.worker.library import KernelLibrary, ask_for_declarations, library_settings
-from quantbench.runner.worker.process import Runner
+from quantbench.runner.worker.parent import SETUP_TIMEOUT, Child, ChildLost, Message, seconds_for
 
 Ask = Callable[..., Message]  # (step, **arguments) -> the runner's reply
 
@@ -37,7 +37,7 @@ class KernelWorker:
         if in_process:
             os.environ.update(stand_ins_for_unwritable_caches())
         self._runner = Runner(KernelLibrary(**library_settings(files))) if in_process else None
-        self._child = Child("the kernel's process", f"{__package__}.process", library_settings(files), echo=True)
+        self._child = Child("the kernel's process", f"{__package__}.worker", library_settings(files), echo=True)
         self._environment: dict[str, str] = {}
         self._last: Case | None = None
         self._outsiders: dict[str, None] = {}  # those that have run in this process

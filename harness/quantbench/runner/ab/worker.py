@@ -10,9 +10,9 @@ from contextlib import contextmanager
 
 from quantbench.runner.ab.side_library import SideLibrary
 from quantbench.runner.ab.sides import Side
-from quantbench.runner.checked_kernel import is_over_threads, too_many_threads
-from quantbench.runner.worker.child import Message, serve
-from quantbench.runner.worker.process import Runner
+from quantbench.runner.checks.checked_kernel import is_over_threads, too_many_threads
+from quantbench.runner.suite.worker import Runner
+from quantbench.runner.worker.parent import Message, serve
 
 _TURN_SECONDS = 0.003  # short enough that the other side meets the same machine
 

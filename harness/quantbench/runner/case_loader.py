@@ -11,7 +11,7 @@ from quantbench.kernels.registry import Call
 from quantbench.operations.operation import Operands
 from quantbench.operations.trial import Trial
 from quantbench.runner.cases.case import Case
-from quantbench.runner.checked_kernel import RAGGED_SIZES, PreparedKernel, draw_trials, prepare_copies
+from quantbench.runner.checks.checked_kernel import RAGGED_SIZES, PreparedKernel, draw_trials, prepare_copies
 from quantbench.runner.devices import Device, kernel_threads, torch_threads
 from quantbench.runner.timing.bandwidth import Ceiling
 from quantbench.runner.timing.bare_read import bare_read_seconds

@@ -21,13 +21,13 @@ from quantbench.kernels.registry import Call, Kernel
 from quantbench.kernels.targets import CPU
 from quantbench.operations.inputs import Draw
 from quantbench.operations.trial import Arithmetic
+from quantbench.runner.case_loader import Latest, Workbench
 from quantbench.runner.cases.case import Case, CaseAddress
 from quantbench.runner.checks.evidence import saving_evidence
 from quantbench.runner.devices import Device
 from quantbench.runner.timing.timers import Timing
-from quantbench.runner.workbench import Latest, Workbench
-from quantbench.runner.worker.child import Message, describe_error, serve
 from quantbench.runner.worker.library import KernelLibrary
+from quantbench.runner.worker.parent import Message, describe_error, serve
 from quantbench.simulator.compiling import Preference, Recorder
 from quantbench.simulator.cuda_launches import CudaExecutor, CudaRecorder
 from quantbench.simulator.figures import Compiled

@@ -15,8 +15,8 @@ from quantbench.results.record import Record
 from quantbench.runner.devices import usable_cores
 from quantbench.runner.ranks.cases import MlpCase
 from quantbench.runner.timing.timers import Timing
-from quantbench.runner.worker.child import Child, Message, receive_all
 from quantbench.runner.worker.library import library_settings
+from quantbench.runner.worker.parent import Child, Message, receive_all
 
 
 def launched_as() -> tuple[int, int] | None:
@@ -93,6 +93,6 @@ class Group:
         variables = {"GLOO_SOCKET_IFNAME": "lo"} if not launched and sys.platform == "linux" else {}
         settings = library_settings(self._files) | {"world": world}
         self._children = [
-            Child(f"rank {rank}", f"{__package__}.process", settings | {"rank": rank}, variables)
+            Child(f"rank {rank}", f"{__package__}.worker", settings | {"rank": rank}, variables)
             for rank in ([launched[0]] if launched else range(world))
         ]
