@@ -20,10 +20,11 @@ from quantbench.operations.trial import Arithmetic
 from quantbench.phrases import duration
 from quantbench.report.rendering import as_text
 from quantbench.report.sheet import Sheet
-from quantbench.runner.checks.checked_kernel import PreparedKernel, draw_trials, prepare_copies
+from quantbench.runner.checks.checked_kernel import CheckedKernel
+from quantbench.runner.checks.trials import draw_trials
 from quantbench.runner.devices import cpu_device
-from quantbench.runner.timing.bandwidth import Ceiling
-from quantbench.runner.timing.timers import Timing
+from quantbench.runner.timing.bandwidth import BandwidthCeiling
+from quantbench.runner.timing.timers import Timing, prepare_copies
 
 ARMS = [("native", "dense"), ("native", "fp8"), ("native", "nvfp4"), ("torch", "dense"), ("unpaged", "dense")]
 
@@ -55,7 +56,7 @@ def measure(model, batch, context, device, timing):
         copies, sizes[arm] = prepare_copies(prepare[arm[0]], operands, device, hot=False), operands.stored_bytes
         for call in copies.calls:
             call(*trials[1].inputs)
-        subjects[arm] = PreparedKernel(copies, operands, trials, device, timing)
+        subjects[arm] = CheckedKernel(copies, operands, trials, device, timing)
     heads = attention.dimensions(problem)
     return time_kernels(subjects, timing), sizes, heads["heads"] // heads["kv"]
 
@@ -73,7 +74,7 @@ def main():
     for name in options.models:
         for batch in options.batches:
             seconds, sizes, group = measure(open_model(name), batch, options.context, device, timing)
-            ceiling = Ceiling(device)  # beside each group of times, since it drifts too
+            ceiling = BandwidthCeiling(device)  # beside each group of times, since it drifts too
             for arm in ARMS:
                 share = sizes[arm] / seconds[arm] / 1e9 / ceiling.gbps
                 ratios = (f"{seconds[peer, 'dense'] / seconds[arm]:.2f}x" for peer in ("torch", "unpaged"))

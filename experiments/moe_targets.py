@@ -20,10 +20,11 @@ from quantbench.operations.operation import Problem
 from quantbench.phrases import duration
 from quantbench.report.rendering import as_text
 from quantbench.report.sheet import Sheet
-from quantbench.runner.checks.checked_kernel import PreparedKernel, draw_trials, prepare_copies
+from quantbench.runner.checks.checked_kernel import CheckedKernel
+from quantbench.runner.checks.trials import draw_trials
 from quantbench.runner.devices import cpu_device
-from quantbench.runner.timing.bandwidth import Ceiling
-from quantbench.runner.timing.timers import Timing
+from quantbench.runner.timing.bandwidth import BandwidthCeiling
+from quantbench.runner.timing.timers import Timing, prepare_copies
 
 FORMATS = ("int4", "mxfp4", "nvfp4", "fp8", "paro_int4", "paro_mxfp4")
 
@@ -35,7 +36,7 @@ def measure(operands, names, batches, device, timing):
     for kernel in kernels:
         copies = prepare_copies(kernel.prepare, operands, device, hot=False)
         for batch in batches:
-            subjects[batch][kernel.name, batch] = PreparedKernel(copies, operands, trials[batch], device, timing)
+            subjects[batch][kernel.name, batch] = CheckedKernel(copies, operands, trials[batch], device, timing)
     return {key: seconds for own in subjects.values() for key, seconds in time_kernels(own, timing).items()}
 
 
@@ -50,7 +51,7 @@ def main():
     torch.set_num_threads(options.threads)
     operation, model, device = operation_named("moe"), open_model(options.model), cpu_device(options.threads)
     timing = Timing(threads=options.threads, max_seconds=0.02, min_samples=3)
-    ceiling = Ceiling(device)
+    ceiling = BandwidthCeiling(device)
 
     rows = []
     for request in options.formats:

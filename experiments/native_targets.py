@@ -20,10 +20,11 @@ from quantbench.phrases import figure
 from quantbench.report.rendering import as_text
 from quantbench.report.sheet import Sheet
 from quantbench.runner.cases.matrix import DEFAULT_BATCHES
-from quantbench.runner.checks.checked_kernel import PreparedKernel, draw_trials, prepare_copies
+from quantbench.runner.checks.checked_kernel import CheckedKernel
+from quantbench.runner.checks.trials import draw_trials
 from quantbench.runner.devices import cpu_device
-from quantbench.runner.timing.bandwidth import Ceiling
-from quantbench.runner.timing.timers import Timing
+from quantbench.runner.timing.bandwidth import BandwidthCeiling
+from quantbench.runner.timing.timers import Timing, prepare_copies
 
 ORT = [("ort_nbits4", request) for request in ("int4:g128", "int4:g128:sym", "int4:g256:sym")]
 ORT_16 = [("ort_nbits4", request) for request in ("int4:g16", "int4:g16:sym")]
@@ -48,7 +49,7 @@ def measure_site(model, site, arms, device, timing):
         operands = operands.cast(kernel.dtype_on("cpu"))
         copies, sizes[arm] = prepare_copies(kernel.prepare, operands, device, hot=False), operands.stored_bytes
         for batch, trials in draw_trials(operands, kernel.arithmetic_on("cpu"), DEFAULT_BATCHES).items():
-            subjects[batch][arm, batch] = PreparedKernel(copies, operands, trials, device, timing)
+            subjects[batch][arm, batch] = CheckedKernel(copies, operands, trials, device, timing)
     return {key: seconds for own in subjects.values() for key, seconds in time_kernels(own, timing).items()}, sizes
 
 
@@ -63,7 +64,7 @@ def main():
     threads = options.threads
     torch.set_num_threads(threads)
     model, device = open_model("qwen3.5-27b"), cpu_device(threads)
-    ceiling = Ceiling(device)
+    ceiling = BandwidthCeiling(device)
 
     step, step_bytes = defaultdict(float), defaultdict(int)
     for site in model.sites:

@@ -8,18 +8,21 @@ Both are timed inside one real run, since two runs on a shared machine differ by
 import sys
 import time
 from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
 from quantbench.operations.inputs import FEW_ROWS
 from quantbench.operations.linear.operands import LinearOperands
-from quantbench.runner.checks import checked_kernel as prepared
-from quantbench.runner.checks import margins
-from quantbench.runner.suite.worker import Runner
+from quantbench.runner.checks import checked_kernel, margins
+from quantbench.runner.suite.worker import SuiteWorker
+from quantbench.runner.timing.timers import Copies
 from quantbench.runner.worker import global_settings
-from quantbench.runner.worker import parent as process
-from quantbench.runner.worker.library import KernelLibrary
+from quantbench.runner.worker.child import serve
+from quantbench.runner.worker.library import KernelFiles, KernelLibrary
+from quantbench.runner.worker.messages import Request
+from quantbench.runner.worker.parent import WorkerProcess
 
 seconds = Counter()
 _charging = []
@@ -49,25 +52,36 @@ def share_of_extra_rows(operands, inputs, arithmetic):
     return (sum(count for count in rows if 1 < count < FEW_ROWS) + 1 + FEW_ROWS) / sum(rows)
 
 
-def make_handler(**settings):
+def make_worker(files):
     charge(LinearOperands, "trials", "references", share_of_extra_rows)
     charge(LinearOperands, "shifted", "copies")
-    charge(prepared.PreparedKernel, "check_ragged", "calls")
-    charge(prepared.PreparedKernel, "_check_call", "calls", lambda _, call, number, trial, when: is_extra(trial, when))
-    charge(prepared, "_require_untouched", "margins")
+    charge(checked_kernel.CheckedKernel, "check_ragged", "calls")
+    charge(
+        checked_kernel.CheckedKernel, "_check_call", "calls", lambda _, call, number, trial, when: is_extra(trial, when)
+    )
+    charge(checked_kernel, "_require_untouched", "margins")
     charge(margins.GuardedInputs, "__init__", "margins")
     charge_the_spare_copy("copies")
     for name in ("_read_all", "_write_all"):
         charge(global_settings, name, "isolation")
-    handle = Runner(KernelLibrary(**settings)).handle
+    return TimedWorker(KernelLibrary(files))
 
-    def timed(request):
-        seconds.clear()
+
+class TimedWorker(SuiteWorker):
+    def handle(self, request):
         start = time.perf_counter()
-        reply = handle(request)
-        return reply | {"accounts": seconds | Counter(handling=time.perf_counter() - start)}
+        try:
+            return super().handle(request)
+        finally:
+            seconds["handling"] += time.perf_counter() - start
 
-    return timed
+
+@dataclass(frozen=True)
+class TakeAccounts(Request):
+    def run(self, worker) -> dict[str, float]:
+        accounts = dict(seconds)
+        seconds.clear()
+        return accounts
 
 
 def is_extra(trial, when):
@@ -76,31 +90,33 @@ def is_extra(trial, when):
 
 def charge_the_spare_copy(account):
     """The other copies cost what they did, since their rows are moved as they are copied."""
-    original = prepared.Copies.__init__
+    original = Copies.__init__
 
     def initialize(copies, *arguments, **options):
         start = time.perf_counter()
         original(copies, *arguments, **options)
         seconds[account] += (time.perf_counter() - start) / 2 if copies.spare else 0
 
-    prepared.Copies.__init__ = initialize
+    Copies.__init__ = initialize
 
 
 def main():
-    start_child, ask = process.Child._start, process.Child.ask
+    start_child, ask = WorkerProcess.start, WorkerProcess.ask
 
     def start_ours(child):
         child._command[-3:-1] = [__file__, "--worker"]
         start_child(child)
 
-    def timed_ask(child, timeout, **request):
+    def timed_ask(child, request, timeout):
         start = time.perf_counter()
-        reply = ask(child, timeout, **request)
-        seconds.update(reply.pop("accounts"))
-        seconds["asking"] += time.perf_counter() - start
-        return reply
+        try:
+            return ask(child, request, timeout)
+        finally:
+            seconds["asking"] += time.perf_counter() - start
+            if child.is_running:
+                seconds.update(ask(child, TakeAccounts(), timeout))
 
-    process.Child._start, process.Child.ask = start_ours, timed_ask
+    WorkerProcess.start, WorkerProcess.ask = start_ours, timed_ask
     start = time.perf_counter()
     status = pytest.main([str(Path(__file__).parents[1] / "bench"), *sys.argv[1:]])
     whole = time.perf_counter() - start
@@ -114,6 +130,6 @@ def main():
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--worker"]:
         del sys.argv[1]
-        process.serve(make_handler)
+        serve(make_worker, KernelFiles)
     else:
         main()

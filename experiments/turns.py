@@ -4,7 +4,7 @@ import statistics
 import time
 from functools import partial
 
-from quantbench.runner.timing.timers import collect
+from quantbench.runner.timing.sampling import collect
 from quantbench.runner.timing.turns import time_in_turns
 
 TURNS = 7
@@ -12,7 +12,7 @@ SETTLE_SECONDS = 0.02  # for one library's idle threads to stop spinning before 
 
 
 def time_kernels(subjects, timing):
-    """{name: PreparedKernel} -> {name: seconds}. Each is checked as in the suite."""
+    """{name: CheckedKernel} -> {name: seconds}. Each is checked as in the suite."""
 
     def turn(subject):
         if timing.threads > 1:

@@ -25,7 +25,7 @@ from quantbench.results.saved_run import read_run
 from quantbench.results.scope import RunScope
 from quantbench.runner.cases.matrix import Selection, is_named, list_cases
 from quantbench.runner.doctor import kernel_status
-from quantbench.runner.worker.library import KernelLibrary
+from quantbench.runner.worker.library import KernelFiles, KernelLibrary
 from support.checking import built_in, check_and_time
 from support.fake_vendors import (
     E4M3,
@@ -249,7 +249,7 @@ def test_a_packages_kernels_have_cases_only_where_it_is_installed(monkeypatch, i
     assert {case.kernel.backend.name for case in cases} & optional == (optional if is_installed else set())
     assert "trtllm_nvfp4" in {case.kernel.name for case in cases}  # its ids are released
     machine = SimpleNamespace(device_for=lambda target: None, gpu=None)
-    reason = kernel_status(machine, built_in("flashinfer_nvfp4"), worker=None)["reason"]
+    reason = kernel_status(machine, built_in("flashinfer_nvfp4"), client=None)["reason"]
     assert reason.startswith("needs sm100" if is_installed else "flashinfer-python is not installed")
 
 
@@ -273,7 +273,7 @@ def test_a_broken_install_of_our_own_dependency_is_no_skip(monkeypatch, tmp_path
 def test_a_files_kernel_replaces_a_newer_built_in_but_no_released_one(tmp_path):
     source = "import quantbench\n@quantbench.kernel(formats=['int4'], targets=['cpu'])\ndef {}(layer): ..."
     (path := tmp_path / "mine.py").write_text(source.format("vllm_marlin_int4"))
-    assert KernelLibrary([str(path)]).named("vllm_marlin_int4").file == str(path)
+    assert KernelLibrary(KernelFiles.of([path])).named("vllm_marlin_int4").file == str(path)
     path.write_text(source.format("triton_int4"))
     with pytest.raises(InputError, match="already a kernel called triton_int4"):
         load_kernels([path])

@@ -23,7 +23,7 @@ from quantbench.models.language.experts import with_separate_experts
 from quantbench.models.language.metrics import Mean
 from quantbench.runner import devices
 from quantbench.runner.devices import Device
-from quantbench.runner.suite.client import KernelWorker
+from quantbench.runner.suite.client import SuiteClient
 from quantbench.runner.timing.timers import Timing
 from support.choice_samples import (
     FAKE_CARD,
@@ -439,7 +439,7 @@ def test_a_wrong_kernel_is_never_the_fastest(config, tmp_path, monkeypatch):
         "def early(layer):\n"
         "    return lambda x: x @ layer.dequantize().T\n"
     )
-    monkeypatch.setattr(times, "KernelWorker", lambda *arguments: KernelWorker(*arguments, in_process=True))
+    monkeypatch.setattr(times, "SuiteClient", lambda *arguments: SuiteClient(*arguments, in_process=True))
     measured = times.MeasuredTimes(FAKE_SMALL_CACHE_CPU, Timing(hot=True, max_seconds=0.005), [tmp_path / "mine.py"])
     problem = problems_of(open_model(str(config)), "dense", 1)[0]
     measured.obtain([problem], 1)

@@ -24,7 +24,7 @@ from quantbench.results.saved_run import read_run
 from quantbench.runner.cases.case import CaseAddress
 from quantbench.runner.cases.matrix import Selection, list_cases
 from quantbench.runner.checks.accuracy import check_output
-from quantbench.runner.checks.checked_kernel import draw_trials
+from quantbench.runner.checks.trials import draw_trials
 from quantbench.runner.timing.timers import Timing
 from support import attention_zoo as zoo
 from support.checking import as_kernel, check_and_time

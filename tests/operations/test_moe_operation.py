@@ -24,7 +24,7 @@ from quantbench.operations.moe.small import small_model
 from quantbench.operations.operation import Tiling
 from quantbench.operations.trial import Arithmetic
 from quantbench.runner.cases.matrix import Selection, list_cases
-from quantbench.runner.checks.checked_kernel import draw_trials
+from quantbench.runner.checks.trials import draw_trials
 from support.checking import BRIEF, as_kernel, built_in, check_and_time
 from support.fake_cuda import FAKE_GPU, FakeCuda
 from support.moe_zoo import BY_EXPERT, MOE, plain_loop, problem_of, small_experts

@@ -11,10 +11,10 @@ from quantbench.operations import OPERATIONS
 from quantbench.operations.linear.operands import LinearOperands
 from quantbench.operations.operation import Problem
 from quantbench.operations.trial import Arithmetic
-from quantbench.runner.case_loader import Workbench
+from quantbench.runner.case_loader import CaseLoader
 from quantbench.runner.cases.case import Case
 from quantbench.runner.checks.accuracy import check_output
-from quantbench.runner.checks.checked_kernel import draw_trials
+from quantbench.runner.checks.trials import draw_trials
 from quantbench.runner.timing import compute, timers
 from quantbench.runner.timing.compute import ComputeCeilings, compute_types
 from quantbench.runner.timing.timers import Copies, Timing, make_timer
@@ -86,13 +86,13 @@ def test_too_few_rows_are_named_as_the_wrong_shape():
 
 
 def test_a_round_m_is_also_checked_with_a_ragged_edge():
-    model, workbench = open_model(bare_source("64x32")), Workbench(BRIEF, [512], 1)
+    model, loader = open_model(bare_source("64x32")), CaseLoader(BRIEF, [512], 1)
     kernel = product_with(lambda y: len(y) > 256 and y[len(y) // 128 * 128 :].zero_())
     case = Case("cpu", Problem(OPERATIONS["linear"], model, 1, model.sites[0], "int4"), kernel, 512)
-    with workbench.prepared(case, kernel.prepare, FAKE_SMALL_CACHE_CPU) as prepared:
+    with loader.prepared(case, kernel.prepare, FAKE_SMALL_CACHE_CPU) as prepared:
         prepared.check_before_timing()
         with pytest.raises(KernelFault, match="at M=509"):
-            workbench.check_ragged(case, prepared)
+            loader.check_ragged(case, prepared)
 
 
 @pytest.mark.parametrize("hot", [False, True])

@@ -109,7 +109,7 @@ def test_a_card_is_placed_in_its_family(monkeypatch, capability, hip, target):
 def test_doctor_names_a_torch_build_without_code_for_the_card(monkeypatch):
     kernels = [kernel for kernel in load_kernels() if kernel.name in ("triton_int4", "triton_fp8")]
     machine = Machine(FAKE_SMALL_CACHE_CPU, fake_card(monkeypatch, (7, 0)))
-    reasons = {kernel.name: kernel_status(machine, kernel, worker=None)["reason"] for kernel in kernels}
+    reasons = {kernel.name: kernel_status(machine, kernel, client=None)["reason"] for kernel in kernels}
     assert reasons["triton_int4"] == "this build of torch has no sm70 code: install the CUDA 12.6 build of torch"
     assert reasons["triton_fp8"].startswith("needs sm89")
 

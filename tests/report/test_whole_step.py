@@ -19,9 +19,9 @@ from quantbench.results.record import short_name
 from quantbench.results.run import Run
 from quantbench.results.steps import whole_steps
 from quantbench.runner.cases.matrix import Selection, list_cases
-from quantbench.runner.checks.checked_kernel import Measurement
 from quantbench.runner.devices import Device
-from quantbench.runner.recording import Findings, bare_record, conditions_of, kernel_result
+from quantbench.runner.recording import CaseMetrics, bare_record, conditions_of, kernel_result
+from quantbench.runner.timing.sampling import Measurement
 from quantbench.runner.timing.timers import Timing
 from support.samples import TINY_HYBRID, TINY_LLAMA, llama_weights, random_weight, write_checkpoint
 
@@ -44,7 +44,7 @@ def fake_records(cases):
         measurement = Measurement([FAKE_MS.get(case.problem.site.name, 0.5) * (1 if is_last else 3) / 1e3] * 5)
         conditions = conditions_of(case, Device("cpu", "fake", "", 1, "cpu"), Timing())
         records.append(bare_record(case.name, conditions, measurement))
-        records[-1].kernel = kernel_result(case, measurement, Findings(0.0, None, 4, 1, 1, 1, 1.0, "fake"))
+        records[-1].kernel = kernel_result(case, measurement, CaseMetrics(0.0, None, 4, 1, 1, 1, 1.0, "fake"))
     return records
 
 

@@ -12,7 +12,7 @@ from scipy import stats
 from quantbench import InputError
 from quantbench.checkpoints.model import bare_source, open_model
 from quantbench.kernels.registry import Declaration
-from quantbench.runner.ab.intervals import Rule, estimate_ratio
+from quantbench.runner.ab.intervals import DecisionRule, estimate_ratio
 from quantbench.runner.ab.pairing import Pairing
 from quantbench.runner.ab.sides import resolve_sides
 from quantbench.runner.cases.matrix import Selection, list_cases
@@ -75,7 +75,7 @@ def test_the_interval_is_yuens():
 
 def test_an_alarm_needs_more_evidence_among_more_cases():
     sample = np.log(1.08) + np.linspace(-0.1, 0.1, 30)
-    assert [Rule(cases, 0.05).leaning(sample) for cases in (1, 300)] == ["slower", "inconclusive"]
+    assert [DecisionRule(cases, 0.05).leaning(sample) for cases in (1, 300)] == ["slower", "inconclusive"]
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,9 @@ def test_an_alarm_needs_more_evidence_among_more_cases():
 )
 def test_a_change_needs_the_least_effect_and_two_rounds(rounds, noise, outcome):
     random = np.random.default_rng(0)
-    assert Rule(24, 0.05).verdict([random.normal(np.log(ratio), noise, 40) for ratio in rounds]).outcome == outcome
+    assert (
+        DecisionRule(24, 0.05).verdict([random.normal(np.log(ratio), noise, 40) for ratio in rounds]).outcome == outcome
+    )
 
 
 def test_kernels_are_paired_by_name_or_as_the_only_ones_left():

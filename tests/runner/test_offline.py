@@ -14,8 +14,9 @@ from quantbench.kernels.targets import GPU_TARGETS
 from quantbench.operations import OPERATIONS
 from quantbench.operations.operation import Problem
 from quantbench.runner.cases.case import Case
-from quantbench.runner.offline.client import OfflineWorkers
+from quantbench.runner.offline.client import OfflineClient
 from quantbench.runner.offline.stored_figures import FIGURES_FILE, figures_path, read_figures, update_figures
+from quantbench.runner.worker.library import KernelFiles
 from quantbench.simulator.figures import Figures, faults
 from support.checking import built_in
 from support.samples import ROOT
@@ -185,7 +186,7 @@ def interpret():
         problem = Problem(OPERATIONS["linear"], model, 1, model.sites[0], request)
         return offline.interpret(Case(target, problem, built_in(kernel), m))
 
-    offline = OfflineWorkers({"files": []}, 300)
+    offline = OfflineClient(KernelFiles(), 300)
     yield run
     offline.close()
 

@@ -9,11 +9,11 @@ import torch
 from quantbench.errors import KernelFault
 from quantbench.operations.linear.operands import LinearOperands
 from quantbench.plugin.samples import CLOCK, store_samples
-from quantbench.runner.checks.checked_kernel import prepare_copies
 from quantbench.runner.devices import gpu_device
 from quantbench.runner.timing import timers
-from quantbench.runner.timing.bandwidth import Ceiling
-from quantbench.runner.timing.timers import Copies, Timing, collect, make_timer
+from quantbench.runner.timing.bandwidth import BandwidthCeiling
+from quantbench.runner.timing.sampling import collect
+from quantbench.runner.timing.timers import Copies, Timing, make_timer, prepare_copies
 from support.checking import BRIEF, as_kernel, check_and_time
 from support.fake_cuda import FAKE_GPU, LAUNCH_MS, FakeCuda
 from support.samples import FAKE_SMALL_CACHE_CPU, make_layer
@@ -126,8 +126,8 @@ def test_pytest_benchmark_stores_our_samples_exactly(benchmark):
 
 
 def test_a_cold_rate_far_above_the_ceiling_is_an_error(monkeypatch):
-    monkeypatch.setattr(Ceiling, "_best_seconds", lambda self, probe, matrix, is_final: matrix.nbytes / 20e9)
-    ceiling = Ceiling(FAKE_SMALL_CACHE_CPU)
+    monkeypatch.setattr(BandwidthCeiling, "_best_seconds", lambda self, probe, matrix, is_final: matrix.nbytes / 20e9)
+    ceiling = BandwidthCeiling(FAKE_SMALL_CACHE_CPU)
     ceiling.admit(25)
     with pytest.raises(KernelFault, match=r"60 GB/s from cold memory is far above this device's 20 GB/s"):
         ceiling.admit(60)

@@ -15,7 +15,7 @@ from quantbench.formats.schemes import choose_scheme
 from quantbench.kernels.registry import load_kernels
 from quantbench.operations.linear.operands import LinearOperands
 from quantbench.operations.trial import Arithmetic
-from quantbench.runner.checks.checked_kernel import draw_trials
+from quantbench.runner.checks.trials import draw_trials
 from support.checking import BRIEF, as_kernel, built_in, check_and_time
 from support.samples import DOWN_PROJ, GOLDEN, make_layer, random_weight
 from support.zoo import (

@@ -12,7 +12,8 @@ from quantbench.checkpoints.model import bare_source, open_model
 from quantbench.operations import OPERATIONS
 from quantbench.operations.operation import Problem
 from quantbench.runner.cases.case import Case
-from quantbench.runner.offline.client import OfflineWorkers
+from quantbench.runner.offline.client import OfflineClient
+from quantbench.runner.worker.library import KernelFiles
 from quantbench.simulator.ptx import execute
 from support.checking import built_in
 
@@ -79,7 +80,7 @@ def test_tensor_cores_give_the_product(kind, dtype, instruction):
 
 @pytest.fixture(scope="module")
 def workers():
-    workers = OfflineWorkers({"files": []}, 300)
+    workers = OfflineClient(KernelFiles(), 300)
     yield workers
     workers.close()
 

@@ -3,9 +3,11 @@
 from quantbench.kernels.registry import Kernel, load_kernels
 from quantbench.operations.linear.operands import LinearOperands
 from quantbench.operations.operation import Operands
-from quantbench.runner.checks.checked_kernel import RAGGED_SIZES, PreparedKernel, draw_trials, prepare_copies
+from quantbench.runner.checks.checked_kernel import CheckedKernel
+from quantbench.runner.checks.trials import RAGGED_SIZES, draw_trials
 from quantbench.runner.devices import torch_threads
-from quantbench.runner.timing.timers import Timing
+from quantbench.runner.timing.sampling import take_samples
+from quantbench.runner.timing.timers import Timing, prepare_copies
 from support.samples import FAKE_SMALL_CACHE_CPU
 
 BRIEF = Timing(max_seconds=0, min_samples=12)
@@ -27,10 +29,10 @@ def check_and_time(kernel, layer, rows, device=FAKE_SMALL_CACHE_CPU, timing=BRIE
     ragged = [size for size in RAGGED_SIZES if size != rows]
     trials = draw_trials(operands, arithmetic, [rows], ragged)
     copies = prepare_copies(kernel.prepare, operands, device, timing.hot)
-    prepared = PreparedKernel(copies, operands, trials[rows], device, timing)
+    prepared = CheckedKernel(copies, operands, trials[rows], device, timing)
     with torch_threads(timing.threads):
         prepared.check_before_timing()
-        samples = prepared.time().samples
+        samples = take_samples(prepared.sample, prepared.timer, device, timing).samples
         prepared.check_after_timing()
         prepared.check_ragged([trials[size][0] for size in ragged])
     return prepared.rel_error, samples

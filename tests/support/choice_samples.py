@@ -11,9 +11,9 @@ from quantbench.results.record import MachineState
 from quantbench.results.run import Run
 from quantbench.results.saved_run import write_run
 from quantbench.runner.cases.case import Case
-from quantbench.runner.checks.checked_kernel import Measurement
 from quantbench.runner.devices import Device
-from quantbench.runner.recording import Findings, bare_record, conditions_of, kernel_result
+from quantbench.runner.recording import CaseMetrics, bare_record, conditions_of, kernel_result
+from quantbench.runner.timing.sampling import Measurement
 from quantbench.runner.timing.timers import Timing
 from support.language_samples import PROSE, byte_tokenizer, tiny_model
 
@@ -53,8 +53,8 @@ def fake_run(path, source, kernels, world=1, batch=1, device=FAKE_CARD, timing=N
         case = Case(device.target, problem, kernel, batch)
         measurement = Measurement([microseconds * 1e-6] * 5, MachineState())
         record = bare_record(case.name, conditions_of(case, device, timing or Timing()), measurement)
-        findings = Findings(0.0, None, 8.0, 1, 1, 1, 1000.0, "fake")
-        records.append(replace(record, kernel=kernel_result(case, measurement, findings)))
+        metrics = CaseMetrics(0.0, None, 8.0, 1, 1, 1, 1000.0, "fake")
+        records.append(replace(record, kernel=kernel_result(case, measurement, metrics)))
     return write_run(path, Run.of(records, **fields))
 
 

@@ -7,9 +7,8 @@ import torch
 
 import quantbench
 from quantbench.plugin import suite
-from quantbench.runner.checks import checked_kernel as prepared
 from quantbench.runner.devices import Device
-from quantbench.runner.timing import bandwidth, compute
+from quantbench.runner.timing import bandwidth, compute, sampling
 from quantbench.runner.timing.clocks import Clocks
 from support.fake_cuda import FakeCuda
 
@@ -17,8 +16,8 @@ from support.fake_cuda import FakeCuda
 patch = pytest.MonkeyPatch()
 torch.cuda.fake = FakeCuda(patch)
 patch.setattr(suite, "gpu_device", lambda: Device("sm120", "Fake", "sm120", 2**14, "cpu"))
-patch.setattr(prepared, "read_clocks", lambda device: [Clocks(1500, 9000, 0x04)])
-patch.setattr(bandwidth.Ceiling, "_best_seconds", lambda self, probe, matrix, *_: matrix.nbytes / 1e12)
+patch.setattr(sampling, "read_clocks", lambda device: [Clocks(1500, 9000, 0x04)])
+patch.setattr(bandwidth.BandwidthCeiling, "_best_seconds", lambda self, probe, matrix, *_: matrix.nbytes / 1e12)
 patch.setattr(compute.ComputeCeilings, "_best_tflops", lambda self, probe: 100.0)
 
 

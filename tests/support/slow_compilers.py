@@ -3,10 +3,12 @@
 import ctypes
 import os
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 from quantbench.runner.worker import compilers
-from quantbench.runner.worker.parent import serve
+from quantbench.runner.worker.child import Worker, serve
+from quantbench.runner.worker.messages import Request
 
 
 def fake_program(folder, seconds):
@@ -71,13 +73,19 @@ def hang_after_compiling(folder, seconds):
         ctypes.PyDLL(None).sleep(1000)  # holding the GIL
 
 
-def handle(request):
-    start = time.monotonic()
-    try:
-        globals()[request["do"]](request["folder"], request["seconds"])
-    except Exception as error:  # a fake compiles nothing
-        return {"seconds": time.monotonic() - start, "error": repr(error)}
-    return {"seconds": time.monotonic() - start}
+@dataclass(frozen=True)
+class Compile(Request):
+    work: str
+    folder: str
+    seconds: float
+
+    def run(self, worker) -> dict:
+        start = time.monotonic()
+        try:
+            globals()[self.work](self.folder, self.seconds)
+        except Exception as error:  # a fake compiles nothing
+            return {"seconds": time.monotonic() - start, "error": repr(error)}
+        return {"seconds": time.monotonic() - start}
 
 
 if __name__ == "__main__":
@@ -85,4 +93,4 @@ if __name__ == "__main__":
     import triton  # noqa: F401
 
     compilers._LOOK_SECONDS = 0.05
-    serve(lambda: handle)
+    serve(lambda _: Worker(), None)

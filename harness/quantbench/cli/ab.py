@@ -1,7 +1,6 @@
 """`quantbench ab`: the check for a pull request."""
 
 import json
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -45,8 +44,7 @@ def ab(
     from quantbench.files.saving import require_writable_file, scratch_folder
     from quantbench.results.gate.limits import parse_share
     from quantbench.results.verdict import doubt_about
-    from quantbench.runner.ab.client import SideWorkers
-    from quantbench.runner.ab.sides import resolve_sides
+    from quantbench.runner.ab.sides import resolve_sides, started_workers
 
     effect = parse_share(least_effect, "--least-effect")
     if not 0 < seconds <= _MOST_SECONDS:
@@ -70,21 +68,23 @@ def ab(
 
     with scratch_folder() as scratch:
         sides = resolve_sides(base, head, kernel_file or [], scratch)
-        with closing(SideWorkers(*sides, case_timeout)) as workers:  # they start up while torch is imported here
+        with started_workers(sides) as processes:
+            from quantbench.runner.ab.client import AbClient
+
+            client = AbClient(sides, processes, case_timeout)  # the sides load their kernels during these imports
             from quantbench.plugin.listing import list_selected
             from quantbench.report.paired_table import paired_sheets
             from quantbench.report.rendering import as_text
             from quantbench.runner.ab.compiling import compare_compiled
             from quantbench.runner.ab.pairing import Pairing
             from quantbench.runner.ab.rounds import Rounds
-            from quantbench.runner.worker.library import read_declarations
 
-            pairing = Pairing(*map(read_declarations, workers.declarations()))
+            pairing = Pairing(*client.declarations())
             listing = list_selected(arguments, pairing.head)
             gone = []
             if pairing.dropped() and not allow_unchecked:
                 gone = pairing.gone_cases(list_selected(arguments, pairing.of_either_side()).cases, listing.cases)
-            rounds = Rounds(workers, pairing, listing.devices, listing.timing, effect)
+            rounds = Rounds(client, pairing, listing.devices, listing.timing, effect)
             result = rounds.run(seconds, listing.absent_devices)
         if result.is_complete:
             try:

@@ -13,10 +13,9 @@ from quantbench.plugin.suite import suite_of, target_of
 from quantbench.results.details import CallableResult
 from quantbench.results.record import Record
 from quantbench.runner.api import accuracy, timing
-from quantbench.runner.checks.checked_kernel import Measurement, take_samples
 from quantbench.runner.devices import kernel_threads
 from quantbench.runner.recording import bare_record
-from quantbench.runner.timing.timers import undisturbed
+from quantbench.runner.timing.sampling import Measurement, take_samples
 
 
 @pytest.fixture
@@ -72,7 +71,7 @@ def checked_benchmark(
                 dtype=_name(dtype) if dtype else None,
                 accumulate=accumulate,
             )
-            measurement = take_samples(partial(undisturbed, sample, timer.timer), device, suite.timing)
+            measurement = take_samples(sample, timer.timer, device, suite.timing)
             record = bare_record(request.node.name, conditions, measurement)
             return replace(record, kind="callable", callable=CallableResult(max(errors)))
 

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 import pytest
 
 from quantbench.errors import InputError
-from quantbench.files.schema import read_as
 from quantbench.formats.linear import Linear
 from quantbench.plugin.failures import evidence_path
 from quantbench.plugin.gating import gate_of
@@ -19,9 +18,10 @@ from quantbench.results.gate.retries import middle_attempt
 from quantbench.results.record import MachineState, Record
 from quantbench.results.verdict import Verdict
 from quantbench.runner.cases.case import Case
-from quantbench.runner.checks.checked_kernel import Measurement
-from quantbench.runner.recording import Findings, bare_record, conditions_of, kernel_result
-from quantbench.runner.suite.client import Ask
+from quantbench.runner.recording import bare_record, conditions_of, kernel_result
+from quantbench.runner.suite.client import SuiteClient
+from quantbench.runner.suite.requests import CheckAfterTiming, CheckBeforeTiming, GetMetrics, TakeSamples
+from quantbench.runner.timing.sampling import Measurement
 from quantbench.runner.timing.yardsticks import Yardsticks
 
 Measured = TypeVar("Measured", Measurement, Record)
@@ -34,23 +34,23 @@ def _as_middle_of(measured: Measured, attempts: int) -> Measured:
 class Timed:
     """A prepared kernel, which is in the worker."""
 
-    def __init__(self, ask: Ask, judge: Callable[[Measurement], Verdict], enabled: bool) -> None:
-        self._ask = ask
+    def __init__(self, client: SuiteClient, judge: Callable[[Measurement], Verdict], enabled: bool) -> None:
+        self._client = client
         self._judge = judge
         self._enabled = enabled
         self.measurement: Measurement | None = None
 
     def check_before_timing(self) -> None:
-        self._ask("check_before_timing")
+        self._client.ask(CheckBeforeTiming())
 
     def time(self) -> None:
         if self._enabled:
             self.measurement = middle_attempt(
-                lambda: read_as(Measurement, self._ask("time")), self._judge, as_middle_of=_as_middle_of
+                lambda: self._client.ask(TakeSamples()), self._judge, as_middle_of=_as_middle_of
             )
 
     def check_after_timing(self) -> None:
-        self._ask("check_after_timing")
+        self._client.ask(CheckAfterTiming())
 
 
 @pytest.fixture(scope="session")
@@ -70,16 +70,18 @@ def timed(
         device = suite.machine.device_for(case.target)
         assert device, "a case without its device is skipped at collection"
         record_of = partial(bare_record, request.node.name, conditions_of(case, device, suite.timing))
-        with suite.worker.opened(case, device, selected_batches, evidence_path(request.node)) as ask:
-            kernel = Timed(ask, lambda measurement: gate.judge.judge(record_of(measurement)), benchmark.enabled)
+        with suite.worker.opened(case, device, selected_batches, evidence_path(request.node)):
+            kernel = Timed(
+                suite.worker, lambda measurement: gate.judge.judge(record_of(measurement)), benchmark.enabled
+            )
             yield kernel
             profile = suite.worker.timed_call() if benchmark.cprofile else None
         if measurement := kernel.measurement:
-            findings = Findings(**ask("findings", seconds=measurement.seconds))
-            gate.note_findings(case, device, findings)
+            metrics = suite.worker.ask(GetMetrics(measurement.seconds))
+            gate.note_metrics(case, device, metrics)
             benchmark.group = f"{case.problem.model.name} tp{case.problem.world} {case.problem.site.name} M{case.batch}"
             store_record(
-                benchmark, replace(record_of(measurement), kernel=kernel_result(case, measurement, findings)), profile
+                benchmark, replace(record_of(measurement), kernel=kernel_result(case, measurement, metrics)), profile
             )
 
     return measure

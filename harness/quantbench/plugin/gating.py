@@ -36,7 +36,7 @@ from quantbench.results.verdict import Verdict, doubt_about
 from quantbench.runner.cases.case import Case
 from quantbench.runner.devices import Device
 from quantbench.runner.doctor import package_versions
-from quantbench.runner.recording import Findings, backend_versions, conditions_of
+from quantbench.runner.recording import CaseMetrics, backend_versions, conditions_of
 
 _GATE = pytest.StashKey["Gate"]()
 _FINISHED = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
@@ -74,7 +74,7 @@ class Gate:
         self.judge = Judge(Baseline([]), History([]), Tolerances())
         self.records: list[Record] = []
         self.verdicts: dict[str, Verdict] = {}
-        self._ceilings: dict[Device, Findings] = {}  # the highest of each device
+        self._ceilings: dict[Device, CaseMetrics] = {}  # the highest of each device
         self._backends: dict[str, dict[str, str]] = {}
         self._failures: dict[str, Failure] = {}  # of the cases that left no time: saved, so that no report hides them
         self._reasons: dict[str, str] = {}
@@ -124,8 +124,8 @@ class Gate:
     def pytest_runtest_logstart(self) -> None:
         self._started += 1
 
-    def note_findings(self, case: Case, device: Device, findings: Findings) -> None:
-        self._ceilings[device] = max(findings, self._ceilings.get(device, findings), key=lambda each: each.ceiling_gbps)
+    def note_metrics(self, case: Case, device: Device, metrics: CaseMetrics) -> None:
+        self._ceilings[device] = max(metrics, self._ceilings.get(device, metrics), key=lambda each: each.ceiling_gbps)
         if case.kernel.backend.name not in self._backends:
             self._backends |= backend_versions([case.kernel])
 
@@ -237,7 +237,7 @@ class Gate:
             return
         self._has_finished, self._is_complete = True, is_complete
         # At the end, because a ceiling rises when a kernel outruns it and the probes then do better.
-        ceilings = {device.key: findings.ceiling_gbps for device, findings in self._ceilings.items()}
+        ceilings = {device.key: metrics.ceiling_gbps for device, metrics in self._ceilings.items()}
         by_type = grouped(kernel_records(self.records), lambda r: (str(r.conditions.device), r.result.compute_type))
         for (device_key, _), alike in by_type.items():
             tflops = max(record.result.ceiling_tflops or 0 for record in alike) or None
@@ -266,9 +266,9 @@ class Gate:
         run.bases, run.scope = [base.label for base in self.judge.bases], self._scope
         run.machine_info.packages |= package_versions()
         run.machine_info.backends = self._backends
-        for device, findings in self._ceilings.items():
+        for device, metrics in self._ceilings.items():
             run.machine_info.devices[device.key] = DeviceInfo(
-                device.name, device.target, device.cache_bytes, findings.ceiling_gbps, findings.ceiling_probe
+                device.name, device.target, device.cache_bytes, metrics.ceiling_gbps, metrics.ceiling_probe
             )
         return run
 

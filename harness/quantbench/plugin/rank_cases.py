@@ -17,7 +17,7 @@ from quantbench.report.rank_table import rank_sheets
 from quantbench.results.failures import trusted
 from quantbench.results.record import Record
 from quantbench.runner.ranks.cases import MlpCase, list_mlp_cases
-from quantbench.runner.ranks.client import Group, launched_as
+from quantbench.runner.ranks.client import RanksClient, launched_as
 from quantbench.runner.worker.parent import require_timeout
 
 
@@ -55,15 +55,15 @@ def mlp_parameters(config: pytest.Config) -> list[object]:
 
 
 @pytest.fixture(scope="session")
-def rank_group(request: pytest.FixtureRequest) -> Iterator[Group]:
+def rank_group(request: pytest.FixtureRequest) -> Iterator[RanksClient]:
     suite = suite_of(request.config)
-    group = Group(suite.kernel_files, suite.timing, suite.selection.batches, request.config.option.rank_timeout)
+    group = RanksClient(suite.kernel_files, suite.timing, suite.selection.batches, request.config.option.rank_timeout)
     yield group
     group.close()
 
 
 @pytest.fixture
-def on_ranks(rank_group: Group, gated: Callable[..., Record], benchmark: object) -> Callable[[MlpCase], None]:
+def on_ranks(rank_group: RanksClient, gated: Callable[..., Record], benchmark: object) -> Callable[[MlpCase], None]:
     """`on_ranks(mlp_case)` checks the MLP, times it and sends the time through the gate."""
 
     def run(case: MlpCase) -> None:

@@ -20,9 +20,9 @@ from quantbench.plugin import options
 from quantbench.runner.cases.case import Case
 from quantbench.runner.cases.matrix import DEFAULT_BATCHES, Selection, is_named, list_cases
 from quantbench.runner.devices import Machine, cpu_device, gpu_device
-from quantbench.runner.offline.client import OfflineWorkers
-from quantbench.runner.suite.client import KernelWorker
-from quantbench.runner.worker.library import library_settings
+from quantbench.runner.offline.client import OfflineClient
+from quantbench.runner.suite.client import SuiteClient
+from quantbench.runner.worker.library import KernelFiles
 
 _SUITE = pytest.StashKey["Suite"]()
 
@@ -64,9 +64,9 @@ class Suite:
         return [Path(path).expanduser().absolute() for path in dict.fromkeys(self._config.getoption("--kernel-file"))]
 
     @cached_property
-    def worker(self) -> KernelWorker:
+    def worker(self) -> SuiteClient:
         config = self._config
-        worker = KernelWorker(self.kernel_files, self.timing, config.option.case_timeout, options.is_in_process(config))
+        worker = SuiteClient(self.kernel_files, self.timing, config.option.case_timeout, options.is_in_process(config))
         worker.complaints = self.faults
         config.add_cleanup(worker.close)
         return worker
@@ -79,8 +79,8 @@ class Suite:
         return self.offline_workers.declarations(absent[0]) if absent else self.worker.declarations()
 
     @cached_property
-    def offline_workers(self) -> OfflineWorkers:
-        workers = OfflineWorkers(library_settings(self.kernel_files), self._config.option.case_timeout)
+    def offline_workers(self) -> OfflineClient:
+        workers = OfflineClient(KernelFiles.of(self.kernel_files), self._config.option.case_timeout)
         self._config.add_cleanup(workers.close)
         return workers
 

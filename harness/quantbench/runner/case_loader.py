@@ -1,4 +1,4 @@
-"""Takes cases in order, holding one problem and one prepared kernel at a time."""
+"""A case's operands, trials and prepared kernel. Only the last of each is kept, for the next case to share."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,12 +11,10 @@ from quantbench.kernels.registry import Call
 from quantbench.operations.operation import Operands
 from quantbench.operations.trial import Trial
 from quantbench.runner.cases.case import Case
-from quantbench.runner.checks.checked_kernel import RAGGED_SIZES, PreparedKernel, draw_trials, prepare_copies
+from quantbench.runner.checks.checked_kernel import CheckedKernel
+from quantbench.runner.checks.trials import RAGGED_SIZES, draw_trials
 from quantbench.runner.devices import Device, kernel_threads, torch_threads
-from quantbench.runner.timing.bandwidth import Ceiling
-from quantbench.runner.timing.bare_read import bare_read_seconds
-from quantbench.runner.timing.compute import ComputeCeilings
-from quantbench.runner.timing.timers import Copies, Timing
+from quantbench.runner.timing.timers import Copies, Timing, prepare_copies
 
 _ROWS_CHECKED_TOGETHER = 128
 _ROUND_ROWS = 8
@@ -25,8 +23,8 @@ _MOST_SETUP_THREADS = 16
 Value = TypeVar("Value")
 
 
-class Latest(Generic[Value]):
-    """A cache of one, which lets go of the old value before it builds the new. It remembers a refusal too."""
+class SingleEntryCache(Generic[Value]):
+    """It lets go of the old value before it builds the new. It remembers a refusal too."""
 
     def __init__(self) -> None:
         self.clear()
@@ -52,7 +50,7 @@ class Latest(Generic[Value]):
         return self._outcome[0]
 
 
-class Workbench:
+class CaseLoader:
     def __init__(
         self, timing: Timing, batches: Iterable[int], setup_cores: int, ragged: Sequence[int] = RAGGED_SIZES
     ) -> None:
@@ -60,13 +58,11 @@ class Workbench:
         self._ragged = ragged
         self._passed_ragged: Hashable = None
         self._setup_threads = min(setup_cores, _MOST_SETUP_THREADS)  # for our own work, never for a kernel
-        self._ceilings: dict[Device, Ceiling] = {}
-        self._compute_ceilings: dict[Device, ComputeCeilings] = {}
         self._batches = sorted(set(batches))
-        self._loaded: Latest[Operands] = Latest()
-        self._cast: Latest[Operands] = Latest()
-        self._trials: Latest[dict[int, list[Trial]]] = Latest()
-        self._copies: Latest[Copies] = Latest()
+        self._loaded: SingleEntryCache[Operands] = SingleEntryCache()
+        self._cast: SingleEntryCache[Operands] = SingleEntryCache()
+        self._trials: SingleEntryCache[dict[int, list[Trial]]] = SingleEntryCache()
+        self._copies: SingleEntryCache[Copies] = SingleEntryCache()
 
     def release(self) -> None:
         """Let go of the prepared kernel."""
@@ -86,7 +82,7 @@ class Workbench:
     def trials(self, case: Case) -> list[Trial]:
         return self._trials_by_rows(case)[case.rows]
 
-    def check_ragged(self, case: Case, prepared: PreparedKernel) -> None:
+    def check_ragged(self, case: Case, prepared: CheckedKernel) -> None:
         """Once for all M of a kernel, if it passes."""
         if self._passed_ragged != _preparation(case):
             prepared.check_ragged([self._trials_by_rows(case)[rows][0] for rows in self._ragged_sizes(case)])
@@ -112,40 +108,18 @@ class Workbench:
             return self._trials.get(key, lambda: draw_trials(operands, arithmetic, sizes, self._ragged_sizes(case)))
 
     @contextmanager
-    def prepared(self, case: Case, prepare: Callable[[object, str], Call], device: Device) -> Iterator[PreparedKernel]:
+    def prepared(self, case: Case, prepare: Callable[[object, str], Call], device: Device) -> Iterator[CheckedKernel]:
         """The case's kernel, ready to be checked and timed on the threads that were asked for."""
         operands, trials = self.operands(case), self.trials(case)
-        with torch_threads(self.timing.threads), torch.no_grad(), self._surviving_the_gpu(device):
+        with torch_threads(self.timing.threads), torch.no_grad(), self.explaining_gpu_faults(device):
             copies = self._copies.get(
                 _preparation(case), lambda: prepare_copies(prepare, operands, device, self.timing.hot)
             )
             with kernel_threads(self.timing.threads):  # after preparing, which may have set them or loaded a library
-                yield PreparedKernel(copies, operands, trials, device, self.timing)
-
-    def ceiling(self, case: Case, device: Device, seconds: float) -> Ceiling:
-        """Raises KernelFault if that time for the case is faster than memory."""
-        with torch_threads(self.timing.threads), self._surviving_the_gpu(device):
-            if device not in self._ceilings:
-                self._ceilings[device] = Ceiling(device)
-            if not self.timing.hot:
-                self._ceilings[device].admit(self.operands(case).bytes_read(case.rows) / max(seconds, 1e-12) / 1e9)
-        return self._ceilings[device]
-
-    def bare_read(self, device: Device, size: int) -> float | None:
-        """The seconds of a launch that only reads so many bytes, if cases are timed cold in a GPU's graph."""
-        if not device.is_gpu or self.timing.hot or self.timing.eager:
-            return None
-        with self._surviving_the_gpu(device):
-            return bare_read_seconds(device, size)
-
-    def compute_ceiling(self, case: Case, device: Device, tflops: float) -> tuple[str, float]:
-        """The type that it was measured in, and its TFLOP/s. `tflops` is what the case reached."""
-        ceilings = self._compute_ceilings.setdefault(device, ComputeCeilings(device))
-        with torch_threads(self.timing.threads), self._surviving_the_gpu(device):
-            return ceilings.best_for(case.kernel.arithmetic_on(case.target), tflops)
+                yield CheckedKernel(copies, operands, trials, device, self.timing)
 
     @contextmanager
-    def _surviving_the_gpu(self, device: Device) -> Iterator[None]:
+    def explaining_gpu_faults(self, device: Device) -> Iterator[None]:
         try:
             yield
         except torch.OutOfMemoryError as error:

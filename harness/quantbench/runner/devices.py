@@ -4,12 +4,13 @@ import os
 import platform
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 import torch
+from threadpoolctl import threadpool_limits
 
 from quantbench.kernels.targets import CPU, target_of
 
@@ -57,12 +58,7 @@ def torch_threads(count: int) -> Iterator[None]:
 @contextmanager
 def kernel_threads(count: int) -> Iterator[None]:
     """Holds numpy's BLAS to the count as well."""
-    with torch_threads(count), ExitStack() as limits:
-        # Without it, a kernel that takes more threads still fails: the timer compares CPU time with wall time.
-        with suppress(ImportError):
-            from threadpoolctl import threadpool_limits
-
-            limits.enter_context(threadpool_limits(count, user_api="blas"))
+    with torch_threads(count), threadpool_limits(count, user_api="blas"):
         yield
 
 

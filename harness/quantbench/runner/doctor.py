@@ -19,7 +19,8 @@ from quantbench.results.run import installed_versions
 from quantbench.runner.cases.case import Case
 from quantbench.runner.cases.matrix import is_named
 from quantbench.runner.devices import Device, Machine
-from quantbench.runner.suite.client import KernelWorker
+from quantbench.runner.suite.client import SuiteClient
+from quantbench.runner.suite.requests import CheckAfterTiming, CheckBeforeTiming
 from quantbench.runner.timing.timers import Timing
 from quantbench.runner.worker.parent import CASE_TIMEOUT
 
@@ -34,18 +35,18 @@ def package_versions() -> dict[str, str]:
 
 def examine(machine: Machine, kernel_files: Sequence[Path], named: str = "") -> dict[str, Any]:
     devices = [
-        {"name": each.name, "target": each.target, "baselines": each.key, "obstacle": each.obstacle}
-        for each in (machine.cpu, machine.gpu)
-        if each
+        {"name": device.name, "target": device.target, "baselines": device.key, "obstacle": device.obstacle}
+        for device in (machine.cpu, machine.gpu)
+        if device
     ]
-    with closing(KernelWorker(kernel_files, Timing(hot=True), CASE_TIMEOUT)) as worker:
+    with closing(SuiteClient(kernel_files, Timing(hot=True), CASE_TIMEOUT)) as client:
         kernels = [
-            {"name": kernel.key, **kernel_status(machine, kernel, worker, named)} for kernel in worker.declarations()
+            {"name": kernel.key, **kernel_status(machine, kernel, client, named)} for kernel in client.declarations()
         ]
     return {"target": machine.own_target, "devices": devices, "versions": package_versions(), "kernels": kernels}
 
 
-def kernel_status(machine: Machine, kernel: Declaration, worker: KernelWorker, named: str = "") -> dict[str, str]:
+def kernel_status(machine: Machine, kernel: Declaration, client: SuiteClient, named: str = "") -> dict[str, str]:
     if kernel.backend.is_absent:
         package, targets = kernel.backend.packages[0], ", ".join(kernel.targets)
         return {"status": "cannot run", "reason": f"{package} is not installed; needs {targets}"}
@@ -59,7 +60,7 @@ def kernel_status(machine: Machine, kernel: Declaration, worker: KernelWorker, n
     attempts, refusals = list(product(devices, kernel.formats)), []
     for device, request in attempts:
         try:
-            _check(kernel, device, request, worker)
+            _check(kernel, device, request, client)
         except Unsupported as error:
             refusals.append(str(error))
         except (KernelFault, InputError) as error:
@@ -68,10 +69,10 @@ def kernel_status(machine: Machine, kernel: Declaration, worker: KernelWorker, n
     return {"status": status, "reason": "; ".join(dict.fromkeys(refusals))}
 
 
-def _check(kernel: Declaration, device: Device, request: str, worker: KernelWorker) -> None:
+def _check(kernel: Declaration, device: Device, request: str, client: SuiteClient) -> None:
     operation = operation_named(kernel.op)
     model = open_model(operation.probe_model)
     problem = Problem(operation, model, 1, operation.sites(model)[0], request)
-    with worker.opened(Case(str(device.target), problem, kernel, _BATCH), device, [_BATCH]) as ask:
-        ask("check_before_timing")
-        ask("check_after_timing")
+    with client.opened(Case(str(device.target), problem, kernel, _BATCH), device, [_BATCH]):
+        client.ask(CheckBeforeTiming())
+        client.ask(CheckAfterTiming())

@@ -12,9 +12,8 @@ from quantbench.kernels.registry import Kernel
 from quantbench.operations.inputs import Draw
 from quantbench.operations.trial import Arithmetic
 from quantbench.runner.cases.case import Case
-from quantbench.runner.checks.checked_kernel import prepare_copies
 from quantbench.runner.devices import Device, kernel_threads
-from quantbench.runner.timing.timers import Timing
+from quantbench.runner.timing.timers import Timing, prepare_copies
 
 NVTX_RANGE = "quantbench"
 
@@ -33,7 +32,7 @@ def profile_calls(
     kernel.backend.load()
     dtype = kernel.dtype_on(case.target)
     operands = case.operation.load(case.problem).cast(dtype)
-    inputs = [each.to(device.torch_device) for each in operands.draw(Draw(case.rows, "plain"), Arithmetic(dtype))]
+    inputs = [tensor.to(device.torch_device) for tensor in operands.draw(Draw(case.rows, "plain"), Arithmetic(dtype))]
     with torch.no_grad(), kernel_threads(timing.threads):
         copies = prepare_copies(kernel.prepare, operands, device, timing.hot).calls
         for call in copies:  # compiling and tuning

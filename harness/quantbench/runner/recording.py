@@ -9,13 +9,13 @@ from quantbench.results.details import KernelResult
 from quantbench.results.record import Record
 from quantbench.results.run import installed_versions
 from quantbench.runner.cases.case import Case
-from quantbench.runner.checks.checked_kernel import Measurement
 from quantbench.runner.devices import Device
-from quantbench.runner.timing.timers import Timing, noise
+from quantbench.runner.timing.sampling import Measurement, noise
+from quantbench.runner.timing.timers import Timing
 
 
 @dataclass(frozen=True)
-class Findings:
+class CaseMetrics:
     """What is known only where the kernel ran."""
 
     rel_error: float
@@ -55,9 +55,9 @@ def bare_record(name: str, conditions: Conditions, measurement: Measurement) -> 
     return replace(Record.from_samples(name, measurement.samples, {}), conditions=conditions, state=measurement.state)
 
 
-def kernel_result(case: Case, measurement: Measurement, findings: Findings) -> KernelResult:
+def kernel_result(case: Case, measurement: Measurement, metrics: CaseMetrics) -> KernelResult:
     problem, seconds = case.problem, measurement.seconds
-    gbps = findings.moved_bytes / seconds / 1e9
+    gbps = metrics.moved_bytes / seconds / 1e9
     result = KernelResult(
         target=case.target,
         model=problem.model.name,
@@ -68,26 +68,26 @@ def kernel_result(case: Case, measurement: Measurement, findings: Findings) -> K
         model_sites=case.operation.layers_by_site(problem.model),
         format=problem.format,
         variant=problem.request,
-        bits_per_weight=findings.bits_per_weight,
+        bits_per_weight=metrics.bits_per_weight,
         kernel=case.kernel.name,
         backend=case.kernel.backend.name,
         M=case.batch,
         calls_per_step=case.calls_per_step,
         routing_estimated=case.operation.is_estimate(problem),
-        rel_error=findings.rel_error,
-        format_error=findings.format_error,
+        rel_error=metrics.rel_error,
+        format_error=metrics.format_error,
         gbps=gbps,
-        tflops=findings.flop / seconds / 1e12,
-        ceiling_gbps=findings.ceiling_gbps,
-        bandwidth_share=gbps / findings.ceiling_gbps,
+        tflops=metrics.flop / seconds / 1e12,
+        ceiling_gbps=metrics.ceiling_gbps,
+        bandwidth_share=gbps / metrics.ceiling_gbps,
         params=case.kernel.params,
         paro_role=case.kernel.paro_role,
         noise=noise(measurement.samples),
-        copies=findings.copies,
-        flushed=findings.flushed,
-        bare_read_seconds=findings.bare_read_seconds,
+        copies=metrics.copies,
+        flushed=metrics.flushed,
+        bare_read_seconds=metrics.bare_read_seconds,
         phase="prefill" if case.operation.is_prefill(case.batch) else "decode",
-        compute_type=findings.compute_type,
+        compute_type=metrics.compute_type,
     )
-    result.set_ceilings(findings.ceiling_gbps, findings.ceiling_tflops)
+    result.set_ceilings(metrics.ceiling_gbps, metrics.ceiling_tflops)
     return result

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from quantbench.checkpoints.model import Model
 from quantbench.errors import InputError, KernelFault, Unsupported, first_line
-from quantbench.files.schema import read_as
 from quantbench.kernels.registry import Declaration
 from quantbench.kernels.targets import TARGETS
 from quantbench.models.choose.activations import may_take_x_as
@@ -24,10 +23,10 @@ from quantbench.results.record import Record, grouped, kernel_records
 from quantbench.results.run import Run
 from quantbench.runner.cases.case import Case
 from quantbench.runner.cases.matrix import able_kernels
-from quantbench.runner.checks.checked_kernel import Measurement
 from quantbench.runner.devices import Device
-from quantbench.runner.recording import Findings, bare_record, conditions_of, kernel_result
-from quantbench.runner.suite.client import KernelWorker
+from quantbench.runner.recording import bare_record, conditions_of, kernel_result
+from quantbench.runner.suite.client import SuiteClient
+from quantbench.runner.suite.requests import CheckAfterTiming, CheckBeforeTiming, GetMetrics, TakeSamples
 from quantbench.runner.timing.timers import Timing
 from quantbench.runner.worker.parent import CASE_TIMEOUT
 
@@ -148,7 +147,7 @@ class MeasuredTimes(Times):
 
     def obtain(self, problems: Sequence[Problem], batch: int) -> None:
         faults: dict[str, str] = {}
-        with closing(KernelWorker(self._files, self._timing, CASE_TIMEOUT)) as worker:
+        with closing(SuiteClient(self._files, self._timing, CASE_TIMEOUT)) as worker:
             offered = [kernel for kernel in worker.declarations() if not kernel.backend.is_opt_in]
             self.notes += _on_overlap(kernel.name for kernel in offered if kernel.overlaps and not kernel.is_built_in)
             kernels = [kernel for kernel in offered if not kernel.overlaps]
@@ -177,14 +176,14 @@ class MeasuredTimes(Times):
             able = [kernel for kernel in able if not kernel.is_slow] or able
         return [Case(target, problem, kernel, batch) for kernel in able]
 
-    def _measure(self, worker: KernelWorker, case: Case) -> Record:
-        with worker.opened(case, self._device, [case.batch]) as ask:
-            ask("check_before_timing")
-            measurement = read_as(Measurement, ask("time"))
-            ask("check_after_timing")
-        findings = Findings(**ask("findings", seconds=measurement.seconds))
+    def _measure(self, worker: SuiteClient, case: Case) -> Record:
+        with worker.opened(case, self._device, [case.batch]):
+            worker.ask(CheckBeforeTiming())
+            measurement = worker.ask(TakeSamples())
+            worker.ask(CheckAfterTiming())
+        metrics = worker.ask(GetMetrics(measurement.seconds))
         record = bare_record(case.name, conditions_of(case, self._device, self._timing), measurement)
-        return replace(record, kernel=kernel_result(case, measurement, findings))
+        return replace(record, kernel=kernel_result(case, measurement, metrics))
 
 
 def _on_overlap(kernels: Iterable[str]) -> list[str]:

@@ -1,1 +1,1 @@
-"""`quantbench ab`: two versions of the same kernels, timed in turns."""
+"""`quantbench ab`: two versions of the same kernels, timed in turns. rounds.py leads it."""

@@ -1,57 +1,54 @@
-"""The two sides' processes, of which one runs at a time while anything is timed. Imports no torch."""
+"""In the parent: the two sides' workers, of which one runs at a time while anything is timed."""
 
 import signal
-from dataclasses import asdict
-from typing import Any
+from collections.abc import Sequence
 
 from quantbench.errors import InputError, KernelFault, Unsupported, first_line
+from quantbench.kernels.registry import Declaration
 from quantbench.runner.ab.sides import Side
-from quantbench.runner.worker.parent import Child, Message, seconds_for
+from quantbench.runner.ab.worker import AbWorker
+from quantbench.runner.suite.requests import CloseCase, ListKernels, LoadKernel
+from quantbench.runner.worker.library import with_operations_loaded
+from quantbench.runner.worker.messages import Reply, Request
+from quantbench.runner.worker.parent import WorkerProcess
 
 BASE, HEAD = 0, 1
 
 
-class SideWorkers:
-    def __init__(self, base: Side, head: Side, case_timeout: float) -> None:
-        self.sides, self._timeout = (base, head), case_timeout
-        self._children = [Child("its process", f"{__package__}.worker", asdict(side)) for side in (base, head)]
-        self._steps = ["", ""]
+class AbClient:
+    def __init__(self, sides: tuple[Side, Side], processes: Sequence[WorkerProcess], case_timeout: float) -> None:
+        self.sides, self._processes, self._timeout = sides, processes, case_timeout
         for side in (BASE, HEAD):
-            self.send(side, "declarations")
+            self.send(side, ListKernels())
 
-    def declarations(self) -> list[Message]:
-        """Call once, and first."""
+    def declarations(self) -> list[list[Declaration]]:
+        """Of each side. Call once, and first."""
         try:
-            return [self.receive(side) for side in (BASE, HEAD)]
+            return [with_operations_loaded(self.receive(side, ListKernels())) for side in (BASE, HEAD)]
         except (KernelFault, Unsupported) as error:
             raise InputError(f"no kernels could be loaded from {first_line(error)}: fix them") from None
 
-    def send(self, side: int, step: str, **arguments: Any) -> None:
-        child, self._steps[side] = self._children[side], step
-        if step == "load":
-            child.forget_output()
-        child.signal(signal.SIGCONT)
-        child.send(do=step, **arguments)
+    def send(self, side: int, request: Request[AbWorker, Reply]) -> None:
+        process = self._processes[side]
+        if isinstance(request, LoadKernel):
+            process.forget_output()
+        process.signal(signal.SIGCONT)
+        process.send(request)
 
-    def receive(self, side: int) -> Message:
-        step = self._steps[side]
+    def receive(self, side: int, request: Request[AbWorker, Reply]) -> Reply:
         try:
-            return self._children[side].receive(seconds_for(step, self._timeout))
+            return self._processes[side].receive(request, self._timeout)
         except (KernelFault, InputError) as error:
-            if isinstance(error, InputError) and step in ("declarations", "close"):
+            if isinstance(error, InputError) and isinstance(request, ListKernels | CloseCase):
                 raise  # the side itself is at fault. Any other costs one case, as in the suite
             raise KernelFault(f"{self.sides[side].label}: {error}") from None
 
-    def ask_alone(self, side: int, step: str, **arguments: Any) -> Message:
-        self._children[1 - side].signal(signal.SIGSTOP)  # idle threads spin, and this side would be charged for it
-        self.send(side, step, **arguments)
-        return self.receive(side)
+    def ask_alone(self, side: int, request: Request[AbWorker, Reply]) -> Reply:
+        self._processes[1 - side].signal(signal.SIGSTOP)  # idle threads spin, and this side would be charged for it
+        self.send(side, request)
+        return self.receive(side, request)
 
     def restart(self) -> None:
         """The next request starts new processes."""
-        for child in self._children:
-            child.stop()
-
-    def close(self) -> None:
-        for child in self._children:
-            child.close()
+        for process in self._processes:
+            process.stop()

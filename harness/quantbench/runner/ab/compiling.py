@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import closing, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from quantbench.errors import InputError, KernelFault, Unsupported
 from quantbench.kernels.targets import CPU
@@ -11,7 +11,7 @@ from quantbench.results.run import CompilerChange
 from quantbench.runner.ab.pairing import Pairing
 from quantbench.runner.ab.sides import Side
 from quantbench.runner.cases.case import Case
-from quantbench.runner.offline.client import OfflineWorkers
+from quantbench.runner.offline.client import OfflineClient
 from quantbench.runner.offline.stored_figures import compiler_changes
 
 
@@ -20,7 +20,7 @@ def compare_compiled(
 ) -> list[CompilerChange]:
     """A case that does not compile on both sides is left out: timing it, or the suite, says why."""
     compilable = [case for case in cases if case.target != CPU and case.kernel.backend.compiler]
-    base, head = (OfflineWorkers(asdict(side), timeout, f"{__package__}.compiling_process") for side in sides)
+    base, head = (OfflineClient(side, timeout) for side in sides)
     found = []
     with closing(base), closing(head):
         for case in tracked(compilable, "compiling both sides"):

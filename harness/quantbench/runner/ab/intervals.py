@@ -16,7 +16,7 @@ _TRIM = 0.2  # of each end: a turn that was interrupted says nothing about the k
 
 
 @dataclass(frozen=True)
-class Estimate:
+class RatioInterval:
     ratio: float
     low: float
     high: float
@@ -24,14 +24,14 @@ class Estimate:
     freedom: int
 
 
-def estimate_ratio(log_ratios: Sequence[float]) -> Estimate:
+def estimate_ratio(log_ratios: Sequence[float]) -> RatioInterval:
     """The trimmed mean, with Yuen's interval."""
     ordered, count = np.sort(log_ratios), len(log_ratios)
     kept = ordered[int(_TRIM * count) : count - int(_TRIM * count)]
     winsorized = ordered.clip(kept[0], kept[-1])
     mean, error = float(kept.mean()), math.sqrt(count * winsorized.var() / (len(kept) * (len(kept) - 1)))
     reach = _reach(error, len(kept) - 1, cases=1)
-    return Estimate(math.exp(mean), math.exp(mean - reach), math.exp(mean + reach), error, len(kept) - 1)
+    return RatioInterval(math.exp(mean), math.exp(mean - reach), math.exp(mean + reach), error, len(kept) - 1)
 
 
 def _reach(error: float, freedom: int, cases: int) -> float:
@@ -39,7 +39,7 @@ def _reach(error: float, freedom: int, cases: int) -> float:
 
 
 @dataclass(frozen=True)
-class Rule:
+class DecisionRule:
     cases: int
     least_effect: float
 
@@ -57,7 +57,7 @@ class Rule:
         outcome = self.leaning(pooled)
         if outcome in ("slower", "faster"):
             power = 2 if outcome == "slower" else -2
-            if sum(estimate_ratio(each).ratio ** power >= 1 + self.least_effect for each in rounds) < 2:
+            if sum(estimate_ratio(turns).ratio ** power >= 1 + self.least_effect for turns in rounds) < 2:
                 outcome = "inconclusive"
         estimate = estimate_ratio(pooled)
         return Verdict(outcome, estimate.ratio, low=estimate.low, high=estimate.high)

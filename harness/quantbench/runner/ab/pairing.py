@@ -20,7 +20,8 @@ class Pairing:
             for target in targets
             for kernel in self.base
             for request in (kernel.formats if target in kernel.targets else ())
-            if kernel not in [self.rival(each, target, request) for each in _takers(self.head, kernel, target, request)]
+            if kernel
+            not in [self.rival(taker, target, request) for taker in _takers(self.head, kernel, target, request)]
         ]
 
     def dropped(self) -> list[Declaration]:

@@ -16,11 +16,11 @@ from quantbench.results.run import Commit, CompilerChange, Failure, Run, as_reas
 from quantbench.results.saved_run import save_run
 from quantbench.results.steps import StepChange, step_changes
 from quantbench.results.verdict import Verdict
-from quantbench.runner.ab.intervals import Rule
+from quantbench.runner.ab.intervals import DecisionRule
 from quantbench.runner.ab.sides import Side
 from quantbench.runner.cases.case import Case
-from quantbench.runner.checks.checked_kernel import Measurement
-from quantbench.runner.recording import Findings, backend_versions, bare_record, kernel_result
+from quantbench.runner.recording import CaseMetrics, backend_versions, bare_record, kernel_result
+from quantbench.runner.timing.sampling import Measurement
 
 _FAILURES: tuple[Failure, ...] = ("wrong", "lost")
 
@@ -33,12 +33,13 @@ class PairedCase:
     conditions: Conditions  # HEAD's
     base_kernel: Declaration | None  # None: only HEAD has it, so it is checked and not timed
     rounds: list[list[float]] = field(default_factory=list)  # log(head / base) of each pair of turns
-    seconds: tuple[list[float], list[float]] = field(default_factory=lambda: ([], []))  # of base's and head's turns
-    findings: Findings | None = None  # HEAD's, in the first round
+    base_seconds: list[float] = field(default_factory=list)  # of each turn
+    head_seconds: list[float] = field(default_factory=list)
+    metrics: CaseMetrics | None = None  # HEAD's, in the first round
     verdict: Verdict = field(default_factory=lambda: Verdict("inconclusive"))
 
-    def judge(self, rule: Rule) -> None:
-        base_seconds, pairs = statistics.median(self.seconds[0]), len(self.seconds[0])
+    def judge(self, rule: DecisionRule) -> None:
+        base_seconds, pairs = statistics.median(self.base_seconds), len(self.base_seconds)
         assert self.base_kernel
         base = replace(self.conditions, **self.base_kernel.arithmetic_names(self.case.target))
         changes = base.differences(self.conditions, ("in the base", "in the head")) or None
@@ -46,10 +47,10 @@ class PairedCase:
 
     def record(self) -> Record:
         """HEAD's turns."""
-        assert self.findings
-        measurement = Measurement(self.seconds[1])
+        assert self.metrics
+        measurement = Measurement(self.head_seconds)
         record = bare_record(self.case.name, self.conditions, measurement)
-        result = kernel_result(self.case, measurement, self.findings)
+        result = kernel_result(self.case, measurement, self.metrics)
         return replace(record, kind="paired", kernel=result, verdict=self.verdict)
 
 
@@ -57,7 +58,7 @@ class PairedCase:
 class PairedResult:
     base: Side
     head: Side
-    rule: Rule
+    rule: DecisionRule
     cases: Sequence[PairedCase]
     gone: Sequence[str]
     complaints: Sequence[str]
@@ -67,7 +68,7 @@ class PairedResult:
 
     @cached_property
     def records(self) -> list[Record]:
-        return [each.record() for each in self.cases if each.verdict.ratio and each.findings]
+        return [paired.record() for paired in self.cases if paired.verdict.ratio and paired.metrics]
 
     @property
     def steps(self) -> list[StepChange]:
@@ -77,13 +78,13 @@ class PairedResult:
 
     @property
     def has_failed(self) -> bool:
-        return bool(self.complaints) or not self.records or any(each.verdict.has_failed for each in self.cases)
+        return bool(self.complaints) or not self.records or any(paired.verdict.has_failed for paired in self.cases)
 
     @property
     def unchecked(self) -> list[str]:
         """The kernels from files that skipped every case."""
-        ran = {each.case.kernel.name for each in self.cases if each.verdict.outcome != "skipped"}
-        return sorted({each.case.kernel.name for each in self.cases if not each.case.kernel.is_built_in} - ran)
+        ran = {paired.case.kernel.name for paired in self.cases if paired.verdict.outcome != "skipped"}
+        return sorted({paired.case.kernel.name for paired in self.cases if not paired.case.kernel.is_built_in} - ran)
 
     def failing_on(self, gone_cases: Sequence[Case]) -> "PairedResult":
         complaint = (
@@ -94,7 +95,9 @@ class PairedResult:
 
     def save(self, path: Path) -> None:
         """A case that is wrong has no time, so it is kept by its name and its reason."""
-        failures = {each.case.name: kind for each in self.cases for kind in _FAILURES if each.verdict.outcome == kind}
+        failures = {
+            paired.case.name: kind for paired in self.cases for kind in _FAILURES if paired.verdict.outcome == kind
+        }
         failures |= {case.name: "lost" for case in self.gone_cases}
         notes = [*self.complaints, *(f"only the base has {kernel}" for kernel in self.gone)]
         run = Run.of(self.records, failures=failures, notes=notes, complete=self.is_complete)
@@ -106,7 +109,7 @@ class PairedResult:
         run.gone = [case.name for case in self.gone_cases]
         run.commit_info, run.compiler_changes = _commit(self.head), list(self.compiler_changes)
         run.bases = [f"{Path(self.base.label).name} at {_commit(self.base)}"]
-        run.machine_info.backends = backend_versions(each.case.kernel for each in self.cases)
+        run.machine_info.backends = backend_versions(paired.case.kernel for paired in self.cases)
         save_run(path, run)
 
     def as_json(self) -> dict[str, Any]:

@@ -21,14 +21,15 @@ from quantbench.kernels.registry import Call, Declaration, Kernel
 from quantbench.results.migrations import backend_of
 from quantbench.runner.ab.sides import Side
 from quantbench.runner.worker.global_settings import OwnSettings
-from quantbench.runner.worker.library import KernelLibrary
+from quantbench.runner.worker.library import KernelFiles, KernelLibrary
 
 _NAME = "quantbench"
 
 
 class SideLibrary(KernelLibrary):
     def __init__(self, side: Side) -> None:
-        super().__init__([])
+        super().__init__(KernelFiles())
+        sys.dont_write_bytecode = True  # into the working tree
         self._side = side
         self._modules: dict[str, ModuleType] = {}  # the side's quantbench, while ours is in sys.modules
         self._is_active = False
@@ -62,7 +63,7 @@ class SideLibrary(KernelLibrary):
         except Exception as error:
             cause = f"{type(error).__name__}: {errors.first_line(error)}"
             raise errors.InputError(f"the kernels of {side.label} do not load ({cause}): fix them") from None
-        self._kernels = [_adopt(each) for each in theirs if side.package or not each.is_built_in]
+        self._kernels = [_adopt(kernel) for kernel in theirs if side.package or not kernel.is_built_in]
         self._settings |= {kernel.file: settings for kernel in self._kernels if not kernel.is_built_in}
         self._unloaded.clear()
         self.require_own_modules()

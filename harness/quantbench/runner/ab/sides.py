@@ -2,11 +2,13 @@
 
 import os
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from quantbench.errors import InputError
+from quantbench.runner.worker.parent import WorkerProcess
 
 WORKING_TREE = "working tree"
 _PACKAGE = Path("harness", "quantbench")
@@ -28,6 +30,16 @@ class Side:
         if self.root and self.foreign_root and path.is_relative_to(self.foreign_root):
             return self.root / path.relative_to(self.foreign_root)
         return path
+
+
+@contextmanager
+def started_workers(sides: Sequence[Side]) -> Iterator[list[WorkerProcess]]:
+    """Not in client.py, so that they start up while torch is imported for that."""
+    with ExitStack() as stack:
+        processes = [WorkerProcess("its process", f"{__package__}.worker", side) for side in sides]
+        for process in processes:
+            stack.enter_context(closing(process)).start()
+        yield processes
 
 
 def resolve_sides(base: str, head: str | None, kernel_files: Sequence[Path], scratch: Path) -> tuple[Side, Side]:

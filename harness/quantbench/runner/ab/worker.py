@@ -1,48 +1,49 @@
-"""The process of one side: the suite's runner, which also takes turns."""
+"""In one side's process: the suite's worker, which also takes turns."""
 
 import gc
 import os
 import statistics
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from quantbench.runner.ab.requests import TakeTurn
 from quantbench.runner.ab.side_library import SideLibrary
 from quantbench.runner.ab.sides import Side
-from quantbench.runner.checks.checked_kernel import is_over_threads, too_many_threads
-from quantbench.runner.suite.worker import Runner
-from quantbench.runner.worker.parent import Message, serve
+from quantbench.runner.suite.worker import SuiteWorker
+from quantbench.runner.timing.sampling import is_over_threads, too_many_threads
+from quantbench.runner.worker.child import serve
 
 _TURN_SECONDS = 0.003  # short enough that the other side meets the same machine
 
 
-class SideRunner(Runner):
+class AbWorker(SuiteWorker):
     _library: SideLibrary
 
     def check_before_timing(self) -> None:
         super().check_before_timing()
-        self._usage: list[tuple[float, float]] = []  # of each turn: CPU seconds, and seconds
+        self._busy_seconds: list[float] = []  # of each turn
+        self._wall_seconds: list[float] = []
         gc.disable()
         self._opened.callback(gc.enable)
 
-    def turn(self, core: int | None) -> Message:
-        with _on_core(core):
+    def take_turn(self, request: TakeTurn) -> float:
+        with _on_core(request.core):
             busy, start = time.process_time(), time.perf_counter()
-            samples = [self._prepared.sample()]
+            samples = [self._checked.sample()]
             while time.perf_counter() - start < _TURN_SECONDS:
-                samples.append(self._prepared.sample())
-            self._usage.append((time.process_time() - busy, time.perf_counter() - start))
-        return {"seconds": statistics.median(samples)}
+                samples.append(self._checked.sample())
+            self._busy_seconds.append(time.process_time() - busy)
+            self._wall_seconds.append(time.perf_counter() - start)
+        return statistics.median(samples)
 
-    def close(self) -> None:
-        assert self._workbench
-        super().close()
+    def close_case(self) -> None:
+        super().close_case()
         self._library.require_own_modules()
         # The later turns only, since the idle threads of the set-up spin for a moment.
-        busy, wall = map(sum, zip((0, 0), *self._usage[len(self._usage) // 2 :], strict=True))
-        if not self._device.is_gpu and is_over_threads(busy, wall, self._workbench.timing.threads):
-            raise too_many_threads(busy, wall, self._workbench.timing.threads)
+        busy, wall = (sum(turns[len(turns) // 2 :]) for turns in (self._busy_seconds, self._wall_seconds))
+        if not self._device.is_gpu and is_over_threads(busy, wall, self._loader.timing.threads):
+            raise too_many_threads(busy, wall, self._loader.timing.threads)
 
 
 @contextmanager
@@ -60,5 +61,4 @@ def _on_core(core: int | None) -> Iterator[None]:
 
 
 if __name__ == "__main__":
-    sys.dont_write_bytecode = True  # into the working tree
-    serve(lambda **side: SideRunner(SideLibrary(Side(**side))).handle)
+    serve(lambda side: AbWorker(SideLibrary(side)), Side)

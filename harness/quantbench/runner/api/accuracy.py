@@ -37,7 +37,7 @@ def assert_accurate(
         raise InputError(f"terms cannot be {terms}: give the length of the longest sum, or 1")
     if isinstance(expected, Tensor):
         return _check(actual, expected, dtype, terms, accumulate, "against the reference")
-    if not isinstance(expected, tuple | list) or not expected or not all(isinstance(each, Tensor) for each in expected):
+    if not isinstance(expected, tuple | list) or not expected or not all(isinstance(part, Tensor) for part in expected):
         raise InputError(f"the reference is {type(expected).__name__}: give a tensor, or a tuple of tensors")
     if not isinstance(actual, tuple | list) or len(actual) != len(expected):
         raise KernelFault(f"wrong result: the reference has {len(expected)} outputs, and the result does not")
@@ -78,7 +78,9 @@ def _check(
         raise KernelFault(f"wrong result {when}: it is {found}, not {list(expected.shape)}")
     if not expected.numel():
         raise InputError("the reference is empty, so nothing would be checked: give inputs with some elements")
-    actual, right = (each.detach().cpu().reshape(-1, each.shape[-1] if each.ndim else 1) for each in (actual, expected))
+    actual, right = (
+        tensor.detach().cpu().reshape(-1, tensor.shape[-1] if tensor.ndim else 1) for tensor in (actual, expected)
+    )
     if not actual.dtype.is_floating_point and actual.dtype != torch.int8:  # indices, masks or packed bits
         if count := int((actual != right).sum()):
             raise KernelFault(f"wrong result {when}: {count} of {right.numel()} whole numbers differ")

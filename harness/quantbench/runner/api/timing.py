@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from quantbench.errors import InputError
-from quantbench.runner.checks.checked_kernel import Measurement
 from quantbench.runner.devices import Device, cpu_device, gpu_device
-from quantbench.runner.timing.timers import Copies, Timing, collect, make_timer
+from quantbench.runner.timing.sampling import Measurement, collect
+from quantbench.runner.timing.timers import Copies, Timing, make_timer
 
 
 def time_call(
@@ -19,8 +19,8 @@ def time_call(
 
     `hot` leaves the cache alone. On a GPU, `eager` launches from Python and does not replay a graph.
     """
-    tensors = [each for each in inputs if isinstance(each, Tensor)]
-    device = gpu_device() if any(each.is_cuda for each in tensors) else cpu_device(torch.get_num_threads())
+    tensors = [value for value in inputs if isinstance(value, Tensor)]
+    device = gpu_device() if any(tensor.is_cuda for tensor in tensors) else cpu_device(torch.get_num_threads())
     assert device
     timing = Timing(hot=hot, eager=eager, threads=torch.get_num_threads(), max_seconds=max_seconds)
     with torch.no_grad():
@@ -32,12 +32,12 @@ class CallTimer:
     """Each call gets the same values, in buffers of the timer's, so a function may work in place."""
 
     def __init__(self, function: Callable[..., Any], inputs: Sequence[Any], device: Device, timing: Timing) -> None:
-        if not any(isinstance(each, Tensor) for each in inputs):
+        if not any(isinstance(value, Tensor) for value in inputs):
             raise InputError("none of the inputs is a tensor, so its device is unknown: pass its tensors as inputs")
-        self._values = tuple(each.detach().to(device.torch_device) for each in inputs if isinstance(each, Tensor))
-        self._buffers = tuple(each.clone() for each in self._values)
+        self._values = tuple(value.detach().to(device.torch_device) for value in inputs if isinstance(value, Tensor))
+        self._buffers = tuple(value.clone() for value in self._values)
         buffers = iter(self._buffers)
-        arguments = [next(buffers) if isinstance(each, Tensor) else each for each in inputs]
+        arguments = [next(buffers) if isinstance(value, Tensor) else value for value in inputs]
         # What the function holds on to cannot be copied. As one byte, it has the cache flushed before every call.
         copies = Copies(lambda _: lambda *_: function(*arguments), 1, device, timing.hot)
         copies.hot = False  # or a GPU would repeat the call on buffers that it has already changed

@@ -107,7 +107,7 @@ def _why_no_problems(pairs: Sequence[tuple[Operation, Model]], selection: Select
     refusals = [problem.refusal() for problem in unasked]
     if all(refusals):
         return str(refusals[0])
-    asked, offered = ", ".join(selection.formats), ", ".join(dict.fromkeys(each.format for each in unasked))
+    asked, offered = ", ".join(selection.formats), ", ".join(dict.fromkeys(problem.format for problem in unasked))
     return f"no selected layer can be measured as {asked}: drop --format, or choose from {offered}"
 
 
@@ -118,7 +118,9 @@ def _problems_of(operation: Operation, model: Model, selection: Selection) -> It
             continue
         requests = operation.requests(site, selection.formats) if selection.offers(operation, site) else []
         if not requests and selection.is_whole_step:
-            yield from (Problem(operation, model, world, site, each, options) for each in operation.step_requests(site))
+            yield from (
+                Problem(operation, model, world, site, request, options) for request in operation.step_requests(site)
+            )
         for request in requests:
             problem = Problem(operation, model, world, site, request, options)
             # A default format that does not fit is skipped with its reason. What was asked for by name is refused.

@@ -41,7 +41,7 @@ def _check_blocks(trial: Trial, output: Tensor, when: str) -> float:
 
 
 def _check_rows(trial: Trial, output: Tensor, when: str, first_row: int = 0) -> float:
-    actual, expected, magnitude = (each.flatten(1) for each in (output.double(), trial.expected, trial.magnitude))
+    actual, expected, magnitude = (tensor.flatten(1) for tensor in (output.double(), trial.expected, trial.magnitude))
     if not (is_finite := actual.isfinite()).all():
         raise KernelFault(f"wrong result {when}: NaN or infinity in {_locate(~is_finite, first_row)}")
 

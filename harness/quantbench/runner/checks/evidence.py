@@ -69,8 +69,8 @@ def _tensors_in(name: str, value: object) -> Iterator[tuple[str, Tensor]]:
     if isinstance(value, Tensor):
         yield name, value
     elif isinstance(value, tuple | list):
-        for index, each in enumerate(value):
-            yield from _tensors_in(f"{name}.{index}", each)
+        for index, item in enumerate(value):
+            yield from _tensors_in(f"{name}.{index}", item)
     elif is_dataclass(value):
         for field in fields(value):
             yield from _tensors_in(f"{name}.{field.name}", getattr(value, field.name))

@@ -12,9 +12,10 @@ _POISON = 0xFF  # a NaN in every float type, and -1 as an index
 class GuardedInputs:
     def __init__(self, values: Inputs, device: torch.device) -> None:
         self._buffers = [
-            torch.full((each.nbytes + 2 * _MARGIN_BYTES,), _POISON, dtype=torch.uint8, device=device) for each in values
+            torch.full((value.nbytes + 2 * _MARGIN_BYTES,), _POISON, dtype=torch.uint8, device=device)
+            for value in values
         ]
-        self.tensors = tuple(_inside(buffer, each) for buffer, each in zip(self._buffers, values, strict=True))
+        self.tensors = tuple(_inside(buffer, value) for buffer, value in zip(self._buffers, values, strict=True))
 
     def hold(self, values: Inputs) -> bool:
         return all(torch.equal(given.cpu(), drawn) for given, drawn in zip(self.tensors, values, strict=True))

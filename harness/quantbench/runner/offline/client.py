@@ -1,82 +1,77 @@
-"""Asking the worker processes to compile, to interpret and to execute."""
+"""In the parent: asking workers to compile, to interpret and to execute."""
 
-from dataclasses import asdict
-from functools import partial
 from importlib.util import find_spec
-from typing import Any, Literal
+from typing import Any
 
 from quantbench.errors import InputError, InterpreterError, Unsupported, first_line
-from quantbench.files.schema import read_as
 from quantbench.kernels.registry import Declaration
+from quantbench.runner.ab.sides import Side
 from quantbench.runner.cases.case import Case
-from quantbench.runner.worker.library import ask_for_declarations
-from quantbench.runner.worker.parent import Child, Message, seconds_for
+from quantbench.runner.offline.requests import CheckCase, CompileCase, LoadOperands, OfflineSettings, Role
+from quantbench.runner.suite.requests import ListKernels, LoadKernel
+from quantbench.runner.worker.library import KernelFiles, declarations_from
+from quantbench.runner.worker.messages import Reply, Request
+from quantbench.runner.worker.parent import WorkerProcess
 from quantbench.simulator.figures import Compiled
-
-Role = Literal["compiled", "interpreted", "executed"]
 
 
 class InterpreterGap(Unsupported):
     """Another size would meet it too."""
 
 
-class OfflineWorkers:
+class OfflineClient:
     """A process for each role, started when it is first needed, and anew for another target."""
 
-    def __init__(self, settings: Message, case_timeout: float, module: str = f"{__package__}.worker") -> None:
-        self._settings, self._timeout, self._module = settings, case_timeout, module
-        self._children: dict[Role, tuple[str, Child]] = {}  # with its target
+    def __init__(self, kernels: KernelFiles | Side, case_timeout: float) -> None:
+        self._kernels, self._timeout = kernels, case_timeout
+        self._processes: dict[Role, WorkerProcess] = {}
+        self._targets: dict[Role, str] = {}
 
     def declarations(self, target: str) -> list[Declaration]:
         """For kernel files that ask about the device as they are imported."""
-        return ask_for_declarations(partial(self._ask, self._child(target, "compiled")))
+        return declarations_from(lambda: self._process(target, "compiled").ask(ListKernels(), self._timeout))
 
     def compile(self, case: Case) -> Compiled:
         """Each launch of one call, compiled for the case's target."""
-        return read_as(Compiled, self._run(case, "compiled"))
+        return self._ask(case, "compiled", CompileCase())
 
-    def interpret(self, case: Case, **options: Any) -> float:
+    def interpret(self, case: Case, evidence: str | None = None, config: dict[str, str] | None = None) -> float:
         """The relative L2 error, after the checks."""
         try:
-            return self._run(case, "interpreted", **options)["rel_error"]
+            return self._ask(case, "interpreted", CheckCase(evidence, config))
         except InterpreterError as error:
             gap = f"it compiles, but Triton's interpreter cannot run it ({first_line(error)})"
         self.compile(case)  # which says what is wrong, if the kernel is at fault
         if not case.target.startswith("sm"):
             raise InterpreterGap(gap)
         try:
-            return self.execute(case, **options)
+            return self.execute(case, evidence, config)
         except Unsupported as refusal:
             raise InterpreterGap(f"{gap}, and {refusal}") from None
 
-    def execute(self, case: Case, **options: Any) -> float:
+    def execute(self, case: Case, evidence: str | None = None, config: dict[str, str] | None = None) -> float:
         """As `interpret`, but with Triton's launches compiled, and their PTX run."""
-        return self._run(case, "executed", **options)["rel_error"]
+        return self._ask(case, "executed", CheckCase(evidence, config))
 
     def close(self) -> None:
-        while self._children:
-            self._children.popitem()[1][1].close()
+        for process in self._processes.values():
+            process.close()
 
-    def _run(self, case: Case, role: Role, **options: Any) -> Message:
-        child = self._child(case.target, role)
-        child.forget_output()
-        self._ask(child, "load", kernel=case.kernel.key)
-        self._ask(child, "set_up", case=asdict(case.address))
-        return self._ask(child, "run", **options)
+    def _ask(self, case: Case, role: Role, request: Request[Any, Reply]) -> Reply:
+        process = self._process(case.target, role)
+        process.forget_output()
+        process.ask(LoadKernel(case.kernel.key), self._timeout)
+        process.ask(LoadOperands(case.address), self._timeout)
+        return process.ask(request, self._timeout)
 
-    def _ask(self, child: Child, step: str, **arguments: Any) -> Message:
-        return child.ask(seconds_for(step, self._timeout), do=step, **arguments)
-
-    def _child(self, target: str, role: Role) -> Child:
+    def _process(self, target: str, role: Role) -> WorkerProcess:
         if not find_spec("triton"):
             raise InputError("Triton is not installed, so nothing can be compiled or interpreted: install it")
-        if role in self._children and self._children[role][0] != target:
-            self._children.pop(role)[1].close()
-        if role not in self._children:
-            name = f"the process that {role} it"
+        if self._targets.get(role) != target:
+            if role in self._processes:
+                self._processes[role].close()
+            name, settings = f"the process that {role} it", OfflineSettings(self._kernels, target, role)
             variables = {"TRITON_INTERPRET": str(int(role == "interpreted")), "CUDA_VISIBLE_DEVICES": ""}
-            self._children[role] = (
-                target,
-                Child(name, self._module, self._settings | {"target": target, "role": role}, variables),
-            )
-        return self._children[role][1]
+            self._processes[role] = WorkerProcess(name, f"{__package__}.worker", settings, variables)
+            self._targets[role] = target
+        return self._processes[role]

@@ -9,7 +9,7 @@ from quantbench.checkpoints.model import open_model
 from quantbench.errors import KernelFault, Unsupported
 from quantbench.operations.operation import Problem, SmallProblem
 from quantbench.runner.cases.case import Case
-from quantbench.runner.offline.client import InterpreterGap, OfflineWorkers
+from quantbench.runner.offline.client import InterpreterGap, OfflineClient
 from quantbench.simulator.figures import Launch
 
 
@@ -49,14 +49,14 @@ def list_small_cases(cases: Sequence[Case]) -> list[SmallCase]:
 
 
 class SmallChecks:
-    def __init__(self, workers: OfflineWorkers) -> None:
-        self._workers = workers
+    def __init__(self, client: OfflineClient) -> None:
+        self._client = client
         self._errors: dict[object, float] = {}  # several M often come to the same sizes
 
     def check(self, case: SmallCase, evidence: str | None) -> float:
         """The largest relative L2 error."""
         if not case.like:
-            return self._interpret(case, evidence=evidence)
+            return self._interpret(case, evidence)
         real, launch = self._product_of(case)
         tiling = launch.tiling
         if real.rows > tiling.rows:  # the rows may be the tile's other side
@@ -81,13 +81,13 @@ class SmallChecks:
         for problem in case.like:
             real = Case(case.target, problem, case.kernel, case.batch)
             try:
-                launches = self._workers.compile(real).launches
+                launches = self._client.compile(real).launches
             except Unsupported:
                 if problem is case.like[-1]:
                     raise
             else:
                 break
-        return real, max(launches, key=lambda each: (each.largest_tensor, math.prod(vars(each.tiling).values())))
+        return real, max(launches, key=lambda launch: (launch.largest_tensor, math.prod(vars(launch.tiling).values())))
 
     def _across_tiles(self, real: Case, small: SmallProblem, launch: Launch, evidence: str | None) -> float:
         case = SmallCase.of(real, small)
@@ -95,12 +95,12 @@ class SmallChecks:
         key = case.target, case.kernel, case.request, small.model, small.options, batch, str(launch.config)
         if key not in self._errors:
             try:
-                self._errors[key] = self._interpret(case, config=launch.config, evidence=evidence)
+                self._errors[key] = self._interpret(case, evidence, launch.config)
             except KernelFault as fault:
                 raise KernelFault(f"on {case.label}, {fault}") from None
         return self._errors[key]
 
-    def _interpret(self, case: SmallCase, **options: object) -> float:
+    def _interpret(self, case: SmallCase, evidence: str | None, config: dict[str, str] | None = None) -> float:
         if not case.kernel.takes(case.target, case.problem.settings):
             raise Unsupported(f"this size gives {case.problem.settings}, which it does not declare")
-        return self._workers.interpret(case, **options)
+        return self._client.interpret(case, evidence, config)

@@ -1,13 +1,12 @@
-"""The process that compiles, that interprets, or that runs Triton's compiled code.
+"""In the worker's process: it compiles, or it interprets, or it runs Triton's compiled code.
 
 Triton either compiles or interprets in a process, never both. A crash then costs one case, not the run.
 """
 
 import re
 import traceback
-from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,17 +16,20 @@ from triton.runtime.errors import InterpreterError as TritonStopped
 
 from quantbench.errors import InputError, InterpreterError, KernelFault, Unsupported, first_line
 from quantbench.kernels.nvrtc.compiler import nvrtc_for
-from quantbench.kernels.registry import Call, Kernel
+from quantbench.kernels.registry import Call, Declaration, Kernel
 from quantbench.kernels.targets import CPU
 from quantbench.operations.inputs import Draw
 from quantbench.operations.trial import Arithmetic
-from quantbench.runner.case_loader import Latest, Workbench
+from quantbench.runner.ab.side_library import SideLibrary
+from quantbench.runner.case_loader import CaseLoader, SingleEntryCache
 from quantbench.runner.cases.case import Case, CaseAddress
 from quantbench.runner.checks.evidence import saving_evidence
 from quantbench.runner.devices import Device
+from quantbench.runner.offline.requests import CheckCase, OfflineSettings
 from quantbench.runner.timing.timers import Timing
-from quantbench.runner.worker.library import KernelLibrary
-from quantbench.runner.worker.parent import Message, describe_error, serve
+from quantbench.runner.worker.child import Worker, describe_error, serve
+from quantbench.runner.worker.library import KernelFiles, KernelLibrary
+from quantbench.runner.worker.messages import Reply
 from quantbench.simulator.compiling import Preference, Recorder
 from quantbench.simulator.cuda_launches import CudaExecutor, CudaRecorder
 from quantbench.simulator.figures import Compiled
@@ -43,69 +45,66 @@ class _NeedsAGpu(Unsupported):
     """It may get further if its tensors say that they are on one."""
 
 
-class OfflineRunner(ABC):
+class OfflineWorker(Worker):
     """For one target, since a kernel's module may ask about the device once, as it is imported."""
 
     def __init__(self, library: KernelLibrary, target: str) -> None:
         self._library = library
-        self._workbench = Workbench(Timing(hot=True), batches=[], setup_cores=1, ragged=())
+        self._loader = CaseLoader(Timing(hot=True), batches=[], setup_cores=1, ragged=())
         self._pretending: set[Kernel] = set()
         stand_in_for(target)
 
-    def handle(self, request: Message) -> Message:
-        return getattr(self, request.pop("do"))(**request) or {}
-
-    def declarations(self) -> Message:
+    def list_kernels(self) -> list[Declaration]:
         with CpuAsGpu():
             return self._library.declarations()
 
-    def load(self, kernel: str) -> None:
+    def load_kernel(self, key: str) -> None:
         with CpuAsGpu():
-            self._kernel = self._library.named(kernel)
+            self._kernel = self._library.named(key)
 
-    def set_up(self, case: Message) -> None:
-        self._case = CaseAddress(**case).resolve(self._kernel)
+    def load_operands(self, address: CaseAddress) -> None:
+        self._case = address.resolve(self._kernel)
         try:
-            self._workbench.operands(self._case).require_room(_HOST.torch_device)
+            self._loader.operands(self._case).require_room(_HOST.torch_device)
         except InputError as error:  # a small problem that the format does not fit
             raise Unsupported(str(error)) from None
 
-    def run(self, evidence: str | None = None, **options: object) -> Message:
-        with saving_evidence(evidence):
-            if self._kernel not in self._pretending:
-                try:
-                    return self._run_claiming(HONEST, options)
-                except _NeedsAGpu:
-                    self._pretending.add(self._kernel)
-            return self._run_claiming(PRETENDED, options)
+    def _run(self, work: Callable[[torch.device], Reply], may_refuse_size: bool = False) -> Reply:
+        """`work` takes the device that the kernel's tensors claim to be on."""
+        if self._kernel not in self._pretending:
+            try:
+                return self._run_once(partial(work, HONEST), may_refuse_size)
+            except _NeedsAGpu:
+                self._pretending.add(self._kernel)
+        return self._run_once(partial(work, PRETENDED), may_refuse_size)
 
-    def _run_claiming(self, device: torch.device, options: Message) -> Message:
-        self._workbench.release()
+    def _run_once(self, work: Callable[[], Reply], may_refuse_size: bool) -> Reply:
+        self._loader.release()
         try:
             with self._library.running(self._kernel), torch.no_grad():
-                return self._run(self._case, device, options)
+                return work()
         except (Unsupported, KernelFault, InputError):
             raise
         except Exception as error:
             explained = _explained(error)
             # Production kernels assert the sizes that they take, and these sizes are of our own making.
             is_refusal = isinstance(error, AssertionError | ValueError) and type(explained) is KernelFault
-            if is_refusal and "config" in options:
+            if is_refusal and may_refuse_size:
                 raise Unsupported(f"its host code refuses the size ({first_line(error)})") from None
             raise explained from None
 
-    @abstractmethod
-    def _run(self, case: Case, device: torch.device, options: Message) -> Message: ...
 
-
-class Compiler(OfflineRunner):
+class CompileWorker(OfflineWorker):
     def __init__(self, library: KernelLibrary, target: str) -> None:
         super().__init__(library, target)
         self._recorder, self._cuda = Recorder(target), CudaRecorder(target)
-        self._prepared: Latest[Call] = Latest()
+        self._prepared: SingleEntryCache[Call] = SingleEntryCache()
 
-    def _run(self, case: Case, device: torch.device, options: Message) -> Message:
-        operands, recorder = self._workbench.operands(case), self._recorder
+    def compile(self) -> Compiled:
+        return self._run(partial(self._compile, self._case))
+
+    def _compile(self, case: Case, device: torch.device) -> Compiled:
+        operands, recorder = self._loader.operands(case), self._recorder
         inputs = operands.draw(Draw(case.rows, "plain"), Arithmetic(case.kernel.dtype_on(case.target)))
         prepare = _as_if_on_a_gpu(self._kernel, case.target, device)
         call = self._prepared.get(
@@ -116,10 +115,10 @@ class Compiler(OfflineRunner):
         in_cuda = self._cuda.launches(call(*inputs))
         _require_a_launch(bool(recorder.launches or in_cuda))
         compiler = ("NVRTC", nvrtc_for(case.target).version) if in_cuda else ("Triton", triton.__version__)
-        return asdict(Compiled(recorder.launches + in_cuda, len(recorder.dropped), *compiler))
+        return Compiled(recorder.launches + in_cuda, len(recorder.dropped), *compiler)
 
 
-class Checker(OfflineRunner):
+class CheckWorker(OfflineWorker):
     def __init__(self, library: KernelLibrary, target: str) -> None:
         super().__init__(library, target)
         self._ptx = CudaExecutor(target).ptx
@@ -130,20 +129,23 @@ class Checker(OfflineRunner):
             self._interpreter = interpreting.Interpreter()
         self._triton = self._interpreter or Recorder(target, self._ptx.run_triton)
 
-    def _run(self, case: Case, device: torch.device, options: Message) -> Message:
-        """With `config`, one call on that autotune config. Without, all the checks of a timed case."""
-        config = options.get("config")
+    def check(self, request: CheckCase) -> float:
+        with saving_evidence(request.evidence):
+            check = partial(self._check, self._case, request.config)
+            return self._run(check, may_refuse_size=request.config is not None)
+
+    def _check(self, case: Case, config: dict[str, str] | None, device: torch.device) -> float:
         self._triton.preference = Preference(case.rows, config or {})
         interpreted_before = self._interpreted()
         prepare = _as_if_on_a_gpu(self._kernel, case.target, device, self._ptx.require_defined)
-        with self._ptx.of_a_case(), self._workbench.prepared(case, prepare, _HOST) as prepared:
+        with self._ptx.of_a_case(), self._loader.prepared(case, prepare, _HOST) as prepared:
             if config is None:
                 prepared.check_before_timing()
                 prepared.check_after_timing()
             else:
-                prepared.check_once(self._workbench.trials(case)[0], "across its tiles")
+                prepared.check_once(self._loader.trials(case)[0], "across its tiles")
         _require_a_launch(self._interpreted() > interpreted_before or self._ptx.count > 0)
-        return {"rel_error": prepared.rel_error}
+        return prepared.rel_error
 
     def _interpreted(self) -> int:
         return self._interpreter.launches if self._interpreter else 0
@@ -208,9 +210,11 @@ def _wants_a_gpu(error: Exception) -> bool:
     return is_refusal and bool(speaks_of_it) and not any(map(_is_in_triton, frames))
 
 
-def make_handler(target: str, role: str, **settings: list[str]) -> Callable[[Message], Message]:
-    return (Compiler if role == "compiled" else Checker)(KernelLibrary(**settings), target).handle
+def _make_worker(settings: OfflineSettings) -> OfflineWorker:
+    kernels = settings.kernels
+    library = KernelLibrary(kernels) if isinstance(kernels, KernelFiles) else SideLibrary(kernels)
+    return (CompileWorker if settings.role == "compiled" else CheckWorker)(library, settings.target)
 
 
 if __name__ == "__main__":
-    serve(make_handler)
+    serve(_make_worker, OfflineSettings)

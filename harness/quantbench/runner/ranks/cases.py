@@ -40,7 +40,7 @@ def list_mlp_cases(selection: Selection, worlds: Sequence[int]) -> list[MlpCase]
         shapes = [f"{mlp}_gate_up", f"{mlp}_down"]
         cases = list_cases(replace(selection, models=[model], worlds=worlds, shapes=shapes, operations=["linear"]))
         by_id = {case.id: case for case in cases}
-        for case in (each for each in cases if each.problem.site.name.endswith("_gate_up")):
+        for case in (case for case in cases if case.problem.site.name.endswith("_gate_up")):
             if down := by_id.get(case.id.replace("_gate_up-M", "_down-M")):
                 found.append(MlpCase(case, down))
     return found

@@ -59,14 +59,14 @@ def draw_mlp_trials(
     # Each rank quantizes its own columns, so a scale that spans K differs from the unsharded one, and rightly.
     given: list[list[Tensor]] = [[] for _ in exact]
     operands: list[list[Tensor]] = [[] for _ in exact]
-    for each in range(world):
-        shard = down.shard("row", each, world)
+    for any_rank in range(world):
+        shard = down.shard("row", any_rank, world)
         for hidden, slices, pieces in zip(exact, given, operands, strict=True):
-            slices.append(settle(hidden.chunk(world, dim=1)[each].to(dtype), shard, activations, generator))
+            slices.append(settle(hidden.chunk(world, dim=1)[any_rank].to(dtype), shard, activations, generator))
             pieces.append(shard.parts[0].operand(slices[-1], activations))
     (part,) = down.parts
     whole = [part.operand(hidden, activations) for hidden in exact]
-    joined = [*(torch.cat(each, 1) for each in operands), *whole]
+    joined = [*(torch.cat(pieces, 1) for pieces in operands), *whole]
     products = make_trials(Linear((Part(part.weight),)), joined, replace(arithmetic, activations=None))
 
     limits = limits_for(down, arithmetic)
@@ -78,7 +78,7 @@ def draw_mlp_trials(
         # In between, x cannot be kept off rounding boundaries: two right runs can each be a quantization error away.
         rounded = float((whole[i] - part.rotate(exact[i])).norm() / whole[i].norm())
         limit = 2 * rounded + 2 * column.limits.rms + row.limits.rms
-        own = [_own_columns(each, interleaved, rank, world) for each in (column.expected, column.magnitude)]
+        own = [_own_columns(merged, interleaved, rank, world) for merged in (column.expected, column.magnitude)]
         mine = replace(column, expected=own[0], magnitude=own[1])
         trials.append(MlpTrial(mine, row, products[len(exact) + i].expected, limit))
     return {batch: trials[2 * i : 2 * i + 2] for i, batch in enumerate(rows_by_batch)}

@@ -1,4 +1,4 @@
-"""The process of one rank: it checks its share of an MLP, times it in step with the others, and checks it again."""
+"""In one rank's process: it checks its shard of an MLP, times it in step with the others, and checks it again."""
 
 import os
 import time
@@ -17,76 +17,77 @@ from quantbench.formats.linear import Linear
 from quantbench.kernels.registry import Kernel
 from quantbench.kernels.targets import CPU
 from quantbench.operations.linear.operands import LinearOperands
-from quantbench.runner.case_loader import Latest
-from quantbench.runner.cases.case import Case, CaseAddress
+from quantbench.runner.case_loader import SingleEntryCache
+from quantbench.runner.cases.case import Case
 from quantbench.runner.checks.accuracy import check_output
-from quantbench.runner.checks.checked_kernel import PreparedKernel, draw_trials, prepare_copies
+from quantbench.runner.checks.checked_kernel import CheckedKernel
+from quantbench.runner.checks.trials import draw_trials
 from quantbench.runner.devices import Device, cpu_device, gpu_device, kernel_threads
 from quantbench.runner.ranks.reference import MlpTrial, activate, draw_mlp_trials, is_interleaved
+from quantbench.runner.ranks.requests import LostPeer, MlpResult, RankSettings, RunMlp
+from quantbench.runner.timing.sampling import collect
 from quantbench.runner.timing.stopwatch import time_lap
-from quantbench.runner.timing.timers import Copies, Timing, collect
+from quantbench.runner.timing.timers import Copies, Timing, prepare_copies
+from quantbench.runner.worker.child import Worker, describe_error, serve
 from quantbench.runner.worker.library import KernelLibrary
-from quantbench.runner.worker.parent import COMPILE_TIMEOUT, Message, describe_error, serve
+from quantbench.runner.worker.parent import COMPILE_TIMEOUT
 
 
-class PeerLost(Exception):
-    """A collective failed. The cause is on another rank."""
+class _CollectiveFailed(Exception):
+    """The cause is on another rank."""
 
 
 @dataclass(frozen=True)
-class Share:
+class MlpShard:
     """One rank's part of the MLP, prepared."""
 
     gate_up: Copies
     down: Copies
     interleaved: bool
     trials: dict[int, list[MlpTrial]]
-    info: Message
+    K: int
+    N: int
 
 
-class Rank:
-    def __init__(self, rank: int, world: int, library: KernelLibrary) -> None:
-        self._rank, self._world, self._library = rank, world, library
-        self._share: Latest[Share] = Latest()
+class RankWorker(Worker):
+    def __init__(self, settings: RankSettings) -> None:
+        self._settings, self._library = settings, KernelLibrary(settings.files)
+        self._rank, self._world, self._timing = settings.rank, settings.world, settings.timing
+        self._mlp: SingleEntryCache[MlpShard] = SingleEntryCache()
         self._store: dist.Store | None = None
 
-    def handle(self, request: Message) -> Message:
+    def run_mlp(self, request: RunMlp) -> MlpResult | LostPeer:
         try:
             with torch.no_grad():
-                return self._run(request, Timing(**request["timing"]))
-        except PeerLost as error:
-            return {"lost": str(error)}
+                return self._run(request)
+        except _CollectiveFailed as error:
+            return LostPeer(str(error))
         except Unsupported:
             raise
         except Exception as error:
             described = error if isinstance(error, KernelFault | InputError) else describe_error(error)
             raise KernelFault(f"on rank {self._rank}: {described}") from None
 
-    def _run(self, request: Message, timing: Timing) -> Message:
-        addresses = [CaseAddress(**each) for each in request["cases"]]
-        if addresses[0].target != CPU:
+    def _run(self, request: RunMlp) -> MlpResult:
+        timing, target = self._timing, request.gate_up.target
+        if target != CPU:
             torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", self._rank)))
-        device = cpu_device(timing.threads) if addresses[0].target == CPU else gpu_device()
+        device = cpu_device(timing.threads) if target == CPU else gpu_device()
         assert device
-        kernel = self._library.named(addresses[0].kernel)
-        first, second = (address.resolve(kernel) for address in addresses)
+        kernel = self._library.named(request.gate_up.kernel)
+        first, second = request.gate_up.resolve(kernel), request.down.resolve(kernel)
         torch.set_num_threads(timing.threads)
         with self._group(request, device), self._library.running(kernel):
-            share = self._share.get(
-                (first.target, first.problem, kernel),
-                lambda: self._prepare(kernel, first, second, request["batches"], device, timing),
-            )
-            trials = share.trials[first.batch]
+            mlp = self._mlp.get((target, first.problem, kernel), lambda: self._prepare(kernel, first, second, device))
+            trials = mlp.trials[first.batch]
             with kernel_threads(timing.threads):
-                errors = [_check(share, trial, device, "before timing") for trial in trials]
-                times = _time(share, trials, device, timing) if request["timed"] else {}
-                errors += [_check(share, trial, device, "after timing") for trial in trials]
+                errors = [_check(mlp, trial, device, "before timing") for trial in trials]
+                samples, compute_samples = _time(mlp, trials, device, timing) if request.is_timed else ([], [])
+                errors += [_check(mlp, trial, device, "after timing") for trial in trials]
             _together(dist.barrier)  # a case passes only once every rank has passed
-        return times | {"info": share.info | {"rel_error": max(errors), "backend": _backend(device)}}
+        return MlpResult(mlp.K, mlp.N, _backend(device), max(errors), samples, compute_samples)
 
-    def _prepare(
-        self, kernel: Kernel, first: Case, second: Case, batches: list[int], device: Device, timing: Timing
-    ) -> Share:
+    def _prepare(self, kernel: Kernel, first: Case, second: Case, device: Device) -> MlpShard:
         def whole(case: Case) -> Linear:
             layer, _ = case.problem.model.load(case.problem.site, case.problem.request, 0, 1)
             return LinearOperands(layer).cast(kernel.dtype_on(case.target)).layer
@@ -97,31 +98,30 @@ class Rank:
             trials = draw_trials(shard, kernel.arithmetic_on(first.target), [first.rows])[first.rows]
             differing = prepare_copies(kernel.prepare, shard, device, hot=True)
             try:
-                PreparedKernel(differing, shard, trials, device, Timing(hot=True, eager=True)).check_before_timing()
+                CheckedKernel(differing, shard, trials, device, Timing(hot=True, eager=True)).check_before_timing()
             except KernelFault as fault:
                 raise KernelFault(f"in {name}: {fault}") from None
             alike = partial(shard.copy, device.torch_device, 0)
-            return Copies(lambda _: kernel.prepare(alike(), first.target), shard.stored_bytes, device, timing.hot)
+            return Copies(lambda _: kernel.prepare(alike(), first.target), shard.stored_bytes, device, self._timing.hot)
 
         gate_up, down = whole(first), whole(second)
-        rows = {batch: replace(first, batch=batch).rows for batch in batches}
+        rows = {batch: replace(first, batch=batch).rows for batch in self._settings.batches}
         trials = draw_mlp_trials(gate_up, down, kernel.arithmetic_on(first.target), rows, self._rank, self._world)
-        info = {"K": gate_up.in_features, "N": down.in_features // self._world}
         layers = copies(gate_up, "column", "gate and up"), copies(down, "row", "down")
-        return Share(*layers, is_interleaved(gate_up), trials, info)
+        return MlpShard(*layers, is_interleaved(gate_up), trials, gate_up.in_features, down.in_features // self._world)
 
     @contextmanager
-    def _group(self, request: Message, device: Device) -> Iterator[None]:
+    def _group(self, request: RunMlp, device: Device) -> Iterator[None]:
         """A new one for each case, so that a rank which was started again can rejoin."""
         # The parent gives up first, and says which rank is silent.
-        timeout = timedelta(seconds=2 * request["timeout"] + COMPILE_TIMEOUT)
+        timeout = timedelta(seconds=2 * self._settings.timeout + COMPILE_TIMEOUT)
 
         def join() -> None:
-            if request["store"]:
-                store: dist.Store = dist.FileStore(request["store"], self._world)
+            if request.store:
+                store: dist.Store = dist.FileStore(request.store, self._world)
             else:  # torchrun's
                 store = self._store = self._store or next(dist.rendezvous("env://", timeout=timeout))[0]
-            store = dist.PrefixStore(request["key"], store)
+            store = dist.PrefixStore(request.key, store)
             dist.init_process_group(
                 _backend(device), store=store, rank=self._rank, world_size=self._world, timeout=timeout
             )
@@ -139,22 +139,22 @@ def _together(collective: Callable[..., object], *tensors: object) -> None:
     try:
         collective(*tensors)
     except RuntimeError as error:
-        raise PeerLost(first_line(error)) from None
+        raise _CollectiveFailed(first_line(error)) from None
 
 
-def _check(share: Share, trial: MlpTrial, device: Device, when: str) -> float:
+def _check(mlp: MlpShard, trial: MlpTrial, device: Device, when: str) -> float:
     """Each layer within a kernel's own limits, and then the whole."""
-    x, hidden = (each.inputs[0].to(device.torch_device, copy=True) for each in (trial.column, trial.row))
-    check_output(trial.column, share.gate_up.current(x), f"of gate and up {when}")
-    summed = share.down.current(hidden)
+    x, hidden = (layer.inputs[0].to(device.torch_device, copy=True) for layer in (trial.column, trial.row))
+    check_output(trial.column, mlp.gate_up.current(x), f"of gate and up {when}")
+    summed = mlp.down.current(hidden)
     if isinstance(summed, Tensor) and summed.shape == trial.expected.shape:
         _together(dist.all_reduce, summed := summed.contiguous())
     check_output(trial.row, summed, f"of down, summed over the ranks {when}")
-    return trial.check_whole(_reduced(_computed(share, x)), when)
+    return trial.check_whole(_reduced(_computed(mlp, x)), when)
 
 
-def _computed(share: Share, x: Tensor) -> Tensor:
-    return share.down.current(activate(share.gate_up.current(x), share.interleaved)).contiguous()
+def _computed(mlp: MlpShard, x: Tensor) -> Tensor:
+    return mlp.down.current(activate(mlp.gate_up.current(x), mlp.interleaved)).contiguous()
 
 
 def _reduced(output: Tensor) -> Tensor:
@@ -162,44 +162,46 @@ def _reduced(output: Tensor) -> Tensor:
     return output
 
 
-def _time(share: Share, trials: list[MlpTrial], device: Device, timing: Timing) -> Message:
+def _time(mlp: MlpShard, trials: list[MlpTrial], device: Device, timing: Timing) -> tuple[list[float], list[float]]:
+    """The samples, with the all-reduce and without."""
     inputs = [trial.column.inputs[0].to(device.torch_device, copy=True) for trial in trials]
     computing: list[float] = []
-    elapsed, start = [0.0], time.monotonic()
+    elapsed, start = 0.0, time.monotonic()
 
     def sample() -> float:
-        for copies in (share.gate_up, share.down):
+        nonlocal elapsed
+        for copies in (mlp.gate_up, mlp.down):
             copies.advance()
             if copies.evict:
                 copies.evict()
         turn = len(computing) % len(trials)
         _together(dist.barrier)
-        output, compute_seconds, reduce_seconds = _timed_forward(share, inputs[turn], device, timing.threads)
+        output, compute_seconds, reduce_seconds = _timed_forward(mlp, inputs[turn], device, timing.threads)
         trials[turn].check_whole(output, "while being timed")
         # Every rank gets the same figures, and so stops after the same sample. The last to arrive at the all-reduce
         # waits for no other, so the shortest is its true time.
         figures = [compute_seconds, -reduce_seconds, time.monotonic() - start]
         largest = torch.tensor(figures, dtype=torch.float64, device=output.device)
         _together(dist.all_reduce, largest, dist.ReduceOp.MAX)
-        slowest_compute, minus_shortest_reduce, elapsed[0] = largest.tolist()
+        slowest_compute, minus_shortest_reduce, elapsed = largest.tolist()
         computing.append(slowest_compute)
         return slowest_compute - minus_shortest_reduce
 
-    for _ in range(len(share.down.calls) - 1):  # every copy is called before any is timed
+    for _ in range(len(mlp.down.calls) - 1):  # every copy is called before any is timed
         sample()
     warm_up = len(computing)
-    return {"samples": collect(sample, timing, lambda: elapsed[0]), "computing": computing[warm_up:]}
+    return collect(sample, timing, lambda: elapsed), computing[warm_up:]
 
 
-def _timed_forward(share: Share, x: Tensor, device: Device, threads: int) -> tuple[Tensor, float, float]:
+def _timed_forward(mlp: MlpShard, x: Tensor, device: Device, threads: int) -> tuple[Tensor, float, float]:
     """The output, and the seconds of the two layers and of the all-reduce."""
     if not device.is_gpu:
-        compute = time_lap(_computed, share, x, threads=threads)
+        compute = time_lap(_computed, mlp, x, threads=threads)
         reduce = time_lap(_reduced, compute.result, threads=threads)
         return reduce.result, compute.seconds, reduce.seconds
     start, computed, end = (torch.cuda.Event(enable_timing=True) for _ in range(3))
     start.record()
-    output = _computed(share, x)
+    output = _computed(mlp, x)
     computed.record()
     _reduced(output)
     end.record()
@@ -208,4 +210,4 @@ def _timed_forward(share: Share, x: Tensor, device: Device, threads: int) -> tup
 
 
 if __name__ == "__main__":
-    serve(lambda rank, world, **settings: Rank(rank, world, KernelLibrary(**settings)).handle)
+    serve(RankWorker, RankSettings)

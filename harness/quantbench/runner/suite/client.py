@@ -1,10 +1,9 @@
-"""pytest's side: taking a case through a worker, and finding out whose fault it was when the worker is lost."""
+"""In the parent: taking a case through a worker, and finding out whose fault it was when the worker is lost."""
 
 import os
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,112 +12,116 @@ from quantbench.files.cache import stand_ins_for_unwritable_caches
 from quantbench.kernels.registry import Declaration
 from quantbench.runner.cases.case import Case
 from quantbench.runner.devices import Device, usable_cores
-from quantbench.runner.suite.worker import Runner
+from quantbench.runner.suite.requests import (
+    CloseCase,
+    ListKernels,
+    LoadKernel,
+    PrepareKernel,
+    ReleaseKernel,
+    SetUpCase,
+    Start,
+)
+from quantbench.runner.suite.worker import SuiteWorker
 from quantbench.runner.timing.timers import Timing
-from quantbench.runner.worker.library import KernelLibrary, ask_for_declarations, library_settings
-from quantbench.runner.worker.parent import SETUP_TIMEOUT, Child, ChildLost, Message, seconds_for
-
-Ask = Callable[..., Message]  # (step, **arguments) -> the runner's reply
+from quantbench.runner.worker.library import KernelFiles, KernelLibrary, declarations_from
+from quantbench.runner.worker.messages import Reply, Request
+from quantbench.runner.worker.parent import WorkerLost, WorkerProcess
 
 _MEMORY_FAULTS = (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT)
 
 
-def setup_arguments(case: Case, device: Device, timing: Timing, batches: Sequence[int], cores: int) -> Message:
-    plain = {"case": asdict(case.address), "device": asdict(device), "timing": asdict(timing)}
-    return plain | {"batches": list(batches), "cores": cores}
-
-
-class KernelWorker:
-    """One long-lived process, started again when it is lost. `in_process` runs the same steps here instead."""
+class SuiteClient:
+    """One long-lived worker, started again when it is lost. `in_process` runs the same steps here instead."""
 
     def __init__(self, files: Sequence[Path], timing: Timing, case_timeout: float, in_process: bool = False) -> None:
         self._timing, self._timeout = timing, case_timeout + timing.max_seconds
         self.complaints: list[str] = []  # of faults that belong to no one case
         if in_process:
             os.environ.update(stand_ins_for_unwritable_caches())
-        self._runner = Runner(KernelLibrary(**library_settings(files))) if in_process else None
-        self._child = Child("the kernel's process", f"{__package__}.worker", library_settings(files), echo=True)
+        self._worker_here = SuiteWorker(KernelLibrary(KernelFiles.of(files))) if in_process else None
+        self._process = WorkerProcess("the kernel's process", f"{__package__}.worker", KernelFiles.of(files), echo=True)
         self._environment: dict[str, str] = {}
-        self._last: Case | None = None
+        self._case: Case | None = None  # the last that was opened
+        self._asked: list[Request] = []  # about that case
         self._outsiders: dict[str, None] = {}  # those that have run in this process
 
     def declarations(self) -> list[Declaration]:
-        return ask_for_declarations(self._ask)
+        return declarations_from(lambda: self._ask_once(ListKernels()))
 
     @contextmanager
-    def opened(self, case: Case, device: Device, batches: Sequence[int], evidence: str | None = None) -> Iterator[Ask]:
-        """The case's kernel, prepared. Ask for the runner's steps, and afterwards for its `findings`."""
+    def opened(self, case: Case, device: Device, batches: Sequence[int], evidence: str | None = None) -> Iterator[None]:
+        """Prepares the case's kernel. Inside, `ask` for its checks and samples, and afterwards for its metrics."""
         self._clear_up_before(case)
-        steps: list[tuple[str, Message]] = []
-
-        def ask(step: str, **arguments: Any) -> Message:
-            steps.append((step, arguments))
-            suspects = [name for name in self._outsiders if name != case.kernel.name]
-            try:
-                return self._ask(step, **arguments)
-            except KernelFault as fault:
-                if not (suspects and _may_be_anothers(fault, case)):
-                    raise
-                return self._again_in_a_new_process(steps, case, suspects, fault)
-            finally:
-                if self._child.is_running and not case.kernel.is_built_in:
-                    self._outsiders[case.kernel.name] = None
-
-        ask("load", kernel=case.kernel.key)
-        ask("set_up", **setup_arguments(case, device, self._timing, batches, usable_cores()))
-        ask("prepare", evidence=evidence)
+        self.ask(LoadKernel(case.kernel.key))
+        self.ask(SetUpCase(case.address, device, self._timing, list(batches), usable_cores()))
+        self.ask(PrepareKernel(evidence))
         try:
-            yield ask
+            yield
         except BaseException:
-            if self._runner or self._child.is_running:
+            if self._worker_here or self._process.is_running:
                 with suppress(KernelFault):
-                    self._ask("close")
+                    self._ask_once(CloseCase())
             raise
-        ask("close")
+        self.ask(CloseCase())
+
+    def ask(self, request: Request[SuiteWorker, Reply]) -> Reply:
+        """About the case that was opened last."""
+        assert self._case
+        kernel = self._case.kernel
+        self._asked.append(request)
+        suspects = [name for name in self._outsiders if name != kernel.name]
+        try:
+            return self._ask_once(request)
+        except KernelFault as fault:
+            if not (suspects and _may_be_anothers(fault, self._case)):
+                raise
+            return self._again_in_a_new_process(self._case, suspects, fault)
+        finally:
+            if self._process.is_running and not kernel.is_built_in:
+                self._outsiders[kernel.name] = None
 
     def timed_call(self) -> Callable[[], object]:
         """Of the open case, for a profiler. Only in this process."""
-        assert self._runner
-        return self._runner.timed_call()
+        assert self._worker_here
+        return self._worker_here.timed_call()
 
     def close(self) -> None:
-        self._child.close()
+        self._process.close()
 
-    def _ask(self, step: str, **arguments: Any) -> Message:
-        if self._runner:
-            return self._runner.handle({"do": step, **arguments})
-        if not self._child.is_running:
+    def _ask_once(self, request: Request[SuiteWorker, Reply]) -> Reply:
+        if self._worker_here:
+            return self._worker_here.handle(request)
+        if not self._process.is_running:
             self._outsiders.clear()
             self._environment = _environment()
-            self._child.ask(SETUP_TIMEOUT, do="start")
+            self._process.ask(Start(), self._timeout)
         try:
-            return self._child.ask(seconds_for(step, self._timeout), do=step, **arguments)
-        except ChildLost as lost:
+            return self._process.ask(request, self._timeout)
+        except WorkerLost as lost:
             if lost.status is None:
                 lost.args = (f"{lost}\nit hung, or needs a longer --case-timeout",)
             raise
 
     def _clear_up_before(self, case: Case) -> None:
-        last, self._last = self._last, case
+        last, self._case, self._asked = self._case, case, []
         if self._environment != _environment():  # a test has set a variable, which its kernel may read
-            self._child.stop()
+            self._process.stop()
         is_new = last and (last.kernel, last.problem) != (case.kernel, case.problem)
-        if last and is_new and not last.kernel.is_built_in and self._child.is_running:
+        if last and is_new and not last.kernel.is_built_in and self._process.is_running:
             try:
-                if self._ask("release")["is_busy"]:
-                    self._child.stop()
+                if self._ask_once(ReleaseKernel()):  # it has left a thread at work
+                    self._process.stop()
             except KernelFault as fault:
                 self.complaints.append(f"after {last.id}, as the kernel was freed, {first_line(fault)}")
-        if not self._child.is_running:
+        if not self._process.is_running:
             self._outsiders.clear()
-        self._child.forget_output()
+        self._process.forget_output()
 
-    def _again_in_a_new_process(
-        self, steps: list[tuple[str, Message]], case: Case, suspects: list[str], fault: KernelFault
-    ) -> Message:
-        self._child.stop()
-        self._child.forget_output()
-        reply = [self._ask(step, **arguments) for step, arguments in steps][-1]
+    def _again_in_a_new_process(self, case: Case, suspects: list[str], fault: KernelFault) -> Any:
+        """The reply to the last request."""
+        self._process.stop()
+        self._process.forget_output()
+        reply = [self._ask_once(request) for request in self._asked][-1]
         self.complaints.append(
             f"{case.id} failed after {', '.join(suspects)} had run in its process ({first_line(fault)}), and not in a "
             "new one: run those kernels alone, and look for a stray write or a patched library"
@@ -128,7 +131,7 @@ class KernelWorker:
 
 def _may_be_anothers(fault: KernelFault, case: Case) -> bool:
     """Damaged memory shows later. An outsider's wrong answer is never tried again, or a race could pass."""
-    return fault.status in _MEMORY_FAULTS if isinstance(fault, ChildLost) else case.kernel.is_built_in
+    return fault.status in _MEMORY_FAULTS if isinstance(fault, WorkerLost) else case.kernel.is_built_in
 
 
 def _environment() -> dict[str, str]:

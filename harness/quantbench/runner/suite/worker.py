@@ -1,112 +1,128 @@
-"""The worker's side: it takes one case at a time through its steps, as it is told to."""
+"""In the worker's process: it takes one case at a time through the steps of requests.py."""
 
 import ctypes
 import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import asdict
+from typing import Self
 
 from quantbench.errors import CoresBusy
-from quantbench.runner.case_loader import Workbench
-from quantbench.runner.cases.case import CaseAddress
+from quantbench.kernels.registry import Declaration
+from quantbench.runner.case_loader import CaseLoader
 from quantbench.runner.checks.evidence import saving_evidence
-from quantbench.runner.devices import Device
-from quantbench.runner.recording import Findings
-from quantbench.runner.timing.timers import Timing
-from quantbench.runner.worker.library import KernelLibrary
-from quantbench.runner.worker.parent import Message, serve
+from quantbench.runner.devices import Device, torch_threads
+from quantbench.runner.recording import CaseMetrics
+from quantbench.runner.suite.requests import SetUpCase
+from quantbench.runner.timing.bandwidth import BandwidthCeiling
+from quantbench.runner.timing.bare_read import bare_read_seconds
+from quantbench.runner.timing.compute import ComputeCeilings
+from quantbench.runner.timing.sampling import Measurement, take_samples
+from quantbench.runner.worker.child import Worker, serve
+from quantbench.runner.worker.library import KernelFiles, KernelLibrary
+from quantbench.runner.worker.messages import Reply, Request
 
 _IDLE_PAUSES = (0.02, 0.3, 0.05)  # the idle threads of a library spin for a moment
 
 
-class Runner:
-    """Each public method but `handle` is a step. Only `prepare` and those after it run a kernel's code."""
+class SuiteWorker(Worker):
+    _loader: CaseLoader  # from the first case on
 
     def __init__(self, library: KernelLibrary) -> None:
         self._library = library
-        self._workbench: Workbench | None = None
         self._opened = ExitStack()
         self._evidence: str | None = None
+        self._ceilings: dict[Device, tuple[BandwidthCeiling, ComputeCeilings]] = {}
 
-    def handle(self, request: Message) -> Message:
-        step: Callable[..., Message | None] = getattr(self, request.pop("do"))
+    def handle(self, request: Request[Self, Reply]) -> Reply:
         with saving_evidence(self._evidence), ExitStack() as on_failure:
             on_failure.push(lambda *error: self._opened.__exit__(*error))
-            reply = step(**request)
+            reply = request.run(self)
             on_failure.pop_all()
-        return reply or {}
+        return reply
 
-    def start(self) -> None:
-        """Answers once our own imports are done."""
-
-    def declarations(self) -> Message:
+    def list_kernels(self) -> list[Declaration]:
         return self._library.declarations()
 
-    def load(self, kernel: str) -> None:
-        self._library.named(kernel)
+    def load_kernel(self, key: str) -> None:
+        self._library.named(key)
 
-    def set_up(self, case: Message, device: Message, timing: Message, batches: list[int], cores: int) -> None:
-        self._workbench = self._workbench or Workbench(Timing(**timing), batches, cores)
-        self._kernel = self._library.named(case["kernel"])
-        self._case, self._device = CaseAddress(**case).resolve(self._kernel), Device(**device)
+    def set_up(self, request: SetUpCase) -> None:
+        if not hasattr(self, "_loader"):
+            self._loader = CaseLoader(request.timing, request.batches, request.cores)
+        self._kernel = self._library.named(request.case.kernel)
+        self._case, self._device = request.case.resolve(self._kernel), request.device
         self._library.load_backend(self._kernel)
-        self._workbench.operands(self._case).require_room(self._device.torch_device)
-        self._workbench.trials(self._case)
+        self._loader.operands(self._case).require_room(self._device.torch_device)
+        self._loader.trials(self._case)
 
-    def prepare(self, evidence: str | None = None) -> None:
-        """`evidence` is the file for the tensors of a check that fails."""
-        assert self._workbench
+    def prepare(self, evidence: str | None) -> None:
         self._evidence = evidence
         self._opened.enter_context(self._library.running(self._kernel))
-        prepared = self._workbench.prepared(self._case, self._kernel.prepare, self._device)
-        self._prepared = self._opened.enter_context(prepared)
+        prepared = self._loader.prepared(self._case, self._kernel.prepare, self._device)
+        self._checked = self._opened.enter_context(prepared)
 
     def check_before_timing(self) -> None:
-        self._prepared.check_before_timing()
+        self._checked.check_before_timing()
 
-    def time(self) -> Message:
+    def take_samples(self) -> Measurement:
         try:
-            return asdict(self._prepared.time())
+            return take_samples(self._checked.sample, self._checked.timer, self._device, self._loader.timing)
         except CoresBusy:
             self.check_after_timing()  # a wrong kernel must still fail
             raise
 
     def check_after_timing(self) -> None:
-        assert self._workbench
-        self._prepared.check_after_timing()
-        self._workbench.check_ragged(self._case, self._prepared)
+        self._checked.check_after_timing()
+        self._loader.check_ragged(self._case, self._checked)
 
     def timed_call(self) -> Callable[[], object]:
-        """No step, since it cannot be sent."""
-        return self._prepared.timed_call
+        """No request asks for it, since it cannot be sent."""
+        return self._checked.timed_call
 
-    def close(self) -> None:
+    def close_case(self) -> None:
         self._opened.close()
-        if prepared := vars(self).pop("_prepared", None):  # it would keep the copies alive beside the next kernel's
-            self._rel_error, self._copy_count = prepared.rel_error, len(prepared.copies.calls)
-            self._was_flushed = prepared.copies.evict is not None
-        del prepared
+        if checked := vars(self).pop("_checked", None):  # it would keep the copies alive beside the next kernel's
+            self._rel_error, self._copy_count = checked.rel_error, len(checked.copies.calls)
+            self._was_flushed = checked.copies.evict is not None
+        del checked
         if not self._kernel.is_built_in:
             _walk_the_heap()
 
-    def findings(self, seconds: float) -> Message:
-        """After `close`."""
-        assert self._workbench
-        case, operands = self._case, self._workbench.operands(self._case)
-        ceiling = self._workbench.ceiling(case, self._device, seconds)
-        work = operands.bytes_and_flop(case.rows, case.kernel.dtype_on(case.target))
-        own = self._rel_error, operands.format_error, operands.bits_per_weight, *work, self._copy_count
-        read = self._workbench.bare_read(self._device, work[0])
-        compute = self._workbench.compute_ceiling(case, self._device, work[1] / max(seconds, 1e-12) / 1e12)
-        return asdict(Findings(*own, ceiling.gbps, ceiling.probe, read, *compute, self._was_flushed))
+    def metrics(self, seconds: float) -> CaseMetrics:
+        """Of the case that was closed last. Raises KernelFault if that time is faster than memory."""
+        case, device, timing, seconds = self._case, self._device, self._loader.timing, max(seconds, 1e-12)
+        operands, arithmetic = self._loader.operands(case), case.kernel.arithmetic_on(case.target)
+        moved_bytes, flop = operands.bytes_and_flop(case.rows, arithmetic.dtype)
+        with torch_threads(timing.threads), self._loader.explaining_gpu_faults(device):
+            if device not in self._ceilings:
+                self._ceilings[device] = BandwidthCeiling(device), ComputeCeilings(device)
+            bandwidth, compute = self._ceilings[device]
+            if not timing.hot:
+                bandwidth.admit(operands.bytes_read(case.rows) / seconds / 1e9)
+            is_cold_graph = device.is_gpu and not timing.hot and not timing.eager
+            bare_read = bare_read_seconds(device, moved_bytes) if is_cold_graph else None
+            compute_type, ceiling_tflops = compute.best_for(arithmetic, flop / seconds / 1e12)
+        return CaseMetrics(
+            self._rel_error,
+            operands.format_error,
+            operands.bits_per_weight,
+            moved_bytes,
+            flop,
+            self._copy_count,
+            bandwidth.gbps,
+            bandwidth.probe,
+            bare_read,
+            compute_type,
+            ceiling_tflops,
+            self._was_flushed,
+        )
 
-    def release(self) -> Message:
-        """Lets go of the kernel, and says whether it has left a thread at work."""
-        if self._workbench:
-            self._workbench.release()
+    def release_kernel(self) -> bool:
+        if hasattr(self, "_loader"):
+            self._loader.release()
         _walk_the_heap()
-        return {"is_busy": all(map(_is_busy_while_asleep, _IDLE_PAUSES))}
+        return all(map(_is_busy_while_asleep, _IDLE_PAUSES))
 
 
 def _is_busy_while_asleep(seconds: float) -> bool:
@@ -123,4 +139,4 @@ def _walk_the_heap() -> None:
 
 
 if __name__ == "__main__":
-    serve(lambda **settings: Runner(KernelLibrary(**settings)).handle)
+    serve(lambda files: SuiteWorker(KernelLibrary(files)), KernelFiles)

@@ -12,7 +12,7 @@ from quantbench.errors import InputError, KernelFault, Unsupported
 from quantbench.kernels.native.library import default_core, read_all, threads_for
 from quantbench.runner.devices import Device
 from quantbench.runner.timing.bare_read import bare_reads
-from quantbench.runner.timing.timers import Copies, Timing, make_timer, undisturbed
+from quantbench.runner.timing.timers import probe_timer, undisturbed
 
 IMPOSSIBLE_SHARE = 1.5
 _CACHE_MULTIPLE = 8
@@ -41,7 +41,7 @@ def _probes(device: Device, size: int) -> dict[str, Probe]:
     return probes
 
 
-class Ceiling:
+class BandwidthCeiling:
     """The best of several probes, on the threads that torch is set to."""
 
     def __init__(self, device: Device) -> None:
@@ -77,12 +77,7 @@ class Ceiling:
                 self.gbps, self.probe = gbps, name
 
     def _best_seconds(self, probe: Probe, matrix: Tensor, is_final: bool) -> float:
-        def read(x: Tensor) -> Tensor:
-            probe(matrix)
-            return x
-
-        copies = Copies(lambda _: read, matrix.nbytes, self._device, hot=False)
-        timer = make_timer(self._device, copies, (matrix[0, :64],), Timing(threads=torch.get_num_threads()))
+        timer = probe_timer(lambda: partial(probe, matrix), matrix.nbytes, self._device, hot=False)
 
         def sample() -> float:
             return timer.sample()[0]

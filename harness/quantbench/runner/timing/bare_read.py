@@ -10,7 +10,7 @@ from torch import Tensor
 from quantbench.errors import Unsupported
 from quantbench.kernels.nvrtc.kernel import cuda_kernel
 from quantbench.runner.devices import Device
-from quantbench.runner.timing.timers import Copies, Timing, make_timer
+from quantbench.runner.timing.timers import probe_timer
 
 READ = cuda_kernel("read.cu", "read")
 
@@ -49,14 +49,9 @@ def bare_read_seconds(device: Device, size: int) -> float | None:
 
 
 def _cold_seconds(read: Callable[[Tensor], None], device: Device, size: int) -> float:
-    def call(tensor: Tensor, x: Tensor) -> Tensor:
-        read(tensor)
-        return x
-
-    def prepare(_: int) -> Callable[[Tensor], Tensor]:
+    def prepare() -> Callable[[], None]:
         # Random, since hardware can compress constants.
-        return partial(call, torch.empty(size // 8, dtype=torch.int64, device=device.torch_device).random_())
+        return partial(read, torch.empty(size // 8, dtype=torch.int64, device=device.torch_device).random_())
 
-    copies = Copies(prepare, size, device, hot=False)
-    timer = make_timer(device, copies, (torch.zeros(1, device=device.torch_device),), Timing())
+    timer = probe_timer(prepare, size, device, hot=False)
     return sorted(timer.sample()[0] for _ in range(_SAMPLES))[_SAMPLES // 2]

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from quantbench.operations.trial import Arithmetic
 from quantbench.runner.devices import Device
-from quantbench.runner.timing.timers import Copies, Timing, make_timer
+from quantbench.runner.timing.timers import probe_timer
 
 _SIZES = (256, 512, 1024, 2048, 4096, 8192)
 _LONG_ENOUGH_SECONDS = 0.005  # for one product. The next size would take eight times as long
@@ -101,17 +101,12 @@ class ComputeCeilings:
                 if probe in _FLOATS["float32"] and not best:
                     raise
                 break
-            seconds = self._best_seconds(product, values[0])
+            seconds = self._best_seconds(product)
             best = max(best, 2 * size**3 / seconds / 1e12)
             if seconds > _LONG_ENOUGH_SECONDS:
                 break
         return best
 
-    def _best_seconds(self, product: Product, unused: Tensor) -> float:
-        def call(x: Tensor) -> Tensor:
-            product()
-            return x
-
-        copies = Copies(lambda _: call, 1, self._device, hot=True)
-        timer = make_timer(self._device, copies, (unused,), Timing(threads=torch.get_num_threads()))
+    def _best_seconds(self, product: Product) -> float:
+        timer = probe_timer(lambda: product, 1, self._device, hot=True)
         return min(timer.sample()[0] for _ in range(_REPEATS))

@@ -1,24 +1,23 @@
-"""One interface over the CPU clock and CUDA events, and the rule for when to stop sampling."""
+"""One interface over the CPU clock and CUDA events, and the copies of a layer that keep its weights cold."""
 
-import gc
 import itertools
 import math
-import statistics
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
 
 from quantbench.errors import CoresBusy, DeviceLost, KernelFault, first_line
 from quantbench.kernels.registry import Call
+from quantbench.operations.operation import Operands
 from quantbench.operations.trial import Inputs
 from quantbench.results.conditions import Conditions
 from quantbench.runner.devices import Device
-from quantbench.runner.timing.stopwatch import time_lap, unhindered_clock
+from quantbench.runner.timing.stopwatch import time_lap
 
 CACHE_PASSES = 4  # caches do not evict strictly in order, so one pass leaves some of the weights behind
 MOST_COPIES = 32
@@ -26,7 +25,6 @@ MOST_GPU_COPIES = 128  # a graph of one call would carry the whole cost of its e
 _HOT_CALLS = 16  # between two CUDA events, whose resolution is about half a microsecond
 _MOST_OUTPUT_BYTES = 2**30  # that a graph keeps. Writing so much empties any cache, so fewer copies are as cold
 _HOLD_CYCLES = 2_000_000  # about a millisecond
-_SAMPLES_TO_JUDGE_NOISE = 10
 _LEAST_TRIES, _PATIENCE_SECONDS = 3, 2.0  # for one undisturbed sample
 
 Stamp = Callable[[Inputs, int], None]  # changes the inputs a little, given the number of the sample
@@ -81,6 +79,17 @@ class Copies:
 
     def advance(self) -> None:
         self._turn += 1
+
+
+def prepare_copies(prepare: Callable[[object, str], Call], operands: Operands, device: Device, hot: bool) -> Copies:
+    def prepare_one(number: int) -> Call:
+        # A copy each, so that no two share memory and none can alter the reference's.
+        call = prepare(operands.copy(device.torch_device, number), str(device.target))
+        if not callable(call):
+            raise KernelFault(f"the kernel returned {type(call).__name__}: return the function of x to be timed")
+        return call
+
+    return Copies(prepare_one, operands.bytes_between_reads, device, hot)
 
 
 @lru_cache(maxsize=2)
@@ -248,6 +257,18 @@ def make_timer(
     return CpuTimer(copies, inputs, stamp, variations, timing.threads)
 
 
+def probe_timer(prepare: Callable[[], Callable[[], object]], size: int, device: Device, hot: bool) -> Timer:
+    """For our own work, which takes no input. `prepare` makes one copy of it, which reads `size` bytes."""
+
+    def call(work: Callable[[], object], x: Tensor) -> Tensor:
+        work()  # a graph would keep its result
+        return x
+
+    copies = Copies(lambda _: partial(call, prepare()), size, device, hot)
+    unused = torch.zeros(1, device=device.torch_device)
+    return make_timer(device, copies, (unused,), Timing(threads=torch.get_num_threads()))
+
+
 def undisturbed(sample: Callable[[], float], timer: Timer) -> float:
     """Calls `sample`, which uses `timer`, until all of a kernel's threads have kept their cores throughout."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
@@ -261,29 +282,3 @@ def undisturbed(sample: Callable[[], float], timer: Timer) -> float:
                 "use --threads=1, which is timed truly on a busy machine"
             )
     return seconds
-
-
-def noise(samples: Sequence[float]) -> float:
-    """The standard error of the median over the median, from the median absolute deviation."""
-    median = statistics.median(samples)
-    deviation = 1.4826 * statistics.median(abs(sample - median) for sample in samples)
-    return 1.2533 * deviation / math.sqrt(len(samples)) / median if median else math.inf
-
-
-def collect(sample: Callable[[], float], timing: Timing, clock: Callable[[], float] = unhindered_clock) -> list[float]:
-    """Sample until the noise target is met or the time is up, and never fewer than `min_samples` times."""
-    samples: list[float] = []
-    deadline = clock() + timing.max_seconds
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
-        while True:
-            samples.append(sample())
-            if len(samples) < timing.min_samples:
-                continue
-            is_due = len(samples) % _SAMPLES_TO_JUDGE_NOISE == 0
-            if clock() >= deadline or (is_due and noise(samples) <= timing.noise_target):
-                return samples
-    finally:
-        if was_collecting:
-            gc.enable()

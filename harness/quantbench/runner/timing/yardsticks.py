@@ -6,12 +6,12 @@ Baselines hold their times, so never change one: add another under a new name. N
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
 from itertools import count
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from quantbench.runner.timing.stopwatch import time_alone
 from quantbench.runner.timing.timers import CACHE_PASSES
@@ -32,7 +32,7 @@ class Yardsticks:
         self._last_read = 0.0
 
     def read(self) -> None:
-        with _on_one_thread():
+        with _blas().limit(limits=1):  # or it would start threads, which then spin beside the kernel's
             self._read()
 
     def _read(self) -> None:
@@ -68,18 +68,9 @@ class Yardsticks:
         return [sample / state for sample, state in zip(samples, states, strict=True)]
 
 
-def _on_one_thread() -> AbstractContextManager[object]:
-    """Or numpy's BLAS would start threads, which then spin beside the kernel's."""
-    return blas.limit(limits=1) if (blas := _blas()) else nullcontext()
-
-
 @cache
-def _blas() -> Any:
-    with suppress(ImportError):
-        from threadpoolctl import ThreadpoolController
-
-        return ThreadpoolController().select(user_api="blas")
-    return None
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
 
 
 @cache

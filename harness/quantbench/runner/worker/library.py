@@ -3,30 +3,37 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 from quantbench.errors import InputError, KernelFault, Unsupported, first_line
-from quantbench.files.schema import read_as
 from quantbench.kernels.registry import Declaration, Kernel, load_kernels, with_file
 from quantbench.operations import OPERATIONS
 from quantbench.runner.worker.global_settings import OwnSettings
-from quantbench.runner.worker.parent import Message
+
+
+@dataclass(frozen=True)
+class KernelFiles:
+    paths: tuple[str, ...] = ()
+    import_path: tuple[str, ...] = ()  # the parent's, so that a kernel file finds the modules that it would find there
+
+    @classmethod
+    def of(cls, files: Sequence[Path]) -> "KernelFiles":
+        return cls(tuple(str(path.absolute()) for path in files), tuple(sys.path))
 
 
 class KernelLibrary:
-    def __init__(self, files: Sequence[str], import_path: Sequence[str] = ()) -> None:
-        """`import_path` is the parent's, so that a kernel file finds the modules that it would find there."""
-        sys.path[:] = dict.fromkeys([*import_path, *sys.path])
-        self._unloaded = list(files)
+    def __init__(self, files: KernelFiles) -> None:
+        sys.path[:] = dict.fromkeys([*files.import_path, *sys.path])
+        self._unloaded = list(files.paths)
         self._kernels = load_kernels()
         self._settings: dict[str | Kernel | None, OwnSettings] = {}  # of each file, and of each kernel
 
-    def declarations(self) -> Message:
+    def declarations(self) -> list[Declaration]:
         while self._unloaded:
             self._load_next()
         names = [field.name for field in fields(Declaration)]
-        return {"kernels": [{name: getattr(kernel, name) for name in names} for kernel in self._kernels]}
+        return [Declaration(**{name: getattr(kernel, name) for name in names}) for kernel in self._kernels]
 
     def named(self, name: str) -> Kernel:
         while True:
@@ -56,22 +63,17 @@ class KernelLibrary:
         del self._unloaded[0]
 
 
-def library_settings(files: Sequence[Path]) -> Message:
-    """For a worker that makes a `KernelLibrary`."""
-    return {"files": [str(path.absolute()) for path in files], "import_path": sys.path}
-
-
-def ask_for_declarations(ask: Callable[[str], Message]) -> list[Declaration]:
+def declarations_from(ask: Callable[[], list[Declaration]]) -> list[Declaration]:
+    """In the parent. `ask` gets them from a worker."""
     try:
-        return read_declarations(ask("declarations"))
+        return with_operations_loaded(ask())
     except (KernelFault, Unsupported) as error:
         raise InputError(f"a --kernel-file could not be loaded ({first_line(error)}): fix the file") from None
 
 
-def read_declarations(reply: Message) -> list[Declaration]:
-    kernels = read_as(list[Declaration], reply["kernels"])
+def with_operations_loaded(kernels: list[Declaration]) -> list[Declaration]:
+    """Only an operation can list its cases, so a file that brings one is run in the parent as well."""
     if any(kernel.op not in OPERATIONS for kernel in kernels):
-        # Only an operation can list its cases, so a file that brings one is run here as well.
         with OwnSettings().applied():
             load_kernels([Path(file) for file in dict.fromkeys(kernel.file for kernel in kernels) if file])
     return kernels
