@@ -21,7 +21,7 @@ def one_of(kind: str, name: str, choices: Collection[str]) -> str:
 
 
 def one_or_many(given: AnyPath | Iterable[AnyPath]) -> list[str]:
-    return [os.fspath(given)] if isinstance(given, str | os.PathLike) else list(map(os.fspath, given))
+    return [os.fspath(name) for name in ([given] if isinstance(given, str | os.PathLike) else given)]
 
 
 def listed(option: str, given: list[str]) -> list[str]:

@@ -86,7 +86,8 @@ def compare(
         if merged.get("threshold_crossings"):
             comparison.crossed.append(case.name)
     if not comparison.broken:  # figures from the other cases would flatter
-        total = comparison.accuracy = _merged(scores) | {"mean_error": float(np.mean([s["error"] for s in scores]))}
+        total = comparison.accuracy = _merged(scores)
+        total["mean_error"] = float(np.mean([score["error"] for score in scores]))
         comparison.predictions = int(total.pop("predictions", 0))
         if comparison.predictions:
             total["top1_agreement"] = 1 - total["argmax_changes"] / comparison.predictions
