@@ -14,7 +14,7 @@ import re
 import socket
 
 from quantbench.models.latency.discovery import find_server
-from quantbench.models.latency.load import measure_latency
+from quantbench.models.latency.load_generator import measure_latency
 from quantbench.models.latency.workload import Workload
 from quantbench.report.rendering import as_text
 from quantbench.report.sheet import Sheet

@@ -39,7 +39,7 @@ def latency(
     """Measure a running server's streaming latency. Exits 1 if some requests failed, and 2 if all did."""
     from quantbench.files.saving import require_writable_file
     from quantbench.models.latency.discovery import find_server
-    from quantbench.models.latency.load import measure_latency
+    from quantbench.models.latency.load_generator import measure_latency
     from quantbench.models.latency.search import Sweep, checked_limits, highest_within
     from quantbench.models.latency.workload import MAX_CONCURRENCY, MAX_PROMPT_TOKENS, Workload, parse_concurrencies
     from quantbench.models.options import require_within

@@ -63,7 +63,7 @@ def measure_server(request: pytest.FixtureRequest) -> Callable[[], Record]:
 
     def measure() -> Record:
         from quantbench.models.latency.discovery import find_server
-        from quantbench.models.latency.load import measure_latency
+        from quantbench.models.latency.load_generator import measure_latency
 
         if not option.serving_url:
             raise InputError("there is no server to measure: start one, and add --serving-url=http://HOST:PORT")

@@ -1,4 +1,4 @@
-"""Loading a server with a fixed number of clients, each of which sends its next request when its last has ended."""
+"""A closed loop of a fixed number of clients: each sends its next request when its last has ended."""
 
 import asyncio
 import gc
