@@ -104,7 +104,7 @@ def main():
     start_child, ask = WorkerProcess.start, WorkerProcess.ask
 
     def start_ours(child):
-        child._command[-3:-1] = [__file__, "--worker"]
+        child._command[-4:-1] = [__file__, "--worker"]
         start_child(child)
 
     def timed_ask(child, request, timeout):

@@ -1,6 +1,7 @@
 """The worker's end of the pipe: it answers one request at a time. Imports no torch."""
 
 import faulthandler
+import gc
 import json
 import os
 import signal
@@ -41,6 +42,8 @@ def serve(make_worker: Callable[[Settings], Worker], settings_type: type[Setting
     _, settings = json.loads(sys.argv[1])
     worker = make_worker(validated(settings_type, settings))
     request_types: dict[str, type[Request]] = {kind.__name__: kind for kind in Request.__subclasses__()}
+    gc.freeze()  # what was imported stays
+    gc.enable()
     for name, content in map(json.loads, requests):
         try:
             with reporting_compilation(partial(os.utime, stacks)):

@@ -50,7 +50,7 @@ class WorkerProcess:
     ) -> None:
         self.name = name
         # Unbuffered, or a crash would take the last lines with it.
-        self._command = [sys.executable, "-P", "-u", "-m", module, as_line(settings)]
+        self._command = [sys.executable, "-P", "-u", "-m", str(__package__), module, as_line(settings)]
         self._variables, self._echo = variables, echo
         self._processes: list[subprocess.Popen[str]] = []  # the watchdog, and the child
         self._log, self._stacks = (tempfile.TemporaryFile("a+b") for _ in range(2))  # noqa: SIM115 - see close()
