@@ -15,8 +15,8 @@ from quantbench.kernels.cuda.tiling import MOST_TOKENS, Card, choose_tiling
 from quantbench.kernels.nvrtc.compiler import nvrtc_for
 from quantbench.kernels.targets import AMPERE_ON
 from quantbench.kernels.triton.settings import SETTINGS
-from quantbench.simulator.compiling import read_usage
-from quantbench.simulator.figures import SHARED_LIMITS
+from quantbench.simulator.compiler_figures import SHARED_LIMITS
+from quantbench.simulator.triton_launches import read_usage
 
 FORMATS = [TileFormat("int4", 128), TileFormat("int4", 32), TileFormat("mxfp4", 32), TileFormat("nvfp4", 16)]
 ROWS_FOR_EACH_PROCESSOR = 8, 40, 56, 100, 1000

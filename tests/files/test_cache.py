@@ -7,8 +7,8 @@ import pytest
 
 from quantbench.files import cache
 from quantbench.files.cache import cached_file, stand_ins_for_unwritable_caches
-from quantbench.kernels.native import build
-from quantbench.kernels.native.build import load_library
+from quantbench.kernels import cpp
+from quantbench.kernels.cpp import load_library
 
 VARIABLES = "QUANTBENCH_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "FLASHINFER_WORKSPACE_BASE"
 
@@ -28,7 +28,7 @@ def home(tmp_path, monkeypatch):
 )
 def test_a_damaged_library_is_built_again(home, tmp_path, damage):
     (tmp_path / "core.cpp").write_text('extern "C" int answer() { return 42; }')
-    path = build.build(tmp_path)
+    path = cpp.build(tmp_path)
     path.write_bytes(damage(path.read_bytes()))
     assert load_library(tmp_path, {}).answer() == 42
     assert len(list((home / ".cache" / "quantbench").iterdir())) == 1

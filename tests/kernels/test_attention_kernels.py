@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from operations.test_attention_operation import CPU, FULL, SLIDING, check, operands_of
 from quantbench.errors import InputError, Unsupported
+from quantbench.kernels.cpp import FOR_THIS_CPU
 from quantbench.kernels.native.attention import PackedCache, attention_core
-from quantbench.kernels.native.build import FOR_THIS_CPU
 from quantbench.kernels.torch import attention as torch_attention
 from quantbench.kernels.vendors import flashinfer_attention
 from quantbench.operations.attention.cache import CACHE_FORMATS, PagedCache

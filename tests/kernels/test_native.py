@@ -18,7 +18,8 @@ from quantbench.formats.elements import pack_nibbles, unpack_nibbles
 from quantbench.formats.encoding import encode_part
 from quantbench.formats.linear import Linear
 from quantbench.formats.schemes import choose_scheme
-from quantbench.kernels.native import build, library
+from quantbench.kernels import cpp
+from quantbench.kernels.native import library
 from quantbench.kernels.native.library import default_core
 from quantbench.kernels.native.packed_layer import PackedLayer
 from quantbench.operations.linear.operands import LinearOperands
@@ -41,7 +42,7 @@ from support.samples import (
 SANITIZED = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O1"] if os.environ.get("SANITIZE") else []
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 BUILDS = {
-    "this_cpu": list(build.FOR_THIS_CPU),
+    "this_cpu": list(cpp.FOR_THIS_CPU),
     "portable_16_lanes": ["-O1", "-DPORTABLE_LANES=16"],  # the layout of AVX-512, on any CPU
     "portable": ["-O1"],
 }
@@ -218,7 +219,7 @@ class TestBuilding:
     @pytest.mark.parametrize("flags", [["-mavxvnni"], ["-mavx512vnni", "-mavx512bw"]] * ("fake_vnni" in BUILDS))
     def test_the_real_vnni_instruction_is_emitted(self, flags):
         assembly = subprocess.run(
-            ["objdump", "-d", build.build(library.SOURCES, [*AVX2, "-O1", *flags])], capture_output=True, text=True
+            ["objdump", "-d", cpp.build(library.SOURCES, [*AVX2, "-O1", *flags])], capture_output=True, text=True
         )
         assert "vpdpbusd" in assembly.stdout
 
@@ -226,14 +227,14 @@ class TestBuilding:
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
         (tmp_path / "core.cpp").write_text('#include "a.h"')
         (tmp_path / "a.h").write_text("int one;")
-        first = build.build(sources=tmp_path)
+        first = cpp.build(sources=tmp_path)
         inode = first.stat().st_ino
-        assert build.build(sources=tmp_path).stat().st_ino == inode
+        assert cpp.build(sources=tmp_path).stat().st_ino == inode
         (tmp_path / "a.h").write_text("int two;")
-        assert build.build(sources=tmp_path) != first
+        assert cpp.build(sources=tmp_path) != first
         (tmp_path / "a.h").write_text("int two")
         with pytest.raises(InputError, match=r"does not compile .*a\.h"):
-            build.build(sources=tmp_path)
+            cpp.build(sources=tmp_path)
 
     def test_without_a_compiler_the_cases_skip_and_say_so(self, suite):
         outcome = suite("--format=mxfp4", "--shape=attn_out", "--batch=1", CXX="no-such-compiler")
@@ -243,7 +244,7 @@ class TestBuilding:
     @pytest.mark.slow
     def test_the_core_is_clean_under_address_sanitizer(self, command):
         runtimes = [
-            subprocess.check_output([*build.compiler(), f"-print-file-name={name}"], text=True).strip()
+            subprocess.check_output([*cpp.compiler(), f"-print-file-name={name}"], text=True).strip()
             for name in ("libasan.so", "libstdc++.so")
         ]
         variables = {"SANITIZE": "1", "LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}

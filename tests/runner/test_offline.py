@@ -17,7 +17,7 @@ from quantbench.runner.cases.case import Case
 from quantbench.runner.offline.client import OfflineClient
 from quantbench.runner.offline.stored_figures import FIGURES_FILE, figures_path, read_figures, update_figures
 from quantbench.runner.worker.library import KernelFiles
-from quantbench.simulator.figures import Figures, faults
+from quantbench.simulator.compiler_figures import Figures, faults
 from support.checking import built_in
 from support.samples import ROOT
 
@@ -223,8 +223,8 @@ import re, torch, triton
 from support.samples import make_layer
 from quantbench.kernels.triton import triton_int4
 from quantbench.kernels.triton.product import product
-from quantbench.simulator.compiling import Recorder
-from quantbench.simulator.stand_ins import absent_driver
+from quantbench.simulator.triton_launches import Recorder
+from quantbench.simulator.absent_device import absent_driver
 
 Recorder("sm120")
 for target, dtype in [("sm70", torch.float16), ("sm120", torch.bfloat16)]:

@@ -10,8 +10,8 @@ import torch
 
 from quantbench import cuda_kernel
 from quantbench.errors import KernelFault, Unsupported
-from quantbench.simulator.executing import PtxLaunches
 from quantbench.simulator.ptx import execute, launch
+from quantbench.simulator.ptx_launches import PtxLaunches
 
 KERNELS = Path(__file__).parents[1] / "support" / "ptx_kernels"
 ONE, WARP = (1, 1, 1), (32, 1, 1)

@@ -19,7 +19,7 @@ def fake_program(folder, seconds):
 
 
 def our_cpp(folder, seconds):
-    from quantbench.kernels.native.build import build
+    from quantbench.kernels.cpp import build
 
     os.environ["CXX"] = str(fake_program(folder, seconds / 2))  # it is tried with and without OpenMP
     build(Path(folder))

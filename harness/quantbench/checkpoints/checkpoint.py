@@ -20,8 +20,8 @@ from quantbench.checkpoints.gguf.store import GgufStore
 from quantbench.checkpoints.layouts import LAYOUTS, ggml, plain, stacked_fp8
 from quantbench.checkpoints.locations import locate
 from quantbench.checkpoints.module import FLOATS, Module, Stored
-from quantbench.checkpoints.quantization.declared import SettingError
 from quantbench.checkpoints.quantization.fields import review_settings, review_tensor
+from quantbench.checkpoints.quantization.per_module import SettingError
 from quantbench.checkpoints.quantization.reader import Quantization
 from quantbench.checkpoints.quantization.settings import quantization_settings
 from quantbench.checkpoints.quantization.writers import WRITERS

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from quantbench.checkpoints.quantization.declared import contradiction, unsupported
+from quantbench.checkpoints.quantization.per_module import contradiction, unsupported
 from quantbench.checkpoints.safetensors_file import TensorInfo
 from quantbench.checkpoints.store import Store
 from quantbench.errors import InputError

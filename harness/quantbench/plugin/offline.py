@@ -19,7 +19,7 @@ from quantbench.results.record import Record
 from quantbench.runner.cases.case import Case
 from quantbench.runner.offline.small_cases import SmallCase, SmallChecks, list_small_cases
 from quantbench.runner.offline.stored_figures import compiler_changes, figures_path, read_figures, update_figures
-from quantbench.simulator.figures import Figures, faults, spill_faults
+from quantbench.simulator.compiler_figures import Figures, faults, spill_faults
 
 _CHECKS = pytest.StashKey["OfflineChecks"]()
 

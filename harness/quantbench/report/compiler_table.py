@@ -8,7 +8,7 @@ from quantbench.phrases import counted
 from quantbench.report.sheet import Sheet
 from quantbench.runner.cases.case import Case
 from quantbench.runner.offline.small_cases import SmallCase
-from quantbench.simulator.figures import Figures
+from quantbench.simulator.compiler_figures import Figures
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from quantbench.kernels.nvrtc.compiler import Binary
 from quantbench.kernels.nvrtc.kernel import CudaKernel
 from quantbench.kernels.nvrtc.launch import CudaLaunch
 from quantbench.operations.operation import Tiling
-from quantbench.simulator.compiling import largest_tensor, read_usage, tensor_core_instructions
-from quantbench.simulator.executing import PtxLaunches
-from quantbench.simulator.figures import Figures, Launch, faults
+from quantbench.simulator.compiler_figures import Figures, Launch, faults
+from quantbench.simulator.ptx_launches import PtxLaunches
+from quantbench.simulator.triton_launches import largest_tensor, read_usage, tensor_core_instructions
 
 _RESERVED_SHARED_BYTES = 1024  # from sm90 on, the binary counts the driver's own among the function's
 _REGISTERS_OF_A_BLOCK = 2**16

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from quantbench.checkpoints.layouts import awq, compressed_tensors, fp8, gpt_oss, gptq, modelopt, own_int8, paroquant
 from quantbench.checkpoints.module import Module, Stored
-from quantbench.checkpoints.quantization.declared import Declared
+from quantbench.checkpoints.quantization.per_module import Declared
 from quantbench.checkpoints.quantization.writers import OWN_INT8
 
 LAYOUTS: dict[str, Callable[[Module, Declared], Stored]] = {

@@ -10,7 +10,7 @@ import torch
 
 from quantbench.checkpoints import containers
 from quantbench.checkpoints.module import FLOATS, Module, Stored
-from quantbench.checkpoints.quantization.declared import Declared
+from quantbench.checkpoints.quantization.per_module import Declared
 from quantbench.formats.int4 import SYMMETRIC_ZERO, Int4Weight
 from quantbench.formats.linear import Part
 from quantbench.formats.schemes import Scheme, blocks_along

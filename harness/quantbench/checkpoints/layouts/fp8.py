@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from quantbench.checkpoints import containers
 from quantbench.checkpoints.module import Module, Stored
-from quantbench.checkpoints.quantization.declared import Declared
+from quantbench.checkpoints.quantization.per_module import Declared
 from quantbench.formats.schemes import GRANULARITIES
 
 _SCALES = (".weight_scale", ".scale", ".qscale_weight", ".weight_scale_inv")

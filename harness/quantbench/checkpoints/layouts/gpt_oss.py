@@ -5,7 +5,7 @@
 
 from quantbench.checkpoints.containers import mxfp4_part
 from quantbench.checkpoints.module import Module, Stored
-from quantbench.checkpoints.quantization.declared import Declared
+from quantbench.checkpoints.quantization.per_module import Declared
 from quantbench.formats.linear import Part
 from quantbench.formats.schemes import MXFP4
 

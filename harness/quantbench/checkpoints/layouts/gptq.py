@@ -18,7 +18,7 @@ from torch import Tensor
 
 from quantbench.checkpoints.containers import int4_scheme, load_group_index, word_nibbles
 from quantbench.checkpoints.module import FLOATS, Module, Stored
-from quantbench.checkpoints.quantization.declared import Declared
+from quantbench.checkpoints.quantization.per_module import Declared
 from quantbench.formats.int4 import SYMMETRIC_ZERO, Int4Weight
 from quantbench.formats.linear import Part
 from quantbench.formats.schemes import blocks_along

@@ -2,7 +2,7 @@
 
 from quantbench.checkpoints import containers
 from quantbench.checkpoints.module import Module, Stored
-from quantbench.checkpoints.quantization.declared import Declared
+from quantbench.checkpoints.quantization.per_module import Declared
 
 
 def describe(module: Module, declared: Declared) -> Stored:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from quantbench.checkpoints import containers
 from quantbench.checkpoints.layouts import awq
 from quantbench.checkpoints.module import FLOATS, Module, Stored
-from quantbench.checkpoints.quantization.declared import Declared
+from quantbench.checkpoints.quantization.per_module import Declared
 from quantbench.formats.linear import Part
 from quantbench.formats.rotation import Rotation
 

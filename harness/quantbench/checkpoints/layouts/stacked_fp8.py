@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from quantbench.checkpoints.layouts.plain import is_transposed
 from quantbench.checkpoints.module import FLOATS, Module, Stored
-from quantbench.checkpoints.quantization.declared import Declared
+from quantbench.checkpoints.quantization.per_module import Declared
 from quantbench.formats.fp8 import Fp8Weight
 from quantbench.formats.linear import Part
 from quantbench.formats.schemes import FP8, blocks_along

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 from quantbench.checkpoints.architectures.config import Config
 from quantbench.checkpoints.architectures.names import ModuleNames
-from quantbench.checkpoints.quantization.declared import Declared, SettingError, Settings, contradiction
 from quantbench.checkpoints.quantization.patterns import Names, is_head, matches
+from quantbench.checkpoints.quantization.per_module import Declared, SettingError, Settings, contradiction
 from quantbench.checkpoints.quantization.writers import MODELOPT_LISTS, WRITERS, auto_round_entry
 from quantbench.errors import first_line
 

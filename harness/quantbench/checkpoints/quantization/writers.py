@@ -6,7 +6,8 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from itertools import chain
 
-from quantbench.checkpoints.quantization.declared import (
+from quantbench.checkpoints.quantization.patterns import Names, is_expert, matches, nearest_entry
+from quantbench.checkpoints.quantization.per_module import (
     Declared,
     Settings,
     activations_name,
@@ -15,7 +16,6 @@ from quantbench.checkpoints.quantization.declared import (
     unsupported,
     whole_number,
 )
-from quantbench.checkpoints.quantization.patterns import Names, is_expert, matches, nearest_entry
 from quantbench.formats.schemes import DENSE, FP8, GRANULARITIES, INT4, INT8, MXFP4, NVFP4, Scheme
 
 OWN_INT8 = "quantbench-int8"

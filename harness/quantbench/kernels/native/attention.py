@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from quantbench.errors import InputError, Unsupported
-from quantbench.kernels.native.build import FOR_THIS_CPU, Signatures, load_library
+from quantbench.kernels.cpp import FOR_THIS_CPU, Signatures, load_library
 from quantbench.kernels.native.library import pointer, threads_for
 from quantbench.operations.attention.cache import CACHE_FORMATS, PAGE_SIZE, SCALE_BLOCK, PagedCache
 

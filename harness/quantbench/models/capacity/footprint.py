@@ -15,8 +15,8 @@ from quantbench.checkpoints.architectures.parameters import Matrices, Parameters
 from quantbench.checkpoints.architectures.shapes import ShapeClass, single
 from quantbench.checkpoints.architectures.unread import unread_note
 from quantbench.checkpoints.gguf.header import is_gguf, read_gguf_header
-from quantbench.checkpoints.quantization.declared import Declared, SettingError
 from quantbench.checkpoints.quantization.fields import unknown_fields
+from quantbench.checkpoints.quantization.per_module import Declared, SettingError
 from quantbench.checkpoints.quantization.reader import Quantization
 from quantbench.errors import InputError
 from quantbench.formats.schemes import DENSE, FORMATS, Q8_0, Scheme, choose_scheme

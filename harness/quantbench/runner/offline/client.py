@@ -12,7 +12,7 @@ from quantbench.runner.suite.requests import ListKernels, LoadKernel
 from quantbench.runner.worker.library import KernelFiles, declarations_from
 from quantbench.runner.worker.messages import Reply, Request
 from quantbench.runner.worker.parent import WorkerProcess
-from quantbench.simulator.figures import Compiled
+from quantbench.simulator.compiler_figures import Compiled
 
 
 class InterpreterGap(Unsupported):

@@ -8,7 +8,7 @@ from quantbench.runner.cases.case import CaseAddress
 from quantbench.runner.suite.requests import SETUP_TIMEOUT
 from quantbench.runner.worker.library import KernelFiles
 from quantbench.runner.worker.messages import Request
-from quantbench.simulator.figures import Compiled
+from quantbench.simulator.compiler_figures import Compiled
 
 if TYPE_CHECKING:
     from quantbench.runner.offline.worker import CheckWorker, CompileWorker, OfflineWorker

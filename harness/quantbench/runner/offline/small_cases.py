@@ -10,7 +10,7 @@ from quantbench.errors import KernelFault, Unsupported
 from quantbench.operations.operation import Problem, SmallProblem
 from quantbench.runner.cases.case import Case
 from quantbench.runner.offline.client import InterpreterGap, OfflineClient
-from quantbench.simulator.figures import Launch
+from quantbench.simulator.compiler_figures import Launch
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from quantbench.files.versioned import VERSION_FIELD, Fields, FileFormat
 from quantbench.results.run import CompilerChange
 from quantbench.results.saved_run import COMPILER
 from quantbench.runner.cases.case import Case
-from quantbench.simulator.figures import Figures, worst_by_function
+from quantbench.simulator.compiler_figures import Figures, worst_by_function
 
 
 def _figures_in(stored: Fields) -> dict[str, list[Figures]]:

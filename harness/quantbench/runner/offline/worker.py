@@ -30,10 +30,10 @@ from quantbench.runner.timing.timers import Timing
 from quantbench.runner.worker.child import Worker, describe_error, serve
 from quantbench.runner.worker.library import KernelFiles, KernelLibrary
 from quantbench.runner.worker.messages import Reply
-from quantbench.simulator.compiling import Preference, Recorder
+from quantbench.simulator.absent_device import HONEST, PRETENDED, CpuAsGpu, Unanswered, stand_in_for
+from quantbench.simulator.compiler_figures import Compiled
 from quantbench.simulator.cuda_launches import CudaExecutor, CudaRecorder
-from quantbench.simulator.figures import Compiled
-from quantbench.simulator.stand_ins import HONEST, PRETENDED, CpuAsGpu, Unanswered, stand_in_for
+from quantbench.simulator.triton_launches import Preference, Recorder
 
 if TYPE_CHECKING:
     from quantbench.simulator.interpreter.interpreting import Interpreter

@@ -12,7 +12,7 @@ _COMPILERS = (
     "cutlass.base_dsl.compiler.",  # CuTe DSL
     "flashinfer.jit.",
     "quantbench.kernels.nvrtc.compiler.compile",
-    "quantbench.kernels.native.build.",
+    "quantbench.kernels.cpp.",
     "torch._dynamo.convert_frame._compile",
     "torch.cuda._utils._nvrtc_compile",
     "torch.utils.cpp_extension.",

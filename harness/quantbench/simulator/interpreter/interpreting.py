@@ -12,9 +12,9 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import InterpreterError
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from quantbench.simulator.compiling import Preference, settings_of
 from quantbench.simulator.interpreter.bounds import ORIGIN, Bounds
 from quantbench.simulator.interpreter.mends import MENDS, active_addresses, wrap
+from quantbench.simulator.triton_launches import Preference, settings_of
 
 # The builder's method, what it does, and where its pointers and its mask are among its arguments.
 _ACCESSES = (

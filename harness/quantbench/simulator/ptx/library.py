@@ -7,7 +7,7 @@ from ctypes import POINTER, c_char_p, c_int64, c_uint64, c_void_p
 from functools import cache
 from pathlib import Path
 
-from quantbench.kernels.native.build import FOR_THIS_CPU, Signatures, load_library
+from quantbench.kernels.cpp import FOR_THIS_CPU, Signatures, load_library
 from quantbench.simulator.ptx.program import Instruction
 
 _INSTRUCTION = struct.Struct("QqiiiHBB24s")

@@ -1,8 +1,8 @@
 """From a kernel's PTX to its Program. Every call is inlined."""
 
 from quantbench.errors import InputError, Unsupported
+from quantbench.simulator.ptx.lowering import FLOAT_TRANSLATIONS, TRANSLATIONS, Label, Names, Reading
 from quantbench.simulator.ptx.program import GUARD_NEGATED, Instruction, Program, Symbol
-from quantbench.simulator.ptx.reading import FLOAT_TRANSLATIONS, TRANSLATIONS, Label, Names, Reading
 from quantbench.simulator.ptx.registers import share_registers
 from quantbench.simulator.ptx.syntax import Function, Line, Module, Scope, Statement, variable
 from quantbench.simulator.ptx.types import FLOATS, Unknown

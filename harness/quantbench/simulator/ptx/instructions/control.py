@@ -1,7 +1,7 @@
 """Branches, barriers, and what the lanes of a warp do together."""
 
 from quantbench.simulator.ptx.instructions.integers import EQUAL, GREATER, LESS
-from quantbench.simulator.ptx.reading import Reading, translates
+from quantbench.simulator.ptx.lowering import Reading, translates
 from quantbench.simulator.ptx.types import PRED, U32
 
 _SHUFFLES = ("up", "down", "bfly", "idx")

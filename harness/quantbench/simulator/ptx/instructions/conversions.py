@@ -1,8 +1,8 @@
 """cvt, between any two types."""
 
 from quantbench.simulator.ptx.instructions.integers import clamp
+from quantbench.simulator.ptx.lowering import Reading, translates
 from quantbench.simulator.ptx.program import FLUSHES, RELU, ROUNDINGS, SATURATES, STAYS_FINITE, TO_INTEGER
-from quantbench.simulator.ptx.reading import Reading, translates
 from quantbench.simulator.ptx.types import F32, FLOATS, INTEGERS, S32, U32, U64, Type
 
 _TYPES = (*INTEGERS, "u8", "s8", *FLOATS, "tf32", "e4m3x2", "e5m2x2", "e2m1x2", "e2m3x2", "e3m2x2", "ue8m0x2")

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from quantbench.simulator.ptx.instructions.integers import EQUAL, GREATER, LESS, ORDERINGS, UNORDERED
+from quantbench.simulator.ptx.lowering import Reading, translates
 from quantbench.simulator.ptx.program import DISCARDED, FLUSHES, KEEPS_NAN, RELU, ROUNDINGS, SATURATES
-from quantbench.simulator.ptx.reading import Reading, translates
 from quantbench.simulator.ptx.types import BITS, F32, FLOATS, HALVES, INTEGERS, PRED, SCALARS, TYPES, U32, Type
 
 _DIRECTED = ROUNDINGS[:4]

@@ -1,7 +1,7 @@
 """Integer arithmetic, bits and moves."""
 
+from quantbench.simulator.ptx.lowering import Reading, translates
 from quantbench.simulator.ptx.program import DISCARDED
-from quantbench.simulator.ptx.reading import Reading, translates
 from quantbench.simulator.ptx.types import BITS, INTEGERS, S32, S64, SCALARS, SIGNED, TYPES, U32, U64, Type, integer
 
 _WORDS = ("u32", "s32", "u64", "s64")

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from quantbench.simulator.ptx.instructions.memory import locate
+from quantbench.simulator.ptx.lowering import Reading, translates
 from quantbench.simulator.ptx.program import STAYS_FINITE, TRANSPOSED
-from quantbench.simulator.ptx.reading import Reading, translates
 from quantbench.simulator.ptx.types import F32, S32, TYPES, U16, U32, Type
 
 # m and k, by the bits of an element.

@@ -1,8 +1,8 @@
 """Loads, stores, atomics, cp.async and addresses."""
 
 from quantbench.simulator.ptx.instructions.integers import EQUAL
+from quantbench.simulator.ptx.lowering import Reading, translates
 from quantbench.simulator.ptx.program import DISCARDED, ORDERS, POLLS, Space, start_of
-from quantbench.simulator.ptx.reading import Reading, translates
 from quantbench.simulator.ptx.types import HALVES, SCALARS, TYPES, U32, U64, integer
 
 _SPACES = {

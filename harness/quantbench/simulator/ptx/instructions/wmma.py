@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import product
 
 from quantbench.simulator.ptx.instructions.memory import locate
+from quantbench.simulator.ptx.lowering import Reading, translates
 from quantbench.simulator.ptx.program import STAYS_FINITE
-from quantbench.simulator.ptx.reading import Reading, translates
 from quantbench.simulator.ptx.types import S32, TYPES, U32, U64, Type
 
 _SHAPES = {"m16n16k16": (16, 16, 16), "m8n32k16": (8, 32, 16), "m32n8k16": (32, 8, 16), "m16n16k8": (16, 16, 8)}

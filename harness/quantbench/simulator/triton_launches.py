@@ -22,7 +22,7 @@ from triton.runtime.jit import JITFunction
 
 from quantbench.errors import KernelFault, first_line
 from quantbench.operations.operation import Tiling
-from quantbench.simulator.figures import SHARED_LIMITS, Figures, Launch
+from quantbench.simulator.compiler_figures import SHARED_LIMITS, Figures, Launch
 
 _PTX_MMA = re.compile(r"\b(?:mma\.sync|mma\.sp|wmma\.mma|wgmma\.mma_async|tcgen05\.mma)[\w.:]*")
 _AMD_MMA = re.compile(r"\bv_(?:wmma|mfma)\w*")

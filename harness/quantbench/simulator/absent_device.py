@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from triton.backends.compiler import GPUTarget
 
 from quantbench.kernels.triton.settings import SETTINGS
-from quantbench.simulator.figures import SHARED_LIMITS
+from quantbench.simulator.compiler_figures import SHARED_LIMITS
 
 # Tried in this order. Where a library packs weights in torch for a CPU, that is far quicker than to interpret it.
 HONEST, PRETENDED = torch.device("cpu", 0), torch.device("cuda", 0)
