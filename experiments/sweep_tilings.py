@@ -26,7 +26,7 @@ from quantbench.formats.int4 import Int4Weight
 from quantbench.formats.linear import Linear, Part
 from quantbench.formats.schemes import INT4
 from quantbench.kernels.cuda.packing import TileFormat
-from quantbench.kernels.cuda.product import Product, product_kernel
+from quantbench.kernels.cuda.product import LinearProduct, product_kernel
 from quantbench.kernels.cuda.tiling import Card, ProductTiling
 from quantbench.kernels.nvrtc.kernel import CudaKernel
 from quantbench.kernels.targets import AMPERE_ON
@@ -85,7 +85,7 @@ def sweep(device, layers, batches, seconds):
     times = {}
     for k, n in layers:
         layer = random_layer(k, n, device.torch_device)
-        copies = Copies(lambda _, layer=layer: Product(layer, overlaps=False), n * k // 2, device, hot=False)
+        copies = Copies(lambda _, layer=layer: LinearProduct(layer, overlaps=False), n * k // 2, device, hot=False)
         products = copies.calls
         for m in batches:
             x = torch.randn(m, k, device=device.torch_device).bfloat16()

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from quantbench import InputError, open_checkpoint
-from quantbench.checkpoints.gguf.names import FAMILIES
+from quantbench.checkpoints.gguf.names import CONVERSIONS
 from quantbench.checkpoints.gguf.weights import decoded_weights
 from quantbench.checkpoints.model import open_model
 from quantbench.operations import operation_named
@@ -82,7 +82,7 @@ def test_the_stored_layers_are_the_decoded_weights(tmp_path, model):
         assert torch.equal(opened.load(site, "int4", 0, 1)[0].dequantize(), torch.cat([decoded[n] for n in names]))
 
 
-@pytest.mark.parametrize("architecture", FAMILIES)
+@pytest.mark.parametrize("architecture", CONVERSIONS)
 def test_every_family_has_all_its_layers(tmp_path, architecture):
     assert architecture in TIMED_MODELS
     model = open_model(str(write_model(tmp_path / "m.gguf", architecture, {"": "Q8_0"})))

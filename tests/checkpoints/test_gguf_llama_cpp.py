@@ -8,7 +8,7 @@ import torch
 
 from quantbench import open_checkpoint
 from quantbench.checkpoints.gguf.header import read_gguf_header
-from quantbench.checkpoints.gguf.names import FAMILIES, config_fields
+from quantbench.checkpoints.gguf.names import CONVERSIONS, config_fields
 from quantbench.checkpoints.gguf.weights import decoded_weights
 from support.gguf_conversion import llama_quantize, program
 from support.gguf_samples import HEAD, MODELS, write_model
@@ -66,7 +66,7 @@ def logit_error(path):
 
 
 def test_every_family_that_is_decoded_has_a_model_here():
-    assert {name for name, family in FAMILIES.items() if family.is_decoded} <= MODELS.keys()
+    assert {name for name, conversion in CONVERSIONS.items() if conversion.is_decoded} <= MODELS.keys()
 
 
 @pytest.mark.parametrize("model", MODELS)

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from quantbench import open_checkpoint
-from quantbench.checkpoints.quantization.reader import Quantization
+from quantbench.checkpoints.quantization.reader import QuantizationConfig
 from quantbench.models.capacity.sources import open_source
 from support.samples import (
     DOWN_PROJ,
@@ -31,7 +31,7 @@ NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
 
 def plans_reader(folder):
     source = open_source(str(folder / "config.json"))
-    return Quantization(source.quantization, source.config)
+    return QuantizationConfig(source.quantization, source.config)
 
 
 def saved_bits(folder, fields):

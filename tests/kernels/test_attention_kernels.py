@@ -15,7 +15,7 @@ from operations.test_attention_operation import CPU, FULL, SLIDING, check, opera
 from quantbench.errors import InputError, Unsupported
 from quantbench.kernels.cpp import FOR_THIS_CPU
 from quantbench.kernels.native.attention import PackedCache, attention_core
-from quantbench.kernels.torch import attention as torch_attention
+from quantbench.kernels.torch import attention
 from quantbench.kernels.vendors import flashinfer_attention
 from quantbench.operations.attention.cache import CACHE_FORMATS, PagedCache
 from quantbench.operations.attention.sites import Geometry
@@ -91,14 +91,14 @@ def test_torchs_attention(format_name, geometry, target):
 
 
 def test_torchs_attention_on_a_gpu_gathers_a_few_requests_at_a_time(monkeypatch):
-    sizes, attend = set(), torch_attention.scaled_dot_product_attention
+    sizes, attend = set(), attention.scaled_dot_product_attention
 
     def watched(q, keys, values, **options):
         sizes.add(keys.numel())
         return attend(q, keys, values, **options)
 
-    monkeypatch.setattr(torch_attention, "_MOST_GATHERED", 2**17)
-    monkeypatch.setattr(torch_attention, "scaled_dot_product_attention", watched)
+    monkeypatch.setattr(attention, "_MOST_GATHERED", 2**17)
+    monkeypatch.setattr(attention, "scaled_dot_product_attention", watched)
     check(lambda cache: built_in("torch_attention").prepare(cache, "sm90"), operands_of("fp8"))
     assert 2**16 < max(sizes) <= 2**17
 

@@ -13,8 +13,7 @@ import torch
 
 import quantbench
 from quantbench.errors import KernelFault
-from quantbench.kernels.nvrtc import building, driver
-from quantbench.kernels.nvrtc import compiler as nvrtc
+from quantbench.kernels.nvrtc import building, compiler, driver
 from quantbench.kernels.nvrtc.compiler import Nvrtc
 from quantbench.kernels.nvrtc.headers import STANDARD_HEADERS
 from quantbench.kernels.nvrtc.kernel import CudaKernel
@@ -71,10 +70,10 @@ def test_torchs_own_headers_are_followed_by_the_extras_and_a_toolkits(tmp_path, 
     (tmp_path / "nvidia/cu13/lib/libnvrtc.so.13").touch()
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
     monkeypatch.setattr(torch.version, "cuda", "13.0")
-    monkeypatch.setattr(nvrtc, "Nvrtc", lambda path, folders: [str(each.relative_to(tmp_path)) for each in folders])
+    monkeypatch.setattr(compiler, "Nvrtc", lambda path, folders: [str(each.relative_to(tmp_path)) for each in folders])
     monkeypatch.setenv("CUDA_HOME", str(tmp_path / "toolkit"))
     monkeypatch.delenv("QUANTBENCH_NVRTC", raising=False)
-    (folders,) = nvrtc._installed()
+    (folders,) = compiler._installed()
     order = [
         folders.index(each) for each in ("nvidia/cu13/include", "nvidia/cuda_cccl/include", "toolkit/include/cccl")
     ]

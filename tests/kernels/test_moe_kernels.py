@@ -10,7 +10,7 @@ from kernels.test_native import core  # noqa: F401 - a fixture
 from quantbench import InputError, Unsupported
 from quantbench.formats.linear import Linear
 from quantbench.kernels.registry import load_kernels
-from quantbench.kernels.torch import moe as torch_moe
+from quantbench.kernels.torch import moe
 from quantbench.operations.inputs import Draw
 from quantbench.operations.trial import Arithmetic
 from quantbench.runner.devices import torch_threads
@@ -94,6 +94,6 @@ def fake_scaled_grouped_mm(left, right, by_row, by_channel, ends, out_dtype):
 @pytest.mark.parametrize("layer", [{}, GPT_OSS_ON_RANKS], ids=["silu", "gpt-oss on ranks"])
 @pytest.mark.parametrize("name", ["torch_moe_grouped_mm", "torch_moe_scaled_grouped_mm"])
 def test_torchs_grouped_products(monkeypatch, name, layer):
-    monkeypatch.setattr(torch_moe, "token_steps", lambda: SimpleNamespace(quantize_per_token=fake_quantize_per_token))
+    monkeypatch.setattr(moe, "token_steps", lambda: SimpleNamespace(quantize_per_token=fake_quantize_per_token))
     monkeypatch.setattr(torch, "_scaled_grouped_mm", fake_scaled_grouped_mm)
     check_and_time(built_in(name), small_experts(built_in(name).formats[0], hidden=128, **layer), 8)

@@ -17,7 +17,7 @@ from quantbench.formats.linear import Linear
 from quantbench.kernels import backends
 from quantbench.kernels.registry import load_kernels
 from quantbench.kernels.swizzle import swizzle_scales
-from quantbench.kernels.torch import linear_gpu as torch_gpu
+from quantbench.kernels.torch import linear_gpu
 from quantbench.kernels.vendors import flashinfer_linear, tensorrt
 from quantbench.results.gate.baseline import Baseline
 from quantbench.results.gate.gone import gone_cases, unasked_cases
@@ -80,8 +80,8 @@ def fake_tinygemm(x, packed, group, scales):
 
 @pytest.fixture(autouse=True)
 def fake_triton_steps(monkeypatch):
-    monkeypatch.setattr(torch_gpu, "token_steps", FakeTritonSteps)
-    monkeypatch.setattr(torch_gpu, "triton_module", lambda name: FakeTritonSteps())
+    monkeypatch.setattr(linear_gpu, "token_steps", FakeTritonSteps)
+    monkeypatch.setattr(linear_gpu, "triton_module", lambda name: FakeTritonSteps())
     monkeypatch.setattr(flashinfer_linear, "token_steps", FakeTritonSteps)
 
 

@@ -22,7 +22,7 @@ from quantbench.checkpoints.locations import locate
 from quantbench.checkpoints.module import FLOATS, Module, Stored
 from quantbench.checkpoints.quantization.fields import review_settings, review_tensor
 from quantbench.checkpoints.quantization.per_module import SettingError
-from quantbench.checkpoints.quantization.reader import Quantization
+from quantbench.checkpoints.quantization.reader import QuantizationConfig
 from quantbench.checkpoints.quantization.settings import quantization_settings
 from quantbench.checkpoints.quantization.writers import WRITERS
 from quantbench.checkpoints.store import Store, TensorStore
@@ -66,7 +66,7 @@ def open_quietly(path_or_hub_id: str | Path) -> "Checkpoint":
 class Checkpoint:
     def __init__(self, origin: str, config: Config, settings: Mapping[str, Any], store: Store) -> None:
         self.origin, self.config, self.store = origin, config, store
-        self._quantization = Quantization(settings, config) if settings else None
+        self._quantization = QuantizationConfig(settings, config) if settings else None
         self.quant_method: str = settings.get("quant_method", "")
         self.warnings = review_settings(origin, settings) if settings else []
 

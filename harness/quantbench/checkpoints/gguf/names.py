@@ -67,7 +67,7 @@ _SETTINGS = {
 
 
 @dataclass(frozen=True)
-class Family:
+class Conversion:
     """What llama.cpp's converter does to one architecture."""
 
     model_type: str
@@ -78,41 +78,41 @@ class Family:
     is_decoded: bool = True  # if not, only its linear layers are read
 
 
-FAMILIES = {
-    **{name: Family(name, pairs_rotary_rows=True) for name in ("llama", "granite", "smollm3")},
-    "mistral3": Family("mistral", pairs_rotary_rows=True),
-    **{name: Family(name) for name in ("qwen2", "qwen3", "olmo2")},
-    "qwen2moe": Family("qwen2_moe"),
-    "qwen3moe": Family("qwen3_moe"),
-    "qwen35": Family("qwen3_5", _GATED_DELTA_NET, adds_one_to_norms=True, tiles_value_heads=True),
-    "qwen35moe": Family("qwen3_5_moe", _GATED_DELTA_NET, adds_one_to_norms=True, tiles_value_heads=True),
-    "gemma": Family("gemma", adds_one_to_norms=True),
-    **{name: Family(name, _FOUR_NORMS, adds_one_to_norms=True) for name in ("gemma2", "gemma3")},
-    "phi3": Family("phi3", {"ffn_up": "mlp.gate_up_proj"}),
-    "gpt-oss": Family("gpt_oss", {"ffn_gate_inp": "mlp.router"}),
-    "qwen2vl": Family("qwen2", is_decoded=False),
-    "qwen3vl": Family("qwen3", is_decoded=False),
-    "qwen3vlmoe": Family("qwen3_moe", is_decoded=False),
-    "qwen3next": Family("qwen3_next", _GATED_DELTA_NET, is_decoded=False),
-    "deepseek2": Family("deepseek_v3", _SHARED_EXPERTS, is_decoded=False),
-    "glm4moe": Family("glm4_moe", _SHARED_EXPERTS, is_decoded=False),
-    "minimax-m2": Family("minimax_m2", is_decoded=False),
-    "llama4": Family("llama4", _LLAMA4, is_decoded=False),
-    "cohere2": Family("cohere2", is_decoded=False),
-    "gemma4": Family("gemma4", _GEMMA4, is_decoded=False),
+CONVERSIONS = {
+    **{name: Conversion(name, pairs_rotary_rows=True) for name in ("llama", "granite", "smollm3")},
+    "mistral3": Conversion("mistral", pairs_rotary_rows=True),
+    **{name: Conversion(name) for name in ("qwen2", "qwen3", "olmo2")},
+    "qwen2moe": Conversion("qwen2_moe"),
+    "qwen3moe": Conversion("qwen3_moe"),
+    "qwen35": Conversion("qwen3_5", _GATED_DELTA_NET, adds_one_to_norms=True, tiles_value_heads=True),
+    "qwen35moe": Conversion("qwen3_5_moe", _GATED_DELTA_NET, adds_one_to_norms=True, tiles_value_heads=True),
+    "gemma": Conversion("gemma", adds_one_to_norms=True),
+    **{name: Conversion(name, _FOUR_NORMS, adds_one_to_norms=True) for name in ("gemma2", "gemma3")},
+    "phi3": Conversion("phi3", {"ffn_up": "mlp.gate_up_proj"}),
+    "gpt-oss": Conversion("gpt_oss", {"ffn_gate_inp": "mlp.router"}),
+    "qwen2vl": Conversion("qwen2", is_decoded=False),
+    "qwen3vl": Conversion("qwen3", is_decoded=False),
+    "qwen3vlmoe": Conversion("qwen3_moe", is_decoded=False),
+    "qwen3next": Conversion("qwen3_next", _GATED_DELTA_NET, is_decoded=False),
+    "deepseek2": Conversion("deepseek_v3", _SHARED_EXPERTS, is_decoded=False),
+    "glm4moe": Conversion("glm4_moe", _SHARED_EXPERTS, is_decoded=False),
+    "minimax-m2": Conversion("minimax_m2", is_decoded=False),
+    "llama4": Conversion("llama4", _LLAMA4, is_decoded=False),
+    "cohere2": Conversion("cohere2", is_decoded=False),
+    "gemma4": Conversion("gemma4", _GEMMA4, is_decoded=False),
 }
 
 
-def family_of(header: GgufHeader) -> Family:
+def conversion_of(header: GgufHeader) -> Conversion:
     if header.metadata.get("general.type", "model") != "model" or header.architecture == "clip":
         kind = header.metadata.get("general.type", "projector")
         raise header.error(f"it holds no language model (its type is {kind!r}): name the model's own file")
-    if header.architecture not in FAMILIES:
+    if header.architecture not in CONVERSIONS:
         raise header.error(
-            f"the weights of architecture {header.architecture!r} are not read, only those of {', '.join(FAMILIES)}: "
-            "use the checkpoint that it was converted from"
+            f"the weights of architecture {header.architecture!r} are not read, "
+            f"only those of {', '.join(CONVERSIONS)}: use the checkpoint that it was converted from"
         )
-    return FAMILIES[header.architecture]
+    return CONVERSIONS[header.architecture]
 
 
 def whole_setting(header: GgufHeader, key: str, default: int | None = None) -> int:
@@ -137,10 +137,10 @@ def decoder_tensors(header: GgufHeader) -> list[GgufTensor]:
     ]
 
 
-def transformers_name(family: Family, name: str) -> str | None:
+def transformers_name(conversion: Conversion, name: str) -> str | None:
     prefix, names = "", _OUTSIDE_LAYERS
     if match := _LAYER.fullmatch(name):
-        prefix, name, names = f"model.layers.{match[1]}.", match[2], {**_IN_A_LAYER, **family.names}
+        prefix, name, names = f"model.layers.{match[1]}.", match[2], {**_IN_A_LAYER, **conversion.names}
     if name in names:
         return prefix + names[name]
     module, _, parameter = name.rpartition(".")
@@ -149,21 +149,18 @@ def transformers_name(family: Family, name: str) -> str | None:
 
 def config_fields(header: GgufHeader) -> dict[str, Any]:
     """The fields of a config.json that fix the shapes of the layers."""
-    family = family_of(header)
+    conversion = conversion_of(header)
     fields = {name: header.setting(key) for name, key in _SETTINGS.items() if header.setting(key)}
-    fields |= {"model_type": family.model_type, "num_hidden_layers": layer_count(header)}
-    fields |= {
-        "sliding_window": fields.get("sliding_window"),
-        "head_dim": fields.get("head_dim"),
-    }  # no family's default
+    fields |= {"model_type": conversion.model_type, "num_hidden_layers": layer_count(header)}
+    fields |= {name: fields.get(name) for name in ("sliding_window", "head_dim")}  # no family's default
     fields["tie_word_embeddings"] = "output.weight" not in header.tensors
     if embedding := header.tensors.get("token_embd.weight"):
         fields["vocab_size"] = max(embedding.shape[:1], default=0)
-    if family.model_type == "llama" and "num_experts" in fields:
+    if conversion.model_type == "llama" and "num_experts" in fields:
         fields["model_type"] = "mixtral"
-    if family.model_type == "llama4":
+    if conversion.model_type == "llama4":
         fields["intermediate_size_mlp"] = fields.get("intermediate_size")
-    if family.model_type == "gemma4":
+    if conversion.model_type == "gemma4":
         fields |= _gemma4_fields(header)
     if "kv_lora_rank" in fields:
         # Newer files give the latent's sizes under the plain keys, and the heads' own under these.
@@ -173,7 +170,7 @@ def config_fields(header: GgufHeader) -> dict[str, Any]:
         )
         rope = whole_setting(header, "rope.dimension_count")
         fields |= {"qk_rope_head_dim": rope, "qk_nope_head_dim": key - rope, "v_head_dim": value}
-    if family.names is _GATED_DELTA_NET:
+    if conversion.names is _GATED_DELTA_NET:
         value_heads = whole_setting(header, "ssm.time_step_rank")
         fields |= {
             "full_attention_interval": whole_setting(header, "full_attention_interval", 4),

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from quantbench.checkpoints.gguf.header import GgufHeader, GgufTensor
-from quantbench.checkpoints.gguf.names import decoder_tensors, family_of, transformers_name
+from quantbench.checkpoints.gguf.names import conversion_of, decoder_tensors, transformers_name
 from quantbench.checkpoints.gguf.weights import (
     in_transformers_order,
     read_rows,
@@ -23,10 +23,10 @@ class GgufStore(Store):
     """A quantized tensor has its GGUF type as its dtype, and loads as uint8 [N, the bytes of a row]."""
 
     def __init__(self, header: GgufHeader) -> None:
-        self._header, family = header, family_of(header)
+        self._header, conversion = header, conversion_of(header)
         self._stored: dict[str, GgufTensor] = {}
         for tensor in decoder_tensors(header):
-            name = transformers_name(family, tensor.name) or tensor.name
+            name = transformers_name(conversion, tensor.name) or tensor.name
             home, is_expert, projection = name.partition(".experts.")
             scale = scale_of(header, tensor) if tensor.type == "NVFP4" else None
             if is_expert and len(tensor.shape) == 3 and tensor.shape[0] <= _MOST_EXPERTS:

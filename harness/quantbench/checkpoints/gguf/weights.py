@@ -11,9 +11,9 @@ from torch import Tensor
 
 from quantbench.checkpoints.gguf.header import GgufHeader, GgufTensor, read_gguf_header
 from quantbench.checkpoints.gguf.names import (
-    FAMILIES,
+    CONVERSIONS,
+    conversion_of,
     decoder_tensors,
-    family_of,
     transformers_name,
     whole_setting,
 )
@@ -34,14 +34,14 @@ def decoded_weights(path: str | Path) -> Iterator[tuple[str, Tensor]]:
 
 
 def _decodable_tensors(header: GgufHeader) -> dict[str, GgufTensor]:
-    family, named = family_of(header), {}
-    if not family.is_decoded:
-        decoded = ", ".join(name for name, other in FAMILIES.items() if other.is_decoded)
+    conversion, named = conversion_of(header), {}
+    if not conversion.is_decoded:
+        decoded = ", ".join(name for name, other in CONVERSIONS.items() if other.is_decoded)
         raise header.error(f"architecture {header.architecture!r} is not decoded whole: use a model of {decoded}")
     for tensor in decoder_tensors(header):
         if tensor.name.endswith((".scale", ".input_scale")):
             continue
-        if not (name := transformers_name(family, tensor.name)):
+        if not (name := transformers_name(conversion, tensor.name)):
             raise header.error(f"its tensor {tensor.name} has no known place in transformers: convert the model again")
         if not _has_decoder(tensor.type):
             raise header.error(
@@ -70,8 +70,8 @@ def _decoded(header: GgufHeader, named: dict[str, GgufTensor]) -> Iterator[tuple
 
 
 def _decode_parameter(header: GgufHeader, named: dict[str, GgufTensor], name: str) -> Tensor:
-    family = family_of(header)
-    is_gpt_oss = family.model_type == "gpt_oss"
+    conversion = conversion_of(header)
+    is_gpt_oss = conversion.model_type == "gpt_oss"
     if name in named:
         values = in_transformers_order(header, name, _decode(header, named[name]))
     else:
@@ -82,7 +82,7 @@ def _decode_parameter(header: GgufHeader, named: dict[str, GgufTensor], name: st
         values = torch.stack([_decode(header, gate), _decode(header, up)], 2 if is_gpt_oss else 1).flatten(1, 2)
     if is_gpt_oss and values.ndim == 3:
         return values.mT
-    if family.adds_one_to_norms and name.endswith("norm.weight") and ".linear_attn." not in name:
+    if conversion.adds_one_to_norms and name.endswith("norm.weight") and ".linear_attn." not in name:
         return values - 1
     if name.endswith("A_log"):
         return (-values).log()
@@ -137,13 +137,13 @@ def slice_of(tensor: GgufTensor, index: int) -> GgufTensor:
 
 def in_transformers_order(header: GgufHeader, name: str, tensor: Tensor) -> Tensor:
     """Undo the converter's moves. They take whole rows or whole heads, so `tensor` may be the stored bytes."""
-    family, module = family_of(header), name.split(".")[-2]
+    conversion, module = conversion_of(header), name.split(".")[-2]
     try:
-        if family.pairs_rotary_rows and module in ("q_proj", "k_proj"):
+        if conversion.pairs_rotary_rows and module in ("q_proj", "k_proj"):
             heads = whole_setting(header, "attention.head_count")
             heads = whole_setting(header, "attention.head_count_kv", heads) if module == "k_proj" else heads
             return tensor.unflatten(0, (heads, -1, 2)).transpose(1, 2).flatten(0, 2)
-        if family.tiles_value_heads and ".linear_attn." in name:
+        if conversion.tiles_value_heads and ".linear_attn." in name:
             return _grouped_by_key_head(header, name, tensor)
     except RuntimeError:
         raise header.error(f"{name} does not divide into the heads that the file states: convert it again") from None
@@ -154,7 +154,7 @@ def require_heads_of_whole_blocks(header: GgufHeader, name: str, tensor: GgufTen
     """The columns of GDN's output are moved head by head, which stored bytes allow only between blocks."""
     import gguf
 
-    if family_of(header).tiles_value_heads and name.endswith("linear_attn.out_proj.weight"):
+    if conversion_of(header).tiles_value_heads and name.endswith("linear_attn.out_proj.weight"):
         block, _ = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[tensor.type]]
         if tensor.shape[-1] % (block * whole_setting(header, "ssm.time_step_rank")):
             raise header.error(

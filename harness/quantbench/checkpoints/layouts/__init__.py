@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from quantbench.checkpoints.layouts import awq, compressed_tensors, fp8, gpt_oss, gptq, modelopt, own_int8, paroquant
 from quantbench.checkpoints.module import Module, Stored
-from quantbench.checkpoints.quantization.per_module import Declared
+from quantbench.checkpoints.quantization.per_module import ModuleQuantization
 from quantbench.checkpoints.quantization.writers import OWN_INT8
 
-LAYOUTS: dict[str, Callable[[Module, Declared], Stored]] = {
+LAYOUTS: dict[str, Callable[[Module, ModuleQuantization], Stored]] = {
     "awq": awq.describe,
     "compressed-tensors": compressed_tensors.describe,
     "fp8": fp8.describe,

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from quantbench.checkpoints.containers import int4_scheme, word_nibbles
 from quantbench.checkpoints.module import FLOATS, Module, Stored
-from quantbench.checkpoints.quantization.per_module import Declared
+from quantbench.checkpoints.quantization.per_module import ModuleQuantization
 from quantbench.formats.int4 import Int4Weight
 from quantbench.formats.linear import Part
 from quantbench.formats.schemes import blocks_along
@@ -19,7 +19,7 @@ def _unpack(words: Tensor) -> Tensor:
     return word_nibbles(words).unflatten(1, (-1, 2, 4)).mT.flatten(1)
 
 
-def describe(module: Module, declared: Declared) -> Stored:
+def describe(module: Module, declared: ModuleQuantization) -> Stored:
     k, words = module.expect(".qweight", ["I32"], (None, None))
     if k % 2:
         raise module.unsupported(f"the odd K={k}")

@@ -10,13 +10,13 @@ import torch
 
 from quantbench.checkpoints import containers
 from quantbench.checkpoints.module import FLOATS, Module, Stored
-from quantbench.checkpoints.quantization.per_module import Declared
+from quantbench.checkpoints.quantization.per_module import ModuleQuantization
 from quantbench.formats.int4 import SYMMETRIC_ZERO, Int4Weight
 from quantbench.formats.linear import Part
 from quantbench.formats.schemes import Scheme, blocks_along
 
 
-def describe(module: Module, declared: Declared) -> Stored:
+def describe(module: Module, declared: ModuleQuantization) -> Stored:
     scheme, is_scattered = declared.scheme, module.has(".weight_g_idx")
     if scheme.base == "int4":
         return _int4(module, replace(scheme, act_order=is_scattered))

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 from quantbench.checkpoints import containers
 from quantbench.checkpoints.module import Module, Stored
-from quantbench.checkpoints.quantization.per_module import Declared
+from quantbench.checkpoints.quantization.per_module import ModuleQuantization
 from quantbench.formats.schemes import GRANULARITIES
 
 _SCALES = (".weight_scale", ".scale", ".qscale_weight", ".weight_scale_inv")
 
 
-def describe(module: Module, declared: Declared) -> Stored:
+def describe(module: Module, declared: ModuleQuantization) -> Stored:
     scheme, scale = declared.scheme, next(filter(module.has, _SCALES), _SCALES[-1])
     # DeepSeek-V4's experts, which show what they are even where the config has no expert_dtype
     is_fp4 = module.info(".weight").dtype in ("I8", "F4") and module.info(scale).dtype in containers.EXPONENTS

@@ -5,12 +5,12 @@
 
 from quantbench.checkpoints.containers import mxfp4_part
 from quantbench.checkpoints.module import Module, Stored
-from quantbench.checkpoints.quantization.per_module import Declared
+from quantbench.checkpoints.quantization.per_module import ModuleQuantization
 from quantbench.formats.linear import Part
 from quantbench.formats.schemes import MXFP4
 
 
-def describe(module: Module, _: Declared) -> Stored:
+def describe(module: Module, _: ModuleQuantization) -> Stored:
     experts, rows, blocks, _bytes = module.expect("_blocks", ["U8"], (None, None, None, 16))
     module.expect("_scales", ["U8"], (experts, rows, blocks))
     n = rows * (experts if module.expert is None else 1)

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from quantbench.checkpoints.containers import int4_scheme, load_group_index, word_nibbles
 from quantbench.checkpoints.module import FLOATS, Module, Stored
-from quantbench.checkpoints.quantization.per_module import Declared
+from quantbench.checkpoints.quantization.per_module import ModuleQuantization
 from quantbench.formats.int4 import SYMMETRIC_ZERO, Int4Weight
 from quantbench.formats.linear import Part
 from quantbench.formats.schemes import blocks_along
@@ -76,7 +76,7 @@ def _wrap_warning(module: Module, borrows: bool) -> str | None:
     )
 
 
-def describe(module: Module, declared: Declared) -> Stored:
+def describe(module: Module, declared: ModuleQuantization) -> Stored:
     words, n = module.expect(".qweight", list(_NIBBLES_OF_A_WORD), (None, None))
     word = module.info(".qweight").dtype
     k = _NIBBLES_OF_A_WORD[word] * words

@@ -8,14 +8,14 @@ import torch
 
 from quantbench.checkpoints import containers
 from quantbench.checkpoints.module import FLOATS, Module, Stored
-from quantbench.checkpoints.quantization.per_module import Declared
+from quantbench.checkpoints.quantization.per_module import ModuleQuantization
 from quantbench.formats.elements import pack_nibbles, unpack_nibbles
 from quantbench.formats.int4 import SYMMETRIC_ZERO, Int4Weight
 from quantbench.formats.linear import Part
 from quantbench.formats.schemes import Scheme, blocks_along
 
 
-def describe(module: Module, declared: Declared) -> Stored:
+def describe(module: Module, declared: ModuleQuantization) -> Stored:
     stored = _weight(module, declared.scheme)
     return containers.smoothed(module, stored, ".pre_quant_scale") if module.has(".pre_quant_scale") else stored
 

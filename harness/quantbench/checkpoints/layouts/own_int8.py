@@ -2,9 +2,9 @@
 
 from quantbench.checkpoints import containers
 from quantbench.checkpoints.module import Module, Stored
-from quantbench.checkpoints.quantization.per_module import Declared
+from quantbench.checkpoints.quantization.per_module import ModuleQuantization
 
 
-def describe(module: Module, declared: Declared) -> Stored:
+def describe(module: Module, declared: ModuleQuantization) -> Stored:
     stored = containers.eight_bit(module, declared.scheme, ".scales", codes=".codes")
     return containers.smoothed(module, stored, ".smoothing")

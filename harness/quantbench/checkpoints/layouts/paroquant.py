@@ -6,14 +6,14 @@ from dataclasses import replace
 from quantbench.checkpoints import containers
 from quantbench.checkpoints.layouts import awq
 from quantbench.checkpoints.module import FLOATS, Module, Stored
-from quantbench.checkpoints.quantization.per_module import Declared
+from quantbench.checkpoints.quantization.per_module import ModuleQuantization
 from quantbench.formats.linear import Part
 from quantbench.formats.rotation import Rotation
 
 _EXPERT = re.compile(r"(.*\.experts)\.\d+\.(gate|up|down)_proj")
 
 
-def describe(module: Module, declared: Declared) -> Stored:
+def describe(module: Module, declared: ModuleQuantization) -> Stored:
     plain = replace(declared, scheme=declared.scheme.without_rotation())
     stored = containers.mxfp4(module) if plain.scheme.base == "mxfp4" else awq.describe(module, plain)
     return _rotated(module, stored, declared.scheme.rotation_group, declared.scheme.rotation_rounds)

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 from quantbench.checkpoints.layouts.plain import is_transposed
 from quantbench.checkpoints.module import FLOATS, Module, Stored
-from quantbench.checkpoints.quantization.per_module import Declared
+from quantbench.checkpoints.quantization.per_module import ModuleQuantization
 from quantbench.formats.fp8 import Fp8Weight
 from quantbench.formats.linear import Part
 from quantbench.formats.schemes import FP8, blocks_along
 
 
-def describe(module: Module, declared: Declared) -> Stored:
+def describe(module: Module, declared: ModuleQuantization) -> Stored:
     dtype = module.info("").dtype
     if dtype != "F8_E4M3" or not module.has("_scale_inv"):
         raise module.unsupported(f"one {dtype} tensor for all experts, without FP8 block scales")

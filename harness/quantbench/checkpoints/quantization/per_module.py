@@ -11,7 +11,7 @@ Settings = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class Declared:
+class ModuleQuantization:
     layout: str  # whose tensors it has: a key of layouts.LAYOUTS
     scheme: Scheme  # the tensors settle the width of the scales
     activations: str | None = None  # how x is quantized, named as in formats/activations.py. None: it stays in float

@@ -7,14 +7,14 @@ from contextlib import contextmanager
 from quantbench.checkpoints.architectures.config import Config
 from quantbench.checkpoints.architectures.names import ModuleNames
 from quantbench.checkpoints.quantization.patterns import Names, is_head, matches
-from quantbench.checkpoints.quantization.per_module import Declared, SettingError, Settings, contradiction
+from quantbench.checkpoints.quantization.per_module import ModuleQuantization, SettingError, Settings, contradiction
 from quantbench.checkpoints.quantization.writers import MODELOPT_LISTS, WRITERS, auto_round_entry
 from quantbench.errors import first_line
 
 _FLOAT_LISTS = ("modules_to_not_convert", "ignored_layers", "exclude", "llm_int8_skip_modules")
 
 
-class Quantization:
+class QuantizationConfig:
     """Its methods raise SettingError."""
 
     def __init__(self, settings: Settings, config: Config) -> None:
@@ -22,7 +22,7 @@ class Quantization:
         self._settings = {"expert_dtype": config.get("expert_dtype"), **settings}
         self._names = ModuleNames(config)
 
-    def of(self, module: str) -> Declared | None:
+    def of(self, module: str) -> ModuleQuantization | None:
         """None for a module that stays in float."""
         names = self._names.of(module)
         with self._reading():
@@ -31,7 +31,7 @@ class Quantization:
                 return None
             return WRITERS[self.method](settings, names)
 
-    def of_quantized(self, module: str) -> Declared:
+    def of_quantized(self, module: str) -> ModuleQuantization:
         """For a module whose tensors show that it is quantized, so that lists of float modules do not matter."""
         names = self._names.of(module)
         with self._reading():

@@ -8,7 +8,7 @@ from itertools import chain
 
 from quantbench.checkpoints.quantization.patterns import Names, is_expert, matches, nearest_entry
 from quantbench.checkpoints.quantization.per_module import (
-    Declared,
+    ModuleQuantization,
     Settings,
     activations_name,
     block_of,
@@ -53,21 +53,21 @@ def _unless_4_bits(scheme: Scheme) -> str:
     return "" if scheme.code_bits == 4 else f"{scheme.code_bits}-bit weights"
 
 
-def _awq(settings: Settings, _: Names) -> Declared:
+def _awq(settings: Settings, _: Names) -> ModuleQuantization:
     group_size = settings.get("group_size", settings.get("q_group_size", 128))
     scheme = integers(settings.get("bits", settings.get("w_bit", 4)), group_size, is_symmetric=False)
     versions = (_word(settings.get(field)) for field in ("version", "format", "checkpoint_format"))
     unread = next((f"AWQ version {name!r}" for name in versions if name not in ("", "gemm", "paroquant")), "")
     if settings.get("backend") == "llm-awq":
         unread = unread or "llm-awq's packing"
-    return Declared("awq", scheme, unread=_unless_4_bits(scheme) or unread)
+    return ModuleQuantization("awq", scheme, unread=_unless_4_bits(scheme) or unread)
 
 
-def _gptq(settings: Settings, _: Names) -> Declared:
+def _gptq(settings: Settings, _: Names) -> ModuleQuantization:
     scheme = integers(settings.get("bits", 4), settings.get("group_size"), bool(settings.get("sym")))
     version = _word(settings.get("checkpoint_format") or settings.get("format"))
     unread = "" if version in ("", "gptq", "gptq_v2") else f"checkpoint_format {version!r}"
-    return Declared(
+    return ModuleQuantization(
         "gptq",
         replace(scheme, act_order=bool(settings.get("desc_act"))),
         unread=_unless_4_bits(scheme) or unread,
@@ -78,9 +78,9 @@ def _gptq(settings: Settings, _: Names) -> Declared:
     )
 
 
-def _paroquant(settings: Settings, names: Names) -> Declared:
+def _paroquant(settings: Settings, names: Names) -> ModuleQuantization:
     is_mxfp4 = settings["quant_method"] == "paroquant_mxfp4"
-    plain = Declared("modelopt", MXFP4) if is_mxfp4 else _awq(settings, names)
+    plain = ModuleQuantization("modelopt", MXFP4) if is_mxfp4 else _awq(settings, names)
     scheme = replace(
         plain.scheme,
         rotation_group=whole_number("group_size", settings.get("group_size", 128)),
@@ -90,7 +90,7 @@ def _paroquant(settings: Settings, names: Names) -> Declared:
     return replace(plain, layout="paroquant", scheme=scheme, sized_as=plain.scheme if is_expert(names) else None)
 
 
-def _fp8(settings: Settings, names: Names) -> Declared:
+def _fp8(settings: Settings, names: Names) -> ModuleQuantization:
     if is_expert(names) and (requantized := _requantized_experts(settings, names)):
         return requantized
     size, scale_format = settings.get("weight_block_size"), _word(settings.get("scale_fmt")) or "float"
@@ -119,12 +119,12 @@ def _fp8(settings: Settings, names: Names) -> Declared:
         if experts != "fp4":
             raise unsupported(f"expert_dtype {experts!r}")
         scheme = MXFP4
-    return Declared(
+    return ModuleQuantization(
         "fp8", scheme, activations, is_block_stated=is_by_block or bool(method), scales_divide=is_from_gptqmodel
     )
 
 
-def _requantized_experts(settings: Settings, names: Names) -> Declared | None:
+def _requantized_experts(settings: Settings, names: Names) -> ModuleQuantization | None:
     """ModelOpt can quantize the experts of an FP8 model again. What it ignores stays as it was."""
     if not (algorithm := settings.get("moe_quant_algo")):
         return None
@@ -135,7 +135,7 @@ def _requantized_experts(settings: Settings, names: Names) -> Declared | None:
     )
 
 
-def _modelopt(settings: Settings, names: Names) -> Declared | None:
+def _modelopt(settings: Settings, names: Names) -> ModuleQuantization | None:
     if _word(settings["quant_algo"]) == "mixed_precision":
         settings = nearest_entry(settings["quantized_layers"], names) or {"quant_algo": None}
     if not (algorithm := _word(settings["quant_algo"]).upper()):  # such as where only the KV cache is quantized
@@ -147,10 +147,10 @@ def _modelopt(settings: Settings, names: Names) -> Declared | None:
     if scheme.base == "int4":
         scheme = replace(scheme, block=integers(4, settings.get("group_size", 128), is_symmetric=True).block)
         unread = f"quant_algo {algorithm} with zero points" if settings.get("has_zero_point") else unread
-    return Declared("modelopt", scheme, activations, unread)
+    return ModuleQuantization("modelopt", scheme, activations, unread)
 
 
-def _compressed_tensors(settings: Settings, names: Names) -> Declared | None:
+def _compressed_tensors(settings: Settings, names: Names) -> ModuleQuantization | None:
     if (sparse := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
         raise unsupported(f"weights that are stored as {sparse}")
     groups = [group for group in (settings.get("config_groups") or {}).values() if group.get("weights")]
@@ -183,7 +183,7 @@ def _compressed_tensors(settings: Settings, names: Names) -> Declared | None:
         unread = "" if kind == "int4" else f"{kind} per {strategy}"
     else:
         raise unsupported(f"{kind} per {strategy}")
-    return Declared("compressed-tensors", scheme, _compressed_inputs(group.get("input_activations")), unread)
+    return ModuleQuantization("compressed-tensors", scheme, _compressed_inputs(group.get("input_activations")), unread)
 
 
 def _compressed_inputs(inputs: Settings | None) -> str | None:
@@ -194,7 +194,7 @@ def _compressed_inputs(inputs: Settings | None) -> str | None:
     return activations_name(_ELEMENTS.get(kind, kind), span, not inputs.get("dynamic"), inputs.get("symmetric", True))
 
 
-def _quark(settings: Settings, names: Names) -> Declared | None:
+def _quark(settings: Settings, names: Names) -> ModuleQuantization | None:
     by_name = (settings.get("layer_quant_config") or {}).items()
     own = (layer for pattern, layer in by_name if any(fnmatchcase(name, pattern) for name in names))
     layer = next(own, (settings.get("layer_type_quant_config") or {}).get("Linear") or settings["global_quant_config"])
@@ -218,7 +218,7 @@ def _quark(settings: Settings, names: Names) -> Declared | None:
     else:
         raise unsupported(kind)
     # Its tensors are named and packed as ModelOpt's. Its pack_method "reorder" does not reorder these.
-    return Declared("modelopt", scheme, _quark_inputs(layer.get("input_tensors")), unread)
+    return ModuleQuantization("modelopt", scheme, _quark_inputs(layer.get("input_tensors")), unread)
 
 
 def _quark_inputs(inputs: Settings | list[Settings] | None) -> str | None:
@@ -239,7 +239,7 @@ def auto_round_entry(settings: Settings, names: Names) -> Settings | None:
     return nearest_entry(extra, names) if key is None else extra[key]
 
 
-def _auto_round(settings: Settings, names: Names) -> Declared | None:
+def _auto_round(settings: Settings, names: Names) -> ModuleQuantization | None:
     """It stores the tensors of the writer that its packing_format names."""
     own = {field: value for field, value in (auto_round_entry(settings, names) or {}).items() if value is not None}
     settings = {"sym": True, "bits": 4, "group_size": 128, "data_type": "int", **settings, **own}
@@ -247,7 +247,7 @@ def _auto_round(settings: Settings, names: Names) -> Declared | None:
     if bits >= DENSE.code_bits:
         return None
     if scheme := {("mx_fp", 8): _MXFP8, ("mx_fp", 4): MXFP4, ("nv_fp", 4): NVFP4}.get((data_type[:5], bits)):
-        declared = Declared("compressed-tensors", scheme)
+        declared = ModuleQuantization("compressed-tensors", scheme)
     elif data_type.startswith("fp") and bits == 8:
         declared = _fp8({"activation_scheme": "none", **settings}, names)
     elif data_type in ("int", "int_sym", "int_asym"):
@@ -257,7 +257,7 @@ def _auto_round(settings: Settings, names: Names) -> Declared | None:
     return replace(declared, activations=_auto_round_inputs(settings)) if "act_bits" in settings else declared
 
 
-def _auto_round_integers(settings: Settings, names: Names) -> Declared:
+def _auto_round_integers(settings: Settings, names: Names) -> ModuleQuantization:
     # Older versions name the packing in `backend`.
     given = (_word(settings.get(field)) for field in ("packing_format", "backend"))
     packing = next((name for name in given if name not in ("", "auto")), "auto_round:auto_gptq")
@@ -280,13 +280,13 @@ def _auto_round_inputs(settings: Settings) -> str | None:
     return activations_name(_ELEMENTS.get(kind, kind), span, settings.get("act_dynamic") is False, is_symmetric)
 
 
-def _bitsandbytes(settings: Settings, _: Names) -> Declared:
+def _bitsandbytes(settings: Settings, _: Names) -> ModuleQuantization:
     scale_bits = 8 if settings.get("bnb_4bit_use_double_quant") else 32
     scheme = INT8 if settings.get("load_in_8bit") else replace(INT4, block=(1, 64), zero_bits=0, scale_bits=scale_bits)
-    return Declared("", scheme, unread="bitsandbytes")
+    return ModuleQuantization("", scheme, unread="bitsandbytes")
 
 
-WRITERS: dict[str, Callable[[Settings, Names], Declared | None]] = {
+WRITERS: dict[str, Callable[[Settings, Names], ModuleQuantization | None]] = {
     "auto-round": _auto_round,
     "awq": _awq,
     "bitsandbytes": _bitsandbytes,
@@ -295,9 +295,9 @@ WRITERS: dict[str, Callable[[Settings, Names], Declared | None]] = {
     "fp8": _fp8,
     "gptq": _gptq,
     "modelopt": _modelopt,
-    "mxfp4": lambda _, names: Declared("gpt-oss", MXFP4) if is_expert(names) else None,
+    "mxfp4": lambda _, names: ModuleQuantization("gpt-oss", MXFP4) if is_expert(names) else None,
     "paroquant": _paroquant,
     "paroquant_mxfp4": _paroquant,
-    OWN_INT8: lambda settings, names: Declared(OWN_INT8, INT8, "int8/token"),
+    OWN_INT8: lambda settings, names: ModuleQuantization(OWN_INT8, INT8, "int8/token"),
     "quark": _quark,
 }

@@ -5,7 +5,7 @@ from functools import partial
 from quantbench.formats.linear import Linear
 from quantbench.kernels.cuda import paro
 from quantbench.kernels.cuda.experts import GroupedExperts
-from quantbench.kernels.cuda.product import Product
+from quantbench.kernels.cuda.product import LinearProduct
 from quantbench.kernels.registry import Call, kernel, paro_role
 from quantbench.kernels.targets import AMPERE_ON
 from quantbench.operations.moe.layer import MoeLayer
@@ -20,17 +20,17 @@ paro_mxfp4 = from_hopper(formats=["paro_mxfp4"], activations="bf16:e4m3/token")
 
 @_from_ampere(formats=["int4"])
 def cuda_int4(layer: Linear) -> Call:
-    return Product(layer, overlaps=False)
+    return LinearProduct(layer, overlaps=False)
 
 
 @_from_ampere(formats=["mxfp4"])
 def cuda_mxfp4(layer: Linear) -> Call:
-    return Product(layer, overlaps=False)
+    return LinearProduct(layer, overlaps=False)
 
 
 @_from_ampere(formats=["nvfp4"])
 def cuda_nvfp4(layer: Linear) -> Call:
-    return Product(layer, overlaps=False)
+    return LinearProduct(layer, overlaps=False)
 
 
 @paro_role("paro_int4")

@@ -33,7 +33,7 @@ _ROUTING_THREADS = (128, 1024)
 _COMBINING_THREADS = 128
 
 
-class Routing(NamedTuple):
+class SortedPairs(NamedTuple):
     blocks: Tensor  # int32 [blocks, 4]
     pairs: Tensor  # int32 [M * top_k]
     block_tokens: int  # the most in one block
@@ -65,7 +65,7 @@ class GroupedExperts:
         )
         return out
 
-    def _route(self, ids: Tensor) -> Routing:
+    def _route(self, ids: Tensor) -> SortedPairs:
         pair_count = ids.numel()
         require_int32(pairs_of_a_token_and_an_expert=pair_count + _ROUTING_THREADS[1])
         # Room for twice an expert's even share, so that few are read twice. None gets more than every token.
@@ -78,7 +78,7 @@ class GroupedExperts:
         threads = _ROUTING_THREADS[pair_count > 4 * _ROUTING_THREADS[0]]
         sizes = pair_count, self._experts, block_count, tokens
         _ROUTE(1, threads, (ids, pairs, blocks, *sizes), shared_mem=4 * self._experts)
-        return Routing(blocks, pairs, tokens)
+        return SortedPairs(blocks, pairs, tokens)
 
 
 class _GroupedProduct:
@@ -108,7 +108,7 @@ class _GroupedProduct:
             raise Unsupported("needs a bias in every expert or in none")
         self._biases = torch.stack(present) if present else None
 
-    def __call__(self, x: Tensor, routing: Routing) -> Tensor:
+    def __call__(self, x: Tensor, routing: SortedPairs) -> Tensor:
         """-> [pairs, columns]. The rows of another rank's pairs are left unwritten."""
         blocks, tokens, tile_bytes = len(routing.blocks), routing.block_tokens, self._format.tile_bytes
         tiling = choose_tiling(self._card, tile_bytes, self._n * blocks, self._k, tokens)

@@ -4,7 +4,7 @@ from functools import partial
 
 from quantbench.formats.linear import Linear
 from quantbench.kernels.cuda import from_hopper, paro
-from quantbench.kernels.cuda.product import Product
+from quantbench.kernels.cuda.product import LinearProduct
 from quantbench.kernels.registry import Call, paro_role
 
 _overlapped = partial(from_hopper, overlaps=True)
@@ -13,17 +13,17 @@ _paro_mxfp4 = _overlapped(formats=["paro_mxfp4"], activations="bf16:e4m3/token")
 
 @_overlapped(formats=["int4"])
 def cuda_int4_overlapped(layer: Linear) -> Call:
-    return Product(layer, overlaps=True)
+    return LinearProduct(layer, overlaps=True)
 
 
 @_overlapped(formats=["mxfp4"])
 def cuda_mxfp4_overlapped(layer: Linear) -> Call:
-    return Product(layer, overlaps=True)
+    return LinearProduct(layer, overlaps=True)
 
 
 @_overlapped(formats=["nvfp4"])
 def cuda_nvfp4_overlapped(layer: Linear) -> Call:
-    return Product(layer, overlaps=True)
+    return LinearProduct(layer, overlaps=True)
 
 
 @paro_role("paro_int4")

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from quantbench.formats.linear import Linear
-from quantbench.kernels.cuda.product import Product
+from quantbench.kernels.cuda.product import LinearProduct
 from quantbench.kernels.cuda.prologue import Prologue
 from quantbench.kernels.registry import Call
 
 
 def int4(layer: Linear, overlaps: bool) -> Call:
-    prologue, multiply = Prologue(layer, overlaps), Product(layer, overlaps)
+    prologue, multiply = Prologue(layer, overlaps), LinearProduct(layer, overlaps)
     return lambda x: multiply(*prologue(x, rotates=True, quantizes=False))
 
 
@@ -32,12 +32,12 @@ def fused(layer: Linear, overlaps: bool) -> Call:
 
 
 def single(layer: Linear, overlaps: bool) -> Call:
-    prologue, multiply = Prologue(layer, overlaps), Product(layer, overlaps)
+    prologue, multiply = Prologue(layer, overlaps), LinearProduct(layer, overlaps)
     return lambda x: multiply(*prologue(x, rotates=True, quantizes=True))
 
 
 def _part_by_part(layer: Linear, overlaps: bool) -> Callable[..., Tensor]:
-    products = [Product(Linear((part,)), overlaps) for part in layer.parts]
+    products = [LinearProduct(Linear((part,)), overlaps) for part in layer.parts]
     if len(products) == 1:
         return products[0]
     return lambda x, scales: torch.cat([multiply(x[i], scales[i]) for i, multiply in enumerate(products)], dim=1)

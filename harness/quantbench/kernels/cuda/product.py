@@ -52,7 +52,7 @@ def require_indexable(n: int, k: int) -> None:
     )
 
 
-class Product:
+class LinearProduct:
     def __init__(self, layer: Linear, overlaps: bool) -> None:
         """In a ParoQuant layer each part has its own input, since it has its own rotation."""
         require_multiples(layer, k=TILE_K, n=TILE_ROWS)

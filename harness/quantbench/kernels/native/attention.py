@@ -1,9 +1,9 @@
 """Attention on the C++ core in attention_core/, which is a library of its own."""
 
 import ctypes
+import functools
 from collections.abc import Sequence
 from ctypes import POINTER, c_char_p, c_float, c_int, c_int32, c_int64, c_void_p
-from functools import cache as once
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +36,7 @@ _SIGNATURES: Signatures = {
 }
 
 
-@once
+@functools.cache
 def attention_core(flags: Sequence[str] = FOR_THIS_CPU) -> ctypes.CDLL:
     return load_library(Path(__file__).parent / "attention_core", _SIGNATURES, flags)
 

@@ -16,11 +16,11 @@ from quantbench.kernels.cpp import FOR_THIS_CPU, Signatures, load_library
 SOURCES = Path(__file__).parent / "core"
 STRETCH = 128
 
-Kind = IntEnum("Kind", ["int4", "mxfp4", "nvfp4", "fp8"], start=0)
+FormatCode = IntEnum("FormatCode", ["int4", "mxfp4", "nvfp4", "fp8"], start=0)
 SCALE_TYPES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2}
 
 
-class Layout(ctypes.Structure):
+class PanelLayout(ctypes.Structure):
     _fields_ = (("kind", c_int32), ("block", c_int32), ("scale_type", c_int32), ("has_zeros", c_int32))
 
 
@@ -32,7 +32,7 @@ class RotationPointers(ctypes.Structure):
     _fields_ = (("channel_scales", c_void_p), ("turns", c_void_p), ("pairs", c_void_p), ("rounds", c_int64))
 
 
-_LAYOUT, _PARTS, _ROTATIONS = POINTER(Layout), POINTER(PartPointers), POINTER(RotationPointers)
+_LAYOUT, _PARTS, _ROTATIONS = POINTER(PanelLayout), POINTER(PartPointers), POINTER(RotationPointers)
 _SIGNATURES: Signatures = {
     "qb_isa": (c_char_p, []),
     "qb_lanes": (c_int, []),

@@ -10,7 +10,7 @@ from torch import Tensor
 from quantbench.errors import InputError, Unsupported
 from quantbench.formats.rotation import Rotation
 from quantbench.kernels.native import library
-from quantbench.kernels.native.library import Layout, PartPointers, RotationPointers, pointer
+from quantbench.kernels.native.library import PanelLayout, PartPointers, RotationPointers, pointer
 from quantbench.kernels.native.packing import PackedPart, pack, pack_rotation
 from quantbench.operations.moe.layer import MoeLayer
 
@@ -19,7 +19,7 @@ _CACHE_LINE = 64
 
 
 class _Expert(ctypes.Structure):
-    _fields_ = (("layouts", Layout * 2), ("parts", PartPointers * 3))
+    _fields_ = (("layouts", PanelLayout * 2), ("parts", PartPointers * 3))
 
 
 class _Layer(ctypes.Structure):

@@ -15,7 +15,7 @@ from quantbench.formats.linear import Linear
 from quantbench.formats.rotation import Rotation
 from quantbench.formats.schemes import WHOLE
 from quantbench.kernels.merging import narrowest_scale_dtype, refuse_act_order, require_like_parts
-from quantbench.kernels.native.library import SCALE_TYPES, STRETCH, Kind, Layout, panel_rows
+from quantbench.kernels.native.library import SCALE_TYPES, STRETCH, FormatCode, PanelLayout, panel_rows
 
 _FP8_BLOCK = 32  # without block scales, only how far K is padded
 
@@ -27,7 +27,7 @@ class PackedPart:
     row_scales: Tensor | None = None  # float32 [panels * panel rows], in place of `scale`
 
 
-def pack(layer: Linear) -> tuple[Layout, list[PackedPart]]:
+def pack(layer: Linear) -> tuple[PanelLayout, list[PackedPart]]:
     scheme = layer.parts[0].scheme
     require_like_parts(layer)
     if scheme.base != "fp8" and layer.in_features % (scheme.block[1] or 1):
@@ -35,7 +35,7 @@ def pack(layer: Linear) -> tuple[Layout, list[PackedPart]]:
     return _PACKERS[scheme.base](layer, [part.weight for part in layer.parts])
 
 
-def _int4(layer: Linear, weights: list[Any]) -> tuple[Layout, list[PackedPart]]:
+def _int4(layer: Linear, weights: list[Any]) -> tuple[PanelLayout, list[PackedPart]]:
     refuse_act_order(layer)
     group, has_zeros = weights[0].group_size, bool(weights[0].scheme.zero_bits)
     if group not in (32, 64, 128):
@@ -45,18 +45,18 @@ def _int4(layer: Linear, weights: list[Any]) -> tuple[Layout, list[PackedPart]]:
     for weight in weights:
         zeros = [pack_nibbles(_by_panel(weight.zeros))] if has_zeros else []
         parts.append(PackedPart(_join(_nibbles(weight.codes, group), _by_panel(weight.scales.to(dtype)), *zeros)))
-    return Layout(Kind.int4, group, SCALE_TYPES[dtype], has_zeros), parts
+    return PanelLayout(FormatCode.int4, group, SCALE_TYPES[dtype], has_zeros), parts
 
 
-def _mxfp4(layer: Linear, weights: list[Any]) -> tuple[Layout, list[PackedPart]]:
-    return Layout(Kind.mxfp4, 32), [PackedPart(_fp4_panels(weight, 32)) for weight in weights]
+def _mxfp4(layer: Linear, weights: list[Any]) -> tuple[PanelLayout, list[PackedPart]]:
+    return PanelLayout(FormatCode.mxfp4, 32), [PackedPart(_fp4_panels(weight, 32)) for weight in weights]
 
 
-def _nvfp4(layer: Linear, weights: list[Any]) -> tuple[Layout, list[PackedPart]]:
-    return Layout(Kind.nvfp4, 16), [PackedPart(_fp4_panels(w, 16), float(w.global_scale)) for w in weights]
+def _nvfp4(layer: Linear, weights: list[Any]) -> tuple[PanelLayout, list[PackedPart]]:
+    return PanelLayout(FormatCode.nvfp4, 16), [PackedPart(_fp4_panels(w, 16), float(w.global_scale)) for w in weights]
 
 
-def _fp8(layer: Linear, weights: list[Any]) -> tuple[Layout, list[PackedPart]]:
+def _fp8(layer: Linear, weights: list[Any]) -> tuple[PanelLayout, list[PackedPart]]:
     rows, columns = weights[0].scheme.block
     if columns != WHOLE and (columns != STRETCH or rows == WHOLE or rows % panel_rows()):
         raise Unsupported(f"takes blocks of {STRETCH} columns by a multiple of {panel_rows()} rows")
@@ -74,10 +74,10 @@ def _fp8(layer: Linear, weights: list[Any]) -> tuple[Layout, list[PackedPart]]:
         else:
             by_row = weight.scales.repeat_interleave(rows, dim=0)[: weight.shape[0]]
             parts.append(PackedPart(_join(codes), row_scales=_by_panel(by_row).flatten()))
-    return Layout(Kind.fp8, block), parts
+    return PanelLayout(FormatCode.fp8, block), parts
 
 
-_PACKERS: dict[str, Callable[[Linear, list[Any]], tuple[Layout, list[PackedPart]]]] = {
+_PACKERS: dict[str, Callable[[Linear, list[Any]], tuple[PanelLayout, list[PackedPart]]]] = {
     "int4": _int4,
     "mxfp4": _mxfp4,
     "nvfp4": _nvfp4,

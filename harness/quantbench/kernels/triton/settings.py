@@ -10,7 +10,7 @@ _LEAST_K_PER_SPLIT = 512
 
 
 @dataclass(frozen=True)
-class Settings:
+class LaunchSettings:
     processors: int  # of the family's usual card
     has_tensor_cores: bool = True  # Triton has dropped Volta's
     tile_rows: int = 64
@@ -37,13 +37,13 @@ class Settings:
 
 
 SETTINGS = {
-    "sm70": Settings(
+    "sm70": LaunchSettings(
         processors=80, has_tensor_cores=False, tile_rows=128, row_bytes=16, most_stages=1, tokens_for_four_warps=16
     ),
-    "sm80": Settings(processors=108),
-    "sm89": Settings(processors=128),
-    "sm90": Settings(processors=132),
-    "sm100": Settings(processors=148),
-    "sm120": Settings(processors=170, tokens_for_four_warps=32),
-    "gfx1201": Settings(processors=64, most_stages=2, attention_warps=8),
+    "sm80": LaunchSettings(processors=108),
+    "sm89": LaunchSettings(processors=128),
+    "sm90": LaunchSettings(processors=132),
+    "sm100": LaunchSettings(processors=148),
+    "sm120": LaunchSettings(processors=170, tokens_for_four_warps=32),
+    "gfx1201": LaunchSettings(processors=64, most_stages=2, attention_warps=8),
 }

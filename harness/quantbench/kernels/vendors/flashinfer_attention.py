@@ -1,6 +1,6 @@
 """FlashInfer's paged decode, through the call that takes a page table and needs no plan on the host."""
 
-from functools import cache as once
+import functools
 from importlib import import_module
 
 import torch
@@ -14,7 +14,7 @@ _HEAD_DIMS = (64, 128, 256)
 _WORKSPACE_BYTES = 2**28
 
 
-@once
+@functools.cache
 def _workspace(device: torch.device) -> Tensor:
     """One for all copies, as an engine has one for all layers. Its semaphores must start at zero."""
     return torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=device)

@@ -16,8 +16,8 @@ from quantbench.checkpoints.architectures.shapes import ShapeClass, single
 from quantbench.checkpoints.architectures.unread import unread_note
 from quantbench.checkpoints.gguf.header import is_gguf, read_gguf_header
 from quantbench.checkpoints.quantization.fields import unknown_fields
-from quantbench.checkpoints.quantization.per_module import Declared, SettingError
-from quantbench.checkpoints.quantization.reader import Quantization
+from quantbench.checkpoints.quantization.per_module import ModuleQuantization, SettingError
+from quantbench.checkpoints.quantization.reader import QuantizationConfig
 from quantbench.errors import InputError
 from quantbench.formats.schemes import DENSE, FORMATS, Q8_0, Scheme, choose_scheme
 from quantbench.formats.splits import Section, require_split, split_obstacle
@@ -195,7 +195,7 @@ def _add_stored(model: Footprint, source: Source) -> None:
     config, share = source.config, model.share
     if source.quantization:
         model.is_quantized = True
-        quantization = Quantization(source.quantization, config)
+        quantization = QuantizationConfig(source.quantization, config)
         try:
             own, whole = (_declared_bits(config, quantization, world) for world in (model.world, 1))
         except InputError as error:
@@ -218,17 +218,17 @@ def _add_stored(model: Footprint, source: Source) -> None:
         )
 
 
-def _declared_bits(config: Config, quantization: Quantization, world: int) -> Counter[str]:
+def _declared_bits(config: Config, quantization: QuantizationConfig, world: int) -> Counter[str]:
     """On one card, by format."""
     bits: Counter[str] = Counter()
 
-    def ask(module: str) -> Declared | None:
+    def ask(module: str) -> ModuleQuantization | None:
         try:
             return quantization.of(module)
         except SettingError as error:
             raise InputError(f"{config.origin} cannot be sized: {module} {error}") from None
 
-    def add(declared: Declared | None, rows: int, columns: int, count: int) -> None:
+    def add(declared: ModuleQuantization | None, rows: int, columns: int, count: int) -> None:
         scheme = declared.scheme if declared else DENSE
         label = f"{scheme.code_bits}-bit" if scheme.base in ("dense", "int4") else scheme.format
         bits[label] += count * (declared or DENSE).stored_bits(rows, columns)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from quantbench.checkpoints.architectures.kv import KvLayout
 from quantbench.checkpoints.checkpoint import Checkpoint
-from quantbench.checkpoints.gguf.names import FAMILIES
+from quantbench.checkpoints.gguf.names import CONVERSIONS
 from quantbench.errors import InputError, Unsupported, first_line
 from quantbench.formats.elements import E2M1_MAX, round_to_e2m1, round_to_e4m3
 from quantbench.models.language.layers import with_layers
@@ -44,7 +44,7 @@ class KvRounding:
         """Its `attn_rot_k` and `attn_rot_v` spread a head's outliers by a Hadamard matrix, which is its own inverse."""
         width = values.shape[-1]
         is_paired = side == "k" and any(
-            f.pairs_rotary_rows and f.model_type == self.model_type for f in FAMILIES.values()
+            f.pairs_rotary_rows and f.model_type == self.model_type for f in CONVERSIONS.values()
         )
         order = torch.arange(width).view(2, -1).T.flatten() if is_paired else torch.arange(width)
         # Keys take the largest power of two that divides a head.

@@ -25,7 +25,7 @@ class _Argument:
     end: int
 
 
-class Bounds:
+class TensorBounds:
     """Of one launch's arguments."""
 
     def __init__(self, arguments: Mapping[str, object]) -> None:

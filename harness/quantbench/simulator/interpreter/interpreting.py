@@ -12,7 +12,7 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import InterpreterError
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from quantbench.simulator.interpreter.bounds import ORIGIN, Bounds
+from quantbench.simulator.interpreter.bounds import ORIGIN, TensorBounds
 from quantbench.simulator.interpreter.mends import MENDS, active_addresses, wrap
 from quantbench.simulator.triton_launches import Preference, settings_of
 
@@ -36,7 +36,7 @@ class Interpreter:
         self.launches = 0
         self.preference = Preference()
         self._ruled_out: list[Mapping[str, str]] = []
-        self._bounds = Bounds({})
+        self._bounds = TensorBounds({})
         self._patched: set[str] = set()
         for mend in MENDS:
             mend()
@@ -72,7 +72,7 @@ class Interpreter:
         self.launches += 1
         self._patched.clear()
         with torch._C.DisableTorchFunction():  # our own tensors need not pass for a GPU's
-            self._bounds = Bounds(dict(zip(executor.arg_names, arguments, strict=False)) | options)
+            self._bounds = TensorBounds(dict(zip(executor.arg_names, arguments, strict=False)) | options)
             original(executor, *arguments, **options)
 
     def _patch_once(self, original: Any, function: Any) -> Any:

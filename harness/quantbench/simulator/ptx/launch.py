@@ -11,14 +11,13 @@ import numpy as np
 from torch import Tensor
 
 from quantbench.errors import KernelFault
+from quantbench.kernels.nvrtc.launch import Argument
 from quantbench.phrases import counted
 from quantbench.simulator.ptx.faults import Area, Explainer, readable
-from quantbench.simulator.ptx.library import Finding, Launch, Region, assemble, core
+from quantbench.simulator.ptx.library import CoreLaunch, Finding, Region, assemble, core
 from quantbench.simulator.ptx.program import FIRST_REGION, OF_A_LAUNCH, OF_A_THREAD, aligned, start_of
 from quantbench.simulator.ptx.syntax import parse
 from quantbench.simulator.ptx.translating import translate
-
-Argument = Tensor | np.generic | None
 
 PATIENCE = 100_000_000  # warp instructions in one cluster: a hundred times what a small case takes
 _MOST_THREADS, _MOST_BLOCKS, _MOST_IN_CLUSTER = 1024, (2**31 - 1, 65535, 65535), 16
@@ -80,7 +79,7 @@ def execute(
     of_launch = (*grid, *block, *cluster, *clusters, prod(cluster), prod(cluster) > 1, shared_bytes, dynamic_start)
     values[len(OF_A_THREAD) : len(OF_A_THREAD) + len(OF_A_LAUNCH)] = array("Q", of_launch)
     regions, shared_regions = _regions(areas), _regions(shared)
-    launch = Launch(
+    launch = CoreLaunch(
         *map(_address, (kernel.code, kernel.operands, values, regions, shared_regions, constants)),
         *(len(values), len(areas), len(shared), len(constants), aligned(program.local_bytes, 16)),
         *(tuple(grid), tuple(block), tuple(cluster), PATIENCE),

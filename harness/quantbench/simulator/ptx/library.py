@@ -18,7 +18,7 @@ class Region(ctypes.Structure):
     _fields_ = (("data", c_void_p), ("address", c_uint64), ("size", c_int64))
 
 
-class Launch(ctypes.Structure):
+class CoreLaunch(ctypes.Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("code", "operands", "initial_values", "regions", "shared", "constants")),
         *((name, c_int64) for name in ("registers", "region_count", "shared_count", "constant_bytes", "local_bytes")),
@@ -36,7 +36,7 @@ class Finding(ctypes.Structure):
 
 _SIGNATURES: Signatures = {
     "qb_handler": (c_void_p, [c_char_p]),
-    "qb_execute": (None, [POINTER(Launch), POINTER(Finding), POINTER(Finding), c_void_p]),
+    "qb_execute": (None, [POINTER(CoreLaunch), POINTER(Finding), POINTER(Finding), c_void_p]),
 }
 
 

@@ -13,7 +13,7 @@ from quantbench.simulator.ptx.program import (
     Program,
     Symbol,
 )
-from quantbench.simulator.ptx.syntax import Scope, Statement, variable
+from quantbench.simulator.ptx.syntax import PtxScope, Statement, variable
 from quantbench.simulator.ptx.types import PRED, TYPES, U64, Type, Unknown, integer, literal
 
 _PARTS = re.compile(r"(?:@\s*(!?)\s*([%$\w]+)\s+)?([a-z\d]+)((?:\s*\.[\w:]+)*)(.*)", re.S)
@@ -27,10 +27,10 @@ class Label:
     branches: list[Instruction] = field(default_factory=list)
 
 
-class Names:
+class SymbolTable:
     """Of one scope, in one call of its function."""
 
-    def __init__(self, program: Program, scope: Scope, outer: "Names | None") -> None:
+    def __init__(self, program: Program, scope: PtxScope, outer: "SymbolTable | None") -> None:
         self._program, self._scope, self._outer = program, scope, outer
         self.known: dict[str, int | Symbol | Label] = {item: Label() for item in scope.items if isinstance(item, str)}
 
@@ -63,10 +63,10 @@ class Names:
         return self._outer.jump_table(name)
 
 
-class Reading:
+class Lowering:
     """A translation takes the modifiers that it knows. If any is left over, the instruction is unknown."""
 
-    def __init__(self, program: Program, statement: Statement, names: Names, is_in_kernel: bool) -> None:
+    def __init__(self, program: Program, statement: Statement, names: SymbolTable, is_in_kernel: bool) -> None:
         self.program, self.statement, self.names, self.is_in_kernel = program, statement, names, is_in_kernel
         self.constant = program.constant
         if not (parts := _PARTS.fullmatch(statement.text)):
@@ -183,7 +183,7 @@ class Reading:
         self.emit("stop", ())
 
 
-Translation = Callable[[Reading], None]
+Translation = Callable[[Lowering], None]
 TRANSLATIONS: dict[str, Translation] = {}
 FLOAT_TRANSLATIONS: dict[str, Translation] = {}  # of opcodes that have both, when the type is a float
 

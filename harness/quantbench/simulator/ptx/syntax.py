@@ -46,8 +46,8 @@ class Variable:
 
 
 @dataclass
-class Scope:
-    items: "list[Statement | Scope | str]" = field(default_factory=list)  # a str is a label
+class PtxScope:
+    items: "list[Statement | PtxScope | str]" = field(default_factory=list)  # a str is a label
     registers: dict[str, bool] = field(default_factory=dict)  # whether each is a predicate; %r<12> is under "%r<"
     variables: dict[str, str] = field(default_factory=dict)  # declarations, by name
     jump_tables: dict[str, list[str]] = field(default_factory=dict)
@@ -57,19 +57,19 @@ class Function(NamedTuple):
     results: list[str]  # declarations
     parameters: list[str]
     directives: str
-    body: Scope
+    body: PtxScope
 
 
-class Module(NamedTuple):
+class PtxModule(NamedTuple):
     functions: dict[str, Function]
     variables: dict[str, str]
     files: dict[int, str]
 
 
 @lru_cache(maxsize=8)
-def parse(ptx: str) -> Module:
-    scopes = [Scope()]
-    module = Module({}, scopes[0].variables, {})
+def parse(ptx: str) -> PtxModule:
+    scopes = [PtxScope()]
+    module = PtxModule({}, scopes[0].variables, {})
     lines: tuple[Line, ...] = ()
     inlined: dict[tuple[str, ...], tuple[Line, ...]] = {}
     for piece in _PIECE.finditer(_COMMENT.sub(r"\1", ptx).rstrip("\0 \t\r\n")):
@@ -80,12 +80,12 @@ def parse(ptx: str) -> Module:
         elif kind == "label":
             scopes[-1].items.append(text)
         elif text == "{":
-            scopes[-1].items.append(inner := Scope())
+            scopes[-1].items.append(inner := PtxScope())
             scopes.append(inner)
         elif text == "}" and len(scopes) > 1:
             scopes.pop()
         elif kind == "function" and text.endswith("{") and (header := _HEADER.search(text)):
-            scopes.append(Scope())
+            scopes.append(PtxScope())
             module.functions[header[2]] = Function(_listed(header[1]), _listed(header[3]), header[4], scopes[-1])
             lines = ()
         elif text.startswith(".loc"):
@@ -102,7 +102,7 @@ def _listed(text: str | None) -> list[str]:
     return [each.strip() for each in (text or "").split(",") if each.strip()]
 
 
-def _add_statement(scope: Scope, text: str, lines: tuple[Line, ...]) -> None:
+def _add_statement(scope: PtxScope, text: str, lines: tuple[Line, ...]) -> None:
     if text.startswith(".reg"):
         for name in _listed(re.sub(r"^(\s*\.\w+)+", "", text)):
             scope.registers[re.sub(r"\s*<.*", "<", name)] = ".pred" in text

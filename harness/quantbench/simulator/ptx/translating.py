@@ -1,17 +1,17 @@
 """From a kernel's PTX to its Program. Every call is inlined."""
 
 from quantbench.errors import InputError, Unsupported
-from quantbench.simulator.ptx.lowering import FLOAT_TRANSLATIONS, TRANSLATIONS, Label, Names, Reading
+from quantbench.simulator.ptx.lowering import FLOAT_TRANSLATIONS, TRANSLATIONS, Label, Lowering, SymbolTable
 from quantbench.simulator.ptx.program import GUARD_NEGATED, Instruction, Program, Symbol
 from quantbench.simulator.ptx.registers import share_registers
-from quantbench.simulator.ptx.syntax import Function, Line, Module, Scope, Statement, variable
+from quantbench.simulator.ptx.syntax import Function, Line, PtxModule, PtxScope, Statement, variable
 from quantbench.simulator.ptx.types import FLOATS, Unknown
 
 _FLOAT_TYPES = frozenset((*FLOATS, "f32x2"))
 _MOST_INSTRUCTIONS = 2_000_000
 
 
-def translate(module: Module, entry: str) -> Program:
+def translate(module: PtxModule, entry: str) -> Program:
     if entry not in module.functions:
         raise InputError(f"the PTX has no kernel called {entry}: it has {', '.join(module.functions) or 'none'}")
     translator, kernel = _Translator(module), module.functions[entry]
@@ -26,27 +26,27 @@ def translate(module: Module, entry: str) -> Program:
 
 
 class _Translator:
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: PtxModule) -> None:
         self.program, self._module = Program(), module
-        self._globals = Names(self.program, Scope(variables=module.variables), None)
+        self._globals = SymbolTable(self.program, PtxScope(variables=module.variables), None)
         self._returns: dict[str, Label] = {}  # of the functions that are being inlined, innermost last
 
     def inline(self, name: str, parameters: dict[str, Symbol], callers: tuple[Line, ...]) -> None:
         if len(self.program.instructions) > _MOST_INSTRUCTIONS:
             raise Unsupported(f"it has more than {_MOST_INSTRUCTIONS} instructions once its calls are inlined")
-        names = Names(self.program, Scope(), self._globals)
+        names = SymbolTable(self.program, PtxScope(), self._globals)
         names.known.update(parameters)
         end = self._returns[name] = Label()
         self._scope(self._module.functions[name].body, names, callers)
         end.pc = len(self.program.instructions)
         _aim(self._returns.pop(name))
 
-    def _scope(self, scope: Scope, outer: Names, callers: tuple[Line, ...]) -> None:
-        names = Names(self.program, scope, outer)
+    def _scope(self, scope: PtxScope, outer: SymbolTable, callers: tuple[Line, ...]) -> None:
+        names = SymbolTable(self.program, scope, outer)
         for item in scope.items:
             if isinstance(item, Statement):
                 self._statement(Statement(item.text, item.lines + callers) if callers else item, names)
-            elif isinstance(item, Scope):
+            elif isinstance(item, PtxScope):
                 self._scope(item, names, callers)
             else:
                 names.label(item).pc = len(self.program.instructions)
@@ -54,11 +54,11 @@ class _Translator:
             if isinstance(each, Label):
                 _aim(each)
 
-    def _statement(self, statement: Statement, names: Names) -> None:
+    def _statement(self, statement: Statement, names: SymbolTable) -> None:
         """One that is unknown stops the kernel only if a thread comes to it."""
         start, op = len(self.program.instructions), None
         try:
-            op = Reading(self.program, statement, names, is_in_kernel=len(self._returns) == 1)
+            op = Lowering(self.program, statement, names, is_in_kernel=len(self._returns) == 1)
             if op.opcode == "call":
                 self._call(op)
             elif op.opcode == "ret":
@@ -75,7 +75,7 @@ class _Translator:
             self.program.instructions.append(Instruction("stop", (), statement, guard=guard, flags=flags))
             self.program.stops[start] = "unknown"
 
-    def _return(self, op: Reading) -> None:
+    def _return(self, op: Lowering) -> None:
         op.take("uni")
         op.operands(0)
         if op.is_in_kernel:
@@ -83,7 +83,7 @@ class _Translator:
         else:
             op.branch(next(reversed(self._returns.values())))
 
-    def _call(self, op: Reading) -> None:
+    def _call(self, op: Lowering) -> None:
         op.take("uni")
         texts = list(op.operands(1, 2, 3))
         results = op.vector(texts.pop(0)) if texts[0].startswith("(") else []
@@ -102,7 +102,7 @@ class _Translator:
             _aim(skip)
 
 
-def _bind(op: Reading, function: Function, given: list[str]) -> dict[str, Symbol]:
+def _bind(op: Lowering, function: Function, given: list[str]) -> dict[str, Symbol]:
     """A function's parameters are its caller's variables, under other names."""
     declared = [variable(each).name for each in (*function.results, *function.parameters)]
     symbols = [found for each in given if isinstance(found := op.names.find(each), Symbol)]

@@ -1,7 +1,7 @@
 """Branches, barriers, and what the lanes of a warp do together."""
 
 from quantbench.simulator.ptx.instructions.integers import EQUAL, GREATER, LESS
-from quantbench.simulator.ptx.lowering import Reading, translates
+from quantbench.simulator.ptx.lowering import Lowering, translates
 from quantbench.simulator.ptx.types import PRED, U32
 
 _SHUFFLES = ("up", "down", "bfly", "idx")
@@ -9,13 +9,13 @@ _DIFFERS = LESS | GREATER
 
 
 @translates("bra")
-def _branch(op: Reading) -> None:
+def _branch(op: Lowering) -> None:
     op.take("uni")
     op.branch(op.names.label(*op.operands(1)))
 
 
 @translates("brx")
-def _branch_by_index(op: Reading) -> None:
+def _branch_by_index(op: Lowering) -> None:
     op.need("idx")
     op.take("uni")
     op.require(not op.guard)
@@ -27,31 +27,31 @@ def _branch_by_index(op: Reading) -> None:
 
 
 @translates("exit")
-def _exit(op: Reading) -> None:
+def _exit(op: Lowering) -> None:
     op.emit("exit", (), *map(op.target, op.operands(0)))
 
 
 @translates("trap")
-def _trap(op: Reading) -> None:
+def _trap(op: Lowering) -> None:
     op.operands(0)
     op.stop("trap")
 
 
 @translates("nanosleep")
-def _sleep(op: Reading) -> None:
+def _sleep(op: Lowering) -> None:
     op.need("u32")
     op.emit("sleep", (), op.source(op.operands(1)[0], U32))
 
 
 @translates("griddepcontrol")
-def _depend_on_earlier_grid(op: Reading) -> None:
+def _depend_on_earlier_grid(op: Lowering) -> None:
     """Launches never overlap here."""
     op.need("wait", "launch_dependents")
     op.operands(0)
 
 
 @translates("bar", "barrier")
-def _barrier(op: Reading) -> None:
+def _barrier(op: Lowering) -> None:
     op.take("aligned")
     if op.take("warp"):
         op.need("sync")
@@ -80,7 +80,7 @@ def _barrier(op: Reading) -> None:
 
 
 @translates("shfl")
-def _shuffle(op: Reading) -> None:
+def _shuffle(op: Lowering) -> None:
     op.need("sync")
     op.need("b32")
     results, *sources = op.operands(5)
@@ -89,7 +89,7 @@ def _shuffle(op: Reading) -> None:
 
 
 @translates("vote")
-def _vote(op: Reading) -> None:
+def _vote(op: Lowering) -> None:
     op.need("sync")
     how = op.need("ballot", "all", "any", "uni")
     op.need("b32" if how == "ballot" else "pred")
@@ -105,7 +105,7 @@ def _vote(op: Reading) -> None:
 
 
 @translates("match")
-def _match(op: Reading) -> None:
+def _match(op: Lowering) -> None:
     op.need("sync")
     of_type, needs_all = op.type("b32", "b64"), op.need("any", "all") == "all"
     results, value, members = op.operands(3)
@@ -116,14 +116,14 @@ def _match(op: Reading) -> None:
 
 
 @translates("redux")
-def _reduce(op: Reading) -> None:
+def _reduce(op: Lowering) -> None:
     op.need("sync")
     how, of_type = op.need("add", "min", "max", "and", "or", "xor"), op.type("u32", "s32", "b32")
     op.emit(f"reduce_{how}", of_type, *op.registers(of_type, U32))
 
 
 @translates("elect")
-def _elect(op: Reading) -> None:
+def _elect(op: Lowering) -> None:
     op.need("sync")
     results, members = op.operands(2)
     (result, is_leader), lane = op.targets(results), op.target("%laneid")
@@ -133,6 +133,6 @@ def _elect(op: Reading) -> None:
 
 
 @translates("activemask")
-def _active_mask(op: Reading) -> None:
+def _active_mask(op: Lowering) -> None:
     op.need("b32")
     op.emit("active_mask", (), *op.registers())

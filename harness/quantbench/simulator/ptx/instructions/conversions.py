@@ -1,7 +1,7 @@
 """cvt, between any two types."""
 
 from quantbench.simulator.ptx.instructions.integers import clamp
-from quantbench.simulator.ptx.lowering import Reading, translates
+from quantbench.simulator.ptx.lowering import Lowering, translates
 from quantbench.simulator.ptx.program import FLUSHES, RELU, ROUNDINGS, SATURATES, STAYS_FINITE, TO_INTEGER
 from quantbench.simulator.ptx.types import F32, FLOATS, INTEGERS, S32, U32, U64, Type
 
@@ -10,7 +10,7 @@ _TO_INTEGER = ("rni", "rzi", "rmi", "rpi")
 
 
 @translates("cvt")
-def _convert(op: Reading) -> None:
+def _convert(op: Lowering) -> None:
     if op.take("pack"):
         return _pack_saturated(op)
     to, source = op.type(*_TYPES), op.type(*_TYPES)
@@ -35,7 +35,7 @@ def _convert(op: Reading) -> None:
     op.pack(result, to.bits, [op.value(handler, (to, source), x, flags=flags, rounding=rounding) for x in (low, high)])
 
 
-def _between_integers(op: Reading, to: Type, source: Type) -> None:
+def _between_integers(op: Lowering, to: Type, source: Type) -> None:
     result, value = op.registers(source)
     if op.take("sat"):
         value = (
@@ -51,7 +51,7 @@ def _between_integers(op: Reading, to: Type, source: Type) -> None:
         op.emit("move", source, result, value)
 
 
-def _pack_saturated(op: Reading) -> None:
+def _pack_saturated(op: Lowering) -> None:
     op.need("sat")
     to = op.type("u16", "s16", "u8", "s8", "u4", "s4")
     op.need("s32")

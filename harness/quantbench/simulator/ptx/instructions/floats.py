@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from quantbench.simulator.ptx.instructions.integers import EQUAL, GREATER, LESS, ORDERINGS, UNORDERED
-from quantbench.simulator.ptx.lowering import Reading, translates
+from quantbench.simulator.ptx.lowering import Lowering, translates
 from quantbench.simulator.ptx.program import DISCARDED, FLUSHES, KEEPS_NAN, RELU, ROUNDINGS, SATURATES
 from quantbench.simulator.ptx.types import BITS, F32, FLOATS, HALVES, INTEGERS, PRED, SCALARS, TYPES, U32, Type
 
@@ -17,7 +17,7 @@ _FLOAT_ORDERINGS = {
 
 
 @translates("add", "sub", "mul", "fma", "mad", floats=True)
-def _multiply_and_add(op: Reading) -> None:
+def _multiply_and_add(op: Lowering) -> None:
     """All are a fused multiply-add, with a 1 or a zero where they have no operand."""
     of_type = op.type(*FLOATS, "f32x2")
     rounding = ROUNDINGS.index(op.take(*_DIRECTED) or "rn")
@@ -37,7 +37,7 @@ def _multiply_and_add(op: Reading) -> None:
 
 
 @translates("div", "rcp", "sqrt", floats=True)
-def _rounded(op: Reading) -> None:
+def _rounded(op: Lowering) -> None:
     of_type, how = op.type("f32", "f64"), op.need(*_DIRECTED, "approx", *(["full"] if op.opcode == "div" else []))
     handler, sources = ("float_div", 2) if op.opcode == "div" else (op.opcode, 1)
     rounding = ROUNDINGS.index(how) if how in ROUNDINGS else 0
@@ -45,14 +45,14 @@ def _rounded(op: Reading) -> None:
 
 
 @translates("rsqrt", "sin", "cos", "lg2", "ex2", "tanh", floats=True)
-def _approximate(op: Reading) -> None:
+def _approximate(op: Lowering) -> None:
     op.need("approx")
     of_type = op.type("f32", *{"rsqrt": ("f64",), "ex2": HALVES, "tanh": HALVES}.get(op.opcode, ()))
     op.emit(op.opcode, of_type, *op.registers(of_type), flags=op.flags(ftz=FLUSHES), count=of_type.count)
 
 
 @translates("abs", "neg", floats=True)
-def _sign(op: Reading) -> None:
+def _sign(op: Lowering) -> None:
     of_type = op.type(*FLOATS)
     if op.take("ftz"):
         op.emit(f"float_{op.opcode}", of_type, *op.registers(of_type), flags=FLUSHES, count=of_type.count)
@@ -61,18 +61,18 @@ def _sign(op: Reading) -> None:
         op.emit(handler, of_type.whole, *op.registers(of_type), op.constant(mask))
 
 
-def _with_sign(op: Reading, of_type: Type, result: int, sign: int, magnitude: int) -> None:
+def _with_sign(op: Lowering, of_type: Type, result: int, sign: int, magnitude: int) -> None:
     op.emit("lop3", of_type.whole, result, op.constant(of_type.signs), sign, magnitude, mode=0xCA)
 
 
 @translates("copysign", floats=True)
-def _copy_sign(op: Reading) -> None:
+def _copy_sign(op: Lowering) -> None:
     of_type = op.type("f32", "f64")
     _with_sign(op, of_type, *op.registers(of_type, of_type))
 
 
 @translates("min", "max", floats=True)
-def _extreme(op: Reading) -> None:
+def _extreme(op: Lowering) -> None:
     of_type, handler = op.type(*FLOATS), f"float_{op.opcode}"
     fields = {"flags": op.flags(ftz=FLUSHES, NaN=KEEPS_NAN), "count": of_type.count}
     result, *sources = op.registers(*[of_type] * (3 if of_type == F32 and len(op.texts) == 4 else 2))
@@ -87,7 +87,7 @@ def _extreme(op: Reading) -> None:
 
 
 @translates("testp", floats=True)
-def _classify(op: Reading) -> None:
+def _classify(op: Lowering) -> None:
     of_type = op.type("f32", "f64")
     result, a = op.registers(of_type)
     least_normal, infinity = 1 << of_type.mantissa, (1 << of_type.exponent) - 1 << of_type.mantissa
@@ -103,7 +103,7 @@ def _classify(op: Reading) -> None:
     op.emit("compare", of_type.whole, result, above_first, op.constant(end - first), mode=LESS)
 
 
-def _compare(op: Reading, of_type: Type, results: tuple[int, ...] = ()) -> list[int]:
+def _compare(op: Lowering, of_type: Type, results: tuple[int, ...] = ()) -> list[int]:
     """A predicate for each element. With two `results`, a scalar's second is the opposite of its first."""
     orderings = ORDERINGS | (_FLOAT_ORDERINGS if of_type.is_float else {} if of_type.is_signed else _UNSIGNED_ORDERINGS)
     handler, mode = "float_compare" if of_type.is_float else "compare", orderings[op.need(*orderings)]
@@ -122,7 +122,7 @@ def _compare(op: Reading, of_type: Type, results: tuple[int, ...] = ()) -> list[
 
 
 @translates("setp")
-def _set_predicate(op: Reading) -> None:
+def _set_predicate(op: Lowering) -> None:
     first, second = op.targets(op.operands(3, 4)[0])
     results = (first,) if second == DISCARDED else (first, second)
     found = _compare(op, op.type(*BITS, *INTEGERS, *FLOATS), results)
@@ -133,7 +133,7 @@ def _set_predicate(op: Reading) -> None:
 
 
 @translates("set")
-def _set(op: Reading) -> None:
+def _set(op: Lowering) -> None:
     to, of_type = op.type("u16", "s16", "u32", "s32", "f32", *HALVES), op.type(*BITS, *INTEGERS, *FLOATS)
     true, false = op.constant(replace(to, count=1).ones if to.is_float else -1), op.constant(0)
     values = [op.value("select", U32, true, false, each) for each in _compare(op, of_type)]
@@ -141,13 +141,13 @@ def _set(op: Reading) -> None:
 
 
 @translates("selp")
-def _select(op: Reading) -> None:
+def _select(op: Lowering) -> None:
     of_type = op.type(*SCALARS)
     op.emit("select", of_type, *op.registers(of_type, of_type, PRED))
 
 
 @translates("slct")
-def _select_by_sign(op: Reading) -> None:
+def _select_by_sign(op: Lowering) -> None:
     of_type, deciding = op.type(*SCALARS), op.type("s32", "f32")
     result, a, b, c = op.registers(of_type, of_type, deciding)
     handler, flags = ("float_compare", op.flags(ftz=FLUSHES)) if deciding.is_float else ("compare", 0)

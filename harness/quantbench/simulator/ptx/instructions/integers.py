@@ -1,6 +1,6 @@
 """Integer arithmetic, bits and moves."""
 
-from quantbench.simulator.ptx.lowering import Reading, translates
+from quantbench.simulator.ptx.lowering import Lowering, translates
 from quantbench.simulator.ptx.program import DISCARDED
 from quantbench.simulator.ptx.types import BITS, INTEGERS, S32, S64, SCALARS, SIGNED, TYPES, U32, U64, Type, integer
 
@@ -20,7 +20,7 @@ LESS, EQUAL, GREATER, UNORDERED = 1, 2, 4, 8
 ORDERINGS = {"eq": EQUAL, "ne": LESS | GREATER, "lt": LESS, "le": LESS | EQUAL, "gt": GREATER, "ge": GREATER | EQUAL}
 
 
-def clamp(op: Reading, result: int, value: int, to: Type) -> None:
+def clamp(op: Lowering, result: int, value: int, to: Type) -> None:
     """`value` is signed, in 64 bits."""
     least = -(1 << to.bits - 1) if to.is_signed else 0
     above = op.value("max", S64, value, op.constant(least))
@@ -28,7 +28,7 @@ def clamp(op: Reading, result: int, value: int, to: Type) -> None:
 
 
 @translates("mov")
-def _move(op: Reading) -> None:
+def _move(op: Lowering) -> None:
     of_type = op.type("pred", *SCALARS)
     result, source = op.operands(2)
     if "," in result + source:
@@ -51,7 +51,7 @@ def _move(op: Reading) -> None:
 
 
 @translates("add", "sub", "addc", "subc")
-def _add(op: Reading) -> None:
+def _add(op: Lowering) -> None:
     if op.has(("s16x2", "u16x2")):
         return _on_pairs(op)
     of_type = op.type(*INTEGERS)
@@ -64,13 +64,13 @@ def _add(op: Reading) -> None:
         op.emit(op.opcode, of_type, result, a, b)
 
 
-def _carry(op: Reading, of_type: Type, result: int, a: int, b: int) -> None:
+def _carry(op: Lowering, of_type: Type, result: int, a: int, b: int) -> None:
     flag = op.target("carry flag")
     carry_out, carry_in = flag if op.take("cc") else DISCARDED, flag if op.opcode.endswith("c") else op.constant(0)
     op.emit("add_with_carry", of_type, result, carry_out, a, b, carry_in, mode=op.opcode.startswith("sub"))
 
 
-def _on_pairs(op: Reading) -> None:
+def _on_pairs(op: Lowering) -> None:
     half = TYPES[op.need("s16x2", "u16x2").removesuffix("x2")]
     result, a, b = op.registers(U32, U32)
     pairs = zip(op.elements(a, 16, 2), op.elements(b, 16, 2), strict=True)
@@ -78,7 +78,7 @@ def _on_pairs(op: Reading) -> None:
 
 
 @translates("mul", "mad", "madc")
-def _multiply(op: Reading) -> None:
+def _multiply(op: Lowering) -> None:
     part, of_type = op.need("lo", "hi", "wide"), op.type(*INTEGERS)
     op.require(part != "wide" or of_type.bits < 64)
     handler = "mad_high" if part == "hi" else "mad"
@@ -92,7 +92,7 @@ def _multiply(op: Reading) -> None:
 
 
 @translates("mul24", "mad24")
-def _multiply_24_bits(op: Reading) -> None:
+def _multiply_24_bits(op: Lowering) -> None:
     shift, of_type = 16 if op.need("lo", "hi") == "hi" else 0, op.type("u32", "s32")
     result, a, b, *c = op.registers(*[of_type] * (3 if op.opcode == "mad24" else 2))
     product = op.value("mad", Type(24, of_type.is_signed), a, b, op.constant(0))
@@ -100,7 +100,7 @@ def _multiply_24_bits(op: Reading) -> None:
 
 
 @translates("div", "rem", "min", "max")
-def _binary(op: Reading) -> None:
+def _binary(op: Lowering) -> None:
     if op.has(("s16x2", "u16x2")):
         return _on_pairs(op)
     of_type = op.type(*INTEGERS)
@@ -112,20 +112,20 @@ def _binary(op: Reading) -> None:
 
 
 @translates("abs")
-def _absolute(op: Reading) -> None:
+def _absolute(op: Lowering) -> None:
     of_type = op.type(*SIGNED)
     op.emit("abs", of_type, *op.registers(of_type))
 
 
 @translates("neg")
-def _negate(op: Reading) -> None:
+def _negate(op: Lowering) -> None:
     of_type = op.type(*SIGNED)
     result, a = op.registers(of_type)
     op.emit("sub", of_type, result, op.constant(0), a)
 
 
 @translates("sad")
-def _absolute_difference(op: Reading) -> None:
+def _absolute_difference(op: Lowering) -> None:
     of_type = op.type(*INTEGERS)
     result, a, b, c = op.registers(of_type, of_type, of_type)
     difference = op.value("sub", of_type, op.value("max", of_type, a, b), op.value("min", of_type, a, b))
@@ -133,44 +133,44 @@ def _absolute_difference(op: Reading) -> None:
 
 
 @translates("and", "or", "xor")
-def _bitwise(op: Reading) -> None:
+def _bitwise(op: Lowering) -> None:
     of_type = op.type("pred", *BITS)
     op.emit(op.opcode, of_type, *op.registers(of_type, of_type))
 
 
 @translates("not")
-def _not(op: Reading) -> None:
+def _not(op: Lowering) -> None:
     of_type = op.type("pred", *BITS)
     op.emit("xor", of_type, *op.registers(of_type), op.constant(-1))
 
 
 @translates("cnot")
-def _is_zero(op: Reading) -> None:
+def _is_zero(op: Lowering) -> None:
     of_type = op.type(*BITS)
     op.emit("compare", of_type, *op.registers(of_type), op.constant(0), mode=EQUAL)
 
 
 @translates("lop3")
-def _look_up(op: Reading) -> None:
+def _look_up(op: Lowering) -> None:
     op.need("b32")
     result, *sources, table = op.operands(5)
     op.emit("lop3", U32, op.target(result), *(op.source(each, U32) for each in sources), mode=integer(table) & 0xFF)
 
 
 @translates("shl", "shr")
-def _shift(op: Reading) -> None:
+def _shift(op: Lowering) -> None:
     of_type = op.type(*BITS, *(INTEGERS if op.opcode == "shr" else ()))
     op.emit(op.opcode, of_type, *op.registers(of_type, U32))
 
 
-def _at_most_32(op: Reading, amount: int) -> int:
+def _at_most_32(op: Lowering, amount: int) -> int:
     if op.need("wrap", "clamp") == "wrap":
         return op.value("and", U32, amount, op.constant(31))
     return op.value("min", U32, amount, op.constant(32))
 
 
 @translates("shf")
-def _funnel_shift(op: Reading) -> None:
+def _funnel_shift(op: Lowering) -> None:
     op.need("b32")
     result, low, high, amount = op.registers(U32, U32, U32)
     amount = _at_most_32(op, amount)
@@ -180,14 +180,14 @@ def _funnel_shift(op: Reading) -> None:
 
 
 @translates("szext")
-def _extend(op: Reading) -> None:
+def _extend(op: Lowering) -> None:
     of_type = op.type("u32", "s32")
     result, a, bits = op.registers(of_type, U32)
     op.emit("bfe", of_type, result, a, op.constant(0), _at_most_32(op, bits))
 
 
 @translates("prmt")
-def _permute(op: Reading) -> None:
+def _permute(op: Lowering) -> None:
     op.need("b32")
     result, a, b, selectors = op.registers(U32, U32, U32)
     if mode := op.take(*_PERMUTATIONS):
@@ -197,25 +197,25 @@ def _permute(op: Reading) -> None:
 
 
 @translates("bfe")
-def _extract_field(op: Reading) -> None:
+def _extract_field(op: Lowering) -> None:
     of_type = op.type(*_WORDS)
     op.emit("bfe", of_type, *op.registers(of_type, U32, U32))
 
 
 @translates("bfi")
-def _insert_field(op: Reading) -> None:
+def _insert_field(op: Lowering) -> None:
     of_type = op.type("b32", "b64")
     op.emit("bfi", of_type, *op.registers(of_type, of_type, U32, U32))
 
 
 @translates("popc", "clz", "brev")
-def _on_bits(op: Reading) -> None:
+def _on_bits(op: Lowering) -> None:
     of_type = op.type("b32", "b64")
     op.emit(op.opcode, of_type, *op.registers(of_type))
 
 
 @translates("bfind")
-def _find_highest_bit(op: Reading) -> None:
+def _find_highest_bit(op: Lowering) -> None:
     of_type = op.type(*_WORDS)
     result, a = op.registers(of_type)
     if of_type.is_signed:
@@ -229,7 +229,7 @@ def _find_highest_bit(op: Reading) -> None:
 
 
 @translates("dp4a", "dp2a")
-def _dot(op: Reading) -> None:
+def _dot(op: Lowering) -> None:
     count = int(op.opcode[2])
     left, right = Type(32 // count, op.type("u32", "s32").is_signed), Type(8, op.type("u32", "s32").is_signed)
     result, a, b, c = op.registers(U32, U32, U32)
@@ -239,7 +239,7 @@ def _dot(op: Reading) -> None:
 
 
 @translates(*(f"v{name}{count}" for name in ("add", "sub", "min", "max", "absdiff", "set") for count in (2, 4)))
-def _on_small_elements(op: Reading) -> None:
+def _on_small_elements(op: Lowering) -> None:
     """What __vsub4 and its kin become. Selectors on the operands are unknown."""
     name, count = op.opcode[1:-1], int(op.opcode[-1])
     bits = 32 // count

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from quantbench.simulator.ptx.instructions.memory import locate
-from quantbench.simulator.ptx.lowering import Reading, translates
+from quantbench.simulator.ptx.lowering import Lowering, translates
 from quantbench.simulator.ptx.program import STAYS_FINITE, TRANSPOSED
 from quantbench.simulator.ptx.types import F32, S32, TYPES, U16, U32, Type
 
@@ -21,17 +21,17 @@ _SCALED_KINDS = {"kind::mxf8f6f4": (1,), "kind::mxf4": (2,), "kind::mxf4nvf4": (
 _E2M1_IN_A_BYTE = replace(TYPES["e2m1"], bits=8, padding=2)
 
 
-def _is_warp_wide(op: Reading) -> None:
+def _is_warp_wide(op: Lowering) -> None:
     op.need("sync")
     op.need("aligned")
 
 
-def _fragment(op: Reading, text: str, of_type: Type, elements: int) -> list[int]:
+def _fragment(op: Lowering, text: str, of_type: Type, elements: int) -> list[int]:
     return [op.source(each, of_type) for each in op.vector(text, elements * of_type.bits // 32)]
 
 
 @translates("mma")
-def _mma(op: Reading) -> None:
+def _mma(op: Lowering) -> None:
     _is_warp_wide(op)
     d, a, b, c = op.type(*_SUMS), op.type(*_ELEMENTS), op.type(*_ELEMENTS), op.type(*_SUMS)
     op.require(a.is_float == b.is_float == c.is_float == d.is_float)
@@ -60,12 +60,12 @@ def _mma(op: Reading) -> None:
     op.emit("mma", (d, a, b, op.type("ue8m0", "ue4m3")), *registers, mode=k, offset=m, count=count)
 
 
-def _fragments(op: Reading, texts: list[str], types: tuple[Type, ...], elements: tuple[int, ...]) -> list[int]:
+def _fragments(op: Lowering, texts: list[str], types: tuple[Type, ...], elements: tuple[int, ...]) -> list[int]:
     return [register for each in zip(texts, types, elements, strict=True) for register in _fragment(op, *each)]
 
 
 @translates("ldmatrix", "stmatrix")
-def _move_matrices(op: Reading) -> None:
+def _move_matrices(op: Lowering) -> None:
     _is_warp_wide(op)
     op.need("m8n8")
     op.need("b16")
@@ -77,7 +77,7 @@ def _move_matrices(op: Reading) -> None:
 
 
 @translates("movmatrix")
-def _transpose(op: Reading) -> None:
+def _transpose(op: Lowering) -> None:
     _is_warp_wide(op)
     for modifier in ("m8n8", "trans", "b16"):
         op.need(modifier)

@@ -1,7 +1,7 @@
 """Loads, stores, atomics, cp.async and addresses."""
 
 from quantbench.simulator.ptx.instructions.integers import EQUAL
-from quantbench.simulator.ptx.lowering import Reading, translates
+from quantbench.simulator.ptx.lowering import Lowering, translates
 from quantbench.simulator.ptx.program import DISCARDED, ORDERS, POLLS, Space, start_of
 from quantbench.simulator.ptx.types import HALVES, SCALARS, TYPES, U32, U64, integer
 
@@ -20,11 +20,11 @@ _CACHE_HINTS = (
 _VECTORS = ("v2", "v4", "v8")
 
 
-def space_of(op: Reading) -> Space:
+def space_of(op: Lowering) -> Space:
     return _SPACES.get(op.take(*_SPACES) or "", Space.GENERIC)
 
 
-def locate(op: Reading, text: str) -> tuple[int, dict[str, int]]:
+def locate(op: Lowering, text: str) -> tuple[int, dict[str, int]]:
     """The register of an address, and the fields that go with it."""
     symbol, register, offset = op.address(text)
     if op.take("param", "param::entry", "param::func"):
@@ -34,7 +34,7 @@ def locate(op: Reading, text: str) -> tuple[int, dict[str, int]]:
     return register, {"mode": space, "offset": offset}
 
 
-def _without_hints(op: Reading, *counts: int) -> list[str]:
+def _without_hints(op: Lowering, *counts: int) -> list[str]:
     """The operands. Caches change no value."""
     while op.take(*_CACHE_HINTS):
         pass
@@ -44,7 +44,7 @@ def _without_hints(op: Reading, *counts: int) -> list[str]:
 
 
 @translates("ld", "ldu", "st")
-def _load_or_store(op: Reading) -> None:
+def _load_or_store(op: Lowering) -> None:
     of_type, count = op.type(*SCALARS, "b8", "u8", "s8"), int((op.take(*_VECTORS) or "v1")[1:])
     op.require(of_type.bits * count <= 256)
     flags = POLLS if op.has(("cg", "cv")) else 0
@@ -63,7 +63,7 @@ def _load_or_store(op: Reading) -> None:
 
 
 @translates("atom", "red")
-def _atomic(op: Reading) -> None:
+def _atomic(op: Lowering) -> None:
     name = op.need("add", "and", "or", "xor", "min", "max", "inc", "dec", "exch", "cas")
     of_type, count = op.type(*SCALARS, *HALVES), int((op.take(*_VECTORS) or "v1")[1:])
     flags = ORDERS if op.take("acquire", "release", "acq_rel") else 0
@@ -86,7 +86,7 @@ def _atomic(op: Reading) -> None:
 
 
 @translates("cp")
-def _copy(op: Reading) -> None:
+def _copy(op: Lowering) -> None:
     op.need("async")
     if step := op.take("commit_group", "wait_group", "wait_all"):
         pending = op.operands(1 if step == "wait_group" else 0)
@@ -111,7 +111,7 @@ def _copy(op: Reading) -> None:
 
 
 @translates("cvta")
-def _convert_address(op: Reading) -> None:
+def _convert_address(op: Lowering) -> None:
     handler = "sub" if op.take("to") else "add"
     space = Space.CONSTANT if op.take("param", "param::entry") else _SPACES[op.need(*_SPACES)]
     op.need("u64")
@@ -119,7 +119,7 @@ def _convert_address(op: Reading) -> None:
 
 
 @translates("isspacep")
-def _is_in_space(op: Reading) -> None:
+def _is_in_space(op: Lowering) -> None:
     space = _SPACES[op.need(*_SPACES)]
     result, address = op.registers(U64)
     into = op.value("min", U64, op.value("shr", U64, address, op.constant(40)), op.constant(Space.GLOBAL))
@@ -127,13 +127,13 @@ def _is_in_space(op: Reading) -> None:
 
 
 @translates("mapa")
-def _map_to_block(op: Reading) -> None:
+def _map_to_block(op: Lowering) -> None:
     op.take("shared::cluster")
     op.emit("map_to_block", (), *op.registers(TYPES[op.need("u32", "u64")], U32))
 
 
 @translates("membar", "fence")
-def _fence(op: Reading) -> None:
+def _fence(op: Lowering) -> None:
     op.take("sc", "acq_rel", "acquire", "release")
     op.need(*_SCOPES, "gl")
     op.operands(0)
@@ -141,14 +141,14 @@ def _fence(op: Reading) -> None:
 
 
 @translates("prefetch", "prefetchu")
-def _prefetch(op: Reading) -> None:
+def _prefetch(op: Lowering) -> None:
     op.take("global", "local")
     op.need("L1", "L2", "L2::evict_last", "L2::evict_normal")
     op.operands(1)
 
 
 @translates("createpolicy")
-def _create_policy(op: Reading) -> None:
+def _create_policy(op: Lowering) -> None:
     op.need("fractional")
     op.need("b64")
     while op.take(*_CACHE_HINTS):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from quantbench.simulator.ptx.instructions.memory import locate
-from quantbench.simulator.ptx.lowering import Reading, translates
+from quantbench.simulator.ptx.lowering import Lowering, translates
 from quantbench.simulator.ptx.program import STAYS_FINITE
 from quantbench.simulator.ptx.types import S32, TYPES, U32, U64, Type
 
@@ -61,7 +61,7 @@ class _Fragment:
 
 
 @translates("wmma")
-def _wmma(op: Reading) -> None:
+def _wmma(op: Lowering) -> None:
     op.need("sync")
     op.need("aligned")
     shape, action = _SHAPES[op.need(*_SHAPES)], op.need("load", "store", "mma")
@@ -75,7 +75,7 @@ def _wmma(op: Reading) -> None:
     op.emit("syncwarp", (), op.constant(_ALL_LANES))
 
 
-def _load(op: Reading, fragment: _Fragment) -> None:
+def _load(op: Lowering, fragment: _Fragment) -> None:
     values, address, *stride = op.operands(2, 3)
     results, bits = list(map(op.target, op.vector(values, fragment.registers))), fragment.type.bits
     addresses, fields = _addresses(op, fragment, address, stride)
@@ -88,7 +88,7 @@ def _load(op: Reading, fragment: _Fragment) -> None:
         op.emit("move", U32, results[index], results[index % len(addresses)])
 
 
-def _store(op: Reading, fragment: _Fragment) -> None:
+def _store(op: Lowering, fragment: _Fragment) -> None:
     address, values, *stride = op.operands(2, 3)
     addresses, fields = _addresses(op, fragment, address, stride)
     for text, of_elements in zip(op.vector(values, fragment.registers), addresses, strict=True):
@@ -98,7 +98,7 @@ def _store(op: Reading, fragment: _Fragment) -> None:
 
 
 def _addresses(
-    op: Reading, fragment: _Fragment, address: str, stride: list[str]
+    op: Lowering, fragment: _Fragment, address: str, stride: list[str]
 ) -> tuple[list[list[int]], dict[str, int]]:
     """Of each element of each distinct register, and the fields that go with them."""
 
@@ -121,7 +121,7 @@ def _addresses(
     ], fields
 
 
-def _multiply(op: Reading, shape: tuple[int, int, int]) -> None:
+def _multiply(op: Lowering, shape: tuple[int, int, int]) -> None:
     op.need("row", "col")  # the loads have seen to the layouts
     op.need("row", "col")
     d = op.type(*_SUMS)
