@@ -222,8 +222,8 @@ def test_mla_and_gdn_are_said_to_be_not_covered():
 
 
 def test_a_cache_must_fit_only_where_it_is_made(monkeypatch):
-    monkeypatch.setattr("quantbench.operations.attention.operands.host_bytes", lambda: 8 * 10**9)
-    monkeypatch.setattr("quantbench.operations.attention.operands.room_on", lambda device: 80 * 10**9)
+    monkeypatch.setattr("quantbench.operations.memory.host_bytes", lambda: 8 * 10**9)
+    monkeypatch.setattr("quantbench.operations.memory.gpu_bytes", lambda device: 80 * 10**9)
     cases = cases_of("llama-3.1-8b", formats=["fp8"], batches=[64, 256], options={"context": [131072]})
     large, huge = (case.operation.load(case.problem) for case in cases)
     large.require_room(torch.device("cuda"))

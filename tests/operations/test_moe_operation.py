@@ -19,7 +19,6 @@ from quantbench.cli import app
 from quantbench.errors import KernelFault
 from quantbench.kernels.registry import load_kernels
 from quantbench.operations.inputs import Draw
-from quantbench.operations.moe import operands
 from quantbench.operations.moe.small import small_model
 from quantbench.operations.operation import Tiling
 from quantbench.operations.trial import Arithmetic
@@ -236,7 +235,7 @@ def test_expert_parallelism_has_ids_of_its_own_and_the_first_rank_has_the_most()
 
 
 def test_a_layer_that_cannot_fit_names_the_tp_that_would(monkeypatch):
-    monkeypatch.setattr(operands, "host_bytes", lambda: 10 * 10**9)  # what 12 GB leave
+    monkeypatch.setattr("quantbench.operations.memory.host_bytes", lambda: 10 * 10**9)  # what 12 GB leave
     MOE.load(problem_of("deepseek-v3", "nvfp4", 2)).require_room(CPU)
     with pytest.raises(Unsupported, match=r"need 16\.9 GB of host memory, and there is room for 10\.0: --tp=4 would"):
         MOE.load(problem_of("deepseek-v3", "fp8:block", 2)).require_room(CPU)

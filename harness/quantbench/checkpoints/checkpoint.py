@@ -144,7 +144,8 @@ class Checkpoint:
         within_layer = re.sub(r"experts\.\d+\.", "experts.0.", re.sub(r".*(layers|blocks)\.\d+\.", "", name))
         # A module's size can differ by layer, as Gemma 4's heads do.
         layer, known = re.search(r"(?:layers|blocks)\.(\d+)\.", name), self._sections.get(within_layer, [((), ())])
-        sections = next((each for layers, each in known if layer and int(layer[1]) in layers), known[0][1])
+        _, usual = known[0]
+        sections = next((own for layers, own in known if layer and int(layer[1]) in layers), usual)
         if sections and (rows := sum(section.rows for section in sections)) != stored.shape[0]:
             # The heads are unknown, so a column shard would be cut in the wrong places.
             if any(section.heads for section in sections):

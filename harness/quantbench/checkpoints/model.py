@@ -58,7 +58,7 @@ class Site:
         """As it is cut over `world` ranks."""
         if (shape := self.shape.padded(scheme, world)) is self.shape:
             return self
-        sections = {module: each for spelling in shape.spellings for module, each in spelling.items()}
+        sections = {module: rows for spelling in shape.spellings for module, rows in spelling.items()}
         return replace(self, shape=shape, projections={module: sections[module] for module in self.projections})
 
     def obstacle(self, scheme: Scheme, world: int) -> str | None:

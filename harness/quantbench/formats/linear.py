@@ -62,9 +62,9 @@ class Part:
         grown: dict[str, Any] = {}
         for name, tile in self.weight.tiles().items():
             tensor = getattr(self.weight, name)
-            rows, columns = (blocks_along(*each) - has for *each, has in zip(shape, tile, tensor.shape, strict=True))
+            rows, columns = map(blocks_along, shape, tile)
             # Under act-order, a tile that spans K has a column for each group.
-            grown[name] = torch.nn.functional.pad(tensor, (0, max(columns, 0), 0, rows))
+            grown[name] = torch.nn.functional.pad(tensor, (0, max(columns - tensor.shape[1], 0), 0, rows - len(tensor)))
         return replace(self, weight=replace(self.weight, **grown), sections=sections)
 
     def shard(self, axis: str, rank: int, world: int) -> "Part":

@@ -71,7 +71,7 @@ class Weight(TensorRecord, ABC):
         by_row = [getattr(self, name) for name, (rows, _) in self.tiles().items() if rows == 1]
 
         def copied(tensor: Tensor) -> Tensor:
-            if not any(tensor is each for each in by_row):
+            if not any(tensor is moved for moved in by_row):
                 return copy_to(tensor, device)
             # As bytes, since torch does not roll float8. A lone column counts as contiguous with any stride.
             as_bytes = tensor.contiguous().view(-1).view(torch.uint8).view(len(tensor), -1)

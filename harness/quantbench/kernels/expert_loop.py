@@ -16,7 +16,7 @@ def loop_over_experts(layer: MoeLayer, prepare: Callable[[Linear], Call]) -> Cal
 
     def call(x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
         ids, order = expert_ids.flatten().sort()
-        hit, counts = (each.tolist() for each in ids.unique_consecutive(return_counts=True))
+        hit, counts = (tensor.tolist() for tensor in ids.unique_consecutive(return_counts=True))
         tokens = order // top_k
         pieces, outputs = x.index_select(0, tokens).split(counts), []
         for number, piece in zip(hit, pieces, strict=True):

@@ -113,7 +113,7 @@ class Kernel(Declaration):
     def _call_function(self, operands: object, target: str) -> Call:
         # A second parameter with a default is the author's own setting, unless it is called `target`.
         parameters = inspect.signature(self.function).parameters.values()
-        second = [each for each in parameters if each.name not in self.arguments][1:2]
+        second = [parameter for parameter in parameters if parameter.name not in self.arguments][1:2]
         if self.arguments and second and second[0].kind is inspect.Parameter.VAR_KEYWORD:
             second = []
         if second and (second[0].name == "target" or second[0].default is inspect.Parameter.empty):
@@ -181,7 +181,7 @@ def kernel(
             function=function,
         )
         require_parameters(function, params or {})
-        _registered.extend(replace(entry, params=as_stored(each), arguments=each) for each in sweep)
+        _registered.extend(replace(entry, params=as_stored(arguments), arguments=arguments) for arguments in sweep)
         return function
 
     return register
@@ -198,7 +198,7 @@ def paro_role(role: str) -> Callable[[Prepare], Prepare]:
 
 
 def _amended(function: Prepare, **changes: Any) -> Prepare:
-    _registered[:] = [replace(each, **changes) if each.function is function else each for each in _registered]
+    _registered[:] = [replace(entry, **changes) if entry.function is function else entry for entry in _registered]
     return function
 
 

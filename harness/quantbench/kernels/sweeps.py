@@ -53,7 +53,7 @@ def _stored(name: str, value: Any) -> Any:
     if value is None or isinstance(value, bool | int) or (isinstance(value, float) and math.isfinite(value)):
         return value
     if isinstance(value, tuple | list):
-        return "x".join(str(_stored(name, each)) for each in value)
+        return "x".join(str(_stored(name, element)) for element in value)
     if isinstance(value, str | torch.dtype):
         return re.sub(r"[^\w.+]+", "_", str(value).removeprefix("torch."), flags=re.ASCII)
     raise InputError(f"params cannot have a {type(value).__name__} for {name}: use numbers, text, dtypes or tuples")

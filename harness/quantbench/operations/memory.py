@@ -21,8 +21,14 @@ def host_bytes() -> int:
     return max(min(limits) - _OUR_OWN_BYTES, min(limits) // 2)
 
 
-def room_on(device: torch.device) -> int:
-    """Bytes. On a GPU, with what this process holds already."""
-    if device.type == "cpu":
-        return host_bytes()
+def gpu_bytes(device: torch.device) -> int:
+    """With what this process holds already."""
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+
+
+def tightest_memory(device: torch.device, on_device: int, on_host: int) -> tuple[str, int, int]:
+    """For operands of so many bytes: "host" or "GPU", whichever they fill more, with the bytes needed and its room."""
+    if device.type == "cpu":
+        return "host", on_device + on_host, host_bytes()
+    room = gpu_bytes(device)
+    return ("host", on_host, host_bytes()) if on_host * room >= on_device * host_bytes() else ("GPU", on_device, room)

@@ -177,7 +177,7 @@ class Operation(ABC):
 
     def requests(self, site: Any, asked: Sequence[str]) -> Sequence[str]:
         """The formats that a site is measured in. `asked` is --format, which may be empty."""
-        return [each for each in asked or self.formats if each.partition(":")[0] in self.formats]
+        return [request for request in asked or self.formats if request.partition(":")[0] in self.formats]
 
     def is_opt_in(self, site: Any) -> bool:
         """Whether a site has cases only where --shape names it, or in a whole decode step."""

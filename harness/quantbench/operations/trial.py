@@ -114,13 +114,13 @@ class Trial:
             self,
             expected=self.expected.to(device),
             magnitude=self.magnitude.to(device),
-            variations=tuple(each.on(device) for each in self.variations),
+            variations=tuple(variation.on(device) for variation in self.variations),
             expected_rows=None if self.expected_rows is None else self.expected_rows.to(device),
         )
 
     def _of_rows(self, taken: Tensor) -> "Trial":
-        variations = tuple(each._of_rows(taken) for each in self.variations)
-        trial = replace(self, inputs=tuple(each[taken] for each in self.inputs), variations=variations)
+        variations = tuple(variation._of_rows(taken) for variation in self.variations)
+        trial = replace(self, inputs=tuple(tensor[taken] for tensor in self.inputs), variations=variations)
         if self.expected_rows is not None:
             taken = self.expected_rows[taken]
         if len(taken) > LARGEST_DECODE_BATCH:

@@ -53,9 +53,9 @@ class Compiled:
 def worst_by_function(launches: Sequence[Figures]) -> dict[str, tuple[int, ...]]:
     """The most registers, spilled bytes and shared bytes."""
     usage: dict[str, tuple[int, ...]] = {}
-    for each in launches:
-        own = each.registers, each.spill_bytes, each.shared_bytes
-        usage[each.function] = tuple(map(max, own, usage.get(each.function, own)))
+    for launch in launches:
+        own = launch.registers, launch.spill_bytes, launch.shared_bytes
+        usage[launch.function] = tuple(map(max, own, usage.get(launch.function, own)))
     return usage
 
 

@@ -51,8 +51,8 @@ class CudaRecorder(_AbsentGpu):
         """Of the call that gave `output`."""
         shape = output.shape if isinstance(output, Tensor) and output.ndim > 1 else (1, 1)
         return [
-            Launch(self._figures(each), _tiling(each, shape[0], shape[-1]), largest_tensor(each.arguments), {})
-            for each in self.seen
+            Launch(self._figures(launch), _tiling(launch, shape[0], shape[-1]), largest_tensor(launch.arguments), {})
+            for launch in self.seen
         ]
 
 

@@ -34,7 +34,7 @@ class PtxLaunches:
 
     def require_defined(self, output: object) -> None:
         for error in self._spoiled:
-            if isinstance(output, Tensor) and any(_is_within(each, output) for each in error.tensors):
+            if isinstance(output, Tensor) and any(_is_within(tensor, output) for tensor in error.tensors):
                 self._spoiled = []
                 raise error
 

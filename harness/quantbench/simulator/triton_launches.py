@@ -108,8 +108,8 @@ def settings_of(config: Any) -> dict[str, str]:
 
 
 def largest_tensor(arguments: Iterable[object]) -> int:
-    tensors = (getattr(each, "base", each) for each in arguments)  # descriptors wrap theirs
-    return max((each.nbytes for each in tensors if isinstance(each, torch.Tensor)), default=0)
+    tensors = (getattr(argument, "base", argument) for argument in arguments)  # descriptors wrap theirs
+    return max((tensor.nbytes for tensor in tensors if isinstance(tensor, torch.Tensor)), default=0)
 
 
 def read_tiling(ttir: str) -> Tiling:

@@ -2,15 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from quantbench.checkpoints.architectures.config import Config
 from quantbench.checkpoints.architectures.layers import FULL, first_sharing_layer, layer_kinds
 from quantbench.checkpoints.architectures.shapes import Projections, ShapeClass, single
 from quantbench.formats.splits import Section
 
-HeadSizes = tuple[int, int, int]  # query heads, KV heads, the width of one head
 _HEAD_FIELDS = ("num_attention_heads", "num_key_value_heads", "head_dim")
+
+
+class HeadSizes(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_dim: int
 
 
 def head_sizes(config: Config) -> HeadSizes:
@@ -22,7 +27,7 @@ def head_sizes(config: Config) -> HeadSizes:
     head_dim = config.size("head_dim", default=0)
     if not head_dim and config.hidden % heads:
         raise config.error(f"hidden_size {config.hidden} is no multiple of {heads} heads: add head_dim")
-    return heads, kv_heads, head_dim or config.hidden // heads
+    return HeadSizes(heads, kv_heads, head_dim or config.hidden // heads)
 
 
 def head_sizes_by_layer(config: Config) -> list[HeadSizes]:
@@ -59,14 +64,14 @@ def shape_classes(config: Config, layers: Sequence[int]) -> list[ShapeClass]:
         inputs[sizes[layer], "q" if layer >= sharing else "qkv" if has_values else "qk"].append(layer)
         outputs[sizes[layer]].append(layer)
 
-    suffixes = {each: f"_global{number if number > 1 else ''}" if number else "" for number, each in enumerate(outputs)}
+    suffixes = {own: f"_global{number if number > 1 else ''}" if number else "" for number, own in enumerate(outputs)}
     home = "mixer" if config.blocks else "self_attn"
     classes = [
-        _inputs(config, f"attn_{letters}{suffixes[each]}", home, each, letters, alike)
-        for (each, letters), alike in inputs.items()
+        _inputs(config, f"attn_{letters}{suffixes[own]}", home, own, letters, alike)
+        for (own, letters), alike in inputs.items()
     ]
-    for each, alike in outputs.items():
-        name, width, is_biased = f"attn_out{suffixes[each]}", each[0] * each[2], _has_bias(config, "out")
+    for own, alike in outputs.items():
+        name, width, is_biased = f"attn_out{suffixes[own]}", own.heads * own.head_dim, _has_bias(config, "out")
         classes.append(single(name, "row", f"{home}.o_proj", width, Section(config.hidden), alike, is_biased))
     return classes
 

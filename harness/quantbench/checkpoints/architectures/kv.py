@@ -109,7 +109,8 @@ def _attention(config: Config, layers: list[int], world: int) -> KvLayout:
             index_elements=key,
         )
     by_layer = gqa.head_sizes_by_layer(config)
-    sizes = {by_layer[layer][1:] for layer in layers} or {gqa.head_sizes(config)[1:]}
+    alike = [by_layer[layer] for layer in layers] or [gqa.head_sizes(config)]
+    sizes = {(own.kv_heads, own.head_dim) for own in alike}
     if len(sizes) > 1:
         raise config.error("per_layer_config gives layers of one type different KV heads: quantbench cannot size that")
     return plain_layout(len(layers), *sizes.pop(), world)

@@ -29,7 +29,8 @@ class Parameters:
 
     @property
     def total(self) -> int:
-        return sum(each.count * each.rows * each.columns for each in self.linear) + self.embeddings + self.small
+        linear = sum(matrices.count * matrices.rows * matrices.columns for matrices in self.linear)
+        return linear + self.embeddings + self.small
 
 
 def count_parameters(config: Config, world: int = 1) -> Parameters:

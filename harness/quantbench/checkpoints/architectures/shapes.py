@@ -73,5 +73,6 @@ def single(
     beside: int = 0,
 ) -> ShapeClass:
     """The class of a projection that is merged with no other. It may go by several names."""
-    spellings: list[Projections] = [{each: (section,)} for each in ([module] if isinstance(module, str) else module)]
+    modules = [module] if isinstance(module, str) else module
+    spellings: list[Projections] = [{spelling: (section,)} for spelling in modules]
     return ShapeClass(name, axis, in_features, spellings, layers, is_biased=is_biased, beside=beside)

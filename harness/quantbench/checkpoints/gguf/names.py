@@ -191,7 +191,7 @@ def _gemma4_fields(header: GgufHeader) -> dict[str, Any]:
     )
     unshared = layer_count(header) - whole_setting(header, "attention.shared_kv_layers", 0)
     return {
-        "layer_types": ["sliding_attention" if each else "full_attention" for each in slides],
+        "layer_types": ["sliding_attention" if is_sliding else "full_attention" for is_sliding in slides],
         "head_dim": header.setting("attention.key_length_swa"),
         "global_head_dim": header.setting("attention.key_length"),
         "num_key_value_heads": kv_heads[0],

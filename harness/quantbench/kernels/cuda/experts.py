@@ -49,8 +49,8 @@ class GroupedExperts:
         self._experts, self._global_experts, self._top_k = len(experts), layer.global_experts, layer.top_k
         # Gate's and up's rows take turns, so that one thread ends up with both for a channel.
         in_turns = torch.arange(2 * width).view(2, width).T.flatten()
-        gate_up, down = ([getattr(expert, name) for expert in experts] for name in ("gate_up", "down"))
-        gate_up_biases, down_biases = [each.gate_up_bias for each in experts], [each.down_bias for each in experts]
+        gate_up, gate_up_biases = [expert.gate_up for expert in experts], [expert.gate_up_bias for expert in experts]
+        down, down_biases = [expert.down for expert in experts], [expert.down_bias for expert in experts]
         self._gate_up = _GroupedProduct(gate_up, gate_up_biases, in_turns, layer.activation, layer.top_k)
         self._down = _GroupedProduct(down, down_biases, torch.arange(layer.hidden_size), None, layer.top_k)
 

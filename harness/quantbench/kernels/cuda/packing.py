@@ -66,7 +66,7 @@ def pack_weight(layer: Linear, row_order: Tensor | None = None) -> PackedWeight:
     """N must be whole tiles. K is filled up to whole tiles, with weights of zero."""
     tile_format = TileFormat.of(layer)
     parts = [_by_row(part.weight, tile_format.group) for part in layer.parts]
-    codes, scales, row_scales = (torch.cat(each) for each in zip(*parts, strict=True))
+    codes, scales, row_scales = (torch.cat(tensors) for tensors in zip(*parts, strict=True))
     if row_order is not None:
         codes, scales, row_scales = codes[row_order], scales[row_order], row_scales[row_order]
     if missing := -layer.in_features % TILE_K:

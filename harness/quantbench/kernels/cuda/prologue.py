@@ -27,7 +27,7 @@ def prologue_kernel(rotates: bool, quantizes: bool, tokens: int) -> CudaKernel:
 class Prologue:
     def __init__(self, layer: Linear, overlaps: bool) -> None:
         tables = [pack_rotation(part.rotation) for part in layer.parts if part.rotation]
-        self._tables = [torch.stack(each) for each in zip(*tables, strict=True)]
+        self._tables = [torch.stack(by_part) for by_part in zip(*tables, strict=True)]
         self._parts, self._overlaps = len(tables), overlaps
 
     def __call__(self, x: Tensor, rotates: bool, quantizes: bool) -> tuple[Tensor, Tensor | None]:

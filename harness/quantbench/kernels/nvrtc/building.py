@@ -20,7 +20,8 @@ def build(source: Path, name: str, options: Sequence[str], include_dirs: Sequenc
     nvrtc, number = nvrtc_for(architecture), int(architecture.removeprefix("sm"))
     folders = [source.parent, *include_dirs]
     # Headers that an option brings in are not followed, so an edit to one would go unseen.
-    texts = None if any(each.startswith(_OPTIONS_WITH_HEADERS) for each in options) else _texts_reached(source, folders)
+    brings_headers = any(option.startswith(_OPTIONS_WITH_HEADERS) for option in options)
+    texts = None if brings_headers else _texts_reached(source, folders)
     # NVRTC would take ours before an author's own of the same name.
     headers = {name: text for name, text in STANDARD_HEADERS.items() if not any((f / name).is_file() for f in folders)}
     standard = [] if any(option.startswith(("--std", "-std")) for option in options) else ["--std=c++17"]

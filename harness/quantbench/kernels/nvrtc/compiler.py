@@ -102,14 +102,14 @@ def _installed() -> Iterator[Nvrtc]:
 
     def headers(major: str) -> list[Path]:
         """The wheels that come with torch lack libcu++ and half of mma.h, so others follow them."""
-        own, extras = ([root / folder for root in roots for folder in _WHEELS[each][1]] for each in (major, "12"))
+        own, extras = ([root / folder for root in roots for folder in _WHEELS[version][1]] for version in (major, "12"))
         return list(dict.fromkeys([*own, *extras, *_headers_under(_toolkit())]))
 
     if chosen := os.environ.get(_CHOICE):
         yield Nvrtc(Path(chosen), [*_headers_under(Path(chosen).parent.parent), *headers("12")])
         return
     torchs = (torch.version.cuda or "12").partition(".")[0]
-    for major in sorted(_WHEELS, key=lambda each: each != torchs):
+    for major in sorted(_WHEELS, key=lambda version: version != torchs):
         for root in roots:
             if (path := root / _WHEELS[major][0] / f"libnvrtc.so.{major}").exists():
                 yield Nvrtc(path, headers(major))

@@ -103,10 +103,10 @@ def cuda_kernel(
     include_dirs = [include_dirs] if isinstance(include_dirs, str | os.PathLike) else include_dirs
     options = [options] if isinstance(options, str) else options
     folder = Path(sys._getframe(1).f_globals.get("__file__", "")).parent
-    source, folders = (folder / path).resolve(), [(folder / each).resolve() for each in include_dirs]
+    source, folders = (folder / path).resolve(), [(folder / given).resolve() for given in include_dirs]
     if not source.is_file():
         raise InputError(f"there is no CUDA source {source}: give its path from the calling file's folder")
-    if missing := [each for each in folders if not each.is_dir()]:
+    if missing := [included for included in folders if not included.is_dir()]:
         raise InputError(f"there is no folder {missing[0]}: check include_dirs")
     macros = [f"-D{key}={int(value) if isinstance(value, bool) else value}" for key, value in (defines or {}).items()]
     return CudaKernel(source, name, [*macros, *options], folders, shared_carveout)

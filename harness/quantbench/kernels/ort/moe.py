@@ -53,8 +53,8 @@ def _qmoe(layer: MoeLayer, bits: int, initializers_of: Callable[[Linear], dict[s
 
     initializers = {}
     for name, bias in zip(("gate_up", "down"), layer.stacked_biases(), strict=True):
-        each = [initializers_of(getattr(expert, name)) for expert in layer.experts]
-        tensors = {key: torch.stack([own[key].flatten(1) for own in each]) for key in each[0]}
+        by_expert = [initializers_of(getattr(expert, name)) for expert in layer.experts]
+        tensors = {key: torch.stack([own[key].flatten(1) for own in by_expert]) for key in by_expert[0]}
         for key, tensor in (tensors if bias is None else tensors | {"bias": bias}).items():
             is_halves = name == "gate_up"
             initializers[f"{name}_{key}"] = (

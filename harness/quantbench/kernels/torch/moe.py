@@ -46,8 +46,8 @@ def torch_moe_scaled_grouped_mm(layer: MoeLayer) -> Call:
 
     def product(name: str) -> GroupedProduct:
         linears = [getattr(expert, name) for expert in layer.experts]
-        scales = torch.stack([channel_scales(each) for each in linears])  # [E, N]
-        codes = torch.stack([stacked(each, "codes") for each in linears])  # [E, N, K]
+        scales = torch.stack([channel_scales(linear) for linear in linears])  # [E, N]
+        codes = torch.stack([stacked(linear, "codes") for linear in linears])  # [E, N, K]
 
         def multiply(rows: Tensor, ends: Tensor) -> Tensor:
             tokens = steps.quantize_per_token(rows[None], "fp8")
@@ -64,7 +64,7 @@ def _dense(layer: MoeLayer) -> Call:
 
     def product(name: str) -> GroupedProduct:
         linears = [getattr(expert, name) for expert in layer.experts]
-        values = torch.cat([vars(part.weight)["values"] for each in linears for part in each.parts])
+        values = torch.cat([vars(part.weight)["values"] for linear in linears for part in linear.parts])
         weights = values.unflatten(0, (len(linears), -1))  # [E, N, K]
         return lambda rows, ends: torch._grouped_mm(rows, weights.mT, ends)
 

@@ -134,7 +134,7 @@ class SplitAttention:
         self._value_scale = float(cache.value_scale)
         self._stored = [cache.keys, cache.values, cache.key_block_scales, cache.value_block_scales]
         if cache.format == "nvfp4" or (cache.format == "fp8" and target in ("sm70", "sm80")):  # those have no FP8 type
-            self._stored = [each if each is None else each.view(torch.uint8) for each in self._stored]
+            self._stored = [tensor if tensor is None else tensor.view(torch.uint8) for tensor in self._stored]
 
     def __call__(
         self,

@@ -53,13 +53,13 @@ class TiledLayer:
         if scheme.code_bits == 4:
             dtype = narrowest_scale_dtype(layer) if scheme.base == "int4" else None
             scales = (w.scales.to(dtype) if dtype else w.scales.view(torch.uint8) for w in weights)
-            self._scales = torch.cat([self._by_tile(each, self._groups).mT.contiguous() for each in scales])
+            self._scales = torch.cat([self._by_tile(own, self._groups).mT.contiguous() for own in scales])
         elif self._group:
             by_tile = (w.scales.repeat_interleave(128 // rows, 0)[: blocks_along(w.shape[0], rows)] for w in weights)
             self._scales = torch.cat(list(by_tile))
         else:
             by_row = (w.scales.repeat_interleave(w.block[0], 0)[: w.shape[0]] for w in weights)
-            self._row_scales = torch.cat([self._by_tile(each, 1) for each in by_row])
+            self._row_scales = torch.cat([self._by_tile(own, 1) for own in by_row])
         if scheme.zero_bits:
             self._zeros = torch.cat([pack_nibbles(self._by_tile(w.zeros, self._groups).mT) for w in weights])
         if scheme.base == "nvfp4":

@@ -83,7 +83,7 @@ def vllm_marlin_int4(layer: Linear) -> Call:
     padded_n, padded_k = utils.marlin_padded_nk(layer.out_features, layer.in_features, group)
     sizes = layer.out_features, layer.in_features, padded_n, padded_k
     by_group = int4_groups(layer, layer.in_features if group == _ONE_GROUP else group)
-    scales, zeros = (utils.marlin_pad_scales(each.T.contiguous(), *sizes, group) for each in by_group)
+    scales, zeros = (utils.marlin_pad_scales(tensor.T.contiguous(), *sizes, group) for tensor in by_group)
     words = utils.marlin_pad_qweight(words.contiguous(), *sizes)
     return partial(
         utils.apply_gptq_marlin_linear,
@@ -144,7 +144,7 @@ def vllm_marlin_fp8(layer: Linear) -> Call:
 def vllm_machete_int4(layer: Linear) -> Call:
     require_multiples(layer, k=64, n=128)
     ops, group, code_type = _vllm("_custom_ops"), dividing_group(layer, (128, 64)), _int4_type(layer)
-    scales, zeros = (each.T.contiguous().to(_DTYPE) for each in int4_groups(layer, group))
+    scales, zeros = (tensor.T.contiguous().to(_DTYPE) for tensor in int4_groups(layer, group))
     return partial(
         ops.machete_mm,
         b_q=ops.machete_prepack_B(_int4_words(layer), a_type=_DTYPE, b_type=code_type, group_scales_type=_DTYPE),

@@ -92,7 +92,7 @@ class AttentionOperation(Operation):
             kv_heads, window = min(sizes["kv"], 2), 4 * tile + 5 if problem.site.geometry.window else None
             heads = sizes["heads"] // sizes["kv"] * kv_heads
             found[_small_problem(m, 4 * tile + 2 * PAGE_SIZE + 7, heads, kv_heads, sizes["dim"], window)] = None
-        return [[each] for each in found]
+        return [[small] for small in found]
 
     def layers_by_site(self, model: Model) -> dict[str, int]:
         return super().layers_by_site(model) | (uncovered_layers(model.config) if model.config else {})

@@ -84,7 +84,7 @@ class Vectors:
     def take(self, rows: Tensor, device: torch.device) -> Self:
         """From [count, head dim], in memory of its own on the device: [*rows.shape, head dim]."""
         index = rows.flatten().to(device)
-        taken = self._map_bytes(lambda each: each.to(device).index_select(0, index).unflatten(0, rows.shape))
+        taken = self._map_bytes(lambda stored: stored.to(device).index_select(0, index).unflatten(0, rows.shape))
         return replace(taken, scale=self.scale.to(device, copy=True))
 
     def rolled(self, steps: int) -> Self:
@@ -98,8 +98,8 @@ class Vectors:
     def _map_bytes(self, change: Callable[[Tensor], Tensor]) -> Self:
         """As bytes, since torch indexes float8 only in part."""
         codes, scales = (
-            each if each is None else change(each.view(torch.uint8)).view(each.dtype)
-            for each in (self.codes, self.block_scales)
+            tensor if tensor is None else change(tensor.view(torch.uint8)).view(tensor.dtype)
+            for tensor in (self.codes, self.block_scales)
         )
         assert codes is not None
         return replace(self, codes=codes, block_scales=scales)

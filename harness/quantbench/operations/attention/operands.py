@@ -23,7 +23,7 @@ from quantbench.operations.attention.contents import LARGEST_KEY, LARGEST_VALUE,
 from quantbench.operations.attention.reference import Answer, attend, make_trial
 from quantbench.operations.attention.requests import attended_tokens, slots_of
 from quantbench.operations.inputs import Draw, stamp
-from quantbench.operations.memory import host_bytes, room_on
+from quantbench.operations.memory import tightest_memory
 from quantbench.operations.operation import Operands
 from quantbench.operations.trial import Arithmetic, Inputs, Trial
 from quantbench.phrases import figure
@@ -66,16 +66,13 @@ class AttentionOperands(Operands):
         requests = self.contents.requests
         caches = _CACHES_AT_ONCE * self._bytes_of(requests.pages * PAGE_SIZE)
         banks = _BYTES_A_BANK_ELEMENT * self.contents.bank_rows * self.contents.geometry.head_dim
-        places = [("host", caches + banks, host_bytes())]
-        if device.type != "cpu":
-            places = [("host", banks, host_bytes()), ("GPU", caches, room_on(device))]
-        for place, needed, room in places:
-            if needed > room:
-                raise Unsupported(
-                    f"the {self.format} cache for M={requests.batch} and a context of {requests.context} needs "
-                    f"{figure(needed / 1e9)} GB of {place} memory with its copies, and there is room for "
-                    f"{figure(room / 1e9)}: use a smaller --batch or --context"
-                )
+        place, needed, room = tightest_memory(device, caches, banks)
+        if needed > room:
+            raise Unsupported(
+                f"the {self.format} cache for M={requests.batch} and a context of {requests.context} needs "
+                f"{figure(needed / 1e9)} GB of {place} memory with its copies, and there is room for "
+                f"{figure(room / 1e9)}: use a smaller --batch or --context"
+            )
 
     def copy(self, device: torch.device, number: int) -> PagedCache:
         """The same cache, with the channels of its values in another order."""
@@ -108,9 +105,9 @@ class AttentionOperands(Operands):
         stamp(inputs[0][:, 0], count)
 
     def trials(self, inputs: Sequence[Inputs], arithmetic: Arithmetic) -> list[Trial]:
-        q, table, lengths = (torch.cat(each) for each in zip(*inputs, strict=True))
+        q, table, lengths = (torch.cat(tensors) for tensors in zip(*inputs, strict=True))
         whole = self._answer(q, table, lengths, arithmetic)
-        pieces = (getattr(whole, field.name).split([len(each[0]) for each in inputs]) for field in fields(Answer))
+        pieces = (getattr(whole, field.name).split([len(own[0]) for own in inputs]) for field in fields(Answer))
         return [
             make_trial(own, Answer(*parts), arithmetic, len(self._attended(int(own[2].max()))))
             for own, *parts in zip(inputs, *pieces, strict=True)

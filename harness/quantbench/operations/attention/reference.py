@@ -41,7 +41,7 @@ def attend(q: Tensor, keys: Tensor, values: Tensor, arithmetic: Arithmetic, scal
     expected = weights @ values
 
     # The rest only sizes the limits, so float32 will do.
-    scores, weights, q, keys, values, mean = (each.float() for each in (scores, weights, q, keys, values, expected))
+    scores, weights, q, keys, values, mean = (tensor.float() for tensor in (scores, weights, q, keys, values, expected))
     squared_values, squared_weights = values.square(), weights.square()
     spread = squared_weights * _score_variance(q, keys, scores, arithmetic, scale_block)
     # An error e in one score moves the output by p * e * (v - output).

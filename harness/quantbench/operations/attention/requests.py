@@ -33,7 +33,7 @@ class Requests:
         # The timed ones never end with a page, a tile or a split. These two do, and go one token further.
         edge = min(2 ** int(math.log2(max(self.context - 1, 1))), _LONGEST_SPLIT)
         checked = dict.fromkeys((*_SHORT_LENGTHS, *around_the_window, edge, edge + 1))
-        return [*timed, _mid_page(self.context // 2 + 1), *(each for each in checked if each <= self.context)]
+        return [*timed, _mid_page(self.context // 2 + 1), *(length for length in checked if length <= self.context)]
 
     def attended(self, request: int) -> range:
         return attended_tokens(self.lengths[request], self.window)

@@ -60,10 +60,10 @@ def attention_sites(config: Config) -> list[AttentionSite]:
         geometry = Geometry(heads, kv_heads, head_dim, _softmax_scale(config, head_dim), window_of(config, kind))
         alike[geometry].append(layer)
     sites, seen = [], Counter[str]()
-    for geometry, layers in sorted(alike.items(), key=lambda each: each[0].window is not None):
+    for geometry in sorted(alike, key=lambda geometry: geometry.window is not None):
         name = "attn_sliding" if geometry.window else "attn_full"
         seen[name] += 1
-        sites.append(AttentionSite(name if seen[name] == 1 else f"{name}{seen[name]}", geometry, layers))
+        sites.append(AttentionSite(name if seen[name] == 1 else f"{name}{seen[name]}", geometry, alike[geometry]))
     return sites
 
 

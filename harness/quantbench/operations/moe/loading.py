@@ -70,7 +70,7 @@ def stored_experts(model: Model, site: MoeSite, split: Split) -> Originals:
     rotations: tuple[Rotation | None, ...] = (None, None, None)
     if split.scheme.rotation_group:
         first = read_expert(model, site, 0)
-        gate, down = (encode_part(each.parts[0].weight.decode(), split.scheme) for each in (first.gate_up, first.down))
+        gate, down = (encode_part(own.parts[0].weight.decode(), split.scheme) for own in (first.gate_up, first.down))
         rotations = gate.rotation, gate.rotation, down.rotation
 
     @cache
@@ -90,8 +90,8 @@ def read_expert(model: Model, site: MoeSite, number: int) -> Expert:
     assert checkpoint
     *gate_up_names, down_name = (
         layer + module.replace("experts.0.", f"experts.{number}.")
-        for each in site.projections
-        for module in each.projections
+        for linear_site in site.projections
+        for module in linear_site.projections
     )
     gate_up, down = (checkpoint.linear(*names).without_smoothing() for names in (gate_up_names, [down_name]))
     sizes = gate_up.in_features, gate_up.out_features, down.in_features, down.out_features

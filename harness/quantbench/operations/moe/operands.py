@@ -17,7 +17,7 @@ from quantbench.formats.linear import Linear
 from quantbench.operations.inputs import Draw, draw_input
 from quantbench.operations.linear.operands import LinearOperands
 from quantbench.operations.linear.settling import settle
-from quantbench.operations.memory import host_bytes, room_on
+from quantbench.operations.memory import tightest_memory
 from quantbench.operations.moe.layer import Expert, MoeLayer
 from quantbench.operations.moe.loading import Originals
 from quantbench.operations.moe.reference import make_trials
@@ -74,12 +74,9 @@ class MoeOperands(Operands):
         return math.sqrt(statistics.fmean((error**2 for error in errors), weights=(2, 1)))
 
     def require_room(self, device: torch.device) -> None:
-        kept = int(self.originals.is_kept)
-        places = [("host", kept + _COPIES_AT_ONCE, host_bytes())]
-        if device.type != "cpu":
-            places = [("host", kept, host_bytes()), ("GPU", _COPIES_AT_ONCE, room_on(device))]
-        place, copies, room = max(places, key=lambda each: each[1] / each[2])
-        if (needed := copies * self.stored_bytes) > room:
+        kept = self.stored_bytes if self.originals.is_kept else 0
+        place, needed, room = tightest_memory(device, _COPIES_AT_ONCE * self.stored_bytes, kept)
+        if needed > room:
             world = next((world for world, share in self.other_worlds.items() if needed * share <= room), None)
             raise Unsupported(
                 f"its copies of the experts need {figure(needed / 1e9)} GB of {place} memory, and there is room for "
@@ -92,7 +89,7 @@ class MoeOperands(Operands):
 
         def load(number: int) -> Expert:
             expert = self.originals.load(number)
-            gate_up, down = (LinearOperands(each).cast(dtype).layer for each in (expert.gate_up, expert.down))
+            gate_up, down = (LinearOperands(layer).cast(dtype).layer for layer in (expert.gate_up, expert.down))
             return replace(expert, gate_up=gate_up, down=down)
 
         return replace(self, originals=replace(self.originals, load=load))

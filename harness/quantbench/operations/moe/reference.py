@@ -52,7 +52,7 @@ def make_trials(originals: Originals, activation: str, inputs: Sequence[Inputs],
 class _Reference:
     def __init__(self, first: Expert, x: Tensor, gating: Gating, arithmetic: Arithmetic) -> None:
         self._gating, self._arithmetic = gating, arithmetic
-        self._gate_up_limits, self._down_limits = (_limits(each, arithmetic) for each in (first.gate_up, first.down))
+        self._gate_up_limits, self._down_limits = (_limits(layer, arithmetic) for layer in (first.gate_up, first.down))
         self._x = _Values(x.double(), torch.zeros(x.shape))
         self._first_gate = first.gate_up.parts[0]
         self._usual_operand = self._operand(self._first_gate, self._x)
@@ -93,10 +93,10 @@ class _Reference:
         gains = 2 * (self._gain_variance.sqrt() / self._power).nan_to_num(0)
 
         trials, start = [], 0
-        for each in inputs:
-            rows = slice(start, start := start + len(each[0]))
+        for own in inputs:
+            rows = slice(start, start := start + len(own[0]))
             limits = Limits(rms, bias + float(gains[rows].max()))
-            trials.append(Trial(each, dtype, expected[rows], magnitude[rows], limits))
+            trials.append(Trial(own, dtype, expected[rows], magnitude[rows], limits))
         return trials
 
     def _tokens_for(self, part: Part, tokens: Tensor) -> _Values:
@@ -142,11 +142,11 @@ class _Reference:
 
     def _gated(self, gate: _Values, up: _Values) -> _Values:
         exact, dtype = self._gating(gate.exact, up.exact), self._arithmetic.dtype
-        gate_reach, up_reach = (_SLOPE_REACH * each.variance.sqrt() for each in (gate, up))
+        gate_reach, up_reach = (_SLOPE_REACH * values.variance.sqrt() for values in (gate, up))
         by_gate = (self._gating(gate.exact + sign * gate_reach, up.exact) for sign in (-1, 1))
         by_up = (self._gating(gate.exact, up.exact + sign * up_reach) for sign in (-1, 1))
         passed_on = (
-            torch.maximum(*((each - exact).abs() for each in moved)) / _SLOPE_REACH for moved in (by_gate, by_up)
+            torch.maximum(*((output - exact).abs() for output in moved)) / _SLOPE_REACH for moved in (by_gate, by_up)
         )
         own = exact.abs().clamp(min=torch.finfo(dtype).tiny) * rounding_error(dtype, _GATING_ROUNDINGS)
         return _Values(exact, torch.hypot(torch.hypot(*passed_on), own).float().square_())
@@ -159,7 +159,7 @@ def _limits(layer: Linear, arithmetic: Arithmetic) -> Limits:
 
 def _moved(values: _Values, part: Part, steps: Tensor) -> _Values:
     """The outputs of the experts whose rows are the part's, moved by so many steps."""
-    amounts, counts = (each.tolist() for each in steps.unique_consecutive(return_counts=True))
+    amounts, counts = (tensor.tolist() for tensor in steps.unique_consecutive(return_counts=True))
 
     def move(tensor: Tensor) -> Tensor:
         pieces = zip(tensor.split(counts), amounts, strict=True)

@@ -50,12 +50,12 @@ def tiled_problems(
 
     def problems(m: int, experts: int, top_k: int, sizes: list[tuple[int, int]]) -> list[SmallProblem]:
         found = (small_problem(m, experts * world, top_k, *size, activation) for size in dict.fromkeys(sizes))
-        return [replace(each, request=request, options=options, world=world) for each in found]
+        return [replace(small, request=request, options=options, world=world) for small in found]
 
     return [
         problems(min(rows, _MOST_ROWS), 3, 2, sizes),
         problems(2 * tiling.rows + _EDGE_ROWS, 1, world, sizes),
-        [replace(each, is_for_any_batch=True) for each in problems(min(rows, tiling.rows), 1, world, long_sizes)],
+        [replace(small, is_for_any_batch=True) for small in problems(min(rows, tiling.rows), 1, world, long_sizes)],
     ]
 
 

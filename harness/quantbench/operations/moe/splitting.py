@@ -42,9 +42,9 @@ class Split:
     def experts(self, rank: int) -> range:
         if not self.by_expert:
             return range(self.global_experts)
-        each, left_over = divmod(self.global_experts, self.world)
-        first = rank * each + min(rank, left_over)
-        return range(first, first + each + (rank < left_over))
+        share, left_over = divmod(self.global_experts, self.world)
+        first = rank * share + min(rank, left_over)
+        return range(first, first + share + (rank < left_over))
 
     def local_ids(self, ids: Tensor, rank: int) -> Tensor:
         """Counted among the rank's experts, and -1 for another rank's."""

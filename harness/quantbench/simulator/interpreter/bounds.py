@@ -50,14 +50,14 @@ class TensorBounds:
 
 def _describe(verb: str, addresses: np.ndarray, allowed: list[_Argument]) -> str:
     low, high = int(addresses.min()), int(addresses.max())
-    argument = min(allowed, key=lambda each: min(abs(low - each.end), abs(high - each.start)))
+    argument = min(allowed, key=lambda other: min(abs(low - other.end), abs(high - other.start)))
     tensor, size = argument.tensor, argument.tensor.element_size()
     if high >= argument.end:
         place = f"up to {(high - argument.end) // size + 1} past the end"
     else:
         place = f"up to {(argument.start - low) // size} before the start"
     frames = reversed(traceback.extract_stack())
-    frame = next(each for each in frames if not any(map(Path(each.filename).is_relative_to, _NOT_THE_KERNEL)))
+    frame = next(frame for frame in frames if not any(map(Path(frame.filename).is_relative_to, _NOT_THE_KERNEL)))
     return (
         f"{frame.filename}:{frame.lineno}: {frame.name} {verb} {addresses.size} elements outside its tensors, {place} "
         f"of {argument.name} ({str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}): mask the ragged edge\n"
@@ -68,6 +68,6 @@ def _describe(verb: str, addresses: np.ndarray, allowed: list[_Argument]) -> str
 def _tensors_in(arguments: Mapping[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
     for name, value in arguments.items():
         if isinstance(value, tuple):
-            yield from _tensors_in({f"{name}[{index}]": each for index, each in enumerate(value)})
+            yield from _tensors_in({f"{name}[{index}]": element for index, element in enumerate(value)})
         elif isinstance(tensor := getattr(value, "base", value), torch.Tensor):  # descriptors wrap theirs
             yield name, tensor

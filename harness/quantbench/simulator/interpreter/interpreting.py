@@ -106,7 +106,7 @@ def _noting_the_origin(original: Any, value: Any) -> Any:
 
 def _keeping_the_origin(original: Any, builder: Any, *arguments: Any) -> Any:
     result = original(builder, *arguments)
-    source = next(each for each in arguments if isinstance(each, TensorHandle))
+    source = next(argument for argument in arguments if isinstance(argument, TensorHandle))
     if ORIGIN in source.attr:
         result.attr[ORIGIN] = source.attr[ORIGIN]
     return result

@@ -68,7 +68,8 @@ def mend_conversions() -> None:
 
 def mend_bf16_arithmetic() -> None:
     def in_float32(original: Any, builder: Any, *arguments: Any) -> TensorHandle:
-        if not any(isinstance(each, TensorHandle) and _is_bits(each) and each.dtype.is_bf16() for each in arguments):
+        handles = (argument for argument in arguments if isinstance(argument, TensorHandle))
+        if not any(_is_bits(handle) and handle.dtype.is_bf16() for handle in handles):
             return original(builder, *arguments)
         result = original(builder, *(_widened(a) if isinstance(a, TensorHandle) else a for a in arguments))
         return result if result.data.dtype == bool else _narrowed(result.data, tl.bfloat16)
@@ -140,7 +141,7 @@ def mend_dot_scaled() -> None:
 
     def with_constant_formats(original: Any, *arguments: Any) -> Any:
         # Compiled code wraps every literal; the interpreter passes the bare strings, which Triton then trips over.
-        return original(*(tl.constexpr(each) if isinstance(each, str) else each for each in arguments))
+        return original(*(tl.constexpr(value) if isinstance(value, str) else value for value in arguments))
 
     InterpreterBuilder.create_dot_scaled = dot_scaled
     wrap(type(interpreter.interpreter_semantic), "dot_scaled", with_constant_formats)

@@ -62,7 +62,7 @@ def readable(name: str) -> str:
         return name
     if name.startswith("_ZZ"):  # a function's own variable, which comes last
         lengths = re.finditer(r"E(\d+)(?=(.*?)(?:_\d+)?$)", name)
-        return next((each[2] for each in lengths if len(each[2]) == int(each[1])), name)
+        return next((match[2] for match in lengths if len(match[2]) == int(match[1])), name)
     found, rest = name, name.lstrip("_ZNL")
     while length := re.match(r"\d+", rest):
         end = length.end() + int(length[0])
@@ -112,7 +112,7 @@ class Explainer:
             return f"cannot join the lanes of a warp that are in two copies of `{self._text(fault.pc)}`"
         is_on_the_host = kind == "stray" and Space.GLOBAL < fault.address >> 40 < FIRST_REGION
         tables = (area.tensor for area in self.areas if area.tensor is not None)
-        if is_on_the_host and any(each.dtype in (torch.int64, torch.uint64) for each in tables):
+        if is_on_the_host and any(table.dtype in (torch.int64, torch.uint64) for table in tables):
             return "cannot follow a table of pointers to tensors that are not arguments"
         return None
 
@@ -141,7 +141,7 @@ class Explainer:
     def _in_shared(self, finding: Finding) -> tuple[Area, int]:
         address = finding.address - start_of(Space.SHARED)
         areas = [area for area in self.shared if area.size] or self.shared
-        area = min(areas, key=lambda each: max(each.address - address, address - each.address - each.size))
+        area = min(areas, key=lambda area: max(area.address - address, address - area.address - area.size))
         return area, address - area.address
 
     def _doubtful_read(self, doubt: Finding) -> str:

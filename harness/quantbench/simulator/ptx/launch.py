@@ -75,7 +75,7 @@ def execute(
     shared.append(Area("dynamic shared memory", dynamic_start, shared_bytes))
 
     values = array("Q", program.initial_values)
-    clusters = [blocks // each for blocks, each in zip(grid, cluster, strict=True)]
+    clusters = [blocks // per_cluster for blocks, per_cluster in zip(grid, cluster, strict=True)]
     of_launch = (*grid, *block, *cluster, *clusters, prod(cluster), prod(cluster) > 1, shared_bytes, dynamic_start)
     values[len(OF_A_THREAD) : len(OF_A_THREAD) + len(OF_A_LAUNCH)] = array("Q", of_launch)
     regions, shared_regions = _regions(areas), _regions(shared)
@@ -110,7 +110,7 @@ def _check_dimensions(kernel: _Loaded, grid: tuple[int, ...], block: tuple[int, 
         problem = f"it requires blocks of {required}, not {block}"
     elif prod(block) > most or block[2] > 64:
         problem = f"blocks of {block} are too large: it takes {most} threads at most, and 64 along z"
-    elif prod(cluster) > _MOST_IN_CLUSTER or any(size % each for size, each in zip(grid, cluster, strict=True)):
+    elif prod(cluster) > _MOST_IN_CLUSTER or any(size % blocks for size, blocks in zip(grid, cluster, strict=True)):
         problem = f"clusters of {cluster} must divide the grid of {grid}, and hold {_MOST_IN_CLUSTER} blocks at most"
     else:
         return
@@ -145,7 +145,7 @@ def _pointer_to(tensor: Tensor | None, name: str, areas: list[Area]) -> int:
     area = Area(described, address, (last + 1) * tensor.element_size(), tensor.data_ptr(), tensor)
     for index, other in enumerate(areas):
         if other.data == area.data:  # a kernel may compare its pointers
-            areas[index] = max(other, area._replace(address=other.address), key=lambda each: each.size)
+            areas[index] = max(other, area._replace(address=other.address), key=lambda candidate: candidate.size)
             return other.address
     areas.append(area)
     return address

@@ -53,10 +53,12 @@ def _handler(name: str) -> int:
 def assemble(instructions: list[Instruction]) -> tuple[array, array]:
     """The code, and the operands that it indexes."""
     code, operands = array("B"), array("i")
-    for each in instructions:
-        types = b"".join([of_type.packed for of_type in each.types])
-        fields = each.offset, each.guard, len(operands), each.mode, each.flags, each.count, each.rounding
-        code.frombytes(_INSTRUCTION.pack(_handler(each.handler), *fields, types))
-        operands.extend(each.operands)
+    for instruction in instructions:
+        types = b"".join([of_type.packed for of_type in instruction.types])
+        handler, first_operand = _handler(instruction.handler), len(operands)
+        settings = instruction.mode, instruction.flags, instruction.count, instruction.rounding
+        packed = _INSTRUCTION.pack(handler, instruction.offset, instruction.guard, first_operand, *settings, types)
+        code.frombytes(packed)
+        operands.extend(instruction.operands)
     operands.extend([0] * 8)  # a handler may look up operands that it does not use
     return code, operands

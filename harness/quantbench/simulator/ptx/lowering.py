@@ -74,7 +74,7 @@ class Lowering:
         self.guard = self.target(parts[2]) if parts[2] else 0
         self.guard_flags = GUARD_NEGATED if parts[1] else 0
         self.opcode, self.modifiers = parts[3], parts[4].replace(".", " ").split()
-        self.texts = [each.strip() for each in _OPERAND.findall(parts[5].strip())]
+        self.texts = [text.strip() for text in _OPERAND.findall(parts[5].strip())]
 
     def take(self, *choices: str) -> str | None:
         for index, modifier in enumerate(self.modifiers):
@@ -110,7 +110,7 @@ class Lowering:
         return [self.target(result), *map(self.source, sources, types)]
 
     def vector(self, text: str, count: int | None = None) -> list[str]:
-        elements = [each.strip() for each in text.strip("{}()").split(",") if each.strip()]
+        elements = [element.strip() for element in text.strip("{}()").split(",") if element.strip()]
         self.require(count in (None, len(elements)))
         return elements
 

@@ -131,5 +131,5 @@ def _initial_bytes(variable: Variable) -> bytes:
     bits = max(variable.type.whole.bits, 8)
     if "{" in variable.initial.strip()[1:]:
         raise Unknown(variable.initial)
-    values = (literal(each, variable.type) % 2**bits for each in re.findall(r"[^\s{},]+", variable.initial))
+    values = (literal(text, variable.type) % 2**bits for text in re.findall(r"[^\s{},]+", variable.initial))
     return b"".join(value.to_bytes(bits // 8, "little") for value in values).ljust(variable.size, b"\0")

@@ -9,9 +9,9 @@ _NO_RESULT = ("store", "atomic", "copy_async", "await_copies", "barrier", "syncw
 
 def share_registers(program: Program) -> None:
     """A register that is set and last used with no label in between lends its place to later ones."""
-    labels = sorted(each.mode for each in program.instructions if each.handler == "branch")
+    labels = sorted(branch.mode for branch in program.instructions if branch.handler == "branch")
     last_use = {
-        register: pc for pc, each in enumerate(program.instructions) for register in (each.guard, *each.operands)
+        register: pc for pc, user in enumerate(program.instructions) for register in (user.guard, *user.operands)
     }
     places = {register: register for register in SPECIAL_REGISTERS.values()}
     values = program.initial_values[: len(places)]
@@ -31,7 +31,7 @@ def share_registers(program: Program) -> None:
             if is_brief:
                 freed_after.setdefault(end, []).append(places[register])
         instruction.guard = places[instruction.guard]
-        instruction.operands = tuple([places[each] for each in instruction.operands])
+        instruction.operands = tuple([places[register] for register in instruction.operands])
         free += freed_after.pop(pc, ())
     program.initial_values = values
 

@@ -99,7 +99,7 @@ def parse(ptx: str) -> PtxModule:
 
 
 def _listed(text: str | None) -> list[str]:
-    return [each.strip() for each in (text or "").split(",") if each.strip()]
+    return [item.strip() for item in (text or "").split(",") if item.strip()]
 
 
 def _add_statement(scope: PtxScope, text: str, lines: tuple[Line, ...]) -> None:
@@ -128,6 +128,6 @@ def variable(declaration: str) -> Variable:
     is_aligned = "align" in words and "ptr" not in words  # after .ptr, it is of what is pointed at
     initial = parts[4] or ""
     unstated = initial.count(",") + 1 if initial else 0
-    size = element * prod(int(each or unstated) for each in re.findall(r"\[(\d*)\]", parts[3]))
+    size = element * prod(int(length or unstated) for length in re.findall(r"\[(\d*)\]", parts[3]))
     alignment = int(words[words.index("align") + 1]) if is_aligned else element
     return Variable(parts[2], space, of_type, size, alignment, initial)

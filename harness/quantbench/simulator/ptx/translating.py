@@ -16,10 +16,11 @@ def translate(module: PtxModule, entry: str) -> Program:
         raise InputError(f"the PTX has no kernel called {entry}: it has {', '.join(module.functions) or 'none'}")
     translator, kernel = _Translator(module), module.functions[entry]
     try:
-        parameters = [variable(each) for each in kernel.parameters]
+        parameters = [variable(text) for text in kernel.parameters]
     except Unknown as error:
         raise Unsupported(f"the PTX executor does not know the parameter `{error}`") from None
-    translator.inline(entry, {each.name: translator.program.place_parameter(each) for each in parameters}, ())
+    symbols = {parameter.name: translator.program.place_parameter(parameter) for parameter in parameters}
+    translator.inline(entry, symbols, ())
     translator.program.instructions.append(Instruction("exit", (), Statement("exit", ())))
     share_registers(translator.program)
     return translator.program
@@ -50,9 +51,9 @@ class _Translator:
                 self._scope(item, names, callers)
             else:
                 names.label(item).pc = len(self.program.instructions)
-        for each in names.known.values():
-            if isinstance(each, Label):
-                _aim(each)
+        for named in names.known.values():
+            if isinstance(named, Label):
+                _aim(named)
 
     def _statement(self, statement: Statement, names: SymbolTable) -> None:
         """One that is unknown stops the kernel only if a thread comes to it."""
@@ -104,8 +105,8 @@ class _Translator:
 
 def _bind(op: Lowering, function: Function, given: list[str]) -> dict[str, Symbol]:
     """A function's parameters are its caller's variables, under other names."""
-    declared = [variable(each).name for each in (*function.results, *function.parameters)]
-    symbols = [found for each in given if isinstance(found := op.names.find(each), Symbol)]
+    declared = [variable(text).name for text in (*function.results, *function.parameters)]
+    symbols = [found for name in given if isinstance(found := op.names.find(name), Symbol)]
     op.require(len(declared) == len(given) == len(symbols))
     return dict(zip(declared, symbols, strict=True))
 

@@ -65,7 +65,7 @@ def _barrier(op: Lowering) -> None:
     op.take("cta")
     kind = op.need("sync", "arrive", "red")
     texts = op.operands(3, 4)[1:-1] if kind == "red" else op.operands(1, 2)
-    number, threads = (op.source(each, U32) for each in (*texts, "0")[:2])
+    number, threads = (op.source(text, U32) for text in (*texts, "0")[:2])
     if kind != "red":
         op.emit("barrier", (), number, threads, op.constant(0), mode=kind == "arrive")
         return
@@ -85,7 +85,7 @@ def _shuffle(op: Lowering) -> None:
     op.need("b32")
     results, *sources = op.operands(5)
     mode = _SHUFFLES.index(op.need(*_SHUFFLES))
-    op.emit("shuffle", (), *op.targets(results), *(op.source(each, U32) for each in sources), mode=mode)
+    op.emit("shuffle", (), *op.targets(results), *(op.source(text, U32) for text in sources), mode=mode)
 
 
 @translates("vote")

@@ -56,7 +56,7 @@ def _pack_saturated(op: Lowering) -> None:
     to = op.type("u16", "s16", "u8", "s8", "u4", "s4")
     op.need("s32")
     result, high, low, *rest = op.registers(S32, S32, *([U32] if op.take("b32") else []))
-    elements = [op.value("move", S32, each) for each in (low, high)]
-    for each in elements:
-        clamp(op, each, each, to)
+    elements = [op.value("move", S32, half) for half in (low, high)]
+    for element in elements:
+        clamp(op, element, element, to)
     op.pack(result, to.bits, [*elements, *rest])

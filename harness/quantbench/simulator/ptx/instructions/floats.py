@@ -78,7 +78,7 @@ def _extreme(op: Lowering) -> None:
     result, *sources = op.registers(*[of_type] * (3 if of_type == F32 and len(op.texts) == 4 else 2))
     sign = op.value("xor", of_type.whole, *sources) if len(sources) == 2 and op.take("xorsign") else None
     if op.take("abs"):
-        sources = [op.value("and", of_type.whole, each, op.constant(~of_type.signs)) for each in sources]
+        sources = [op.value("and", of_type.whole, source, op.constant(~of_type.signs)) for source in sources]
     if len(sources) == 3:  # from Blackwell on
         sources = [op.value(handler, of_type, *sources[:2], **fields), sources[2]]
     op.emit(handler, of_type, result, *sources, **fields)
@@ -110,7 +110,7 @@ def _compare(op: Lowering, of_type: Type, results: tuple[int, ...] = ()) -> list
     fields = {"mode": mode, "flags": op.flags(ftz=FLUSHES) if of_type.is_float else 0}
     combining = op.take("and", "or", "xor")
     _, *texts = op.operands(4 if combining else 3)
-    a, b = (op.source(each, of_type) for each in texts[:2])
+    a, b = (op.source(text, of_type) for text in texts[:2])
     if len(results) == 1 and of_type.count == 1 and not combining:
         op.emit(handler, of_type, results[0], a, b, **fields)
         return []
@@ -118,7 +118,7 @@ def _compare(op: Lowering, of_type: Type, results: tuple[int, ...] = ()) -> list
     found = [op.value(handler, of_type, *pair, **fields) for pair in pairs]
     if len(results) > len(found):
         found.append(op.value("xor", PRED, found[0], op.constant(1)))
-    return [op.value(combining, PRED, each, op.source(texts[2], PRED)) for each in found] if combining else found
+    return [op.value(combining, PRED, outcome, op.source(texts[2], PRED)) for outcome in found] if combining else found
 
 
 @translates("setp")
@@ -128,15 +128,15 @@ def _set_predicate(op: Lowering) -> None:
     found = _compare(op, op.type(*BITS, *INTEGERS, *FLOATS), results)
     if found and op.guard in results:
         op.guard = op.value("move", PRED, op.guard)
-    for result, each in zip(results, found, strict=False):
-        op.emit("move", PRED, result, each)
+    for result, outcome in zip(results, found, strict=False):
+        op.emit("move", PRED, result, outcome)
 
 
 @translates("set")
 def _set(op: Lowering) -> None:
     to, of_type = op.type("u16", "s16", "u32", "s32", "f32", *HALVES), op.type(*BITS, *INTEGERS, *FLOATS)
     true, false = op.constant(replace(to, count=1).ones if to.is_float else -1), op.constant(0)
-    values = [op.value("select", U32, true, false, each) for each in _compare(op, of_type)]
+    values = [op.value("select", U32, true, false, holds) for holds in _compare(op, of_type)]
     op.pack(op.target(op.texts[0]), to.whole.bits // len(values), values)
 
 

@@ -36,7 +36,7 @@ def _move(op: Lowering) -> None:
         op.require(len(parts) in (2, 4))
         bits = of_type.bits // len(parts)
         if "," in source:
-            op.pack(op.target(result), bits, [op.source(each, Type(bits)) for each in parts])
+            op.pack(op.target(result), bits, [op.source(part, Type(bits)) for part in parts])
         else:
             whole = op.source(source, of_type)
             for index, part in enumerate(parts):
@@ -154,7 +154,7 @@ def _is_zero(op: Lowering) -> None:
 def _look_up(op: Lowering) -> None:
     op.need("b32")
     result, *sources, table = op.operands(5)
-    op.emit("lop3", U32, op.target(result), *(op.source(each, U32) for each in sources), mode=integer(table) & 0xFF)
+    op.emit("lop3", U32, op.target(result), *(op.source(text, U32) for text in sources), mode=integer(table) & 0xFF)
 
 
 @translates("shl", "shr")

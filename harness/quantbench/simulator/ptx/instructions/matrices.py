@@ -27,7 +27,7 @@ def _is_warp_wide(op: Lowering) -> None:
 
 
 def _fragment(op: Lowering, text: str, of_type: Type, elements: int) -> list[int]:
-    return [op.source(each, of_type) for each in op.vector(text, elements * of_type.bits // 32)]
+    return [op.source(name, of_type) for name in op.vector(text, elements * of_type.bits // 32)]
 
 
 @translates("mma")
@@ -42,7 +42,7 @@ def _mma(op: Lowering) -> None:
         return
     kind = op.take("kind::f8f6f4", *_SCALED_KINDS)
     if kind and kind.endswith("f8f6f4"):
-        a, b = (_E2M1_IN_A_BYTE if each.bits == 4 else each for each in (a, b))
+        a, b = (_E2M1_IN_A_BYTE if of_type.bits == 4 else of_type for of_type in (a, b))
     op.require(layouts == ("row", "col") and a.bits == b.bits)
     m, k = _SHAPES[a.bits][op.need(*_SHAPES[a.bits])]
     texts = op.operands(8 if kind in _SCALED_KINDS else 4)
@@ -56,12 +56,12 @@ def _mma(op: Lowering) -> None:
     counts = {f"scale_vec::{count}X": count for count in _SCALED_KINDS[kind]}
     count = counts[op.take(*counts) or next(iter(counts))]
     for scales, selectors in (texts[4:6], texts[6:8]):
-        registers += [*_fragment(op, scales, U32, 1), *(op.source(each, U16) for each in op.vector(selectors, 2))]
+        registers += [*_fragment(op, scales, U32, 1), *(op.source(text, U16) for text in op.vector(selectors, 2))]
     op.emit("mma", (d, a, b, op.type("ue8m0", "ue4m3")), *registers, mode=k, offset=m, count=count)
 
 
 def _fragments(op: Lowering, texts: list[str], types: tuple[Type, ...], elements: tuple[int, ...]) -> list[int]:
-    return [register for each in zip(texts, types, elements, strict=True) for register in _fragment(op, *each)]
+    return [register for fragment in zip(texts, types, elements, strict=True) for register in _fragment(op, *fragment)]
 
 
 @translates("ldmatrix", "stmatrix")

@@ -54,10 +54,10 @@ def _load_or_store(op: Lowering) -> None:
     op.take("weak")
     if op.opcode == "st":
         address, values = _without_hints(op, 2)
-        registers = [op.source(each, of_type) for each in op.vector(values, count)]
+        registers = [op.source(text, of_type) for text in op.vector(values, count)]
     else:
         values, address = _without_hints(op, 2)
-        registers = [op.target(each) for each in op.vector(values, count)]
+        registers = [op.target(text) for text in op.vector(values, count)]
     register, fields = locate(op, address)
     op.emit("store" if op.opcode == "st" else "load", of_type, register, *registers, count=count, flags=flags, **fields)
 
@@ -76,11 +76,11 @@ def _atomic(op: Lowering) -> None:
     op.require(of_type.whole.bits * count <= 128)
     texts = _without_hints(op, 2 + (op.opcode == "atom") + (name == "cas"))
     if op.opcode == "atom":
-        results, texts = [op.target(each) for each in op.vector(texts[0], count)], texts[1:]
+        results, texts = [op.target(text) for text in op.vector(texts[0], count)], texts[1:]
     else:
         results = [DISCARDED] * count
     register, fields = locate(op, texts[0])
-    bs, cs = ([op.source(each, of_type) for each in op.vector(text, count)] for text in (texts[1], texts[-1]))
+    bs, cs = ([op.source(element, of_type) for element in op.vector(text, count)] for text in (texts[1], texts[-1]))
     types = (of_type.whole if of_type.is_float else of_type, of_type)
     op.emit(f"atomic_{name}", types, register, *results, *bs, *cs, count=count, flags=flags, **fields)
 

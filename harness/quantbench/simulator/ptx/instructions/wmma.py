@@ -56,7 +56,7 @@ class _Fragment:
 
     def within(self, top: int, left: int | None = None) -> list[int]:
         """Which registers hold these 8 rows, or 8 columns of them."""
-        firsts = enumerate(each[0] for each in self.places())
+        firsts = enumerate(elements[0] for elements in self.places())
         return [index for index, (row, column) in firsts if row == top and left in (None, column // 8 * 8)]
 
 
@@ -130,7 +130,7 @@ def _multiply(op: Lowering, shape: tuple[int, int, int]) -> None:
     flags = op.flags(satfinite=STAYS_FINITE) if d == S32 else 0
     fragments = [_Fragment.of(name, of_type, shape) for name, of_type in zip("dabc", types, strict=True)]
     results, *sources = (
-        [op.source(each, fragment.type) for each in op.vector(text, fragment.registers)]
+        [op.source(name, fragment.type) for name in op.vector(text, fragment.registers)]
         for text, fragment in zip(op.operands(4), fragments, strict=True)
     )
     sums = [op.program.register() for _ in results]  # since a result may also be a later tile's source
