@@ -245,9 +245,8 @@ def test_stored_cases_that_were_not_asked_for_are_listed_and_are_not_called_gone
 def test_a_packages_kernels_have_cases_only_where_it_is_installed(monkeypatch, is_installed):
     monkeypatch.setattr(backends, "find_spec", lambda module: is_installed or None)
     cases = cases_for("gemlite or flashinfer")
-    optional = {"vllm", "flashinfer", "gemlite"}
+    optional = {"vllm", "flashinfer", "gemlite", "tensorrt_llm"}
     assert {case.kernel.backend.name for case in cases} & optional == (optional if is_installed else set())
-    assert "trtllm_nvfp4" in {case.kernel.name for case in cases}  # its ids are released
     machine = SimpleNamespace(device_for=lambda target: None, gpu=None)
     reason = kernel_status(machine, built_in("flashinfer_nvfp4"), client=None)["reason"]
     assert reason.startswith("needs sm100" if is_installed else "flashinfer-python is not installed")

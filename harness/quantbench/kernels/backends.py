@@ -1,7 +1,7 @@
 """The back ends: who built a kernel's code, and what follows from that. Nothing is inferred from a kernel's name."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -34,8 +34,8 @@ def _importing(*modules: str) -> Callable[[], None]:
     return load
 
 
-def _optional(module: str, package: str) -> Backend:
-    """Someone else's kernels, which run where their package is installed."""
+def _optional(module: str, package: str, is_slow: bool = False) -> Backend:
+    """Someone else's kernels, which run where their package is installed. `is_slow` if it compiles for minutes."""
 
     def load() -> None:
         try:
@@ -43,11 +43,7 @@ def _optional(module: str, package: str) -> Backend:
         except (ImportError, OSError) as error:  # as when it was built for another torch or CUDA
             raise Unsupported(f"{package} cannot be imported ({first_line(error)})") from None
 
-    return Backend(module, (package,), load, optional_module=module)
-
-
-def _slow_to_start(backend: Backend) -> Backend:
-    return replace(backend, is_opt_in=True, takes_minutes=True)
+    return Backend(module, (package,), load, optional_module=module, is_opt_in=is_slow, takes_minutes=is_slow)
 
 
 def _native_core() -> object:
@@ -59,7 +55,7 @@ _TORCH = Backend("torch", ("torch",))
 _ONNX_RUNTIME = Backend("onnxruntime", ("onnxruntime", "onnx"), _importing("onnxruntime", "onnx"))
 _NATIVE = Backend("native", ("quantbench",), _native_core)
 _CUDA_PACKAGES = ("quantbench", "nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12")
-_FLASHINFER = _slow_to_start(_optional("flashinfer", "flashinfer-python"))
+_FLASHINFER = _optional("flashinfer", "flashinfer-python", is_slow=True)
 
 # Each module of this package that registers kernels -> their back end. Cases run in this order.
 BUILT_IN = {
@@ -76,10 +72,9 @@ BUILT_IN = {
     "torch.moe": _TORCH,
     "torch.attention": _TORCH,
     "vendors.flashinfer_attention": _FLASHINFER,
-    # Its released case ids are listed on every machine, and skip where it is not installed.
-    "vendors.tensorrt": replace(_optional("tensorrt_llm", "tensorrt_llm"), optional_module=None),
+    "vendors.tensorrt": _optional("tensorrt_llm", "tensorrt_llm"),
     "vendors.vllm": _optional("vllm", "vllm"),
     "vendors.flashinfer_linear": _FLASHINFER,
-    "vendors.gemlite": _slow_to_start(_optional("gemlite", "gemlite")),
+    "vendors.gemlite": _optional("gemlite", "gemlite", is_slow=True),
 }
 BACKENDS = {backend.name: backend for backend in (*BUILT_IN.values(), OUTSIDE)}

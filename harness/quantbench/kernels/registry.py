@@ -2,7 +2,6 @@
 
 import importlib.util
 import inspect
-import re
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -30,12 +29,6 @@ Call = Callable[..., Tensor]  # takes the operation's inputs: for linear, [M, K]
 Prepare = TypeVar("Prepare", bound=Callable[..., Call])
 
 _DTYPES = {torch.bfloat16: "bfloat16", torch.float16: "float16", torch.float32: "float32"}
-# The built-in kernels of the first release. A user's file may be older than any other, so it keeps the name.
-_RESERVED_NAMES = re.compile(
-    r"torch_(dense_(fp32|bf16)|int[48]|fbgemm_int8|decode_matmul|cublas|int_mm|tinygemm|scaled_mm_(fp8|mxfp4|nvfp4))"
-    r"|(native|triton)_(fp8|int4|mxfp4|nvfp4|paro_int4|paro_mxfp4_(two_pass|fused|single))|ort_nbits[48]|trtllm_nvfp4"
-    r"|triton_(fp8_block|int8|(fp8|int8)_weight_only|(mx|nv)fp4_w4a4)"
-)
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,11 +68,6 @@ class Declaration:
     @property
     def is_built_in(self) -> bool:
         return self.backend is not OUTSIDE
-
-    @property
-    def is_replaceable(self) -> bool:
-        """By a file's kernel of the same name."""
-        return self.is_built_in and not _RESERVED_NAMES.fullmatch(self.name)
 
     def takes(self, target: str, settings: str) -> bool:
         """`settings` is a format with all of its settings."""
@@ -136,6 +124,8 @@ def kernel(
     zero_points: str = ZERO_POINTS[0],
     params: Mapping[str, Iterable[Any]] | None = None,
     overlaps: bool = False,
+    is_slow: bool = False,
+    paro_role: str | None = None,
 ) -> Callable[[Prepare], Prepare]:
     """Register `function(layer)` or `function(layer, target)`, which prepares a layer and returns the timed call.
 
@@ -150,6 +140,8 @@ def kernel(
     `zero_points` is "premultiplied" if an int4 kernel keeps zero x scale in x's type.
     `params` gives one case for each combination of its values, which the function gets as keyword arguments.
     `overlaps` says that a call may start before the one ahead of it has ended. Such times are kept apart.
+    `is_slow` leaves it out on large layers, unless -k names it.
+    `paro_role` is its column in the attribution table of ParoQuant's kernels.
     """
     known_formats = _known_formats(formats, operation_named(op))
     known_targets = _known("target", targets, tuple(TARGETS))
@@ -170,11 +162,17 @@ def kernel(
             raise InputError("a kernel takes its name from its function: define it with `def`")
         home = function.__module__.removeprefix(f"{__package__}.")
         backend = BUILT_IN[home] if function.__module__.startswith(f"{__package__}.") else OUTSIDE
-        declared = function.__name__, known_formats, known_targets, op, _DTYPES[dtype] if dtype else None, activations
         entry = Kernel(
-            *declared,
-            by_target,
-            backend.name,
+            function.__name__,
+            known_formats,
+            known_targets,
+            op=op,
+            dtype=_DTYPES[dtype] if dtype else None,
+            activations=activations,
+            mma=by_target,
+            backend_name=backend.name,
+            is_slow=is_slow,
+            paro_role=paro_role,
             accumulate=accumulate,
             zero_points=zero_points,
             overlaps=overlaps,
@@ -187,35 +185,20 @@ def kernel(
     return register
 
 
-def slow(function: Prepare) -> Prepare:
-    """Leave a built-in kernel out on large layers, unless -k names it."""
-    return _amended(function, is_slow=True)
-
-
-def paro_role(role: str) -> Callable[[Prepare], Prepare]:
-    """Give a built-in kernel its column in the attribution table."""
-    return lambda function: _amended(function, paro_role=role)
-
-
-def _amended(function: Prepare, **changes: Any) -> Prepare:
-    _registered[:] = [replace(entry, **changes) if entry.function is function else entry for entry in _registered]
-    return function
-
-
 def load_kernels(files: Sequence[Path] = ()) -> list[Kernel]:
     """The built-in kernels, then those of each file."""
-    for module in BUILT_IN:
-        importlib.import_module(f"{__package__}.{module}")
-    kernels = [entry for entry in _registered if entry.is_built_in]
+    homes = [importlib.import_module(f"{__package__}.{module}").__name__ for module in BUILT_IN]
+    kernels = [entry for home in homes for entry in _registered if entry.function.__module__ == home]
     for path in files:
         kernels = with_file(kernels, path)
     return kernels
 
 
 def with_file(known: Sequence[Kernel], path: Path) -> list[Kernel]:
+    """A file's kernel takes the place of a built-in one of its name, so that no new release can break the file."""
     kernels = list(known)
     for entry in _run_kernel_file(path):
-        kernels = [other for other in kernels if not (other.name == entry.name and other.is_replaceable)]
+        kernels = [other for other in kernels if not (other.name == entry.name and other.is_built_in)]
         if any(
             other.name == entry.name and (other.function is not entry.function or other.key == entry.key)
             for other in kernels

@@ -12,7 +12,9 @@ TARGETS = {
     "gfx1201": "RDNA 4 (Radeon AI PRO R9700, RX 9070)",
 }
 GPU_TARGETS = tuple(target for target in TARGETS if target != CPU)
-AMPERE_ON = ("sm80", "sm89", "sm90", "sm100", "sm120")
+HOPPER_ON = ("sm90", "sm100", "sm120")  # these have clusters, and can overlap launches
+ADA_ON = ("sm89", *HOPPER_ON)  # these multiply FP8
+AMPERE_ON = ("sm80", *ADA_ON)
 
 _FAMILY_MEMBERS = {"sm72": "sm70", "sm86": "sm80", "sm87": "sm80", "sm103": "sm100", "sm121": "sm120"}
 

@@ -10,6 +10,8 @@ from quantbench.kernels.cuda.product import LinearProduct
 from quantbench.kernels.cuda.prologue import Prologue
 from quantbench.kernels.registry import Call
 
+TOKENS = "bf16:e4m3/token"  # how the MXFP4 kernels quantize x
+
 
 def int4(layer: Linear, overlaps: bool) -> Call:
     prologue, multiply = Prologue(layer, overlaps), LinearProduct(layer, overlaps)

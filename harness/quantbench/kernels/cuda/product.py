@@ -15,6 +15,7 @@ from quantbench.kernels.nvrtc.kernel import CudaKernel, cuda_kernel
 
 # Alike for every kernel, since two that divide L1 differently cannot share a processor.
 ALL_SHARED = 100
+MMA = "mma.sync.aligned.m16n8k16.row.col.f32.bf16"  # what the product must compile to
 
 _MOST_INPUTS = 3
 _NEVER = 2**31 - 1  # as the first row of an input that is not there

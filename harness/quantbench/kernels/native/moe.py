@@ -2,41 +2,69 @@
 
 import torch
 
-from quantbench.formats.linear import Linear
 from quantbench.kernels.expert_loop import loop_over_experts
 from quantbench.kernels.native.packed_experts import PackedExperts
-from quantbench.kernels.native.packed_layer import PackedLayer
+from quantbench.kernels.native.packed_layer import encode_and_multiply
 from quantbench.kernels.registry import Call, kernel
 from quantbench.kernels.targets import CPU
 from quantbench.operations.moe.layer import MoeLayer
 
-# As the linear kernel of each format declares them.
-_ACTIVATIONS = {
-    "fp8": None,
-    "int4": "int8/group",
-    "mxfp4": "int8/32",
-    "nvfp4": "int8/16",
-    "paro_int4": "int8/group",
-    "paro_mxfp4": "int8/32",
-}
+
+@kernel(op="moe", formats=["fp8"], targets=[CPU], dtype=torch.float32)
+def native_moe_fp8(layer: MoeLayer) -> Call:
+    return PackedExperts(layer)
 
 
-def _linear(layer: Linear) -> Call:
-    packed = PackedLayer(layer)
-    return lambda x: packed.multiply(packed.encode(x))
+@kernel(op="moe", formats=["fp8"], targets=[CPU], dtype=torch.float32)
+def native_moe_loop_fp8(layer: MoeLayer) -> Call:
+    return loop_over_experts(layer, encode_and_multiply)
 
 
-def _register(name: str, activations: str | None) -> None:
-    def fused(layer: MoeLayer) -> Call:
-        return PackedExperts(layer)
-
-    def loop(layer: MoeLayer) -> Call:
-        return loop_over_experts(layer, _linear)
-
-    fused.__name__, loop.__name__ = f"native_moe_{name}", f"native_moe_loop_{name}"
-    for function in (fused, loop):
-        kernel(op="moe", formats=[name], targets=[CPU], dtype=torch.float32, activations=activations)(function)
+@kernel(op="moe", formats=["int4"], targets=[CPU], dtype=torch.float32, activations="int8/group")
+def native_moe_int4(layer: MoeLayer) -> Call:
+    return PackedExperts(layer)
 
 
-for _name, _activations in _ACTIVATIONS.items():
-    _register(_name, _activations)
+@kernel(op="moe", formats=["int4"], targets=[CPU], dtype=torch.float32, activations="int8/group")
+def native_moe_loop_int4(layer: MoeLayer) -> Call:
+    return loop_over_experts(layer, encode_and_multiply)
+
+
+@kernel(op="moe", formats=["mxfp4"], targets=[CPU], dtype=torch.float32, activations="int8/32")
+def native_moe_mxfp4(layer: MoeLayer) -> Call:
+    return PackedExperts(layer)
+
+
+@kernel(op="moe", formats=["mxfp4"], targets=[CPU], dtype=torch.float32, activations="int8/32")
+def native_moe_loop_mxfp4(layer: MoeLayer) -> Call:
+    return loop_over_experts(layer, encode_and_multiply)
+
+
+@kernel(op="moe", formats=["nvfp4"], targets=[CPU], dtype=torch.float32, activations="int8/16")
+def native_moe_nvfp4(layer: MoeLayer) -> Call:
+    return PackedExperts(layer)
+
+
+@kernel(op="moe", formats=["nvfp4"], targets=[CPU], dtype=torch.float32, activations="int8/16")
+def native_moe_loop_nvfp4(layer: MoeLayer) -> Call:
+    return loop_over_experts(layer, encode_and_multiply)
+
+
+@kernel(op="moe", formats=["paro_int4"], targets=[CPU], dtype=torch.float32, activations="int8/group")
+def native_moe_paro_int4(layer: MoeLayer) -> Call:
+    return PackedExperts(layer)
+
+
+@kernel(op="moe", formats=["paro_int4"], targets=[CPU], dtype=torch.float32, activations="int8/group")
+def native_moe_loop_paro_int4(layer: MoeLayer) -> Call:
+    return loop_over_experts(layer, encode_and_multiply)
+
+
+@kernel(op="moe", formats=["paro_mxfp4"], targets=[CPU], dtype=torch.float32, activations="int8/32")
+def native_moe_paro_mxfp4(layer: MoeLayer) -> Call:
+    return PackedExperts(layer)
+
+
+@kernel(op="moe", formats=["paro_mxfp4"], targets=[CPU], dtype=torch.float32, activations="int8/32")
+def native_moe_loop_paro_mxfp4(layer: MoeLayer) -> Call:
+    return loop_over_experts(layer, encode_and_multiply)

@@ -11,6 +11,7 @@ from quantbench.formats.schemes import blocks_along
 from quantbench.kernels.native import library
 from quantbench.kernels.native.library import STRETCH, PartPointers, RotationPointers, pointer
 from quantbench.kernels.native.packing import pack, pack_rotation
+from quantbench.kernels.registry import Call
 
 
 class PackedLayer:
@@ -97,3 +98,8 @@ class PackedLayer:
             pointer(pairs, torch.uint8, (stretches, rounds, STRETCH)),
             rounds,
         )
+
+
+def encode_and_multiply(layer: Linear) -> Call:
+    packed = PackedLayer(layer)
+    return lambda x: packed.multiply(packed.encode(x))

@@ -5,12 +5,11 @@ from torch import Tensor
 
 from quantbench.formats.linear import Linear
 from quantbench.formats.schemes import FORMATS
-from quantbench.kernels.registry import Call, kernel, slow
+from quantbench.kernels.registry import Call, kernel
 from quantbench.kernels.targets import CPU
 
 
-@slow
-@kernel(formats=[name for name in FORMATS if name != "dense"], targets=[CPU], dtype=torch.float32)
+@kernel(formats=[name for name in FORMATS if name != "dense"], targets=[CPU], dtype=torch.float32, is_slow=True)
 def torch_decode_matmul(layer: Linear) -> Call:
     def call(x: Tensor) -> Tensor:
         outputs: list[Tensor] = []

@@ -7,7 +7,7 @@ import torch
 from quantbench.errors import Unsupported
 from quantbench.formats.linear import Linear
 from quantbench.kernels.merging import channel_scales, require_multiples, stacked, tinygemm_operands
-from quantbench.kernels.registry import Call, kernel, slow
+from quantbench.kernels.registry import Call, kernel
 from quantbench.kernels.targets import CPU
 
 
@@ -21,14 +21,12 @@ def torch_dense_fp32(layer: Linear) -> Call:
     return _dense(layer)
 
 
-@slow
-@kernel(formats=["dense"], targets=[CPU], dtype=torch.bfloat16)
+@kernel(formats=["dense"], targets=[CPU], dtype=torch.bfloat16, is_slow=True)
 def torch_dense_bf16(layer: Linear) -> Call:
     return _dense(layer)
 
 
-@slow
-@kernel(formats=["int4"], targets=[CPU], dtype=torch.bfloat16)
+@kernel(formats=["int4"], targets=[CPU], dtype=torch.bfloat16, is_slow=True)
 def torch_int4(layer: Linear) -> Call:
     require_multiples(layer, k=32, n=16)
     codes, scales, group, order = tinygemm_operands(layer)
@@ -36,8 +34,7 @@ def torch_int4(layer: Linear) -> Call:
     return lambda x: torch._weight_int4pack_mm_for_cpu(x if order is None else x[:, order], packed, group, scales)
 
 
-@slow
-@kernel(formats=["int8"], targets=[CPU], dtype=torch.bfloat16)
+@kernel(formats=["int8"], targets=[CPU], dtype=torch.bfloat16, is_slow=True)
 def torch_int8(layer: Linear) -> Call:
     require_multiples(layer, k=16, n=1)  # its vector loop has no tail
     codes, scales = stacked(layer, "codes"), channel_scales(layer).bfloat16()

@@ -18,10 +18,9 @@ from quantbench.kernels.merging import (
 )
 from quantbench.kernels.registry import Call, kernel
 from quantbench.kernels.swizzle import swizzled_matrix
-from quantbench.kernels.targets import AMPERE_ON, GPU_TARGETS
+from quantbench.kernels.targets import ADA_ON, AMPERE_ON, GPU_TARGETS
 from quantbench.kernels.triton import token_steps, triton_module
 
-_ADA_ON = ("sm89", "sm90", "sm100", "sm120")
 _INT_MM_ROWS = 32  # it refuses 16 or fewer
 _BLOCK_SCALED_ROWS = 4  # cuBLAS wants each column of scales to start on 16 bytes
 _E4M3, _E8M0, _FP4 = torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2
@@ -63,17 +62,17 @@ def _scaled_by_row(layer: Linear, use_fast_accum: bool) -> Call:
     return call
 
 
-@kernel(formats=["fp8"], targets=[*_ADA_ON, "gfx1201"], activations="e4m3/token")
+@kernel(formats=["fp8"], targets=[*ADA_ON, "gfx1201"], activations="e4m3/token")
 def torch_scaled_mm_fp8(layer: Linear) -> Call:
     return _scaled_by_row(layer, use_fast_accum=False)
 
 
-@kernel(formats=["fp8"], targets=_ADA_ON, activations="e4m3/token", accumulate="fp8_fast")
+@kernel(formats=["fp8"], targets=ADA_ON, activations="e4m3/token", accumulate="fp8_fast")
 def torch_scaled_mm_fp8_fast(layer: Linear) -> Call:
     return _scaled_by_row(layer, use_fast_accum=True)
 
 
-@kernel(formats=["fp8:tensor"], targets=[*_ADA_ON, "gfx1201"], activations="e4m3/tensor")
+@kernel(formats=["fp8:tensor"], targets=[*ADA_ON, "gfx1201"], activations="e4m3/tensor")
 def torch_scaled_mm_fp8_tensor(layer: Linear) -> Call:
     require_multiples(layer, k=16, n=16)
     steps, codes, (scale, mend) = token_steps(), stacked(layer, "codes"), shared_scale(layer, "scales")

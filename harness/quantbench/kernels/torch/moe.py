@@ -9,7 +9,7 @@ from quantbench.errors import Unsupported
 from quantbench.formats.schemes import FORMATS
 from quantbench.kernels.expert_loop import loop_over_experts
 from quantbench.kernels.merging import channel_scales, stacked
-from quantbench.kernels.registry import Call, kernel, slow
+from quantbench.kernels.registry import Call, kernel
 from quantbench.kernels.targets import CPU
 from quantbench.kernels.torch.decode_matmul import torch_decode_matmul
 from quantbench.kernels.triton import token_steps
@@ -22,8 +22,9 @@ _ROW_BYTES = 16
 GroupedProduct = Callable[[Tensor, Tensor], Tensor]
 
 
-@slow
-@kernel(op="moe", formats=[name for name in FORMATS if name != "dense"], targets=[CPU], dtype=torch.float32)
+@kernel(
+    op="moe", formats=[name for name in FORMATS if name != "dense"], targets=[CPU], dtype=torch.float32, is_slow=True
+)
 def torch_moe_decode_matmul(layer: MoeLayer) -> Call:
     return loop_over_experts(layer, torch_decode_matmul)
 

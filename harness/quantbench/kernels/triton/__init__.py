@@ -1,21 +1,17 @@
 """Our own GPU kernels. Triton is imported when the first of them is prepared, not when they are listed."""
 
-from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
 from quantbench.errors import Unsupported
 from quantbench.formats.linear import Linear
 from quantbench.kernels.merging import nvfp4_input_scales
-from quantbench.kernels.registry import Call, kernel, paro_role
+from quantbench.kernels.registry import Call, kernel
 from quantbench.kernels.targets import GPU_TARGETS
 from quantbench.operations.attention.cache import CACHE_FORMATS, PagedCache
-
-if TYPE_CHECKING:
-    from quantbench.kernels.triton.tiles import TiledLayer
 
 # What each kernel must compile to: a piece of its tensor-core instruction, by target.
 _BF16_MMA = {
@@ -34,9 +30,6 @@ _INT8_MMA = {
     "gfx1201": "iu8",
 }
 
-_on_every_gpu = partial(kernel, targets=GPU_TARGETS, mma=_BF16_MMA)
-_paro_mxfp4 = _on_every_gpu(formats=["paro_mxfp4"], activations="bf16:e4m3/token")
-
 
 def token_steps() -> Any:
     """The quantizers of x, which the vendor kernels use too."""
@@ -49,11 +42,8 @@ def triton_module(name: str) -> Any:
     return import_module(f"{__name__}.{name}")
 
 
-def _prepare(layer: Linear, target: str, path: str = "decoded") -> tuple[Any, "TiledLayer"]:
-    steps = token_steps()
-    from quantbench.kernels.triton.tiles import TiledLayer
-
-    return steps, TiledLayer(layer, target, path)
+def _prepare(layer: Linear, target: str, path: str = "decoded") -> tuple[Any, Any]:
+    return token_steps(), triton_module("tiles").TiledLayer(layer, target, path)
 
 
 def _weight_only(layer: Linear, target: str) -> Call:
@@ -89,12 +79,12 @@ def triton_int8_weight_only(layer: Linear, target: str) -> Call:
     return _weight_only(layer, target)
 
 
-@_on_every_gpu(formats=["int4"])
+@kernel(formats=["int4"], targets=GPU_TARGETS, mma=_BF16_MMA)
 def triton_int4(layer: Linear, target: str) -> Call:
     return _weight_only(layer, target)
 
 
-@_on_every_gpu(formats=["mxfp4"])
+@kernel(formats=["mxfp4"], targets=GPU_TARGETS, mma=_BF16_MMA)
 def triton_mxfp4(layer: Linear, target: str) -> Call:
     return _weight_only(layer, target)
 
@@ -105,7 +95,7 @@ def triton_mxfp4_w4a4(layer: Linear, target: str) -> Call:
     return lambda x: tiled.multiply(steps.quantize_per_block(x, "mxfp4"))
 
 
-@_on_every_gpu(formats=["nvfp4"])
+@kernel(formats=["nvfp4"], targets=GPU_TARGETS, mma=_BF16_MMA)
 def triton_nvfp4(layer: Linear, target: str) -> Call:
     return _weight_only(layer, target)
 
@@ -117,16 +107,14 @@ def triton_nvfp4_w4a4(layer: Linear, target: str) -> Call:
     return lambda x: tiled.multiply(steps.quantize_per_block(x, "nvfp4", input_scales(x)))
 
 
-@paro_role("paro_int4")
-@_on_every_gpu(formats=["paro_int4"])
+@kernel(formats=["paro_int4"], targets=GPU_TARGETS, mma=_BF16_MMA, paro_role="paro_int4")
 def triton_paro_int4(layer: Linear, target: str) -> Call:
     steps, tiled = _prepare(layer, target)
     rotations = triton_module("rotations").Rotations(layer)
     return lambda x: tiled.multiply(steps.Tokens(rotations.rotate(x)))
 
 
-@paro_role("two-pass")
-@_paro_mxfp4
+@kernel(formats=["paro_mxfp4"], targets=GPU_TARGETS, activations="bf16:e4m3/token", mma=_BF16_MMA, paro_role="two-pass")
 def triton_paro_mxfp4_two_pass(layer: Linear, target: str) -> Call:
     steps, tiled = _prepare(layer, target)
     rotations = triton_module("rotations").Rotations(layer)
@@ -138,16 +126,14 @@ def triton_paro_mxfp4_two_pass(layer: Linear, target: str) -> Call:
     return call
 
 
-@paro_role("fused")
-@_paro_mxfp4
+@kernel(formats=["paro_mxfp4"], targets=GPU_TARGETS, activations="bf16:e4m3/token", mma=_BF16_MMA, paro_role="fused")
 def triton_paro_mxfp4_fused(layer: Linear, target: str) -> Call:
     _, tiled = _prepare(layer, target)
     rotations = triton_module("rotations").Rotations(layer)
     return lambda x: tiled.multiply_part_by_part(rotations.rotate_and_quantize(x))
 
 
-@paro_role("single")
-@_paro_mxfp4
+@kernel(formats=["paro_mxfp4"], targets=GPU_TARGETS, activations="bf16:e4m3/token", mma=_BF16_MMA, paro_role="single")
 def triton_paro_mxfp4_single(layer: Linear, target: str) -> Call:
     _, tiled = _prepare(layer, target)
     rotations = triton_module("rotations").Rotations(layer)

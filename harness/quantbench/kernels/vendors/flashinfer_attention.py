@@ -8,6 +8,7 @@ from torch import Tensor
 
 from quantbench.errors import Unsupported
 from quantbench.kernels.registry import Call, kernel
+from quantbench.kernels.targets import HOPPER_ON
 from quantbench.operations.attention.cache import PagedCache
 
 _HEAD_DIMS = (64, 128, 256)
@@ -20,7 +21,7 @@ def _workspace(device: torch.device) -> Tensor:
     return torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
 
 
-@kernel(op="attention", formats=["dense", "fp8"], targets=["sm90", "sm100", "sm120"], overlaps=True)
+@kernel(op="attention", formats=["dense", "fp8"], targets=HOPPER_ON, overlaps=True)
 def flashinfer_attention(cache: PagedCache, target: str) -> Call:
     if cache.head_dim not in _HEAD_DIMS:
         raise Unsupported(f"it takes a head dim of {', '.join(map(str, _HEAD_DIMS))}")

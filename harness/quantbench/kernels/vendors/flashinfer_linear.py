@@ -15,8 +15,8 @@ from quantbench.kernels.swizzle import swizzled_matrix
 from quantbench.kernels.triton import token_steps
 from quantbench.kernels.tuning import tuned_for_each_m
 
-# FlashInfer asks for programmatic dependent launch wherever a GPU has it.
-_blackwell = partial(kernel, targets=("sm100", "sm120"), overlaps=True)
+_BLACKWELL = ("sm100", "sm120")
+_FOR_NVFP4, _FOR_MXFP4 = ["cutlass", "cudnn", "b12x"], ["cudnn", "b12x"]  # its back ends
 
 
 def _product(layer: Linear, backend: str) -> Callable[..., Tensor]:
@@ -35,7 +35,8 @@ def _product(layer: Linear, backend: str) -> Callable[..., Tensor]:
     )
 
 
-@_blackwell(formats=["nvfp4"], activations="nvfp4", params={"backend": ["cutlass", "cudnn", "b12x"]})
+# FlashInfer asks for programmatic dependent launch wherever a GPU has it.
+@kernel(formats=["nvfp4"], targets=_BLACKWELL, activations="nvfp4", params={"backend": _FOR_NVFP4}, overlaps=True)
 def flashinfer_nvfp4(layer: Linear, backend: str) -> Call:
     flashinfer, product = import_module("flashinfer"), _product(layer, backend)
     global_scale, mend = shared_scale(layer, "global_scale")
@@ -49,7 +50,7 @@ def flashinfer_nvfp4(layer: Linear, backend: str) -> Call:
     return tuned_for_each_m(call, flashinfer.autotune)
 
 
-@_blackwell(formats=["mxfp4"], activations="mxfp4", params={"backend": ["cudnn", "b12x"]})
+@kernel(formats=["mxfp4"], targets=_BLACKWELL, activations="mxfp4", params={"backend": _FOR_MXFP4}, overlaps=True)
 def flashinfer_mxfp4(layer: Linear, backend: str) -> Call:
     steps, product = token_steps(), _product(layer, backend)
     alpha = stacked(layer, "scales").new_ones(1, dtype=torch.float32)

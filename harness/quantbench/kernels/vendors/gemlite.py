@@ -1,6 +1,5 @@
 """GemLite's Triton kernels, with its default packing and tuning. They add pieces of K with atomics, in x's type."""
 
-from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -11,10 +10,9 @@ from quantbench.formats.elements import unpack_nibbles
 from quantbench.formats.linear import Linear
 from quantbench.kernels.merging import channel_scales, refuse_act_order, stacked
 from quantbench.kernels.registry import Call, kernel
-from quantbench.kernels.targets import AMPERE_ON
+from quantbench.kernels.targets import ADA_ON, AMPERE_ON
 
 _DTYPE = torch.float16  # in bfloat16 those atomics would lose three more bits
-_in_float16 = partial(kernel, dtype=_DTYPE, accumulate="split")
 
 
 def _packer(name: str, layer: Linear) -> Any:
@@ -25,14 +23,14 @@ def _packer(name: str, layer: Linear) -> Any:
 
 
 # Its kernel for one token cuts K into more pieces than "split" allows.
-@_in_float16(formats=["int4"], targets=AMPERE_ON, accumulate="float16", zero_points="premultiplied")
+@kernel(formats=["int4"], targets=AMPERE_ON, dtype=_DTYPE, accumulate="float16", zero_points="premultiplied")
 def gemlite_int4(layer: Linear) -> Call:
     refuse_act_order(layer)
     scales, zeros = (stacked(layer, name).to(_DTYPE) for name in ("scales", "zeros"))
     return _packer("A16W4_HQQ_INT", layer).from_weights(unpack_nibbles(stacked(layer, "codes")), scales, zeros)
 
 
-@_in_float16(formats=["mxfp4"], targets=AMPERE_ON)
+@kernel(formats=["mxfp4"], targets=AMPERE_ON, dtype=_DTYPE, accumulate="split")
 def gemlite_mxfp4(layer: Linear) -> Call:
     scales = stacked(layer, "scales").view(torch.float8_e8m0fnu)  # it would take bytes for their values
     return _packer("A16W4_MXFP", layer).from_packed_weights(stacked(layer, "codes"), scales)
@@ -43,13 +41,11 @@ def _eight_bit(name: str, layer: Linear) -> Call:
 
 
 # It leaves each piece's sum in tl.dot's accumulator. In float16, "fp8_fast" allows for adding the pieces too.
-@_in_float16(
-    formats=["fp8"], targets=["sm89", "sm90", "sm100", "sm120"], activations="e4m3/token", accumulate="fp8_fast"
-)
+@kernel(formats=["fp8"], targets=ADA_ON, dtype=_DTYPE, activations="e4m3/token", accumulate="fp8_fast")
 def gemlite_fp8(layer: Linear) -> Call:
     return _eight_bit("A8W8_fp8_dynamic", layer)
 
 
-@_in_float16(formats=["int8"], targets=AMPERE_ON, activations="int8/token")
+@kernel(formats=["int8"], targets=AMPERE_ON, dtype=_DTYPE, activations="int8/token", accumulate="split")
 def gemlite_int8(layer: Linear) -> Call:
     return _eight_bit("A8W8_int8_dynamic", layer)

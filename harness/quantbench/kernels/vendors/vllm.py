@@ -25,7 +25,7 @@ from quantbench.kernels.merging import (
 )
 from quantbench.kernels.registry import Call, kernel
 from quantbench.kernels.swizzle import swizzled_matrix
-from quantbench.kernels.targets import AMPERE_ON
+from quantbench.kernels.targets import ADA_ON, AMPERE_ON, HOPPER_ON
 
 _UTILS = "model_executor.layers.quantization.utils"
 _DTYPE = torch.bfloat16
@@ -175,14 +175,14 @@ def _cutlass(layer: Linear, ops: Any, quantize: Any, scales: Tensor) -> Call:
 
 
 # On sm89 and sm90, vLLM chooses CUTLASS's FastAccum kernels.
-@kernel(formats=["fp8"], targets=["sm89", "sm90", "sm100", "sm120"], activations="e4m3/token", accumulate="fp8_fast")
+@kernel(formats=["fp8"], targets=ADA_ON, activations="e4m3/token", accumulate="fp8_fast")
 def vllm_cutlass_fp8(layer: Linear) -> Call:
     ops = _cutlass_ops("fp8")
     quantize = partial(ops.scaled_fp8_quant, use_per_token_if_dynamic=True)
     return _cutlass(layer, ops, quantize, channel_scales(layer)[:, None].contiguous())
 
 
-@kernel(formats=["fp8:block"], targets=["sm90", "sm100", "sm120"], activations="e4m3/128")
+@kernel(formats=["fp8:block"], targets=HOPPER_ON, activations="e4m3/128")
 def vllm_cutlass_fp8_block(layer: Linear) -> Call:
     ops, quantize = _cutlass_ops("block_fp8"), _vllm(f"{_UTILS}.fp8_utils").per_token_group_quant_fp8
     by_block = partial(quantize, group_size=128, column_major_scales=True, use_ue8m0=False)
