@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from quantbench.checkpoints.containers import with_activations
 from quantbench.checkpoints.gguf.header import is_gguf, read_gguf_header
 from quantbench.checkpoints.gguf.names import config_fields
 from quantbench.checkpoints.gguf.store import GgufStore
-from quantbench.checkpoints.layouts import LAYOUTS, ggml, plain, stacked_fp8
+from quantbench.checkpoints.layouts import ggml, plain, stacked_fp8
 from quantbench.checkpoints.locations import locate
 from quantbench.checkpoints.module import FLOATS, Module, Stored
 from quantbench.checkpoints.quantization.fields import review_settings, review_tensor
@@ -126,8 +127,8 @@ class Checkpoint:
             raise found.error(str(error)) from None
         if declared.unread:
             raise found.unsupported(declared.unread)
-        layout = stacked_fp8.describe if found.has("") else LAYOUTS[declared.layout]
-        return with_activations(found, layout(found, declared), declared.activations)
+        layout = stacked_fp8 if found.has("") else import_module(f"{__package__}.layouts.{declared.layout}")
+        return with_activations(found, layout.describe(found, declared), declared.activations)
 
     def _review_tensors(self, name: str) -> list[str | None]:
         weight = self.store.tensors.get(f"{name}.weight")

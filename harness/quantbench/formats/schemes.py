@@ -10,10 +10,23 @@ GROUP_SIZES = (128, 64, 32)
 MXFP4_RULES = ("floor", "even", "rceil", "ceil")
 ROTATION_ROUNDS = 8
 ROTATED = "paro_"
+GRANULARITIES = {"tensor": (WHOLE, WHOLE), "channel": (1, WHOLE), "block": (128, 128)}
+
+Variants = dict[str, dict[str, Any]]  # a word of a request, such as "g32" -> the fields of Scheme that it sets
+
+_GRANULARITY_NAMES = {block: name for name, block in GRANULARITIES.items()}
+_BY_GRANULARITY: Variants = {name: {"block": block} for name, block in GRANULARITIES.items()}
+_BY_GROUP: Variants = {f"g{size}": {"block": (1, size)} for size in (16, 32, 64, 128, 256)}
+_BY_GROUP |= {"channel": {"block": (1, WHOLE)}, "sym": {"zero_bits": 0}}
+_BY_RULE: Variants = {rule: {"rule": rule} for rule in MXFP4_RULES}
 
 
 def blocks_along(length: int, extent: int) -> int:
     return 1 if extent == WHOLE else -(-length // extent)
+
+
+def rounded_up(length: int, multiple: int) -> int:
+    return blocks_along(length, multiple) * multiple
 
 
 @dataclass(frozen=True)
@@ -39,10 +52,10 @@ class Scheme:
     def label(self) -> str:
         """The format and its settings, such as "int4:g64:sym"."""
         rows, columns = self.block
-        words = [self.format]
-        if self.base in ("fp8", "int8"):
+        words, variants = [self.format], _VARIANTS.get(self.base)
+        if variants is _BY_GRANULARITY:
             words.append(_GRANULARITY_NAMES.get(self.block, f"{rows}x{columns}"))
-        if self.base == "int4":
+        if variants is _BY_GROUP:
             words.append(f"g{columns}" if columns else "channel")
             words += [word for word, holds in (("sym", not self.zero_bits), ("act", self.act_order)) if holds]
         if self.rule not in ("", MXFP4_RULES[0]):
@@ -77,29 +90,27 @@ class Scheme:
         return self.stored_bits(out_features, in_features) / (out_features * in_features)
 
 
-DENSE = Scheme("dense", code_bits=16)
-FP8 = Scheme("fp8", code_bits=8, scale_bits=32, block=(1, WHOLE))
-INT8 = Scheme("int8", code_bits=8, scale_bits=32, block=(1, WHOLE))
-INT4 = Scheme("int4", code_bits=4, scale_bits=16, block=(1, 128), zero_bits=4)
-MXFP4 = Scheme("mxfp4", code_bits=4, scale_bits=8, block=(1, 32))
-NVFP4 = Scheme("nvfp4", code_bits=4, scale_bits=8, block=(1, 16), global_scale_bits=32)
+_BASES: dict[str, Scheme] = {}
+_VARIANTS: dict[str, Variants] = {}
+
+
+def _format(default: Scheme, variants: Variants | None = None) -> Scheme:
+    _BASES[default.base], _VARIANTS[default.base] = default, variants or {}
+    return default
+
+
+# A format is a line here, and the module of its name.
+DENSE = _format(Scheme("dense", code_bits=16))
+FP8 = _format(Scheme("fp8", code_bits=8, scale_bits=32, block=(1, WHOLE)), _BY_GRANULARITY)
+INT8 = _format(Scheme("int8", code_bits=8, scale_bits=32, block=(1, WHOLE)), _BY_GRANULARITY)
+INT4 = _format(Scheme("int4", code_bits=4, scale_bits=16, block=(1, 128), zero_bits=4), _BY_GROUP)
+MXFP4 = _format(Scheme("mxfp4", code_bits=4, scale_bits=8, block=(1, 32)), _BY_RULE)
+NVFP4 = _format(Scheme("nvfp4", code_bits=4, scale_bits=8, block=(1, 16), global_scale_bits=32))
+
+FORMATS = (*_BASES, "paro_int4", "paro_mxfp4")
 # llama.cpp's
 Q4_0 = replace(INT4, block=(1, 32), zero_bits=0)
 Q8_0 = replace(INT8, block=(1, 32), scale_bits=16)
-
-_BASES = {scheme.base: scheme for scheme in (DENSE, FP8, INT8, INT4, MXFP4, NVFP4)}
-FORMATS = (*_BASES, "paro_int4", "paro_mxfp4")
-
-GRANULARITIES = {"tensor": (WHOLE, WHOLE), "channel": (1, WHOLE), "block": (128, 128)}
-_GRANULARITY_NAMES = {block: name for name, block in GRANULARITIES.items()}
-_BY_GRANULARITY = {name: {"block": block} for name, block in GRANULARITIES.items()}
-_VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
-    "fp8": _BY_GRANULARITY,
-    "int8": _BY_GRANULARITY,
-    "int4": {f"g{size}": {"block": (1, size)} for size in (16, 32, 64, 128, 256)}
-    | {"channel": {"block": (1, WHOLE)}, "sym": {"zero_bits": 0}},
-    "mxfp4": {rule: {"rule": rule} for rule in MXFP4_RULES},
-}
 
 
 def parse_request(request: str) -> tuple[str, dict[str, Any]]:
@@ -127,7 +138,7 @@ def nearest_request(scheme: Scheme) -> str:
     return ":".join([name, *(word for word in words if word in _variants_of(name))])
 
 
-def _variants_of(name: str) -> dict[str, dict[str, Any]]:
+def _variants_of(name: str) -> Variants:
     rotations = {f"r{size}": {"rotation_group": size} for size in GROUP_SIZES} if name.startswith(ROTATED) else {}
     return _VARIANTS.get(name.removeprefix(ROTATED), {}) | rotations
 
@@ -137,7 +148,7 @@ def choose_scheme(request: str, in_features: int) -> Scheme:
     name, settings = parse_request(request)
     group = next((size for size in GROUP_SIZES if in_features % size == 0), GROUP_SIZES[-1])
     scheme = _BASES[name.removeprefix(ROTATED)]
-    if scheme.base == "int4":
+    if _VARIANTS.get(scheme.base) is _BY_GROUP:
         scheme = replace(scheme, block=(1, group))
     if name.startswith(ROTATED):
         scheme = replace(scheme, rotation_group=group, rotation_rounds=ROTATION_ROUNDS)

@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from quantbench.formats.schemes import WHOLE, Scheme, blocks_along
+from quantbench.formats.schemes import WHOLE, Scheme, blocks_along, rounded_up
 
 Tile = tuple[int, int]  # the rows and columns of the matrix that one entry of a tensor covers
 
@@ -103,7 +103,7 @@ def weight_class(scheme: Scheme) -> type[Weight]:
 
 
 def chunk_rows(rows: int, columns: int, alignment: int = 1) -> Iterator[slice]:
-    step = blocks_along(blocks_along(_CHUNK_WEIGHTS, columns), alignment) * alignment
+    step = rounded_up(blocks_along(_CHUNK_WEIGHTS, columns), alignment)
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 

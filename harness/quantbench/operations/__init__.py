@@ -1,18 +1,17 @@
 """What a kernel computes. An operation owns its cases, operands, inputs, reference, limits, bytes and FLOP."""
 
+from importlib import import_module
+
 from quantbench.errors import InputError
-from quantbench.operations.attention import AttentionOperation
-from quantbench.operations.linear import LinearOperation
-from quantbench.operations.moe import MoeOperation
 from quantbench.operations.operation import Operation
 from quantbench.operations.options import Option
 
-DEFAULT_OPERATION = LinearOperation.name
+DEFAULT_OPERATION = "linear"
 OPERATIONS: dict[str, Operation] = {}
 
 
 def register(operation: Operation) -> None:
-    """A file of --kernel-file may call this too."""
+    """A built-in operation's module calls this, and so may a file of --kernel-file."""
     OPERATIONS[operation.name] = operation
 
 
@@ -26,6 +25,5 @@ def operation_options() -> list[Option]:
     return list(dict.fromkeys(option for operation in OPERATIONS.values() for option in operation.options))
 
 
-register(LinearOperation())
-register(MoeOperation())
-register(AttentionOperation())
+for _built_in in ("linear", "moe", "attention"):
+    import_module(f"{__name__}.{_built_in}")

@@ -22,6 +22,12 @@ class WeightOperation(Operation):
         is_selected = any(is_variant_of(site.stored.label, request) for request in requests)
         return [site.tag or site.stored.format] if is_selected else []
 
+    def unasked_formats(self, sites: Sequence[Any], asked: Sequence[str]) -> list[str]:
+        """Those that the sites are stored in, if --format leaves none of them a case."""
+        if any(not site.stored or self.requests(site, asked) for site in sites):
+            return []
+        return list(dict.fromkeys(site.stored.format for site in sites))
+
     def scheme(self, problem: Problem) -> str:
         return problem.site.scheme(problem.request).label
 

@@ -50,7 +50,12 @@ class Problem:
             return self.request
 
     def refusal(self) -> str | None:
-        return self.operation.refusal(self)
+        """Why it cannot be measured, if it cannot."""
+        try:
+            self.operation.require_problem(self)
+        except InputError as error:
+            return str(error)
+        return None
 
 
 @dataclass(frozen=True)
@@ -190,9 +195,8 @@ class Operation(ABC):
     def require_models(self, models: Sequence[Model], asked: Sequence[str]) -> None:  # noqa: B027 - most need nothing
         """Raise InputError if these cannot be measured together in the formats that were asked for."""
 
-    def refusal(self, problem: Problem) -> str | None:
-        """Why the format cannot take this site or this split."""
-        return None
+    def require_problem(self, problem: Problem) -> None:  # noqa: B027 - most take any
+        """Raise InputError if the format cannot take this site or this split."""
 
     def scheme(self, problem: Problem) -> str:
         """The format with every setting."""

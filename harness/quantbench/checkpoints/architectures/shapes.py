@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from quantbench.formats.schemes import MXFP4, Scheme
+from quantbench.formats.schemes import MXFP4, Scheme, rounded_up
 from quantbench.formats.splits import Section
 
 HEAD = "lm_head"  # the one shape class that belongs to no layer
@@ -43,7 +43,7 @@ class ShapeClass:
         width, step = self.padded_width, MXFP4.block[1] * world
         if scheme.format != "mxfp4" or world == 1 or width % step == 0:
             return self
-        wider = -(-width // step) * step
+        wider = rounded_up(width, step)
         if self.axis == "row":
             return replace(self, in_features=wider, padded_width=0)
         spellings = [

@@ -1,12 +1,10 @@
-"""The fields of each writer's quantization config, so that none that we do not know is ignored.
-
-A known field is either read, or cannot change a linear layer, such as those of the calibration and the KV cache.
-"""
+"""Reviewing the fields of a quantization config, so that none that we do not know is ignored."""
 
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from quantbench.checkpoints.quantization.writers import WRITERS
 from quantbench.errors import InputError
 from quantbench.phrases import printable
 
@@ -20,52 +18,6 @@ _ANY_METHOD = _names("""
     ignore ignored_layers exclude exclude_modules modules_to_not_convert modules_to_convert packed_modules_mapping
     kv_cache_scheme kv_cache_quant_algo
 """)
-# GPTQModel, AutoGPTQ, AutoAWQ, optimum and auto-round write one another's methods, each with fields of its own.
-_GPTQ_WRITERS = _names("""
-    sym desc_act format checkpoint_format pack_dtype dynamic lm_head activation backend zero_point w_bit q_group_size
-    act_group_aware damp_percent damp_auto_increment static_groups true_sequential mse dataset tokenizer pad_token_id
-    batch_size model_seqlen max_input_length cache_block_outputs block_name_to_quantize modules_in_block_to_quantize
-    module_name_preceding_first_block model_name_or_path model_file_base_name use_cuda_fp16 use_exllama
-    disable_exllama exllama_config do_fuse fuse_max_seq_len modules_to_fuse
-    autoround_version packing_format data_type extra_config scale_dtype quant_block_list to_quant_block_names
-    act_bits act_data_type act_dynamic act_group_size act_sym static_kv_dtype static_kv_granularity
-    static_attention_dtype static_attention_granularity amp iters lr minmax_lr nsamples n_samples seqlen train_bs
-    enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input use_quant_input gradient_accumulate_steps
-    low_gpu_mem_usage supported_types
-""")
-_FP8 = _names("""
-    activation_scheme activation_scale_ub fmt scale_fmt expert_dtype weight_block_size weight_scale_method
-    weight_scale_semantics weight_per_tensor act_per_tensor store_dtype
-""")
-_MODELOPT = _names("""
-    quant_algo quantized_layers config_groups has_zero_point pre_quant_scale kv_cache_quantized_layers
-    kv_cache_schema_version kv_cache_deployment_supported
-""")
-_PAROQUANT = _GPTQ_WRITERS | _names("krot mxfp4_block scale_rule rotations")
-_BY_METHOD = {
-    "auto-round": _GPTQ_WRITERS | _FP8,
-    "awq": _GPTQ_WRITERS,
-    "bitsandbytes": _names("""
-        load_in_4bit load_in_8bit _load_in_4bit _load_in_8bit bnb_4bit_compute_dtype bnb_4bit_quant_storage
-        bnb_4bit_quant_type bnb_4bit_use_double_quant llm_int8_enable_fp32_cpu_offload llm_int8_has_fp16_weight
-        llm_int8_skip_modules llm_int8_threshold
-    """),
-    "compressed-tensors": _names("""
-        config_groups format quantization_status global_compression_ratio sparsity_config moe_sparsity_config
-        transform_config run_compressed use_optimized_inference
-    """)
-    | _GPTQ_WRITERS,
-    "fbgemm_fp8": _FP8,
-    "fp8": _GPTQ_WRITERS | _FP8,
-    "gptq": _GPTQ_WRITERS,
-    "modelopt": _MODELOPT,
-    "paroquant": _PAROQUANT,
-    "paroquant_mxfp4": _PAROQUANT,
-    "quark": _names("""
-        global_quant_config layer_quant_config layer_type_quant_config kv_cache_quant_config kv_cache_post_rope
-        softmax_quant_spec algo_config export quant_mode pack_method
-    """),
-}
 _GROUP = _names("targets weights input_activations output_activations format")
 _GROUP_WEIGHTS = _names("""
     num_bits type symmetric group_size strategy block_structure dynamic actorder scale_dtype zp_dtype observer
@@ -142,9 +94,10 @@ def _not_used(origin: str, what: str) -> str:
 
 def _objects(settings: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[str, Any], frozenset[str]]]:
     """Each object that describes weights: its place in the config, its fields, and those that we know."""
-    known = _ANY_METHOD | _BY_METHOD.get(settings["quant_method"], frozenset())
+    writer = WRITERS.get(settings["quant_method"])
+    known = _ANY_METHOD | _names(writer.fields if writer else "")
     if settings["quant_method"] == "fp8" and settings.get("moe_quant_algo"):
-        known |= _MODELOPT | {"moe_quant_algo"}
+        known |= _names(WRITERS["modelopt"].fields) | {"moe_quant_algo"}
     yield "", settings, known
     for key in ("dynamic", "extra_config", "quantized_layers"):
         yield from ((f"{key}.{name}.", rule, known) for name, rule in _members(settings.get(key)))

@@ -12,7 +12,7 @@ Settings = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class ModuleQuantization:
-    layout: str  # whose tensors it has: a key of layouts.LAYOUTS
+    layout: str  # whose tensors it has: a module of layouts/
     scheme: Scheme  # the tensors settle the width of the scales
     activations: str | None = None  # how x is quantized, named as in formats/activations.py. None: it stays in float
     unread: str = ""  # why the suite cannot read it, though it can be sized

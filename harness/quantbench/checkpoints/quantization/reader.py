@@ -29,7 +29,7 @@ class QuantizationConfig:
             rule, settings = self._under_dynamic_rules(names)
             if rule.startswith("-:") or self._is_left_out(settings, names):
                 return None
-            return WRITERS[self.method](settings, names)
+            return WRITERS[self.method].read(settings, names)
 
     def of_quantized(self, module: str) -> ModuleQuantization:
         """For a module whose tensors show that it is quantized, so that lists of float modules do not matter."""
@@ -38,7 +38,7 @@ class QuantizationConfig:
             rule, settings = self._under_dynamic_rules(names)
             if rule.startswith("-:"):
                 raise contradiction(f"is quantized, and the dynamic rule {rule!r} leaves it out")
-            if declared := WRITERS[self.method](settings, names):
+            if declared := WRITERS[self.method].read(settings, names):
                 return declared
         listing = {"compressed-tensors": "config_groups", "modelopt": "quantized_layers"}.get(self.method)
         raise contradiction(f"is quantized but in none of the {listing}" if listing else "is not in float")

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from itertools import chain
+from typing import NamedTuple
 
 from quantbench.checkpoints.quantization.patterns import Names, is_expert, matches, nearest_entry
 from quantbench.checkpoints.quantization.per_module import (
@@ -183,7 +184,7 @@ def _compressed_tensors(settings: Settings, names: Names) -> ModuleQuantization 
         unread = "" if kind == "int4" else f"{kind} per {strategy}"
     else:
         raise unsupported(f"{kind} per {strategy}")
-    return ModuleQuantization("compressed-tensors", scheme, _compressed_inputs(group.get("input_activations")), unread)
+    return ModuleQuantization("compressed_tensors", scheme, _compressed_inputs(group.get("input_activations")), unread)
 
 
 def _compressed_inputs(inputs: Settings | None) -> str | None:
@@ -247,7 +248,7 @@ def _auto_round(settings: Settings, names: Names) -> ModuleQuantization | None:
     if bits >= DENSE.code_bits:
         return None
     if scheme := {("mx_fp", 8): _MXFP8, ("mx_fp", 4): MXFP4, ("nv_fp", 4): NVFP4}.get((data_type[:5], bits)):
-        declared = ModuleQuantization("compressed-tensors", scheme)
+        declared = ModuleQuantization("compressed_tensors", scheme)
     elif data_type.startswith("fp") and bits == 8:
         declared = _fp8({"activation_scheme": "none", **settings}, names)
     elif data_type in ("int", "int_sym", "int_asym"):
@@ -286,18 +287,61 @@ def _bitsandbytes(settings: Settings, _: Names) -> ModuleQuantization:
     return ModuleQuantization("", scheme, unread="bitsandbytes")
 
 
-WRITERS: dict[str, Callable[[Settings, Names], ModuleQuantization | None]] = {
-    "auto-round": _auto_round,
-    "awq": _awq,
-    "bitsandbytes": _bitsandbytes,
-    "compressed-tensors": _compressed_tensors,
-    "fbgemm_fp8": _fp8,
-    "fp8": _fp8,
-    "gptq": _gptq,
-    "modelopt": _modelopt,
-    "mxfp4": lambda _, names: ModuleQuantization("gpt-oss", MXFP4) if is_expert(names) else None,
-    "paroquant": _paroquant,
-    "paroquant_mxfp4": _paroquant,
-    OWN_INT8: lambda settings, names: ModuleQuantization(OWN_INT8, INT8, "int8/token"),
-    "quark": _quark,
+class Writer(NamedTuple):
+    read: Callable[[Settings, Names], ModuleQuantization | None]
+    # Those of its config that are read, or that cannot change a linear layer, such as the calibration's.
+    fields: str = ""
+
+
+# GPTQModel, AutoGPTQ, AutoAWQ, optimum and auto-round write one another's methods, each with fields of its own.
+_GPTQ_FIELDS = """
+    sym desc_act format checkpoint_format pack_dtype dynamic lm_head activation backend zero_point w_bit q_group_size
+    act_group_aware damp_percent damp_auto_increment static_groups true_sequential mse dataset tokenizer pad_token_id
+    batch_size model_seqlen max_input_length cache_block_outputs block_name_to_quantize modules_in_block_to_quantize
+    module_name_preceding_first_block model_name_or_path model_file_base_name use_cuda_fp16 use_exllama
+    disable_exllama exllama_config do_fuse fuse_max_seq_len modules_to_fuse
+    autoround_version packing_format data_type extra_config scale_dtype quant_block_list to_quant_block_names
+    act_bits act_data_type act_dynamic act_group_size act_sym static_kv_dtype static_kv_granularity
+    static_attention_dtype static_attention_granularity amp iters lr minmax_lr nsamples n_samples seqlen train_bs
+    enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input use_quant_input gradient_accumulate_steps
+    low_gpu_mem_usage supported_types
+"""
+_FP8_FIELDS = """
+    activation_scheme activation_scale_ub fmt scale_fmt expert_dtype weight_block_size weight_scale_method
+    weight_scale_semantics weight_per_tensor act_per_tensor store_dtype
+"""
+_MODELOPT_FIELDS = """
+    quant_algo quantized_layers config_groups has_zero_point pre_quant_scale kv_cache_quantized_layers
+    kv_cache_schema_version kv_cache_deployment_supported
+"""
+_PAROQUANT_FIELDS = _GPTQ_FIELDS + "krot mxfp4_block scale_rule rotations"
+_BITSANDBYTES_FIELDS = """
+    load_in_4bit load_in_8bit _load_in_4bit _load_in_8bit bnb_4bit_compute_dtype bnb_4bit_quant_storage
+    bnb_4bit_quant_type bnb_4bit_use_double_quant llm_int8_enable_fp32_cpu_offload llm_int8_has_fp16_weight
+    llm_int8_skip_modules llm_int8_threshold
+"""
+_COMPRESSED_TENSORS_FIELDS = """
+    config_groups format quantization_status global_compression_ratio sparsity_config moe_sparsity_config
+    transform_config run_compressed use_optimized_inference
+"""
+_QUARK_FIELDS = """
+    global_quant_config layer_quant_config layer_type_quant_config kv_cache_quant_config kv_cache_post_rope
+    softmax_quant_spec algo_config export quant_mode pack_method
+"""
+
+# By quant_method.
+WRITERS = {
+    "auto-round": Writer(_auto_round, _GPTQ_FIELDS + _FP8_FIELDS),
+    "awq": Writer(_awq, _GPTQ_FIELDS),
+    "bitsandbytes": Writer(_bitsandbytes, _BITSANDBYTES_FIELDS),
+    "compressed-tensors": Writer(_compressed_tensors, _COMPRESSED_TENSORS_FIELDS + _GPTQ_FIELDS),
+    "fbgemm_fp8": Writer(_fp8, _FP8_FIELDS),
+    "fp8": Writer(_fp8, _GPTQ_FIELDS + _FP8_FIELDS),
+    "gptq": Writer(_gptq, _GPTQ_FIELDS),
+    "modelopt": Writer(_modelopt, _MODELOPT_FIELDS),
+    "mxfp4": Writer(lambda _, names: ModuleQuantization("gpt_oss", MXFP4) if is_expert(names) else None),
+    "paroquant": Writer(_paroquant, _PAROQUANT_FIELDS),
+    "paroquant_mxfp4": Writer(_paroquant, _PAROQUANT_FIELDS),
+    OWN_INT8: Writer(lambda settings, names: ModuleQuantization("own_int8", INT8, "int8/token")),
+    "quark": Writer(_quark, _QUARK_FIELDS),
 }

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from quantbench.checkpoints.model import Model, inline_source
 from quantbench.errors import InputError
 from quantbench.formats.splits import require_split
+from quantbench.operations import register
 from quantbench.operations.attention.cache import CACHE_FORMATS, PAGE_SIZE, SCALE_BLOCK
 from quantbench.operations.attention.contents import Contents
 from quantbench.operations.attention.operands import AttentionOperands
 from quantbench.operations.attention.requests import Requests
-from quantbench.operations.attention.sites import AttentionSite, Geometry, attention_sites, uncovered_layers
+from quantbench.operations.attention.sites import AttentionSite, attention_sites, uncovered_layers
 from quantbench.operations.operation import Operation, Problem, SmallProblem, Tiling
 from quantbench.operations.options import Option
 
@@ -69,19 +70,15 @@ class AttentionOperation(Operation):
     def step_requests(self, site: AttentionSite) -> Sequence[str]:
         return ["dense"]
 
-    def refusal(self, problem: Problem) -> str | None:
-        geometry: Geometry | None = problem.site.geometry
+    def require_problem(self, problem: Problem) -> None:
+        name, geometry = problem.model.name, problem.site.geometry
         if geometry is None:
-            return f"{problem.model.name} has MLA, which --op=attention does not cover: it times only GQA and MHA"
-        try:
-            require_split(problem.model.name, problem.world, geometry.obstacle)
-        except InputError as error:
-            return str(error)
-        if geometry.head_dim < _LEAST_HEAD_DIM:
-            return f"a head of {geometry.head_dim} is too narrow to be checked: use at least {_LEAST_HEAD_DIM}"
-        if problem.format == "nvfp4" and geometry.head_dim % SCALE_BLOCK:
-            return f"nvfp4 needs a head dim that is a multiple of {SCALE_BLOCK}, not {geometry.head_dim}: use fp8"
-        return None
+            raise InputError(f"{name} has MLA, which --op=attention does not cover: it times only GQA and MHA")
+        require_split(name, problem.world, geometry.obstacle)
+        if (width := geometry.head_dim) < _LEAST_HEAD_DIM:
+            raise InputError(f"a head of {width} is too narrow to be checked: use at least {_LEAST_HEAD_DIM}")
+        if problem.format == "nvfp4" and width % SCALE_BLOCK:
+            raise InputError(f"nvfp4 needs a head dim that is a multiple of {SCALE_BLOCK}, not {width}: use fp8")
 
     def tiled_problems(self, problems: Sequence[Problem], rows: int, tiling: Tiling) -> list[list[SmallProblem]]:
         """Each real site's heads, on a context of several tiles and an edge."""
@@ -96,3 +93,6 @@ class AttentionOperation(Operation):
 
     def layers_by_site(self, model: Model) -> dict[str, int]:
         return super().layers_by_site(model) | (uncovered_layers(model.config) if model.config else {})
+
+
+register(AttentionOperation())

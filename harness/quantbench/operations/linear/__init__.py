@@ -7,6 +7,7 @@ from quantbench.checkpoints.architectures.shapes import HEAD
 from quantbench.checkpoints.model import Model, Site, bare_source
 from quantbench.errors import InputError
 from quantbench.formats.splits import require_split
+from quantbench.operations import register
 from quantbench.operations.linear.head import head_rows, head_site, load_head
 from quantbench.operations.linear.operands import LinearOperands
 from quantbench.operations.linear.small import small_problem, tiled_problems
@@ -52,23 +53,18 @@ class LinearOperation(WeightOperation):
     def require_models(self, models: Sequence[Model], asked: Sequence[str]) -> None:
         _require_paro_twins_to_agree(models)
         sites = [site for model in models for site in self.sites(model) if site.name != HEAD]
-        if all(site.stored for site in sites) and not any(self.requests(site, asked) for site in sites):
-            stored = dict.fromkeys(site.stored.format for site in sites if site.stored)
+        if stored := self.unasked_formats(sites, asked):
             raise InputError(
                 f"no selected layer is stored as {', '.join(asked)}: a quantized checkpoint is measured "
                 f"as stored, so drop --format or choose from {', '.join(stored)}"
             )
 
-    def refusal(self, problem: Problem) -> str | None:
-        try:
-            scheme = problem.site.scheme(problem.request)
-            if problem.site.name == HEAD:  # it is padded, and so splits wherever the layers do
-                require_split(problem.model.name, problem.world, problem.model.obstacle)
-            else:
-                problem.model.require_split(problem.site, scheme, problem.world)
-        except InputError as error:
-            return str(error)
-        return None
+    def require_problem(self, problem: Problem) -> None:
+        scheme = problem.site.scheme(problem.request)
+        if problem.site.name == HEAD:  # it is padded, and so splits wherever the layers do
+            require_split(problem.model.name, problem.world, problem.model.obstacle)
+        else:
+            problem.model.require_split(problem.site, scheme, problem.world)
 
     def rows(self, problem: Problem, batch: int) -> int:
         """For an expert, its estimated share of M."""
@@ -109,3 +105,6 @@ def _require_paro_twins_to_agree(models: Sequence[Model]) -> None:
                 f"the two ParoQuant checkpoints disagree in (K, N) of {name}: {first.get(name)} in {models[0].name} "
                 f"and {second.get(name)} in {models[1].name}: give two checkpoints of one model, or run them apart"
             )
+
+
+register(LinearOperation())

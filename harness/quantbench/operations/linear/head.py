@@ -10,7 +10,7 @@ from quantbench.checkpoints.model import Model, Site
 from quantbench.errors import InputError, Unsupported
 from quantbench.formats.encoding import draw_part, encode_part
 from quantbench.formats.linear import Linear
-from quantbench.formats.schemes import blocks_along
+from quantbench.formats.schemes import blocks_along, rounded_up
 from quantbench.formats.splits import Section
 from quantbench.operations.linear.operands import LinearOperands
 from quantbench.operations.memory import host_bytes
@@ -40,7 +40,7 @@ def head_site(model: Model) -> Site | None:
 def head_rows(site: Site, world: int) -> int:
     """Rank 0's."""
     ((section,),) = site.projections.values()
-    padded = blocks_along(section.rows, _VOCABULARY_MULTIPLE) * _VOCABULARY_MULTIPLE
+    padded = rounded_up(section.rows, _VOCABULARY_MULTIPLE)
     return min(section.rows, blocks_along(padded, world))
 
 

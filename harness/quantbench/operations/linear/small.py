@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import product
 
 from quantbench.checkpoints.model import bare_source
-from quantbench.formats.schemes import Scheme, blocks_along, nearest_request
+from quantbench.formats.schemes import Scheme, nearest_request, rounded_up
 from quantbench.operations.operation import SmallProblem, Tiling
 
 _EDGE_ROWS = 3
@@ -29,16 +29,16 @@ def tiled_problems(scheme: Scheme, rows: int, tiling: Tiling, longest_k: int) ->
     )
     k_step = scheme.column_alignment if scheme.code_bits < 8 else 1  # the 8-bit formats allow a ragged last block
     ns = _lengths(n_tile, edges=(9, 16, 32))
-    ks = _lengths(k_tile, edges=tuple(_rounded_up(edge, k_step) for edge in (8, 32)))
+    ks = _lengths(k_tile, edges=tuple(rounded_up(edge, k_step) for edge in (8, 32)))
     sizes = sorted(product(ks, ns), key=lambda size: ks.index(size[0]) + ns.index(size[1]))
     whole_rows = max(2 * tiling.rows, rows)
-    long_k = _rounded_up(max(longest_k, _LEAST_LONG_K), _USUAL_MULTIPLE)
+    long_k = rounded_up(max(longest_k, _LEAST_LONG_K), _USUAL_MULTIPLE)
     request = nearest_request(scheme)  # or another K would get another group size
 
     def problems(sizes: Iterable[tuple[int, int, int]], is_for_any_batch: bool = False) -> list[SmallProblem]:
         return [replace(small_problem(*size), request=request, is_for_any_batch=is_for_any_batch) for size in sizes]
 
-    narrow = dict.fromkeys((n_tile, _rounded_up(n_tile, _USUAL_MULTIPLE)))
+    narrow = dict.fromkeys((n_tile, rounded_up(n_tile, _USUAL_MULTIPLE)))
     return [
         problems((rows, *size) for size in sizes),
         problems((m, *size) for m in (whole_rows + _EDGE_ROWS, whole_rows) for size in sizes),
@@ -48,9 +48,5 @@ def tiled_problems(scheme: Scheme, rows: int, tiling: Tiling, longest_k: int) ->
 
 def _lengths(tile: int, edges: tuple[int, ...]) -> list[int]:
     """The most awkward first."""
-    lengths = [*(2 * tile + edge for edge in edges), 2 * tile, _rounded_up(2 * tile, _USUAL_MULTIPLE)]
+    lengths = [*(2 * tile + edge for edge in edges), 2 * tile, rounded_up(2 * tile, _USUAL_MULTIPLE)]
     return list(dict.fromkeys(lengths))
-
-
-def _rounded_up(length: int, multiple: int) -> int:
-    return blocks_along(length, multiple) * multiple

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from quantbench.checkpoints.model import Model
 from quantbench.errors import InputError
 from quantbench.formats.splits import require_split
+from quantbench.operations import register
 from quantbench.operations.moe.loading import drawn_experts, stored_experts
 from quantbench.operations.moe.operands import MoeOperands
 from quantbench.operations.moe.routing import Router
@@ -55,27 +56,21 @@ class MoeOperation(WeightOperation):
         return MoeOperands(originals, Router(site.routing.top_k, split), activation, other_worlds)
 
     def require_models(self, models: Sequence[Model], asked: Sequence[str]) -> None:
-        if not any(map(self.sites, models)):
+        if not (sites := [site for model in models for site in self.sites(model)]):
             names = " and ".join(model.name for model in models)
             raise InputError(
                 f"there are no routed experts in {names}, so --op=moe has no cases: "
                 f"name a mixture of experts, such as --model={_EXAMPLE_MODEL}, or leave moe out with --op"
             )
-        sites = [site for model in models for site in self.sites(model)]
-        if all(site.stored for site in sites) and not any(self.requests(site, asked) for site in sites):
-            stored = dict.fromkeys(site.stored.format for site in sites if site.stored)
+        if stored := self.unasked_formats(sites, asked):
             raise InputError(
                 f"no experts are stored as {', '.join(asked)}: a quantized checkpoint is measured as stored, "
                 f"so add {' or '.join(stored)} to --format, or leave moe out with --op"
             )
 
-    def refusal(self, problem: Problem) -> str | None:
-        try:
-            _activation(problem)
-            require_split(problem.model.name, problem.world, lambda world: _obstacle(problem, world))
-        except InputError as error:
-            return str(error)
-        return None
+    def require_problem(self, problem: Problem) -> None:
+        _activation(problem)
+        require_split(problem.model.name, problem.world, lambda world: _obstacle(problem, world))
 
     def is_small(self, problem: Problem) -> bool:
         site = problem.site
@@ -107,3 +102,6 @@ def _obstacle(problem: Problem, world: int) -> str | None:
 def _activation(problem: Problem) -> str:
     assert problem.model.config
     return activation_of(problem.model.config)
+
+
+register(MoeOperation())

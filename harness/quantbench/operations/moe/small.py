@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import product
 
 from quantbench.checkpoints.model import inline_source
-from quantbench.formats.schemes import Scheme, blocks_along, nearest_request
+from quantbench.formats.schemes import Scheme, nearest_request, rounded_up
 from quantbench.operations.operation import SmallProblem, Tiling
 from quantbench.operations.options import OptionValues
 
@@ -42,10 +42,10 @@ def tiled_problems(
     # H and I are each the columns of one product and the depth of the other.
     block = math.lcm(scheme.row_alignment, scheme.column_alignment, 8)
     tile = max(tiling.columns, tiling.depth, block)
-    edges = (_rounded_up(2 * tile + edge, block) for edge in (8, 32, 64))
-    lengths = list(dict.fromkeys([*edges, _rounded_up(2 * tile, block), _rounded_up(2 * tile, _USUAL_MULTIPLE)]))
+    edges = (rounded_up(2 * tile + edge, block) for edge in (8, 32, 64))
+    lengths = list(dict.fromkeys([*edges, rounded_up(2 * tile, block), rounded_up(2 * tile, _USUAL_MULTIPLE)]))
     sizes = sorted(product(lengths, lengths), key=lambda size: sum(map(lengths.index, size)))
-    long_sizes = [(_LONG_HIDDEN, _rounded_up(width, block)) for width in (32, tile, _USUAL_MULTIPLE)]
+    long_sizes = [(_LONG_HIDDEN, rounded_up(width, block)) for width in (32, tile, _USUAL_MULTIPLE)]
     request, world = nearest_request(scheme), 2 if options else 1  # so that expert parallelism gives ids of -1
 
     def problems(m: int, experts: int, top_k: int, sizes: list[tuple[int, int]]) -> list[SmallProblem]:
@@ -57,7 +57,3 @@ def tiled_problems(
         problems(2 * tiling.rows + _EDGE_ROWS, 1, world, sizes),
         [replace(small, is_for_any_batch=True) for small in problems(min(rows, tiling.rows), 1, world, long_sizes)],
     ]
-
-
-def _rounded_up(length: int, multiple: int) -> int:
-    return blocks_along(length, multiple) * multiple

@@ -11,11 +11,12 @@ import numpy as np
 from torch import Tensor
 
 from quantbench.errors import KernelFault
+from quantbench.formats.schemes import rounded_up
 from quantbench.kernels.nvrtc.launch import Argument
 from quantbench.phrases import counted
 from quantbench.simulator.ptx.faults import Area, Explainer, readable
 from quantbench.simulator.ptx.library import CoreLaunch, Finding, Region, assemble, core
-from quantbench.simulator.ptx.program import FIRST_REGION, OF_A_LAUNCH, OF_A_THREAD, aligned, start_of
+from quantbench.simulator.ptx.program import FIRST_REGION, OF_A_LAUNCH, OF_A_THREAD, start_of
 from quantbench.simulator.ptx.syntax import parse
 from quantbench.simulator.ptx.translating import translate
 
@@ -66,10 +67,10 @@ def execute(
         for index, ((variable, _), held) in enumerate(zip(program.global_variables, kernel.variables, strict=True))
     ]
     constants = _pass_arguments(kernel, arguments, names, areas)
-    dynamic_start = aligned(program.shared_end, 1024)
+    dynamic_start = rounded_up(program.shared_end, 1024)
     shared = [
         # The compiler may widen a load over the padding that a variable's alignment gives it.
-        Area(readable(variable.name), offset, aligned(variable.size, min(variable.alignment, 16)))
+        Area(readable(variable.name), offset, rounded_up(variable.size, min(variable.alignment, 16)))
         for variable, offset in program.shared_variables
     ]
     shared.append(Area("dynamic shared memory", dynamic_start, shared_bytes))
@@ -81,7 +82,7 @@ def execute(
     regions, shared_regions = _regions(areas), _regions(shared)
     launch = CoreLaunch(
         *map(_address, (kernel.code, kernel.operands, values, regions, shared_regions, constants)),
-        *(len(values), len(areas), len(shared), len(constants), aligned(program.local_bytes, 16)),
+        *(len(values), len(areas), len(shared), len(constants), rounded_up(program.local_bytes, 16)),
         *(tuple(grid), tuple(block), tuple(cluster), PATIENCE),
     )
     fault, doubt, changed = Finding(), Finding(), (ctypes.c_bool * len(areas))()

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
+from quantbench.formats.schemes import rounded_up
 from quantbench.simulator.ptx.syntax import Statement, Variable
 from quantbench.simulator.ptx.types import Type, Unknown, literal
 
@@ -47,10 +48,6 @@ _SHARED_GAP = 256  # between variables, so that leaving one is a fault
 def start_of(space: int) -> int:
     """Its generic address."""
     return space << 40 | 1 << 39
-
-
-def aligned(offset: int, alignment: int) -> int:
-    return -(-offset // alignment) * alignment
 
 
 @dataclass(slots=True)
@@ -111,18 +108,18 @@ class Program:
             self.global_variables.append((variable, _initial_bytes(variable)))
             return Symbol(Space.GLOBAL, self.constant(start_of(FIRST_REGION + len(self.global_variables) - 1)))
         if variable.space != "shared":  # what one function passes to another is local too
-            offset = aligned(self.local_bytes, variable.alignment)
+            offset = rounded_up(self.local_bytes, variable.alignment)
             self.local_bytes = offset + variable.size
             return Symbol(Space.LOCAL, self.constant(offset))
         if not variable.size:
             return Symbol(Space.SHARED, SPECIAL_REGISTERS[OF_A_LAUNCH[-1]])
-        offset = aligned(self.shared_end, max(variable.alignment, 128))
+        offset = rounded_up(self.shared_end, max(variable.alignment, 128))
         self.shared_variables.append(Placed(variable, offset))
         self.shared_end = offset + variable.size + _SHARED_GAP
         return Symbol(Space.SHARED, self.constant(offset))
 
     def _add_constant(self, variable: Variable) -> int:
-        offset = aligned(len(self.constants), variable.alignment)
+        offset = rounded_up(len(self.constants), variable.alignment)
         self.constants += bytes(offset - len(self.constants)) + _initial_bytes(variable)
         return offset
 
