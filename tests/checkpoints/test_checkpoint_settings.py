@@ -9,9 +9,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from quantbench import InputError, open_checkpoint
+from quantbench import open_checkpoint
 from quantbench.checkpoints.model import open_model
 from quantbench.checkpoints.safetensors_file import read_header, read_tensor
+from support.checkpoint_refusal import refusal
 from support.samples import (
     DOWN_PROJ,
     GOLDEN,
@@ -47,13 +48,6 @@ def read(folder):
 
 def is_golden(folder, name):
     return relative_error(read(folder).dequantize(), expected_of(name)["dequantized"]) < 1e-6
-
-
-def refusal(folder):
-    with pytest.raises(InputError) as caught:
-        read(folder)
-    assert str(caught.value).isprintable()
-    return str(caught.value)
 
 
 def spread(scales, shape=(N, K)):

@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from quantbench import InputError, open_checkpoint
 from quantbench.checkpoints.model import open_model
 from quantbench.checkpoints.store import TensorStore
+from support.checkpoint_refusal import refusal
 from support.samples import (
     DOWN_PROJ,
     GOLDEN,
@@ -35,13 +36,6 @@ def write_sharded(folder, with_index):
     if with_index:
         write_json(folder / "model.safetensors.index.json", {"weight_map": homes})
     return weights
-
-
-def refusal(path, module=DOWN_PROJ):
-    with pytest.raises(InputError) as caught:
-        open_checkpoint(path).linear(module)
-    assert "\n" not in str(caught.value)
-    return str(caught.value)
 
 
 @pytest.mark.parametrize("with_index", [True, False])

@@ -16,18 +16,16 @@ _SAMPLE_SHAPE = (512, 512)
 _TYPICAL_WEIGHT = 0.02
 
 
-def encode_part(values: Tensor, scheme: Scheme, seed: int = 0) -> Part:
-    """Quantize float [N, K]. The seed chooses the rotation."""
-    rotation = None
-    if scheme.rotation_group:
-        values = values.float()
+def encode_part(values: Tensor, scheme: Scheme, seed: int = 0, rotation: Rotation | None = None) -> Part:
+    """Quantize float [N, K]. If the scheme has a rotation and none is given, the seed chooses one."""
+    if scheme.rotation_group and rotation is None:
         # Evens out half of the spread between columns, in place of ParoQuant's trained scales.
-        norms = values.norm(dim=0)
+        norms = values.float().norm(dim=0)
         channel_scales = (norms / norms.mean()).sqrt().nan_to_num(1.0).clamp(0.25, 4)
         generator = torch.Generator().manual_seed(seed)
         rotation = Rotation.draw(channel_scales, scheme.rotation_group, scheme.rotation_rounds, generator)
-        values = rotation.apply_to_weight(values)
-    return Part(weight_class(scheme).encode(values, scheme.without_rotation()), rotation)
+    rotated = rotation.apply_to_weight(values.float()) if rotation else values
+    return Part(weight_class(scheme).encode(rotated, scheme.without_rotation()), rotation)
 
 
 def draw_part(out_features: int, in_features: int, scheme: Scheme, seed: int) -> Part:

@@ -6,10 +6,8 @@ from dataclasses import replace
 
 from quantbench.checkpoints.architectures.config import Config
 from quantbench.checkpoints.architectures.decoder import OTHER_TOWERS, shape_classes
-from quantbench.checkpoints.architectures.shapes import ShapeClass
+from quantbench.checkpoints.architectures.shapes import HEAD, ShapeClass
 from quantbench.errors import InputError
-
-HEAD = "lm_head"
 
 _LAYER_PREFIXES = ("model.layers", "model.language_model.layers", "language_model.model.layers")
 _IN_A_LAYER = re.compile(r"(?P<prefix>.*?(?:layers|blocks))\.(?P<layer>\d+)\.(?P<module>.*)")

@@ -10,9 +10,9 @@ from pathlib import Path
 from quantbench.checkpoints.architectures.config import MAX_DIMENSION, MAX_LAYERS, Config
 from quantbench.checkpoints.architectures.decoder import OTHER_TOWERS, model_name, shape_classes
 from quantbench.checkpoints.architectures.kv import KvLayout, kv_layout, plain_layout
-from quantbench.checkpoints.architectures.names import HEAD, as_stored
+from quantbench.checkpoints.architectures.names import as_stored
 from quantbench.checkpoints.architectures.parameters import Matrices, Parameters, count_parameters, matrices_of
-from quantbench.checkpoints.architectures.shapes import ShapeClass, single
+from quantbench.checkpoints.architectures.shapes import HEAD, ShapeClass, single
 from quantbench.checkpoints.architectures.unread import unread_note
 from quantbench.checkpoints.gguf.header import is_gguf, read_gguf_header
 from quantbench.checkpoints.quantization.fields import unknown_fields

@@ -13,7 +13,7 @@ from quantbench.operations.trial import Arithmetic, Limits, Trial, derive_limits
 
 _ENERGY_BLOCK = (1, 16)
 _ROUNDINGS = 4  # of the weight, its scale, a partial sum and the output
-_OFFSET_ROUNDINGS = 2  # of zero * scale, and of the code * scale that it cancels
+OFFSET_ROUNDINGS = 2  # of zero * scale, and of the code * scale that it cancels
 
 
 def limits_for(layer: Linear, arithmetic: Arithmetic) -> Limits:
@@ -27,7 +27,7 @@ def make_trials(layer: Linear, inputs: Sequence[Tensor], arithmetic: Arithmetic)
     """Decodes the layer once for all inputs, a few rows at a time."""
     products, energies, limits = [], [], limits_for(layer, arithmetic)
     # Offsets are rounded twice and no more, so they count for that share of the limit. `magnitude` halves their energy.
-    offset_share = math.sqrt(2) * rounding_error(arithmetic.dtype, _OFFSET_ROUNDINGS) / limits.rms
+    offset_share = math.sqrt(2) * rounding_error(arithmetic.dtype, OFFSET_ROUNDINGS) / limits.rms
     for part in layer.parts:
         operand = torch.cat([part.operand(x, arithmetic.activations) for x in inputs])
         operand_energy = _Energy(operand)

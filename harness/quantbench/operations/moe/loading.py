@@ -14,8 +14,7 @@ from quantbench.errors import InputError
 from quantbench.formats.encoding import draw_part, encode_part
 from quantbench.formats.linear import Linear, Part
 from quantbench.formats.rotation import Rotation
-from quantbench.formats.schemes import DENSE, Scheme
-from quantbench.formats.weight import weight_class
+from quantbench.formats.schemes import DENSE
 from quantbench.operations.moe.layer import Expert
 from quantbench.operations.moe.sites import MoeSite
 from quantbench.operations.moe.splitting import Split
@@ -78,7 +77,7 @@ def stored_experts(model: Model, site: MoeSite, split: Split) -> Originals:
         """The whole is quantized and then cut, as with a quantized checkpoint."""
         whole = read_expert(model, site, number)
         pairs = zip((*whole.gate_up.parts, *whole.down.parts), rotations, strict=True)
-        encoded = _from_parts([_encoded(part, split.scheme, rotation) for part, rotation in pairs])
+        encoded = _from_parts([encode_part(part.weight.decode(), split.scheme, rotation=own) for part, own in pairs])
         return replace(whole, gate_up=encoded.gate_up, down=encoded.down).shard(split, 0)
 
     return Originals(encode, count, is_kept=True, load_float=read_shard)
@@ -139,12 +138,6 @@ def _read_bias(model: Model, module: str, length: int) -> Tensor:
             "have biases: download or export the checkpoint again"
         )
     return bias
-
-
-def _encoded(part: Part, scheme: Scheme, rotation: Rotation | None) -> Part:
-    values = part.weight.decode()
-    rotated = rotation.apply_to_weight(values) if rotation else values
-    return Part(weight_class(scheme).encode(rotated, scheme.without_rotation()), rotation)
 
 
 def _rotations(expert: Expert) -> tuple[Rotation | None, ...]:

@@ -13,14 +13,13 @@ from torch import Tensor
 from quantbench.formats.activations import FLOAT32_DOUBT, quantizer_named
 from quantbench.formats.int4 import Int4Weight
 from quantbench.formats.linear import Linear, Part
-from quantbench.operations.linear.reference import limits_for
+from quantbench.operations.linear.reference import OFFSET_ROUNDINGS, limits_for
 from quantbench.operations.moe.layer import GATINGS, Expert, Gating
 from quantbench.operations.moe.loading import Originals
 from quantbench.operations.trial import Arithmetic, Inputs, Limits, Trial, rounding_error
 
 _GATING_ROUNDINGS = 3  # of the sigmoid and of two products
 _WEIGHTING_ROUNDINGS = 2  # of the routing weight and of its product
-_OFFSET_ROUNDINGS = 2
 _GATE_SLOPE = 2  # the most by which a gating magnifies a relative error of a gate that is not far below zero
 _SLOPE_REACH = 3  # in allowed errors: how far a gating's slope is followed, since gpt-oss's has corners
 _DOUBT = 1.5  # in allowed errors, which are over twice the usual ones: how near a rounding boundary is too near
@@ -131,7 +130,7 @@ class _Reference:
             products.append(product)
             variances.append(of_terms @ chunk.term_sizes(weight).square().T)
             if self._arithmetic.zero_points == "premultiplied" and isinstance(chunk, Int4Weight):
-                offsets = chunk.offsets() * rounding_error(self._arithmetic.dtype, _OFFSET_ROUNDINGS)
+                offsets = chunk.offsets() * rounding_error(self._arithmetic.dtype, OFFSET_ROUNDINGS)
                 variances[-1] += squares @ offsets.square().T
         exact, variance = torch.cat(products, dim=1), torch.cat(variances, dim=1)
         sizes = exact.float().square_()
