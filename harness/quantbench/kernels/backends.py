@@ -59,10 +59,10 @@ _FLASHINFER = _optional("flashinfer", "flashinfer-python", is_slow=True)
 
 # Each module of this package that registers kernels -> their back end. Cases run in this order.
 BUILT_IN = {
+    "native": _NATIVE,
     "torch.linear_cpu": _TORCH,
     "ort.linear": _ONNX_RUNTIME,
     "ort.moe": _ONNX_RUNTIME,
-    "native": _NATIVE,
     "native.moe": _NATIVE,
     "torch.decode_matmul": _TORCH,
     "cuda": Backend("cuda", _CUDA_PACKAGES, compiler="cuda"),
