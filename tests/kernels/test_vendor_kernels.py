@@ -269,13 +269,18 @@ def test_a_broken_install_of_our_own_dependency_is_no_skip(monkeypatch, tmp_path
         backend.load()
 
 
-def test_a_files_kernel_replaces_a_newer_built_in_but_no_released_one(tmp_path):
-    source = "import quantbench\n@quantbench.kernel(formats=['int4'], targets=['cpu'])\ndef {}(layer): ..."
-    (path := tmp_path / "mine.py").write_text(source.format("vllm_marlin_int4"))
-    assert KernelLibrary(KernelFiles.of([path])).named("vllm_marlin_int4").file == str(path)
-    path.write_text(source.format("triton_int4"))
-    with pytest.raises(InputError, match="already a kernel called triton_int4"):
-        load_kernels([path])
+@pytest.mark.parametrize("name", ["vllm_marlin_int4", "triton_int4"])
+def test_a_files_kernel_replaces_a_built_in_of_its_name_and_no_other_files(tmp_path, name):
+    source = f"import quantbench\n@quantbench.kernel(formats=['int4'], targets=['cpu'])\ndef {name}(layer): ..."
+    (path := tmp_path / "mine.py").write_text(source)
+    assert KernelLibrary(KernelFiles.of([path])).named(name).file == str(path)
+    with pytest.raises(InputError, match=f"already a kernel called {name}"):
+        load_kernels([path, path])
+
+
+def test_a_built_in_kernel_is_found_without_running_any_file(tmp_path):
+    (path := tmp_path / "mine.py").write_text("raise SystemExit")
+    assert KernelLibrary(KernelFiles.of([path])).named("vllm_marlin_int4", is_built_in=True).file is None
 
 
 def test_every_public_helper_is_documented():

@@ -46,7 +46,7 @@ def mlp_parameters(config: pytest.Config) -> list[object]:
     parameters: list[object] = []
     for case in list_mlp_cases(suite.selection, worlds):
         target, gpus = case.gate_up.target, int(os.environ.get("LOCAL_WORLD_SIZE", case.world))
-        reason = case.refusal()
+        reason = case.gate_up.problem.refusal() or case.down.problem.refusal()
         if target != CPU and torch.cuda.device_count() < gpus:
             reason = f"{gpus} ranks need {gpus} GPUs, and torch finds {torch.cuda.device_count()}"
         marks = [getattr(pytest.mark, target), *([pytest.mark.skip(reason=reason)] if reason else [])]

@@ -107,7 +107,7 @@ class Rounds:
         device = self._devices[paired.case]
         faults, refusal = [], None
         steps: list[Callable[[Case], Request[AbWorker, None]]] = [
-            lambda case: LoadKernel(case.kernel.key),
+            lambda case: LoadKernel(case.kernel.key, case.kernel.is_built_in),
             lambda case: SetUpCase(case.address, device, self._timing, batches, cores),
             lambda _: PrepareKernel(),
             lambda _: CheckBeforeTiming(),

@@ -52,9 +52,9 @@ class Case:
 
     @property
     def address(self) -> "CaseAddress":
-        problem = self.problem
+        problem, kernel = self.problem, (self.kernel.key, self.kernel.is_built_in)
         where = problem.model.source, problem.world, self.operation.sites(problem.model).index(problem.site)
-        return CaseAddress(self.target, self.kernel.key, *where, problem.request, self.batch, dict(problem.options))
+        return CaseAddress(self.target, *kernel, *where, problem.request, self.batch, dict(problem.options))
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,7 @@ class CaseAddress:
 
     target: str
     kernel: str  # its key
+    is_built_in: bool
     model: str  # for `open_model`
     world: int
     site: int  # among the operation's

@@ -60,7 +60,7 @@ class OfflineClient:
     def _ask(self, case: Case, role: Role, request: Request[Any, Reply]) -> Reply:
         process = self._process(case.target, role)
         process.forget_output()
-        process.ask(LoadKernel(case.kernel.key), self._timeout)
+        process.ask(LoadKernel(case.kernel.key, case.kernel.is_built_in), self._timeout)
         process.ask(LoadOperands(case.address), self._timeout)
         return process.ask(request, self._timeout)
 

@@ -58,9 +58,9 @@ class OfflineWorker(Worker):
         with CpuAsGpu():
             return self._library.declarations()
 
-    def load_kernel(self, key: str) -> None:
+    def load_kernel(self, key: str, is_built_in: bool) -> None:
         with CpuAsGpu():
-            self._kernel = self._library.named(key)
+            self._kernel = self._library.named(key, is_built_in)
 
     def load_operands(self, address: CaseAddress) -> None:
         self._case = address.resolve(self._kernel)

@@ -23,9 +23,6 @@ class MlpCase:
     def world(self) -> int:
         return self.gate_up.problem.world
 
-    def refusal(self) -> str | None:
-        return self.gate_up.problem.refusal() or self.down.problem.refusal()
-
 
 def list_mlp_cases(selection: Selection, worlds: Sequence[int]) -> list[MlpCase]:
     """Each kernel that takes both layers in one format."""

@@ -74,7 +74,7 @@ class RankWorker(Worker):
             torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", self._rank)))
         device = cpu_device(timing.threads) if target == CPU else gpu_device()
         assert device
-        kernel = self._library.named(request.gate_up.kernel)
+        kernel = self._library.named(request.gate_up.kernel, request.gate_up.is_built_in)
         first, second = request.gate_up.resolve(kernel), request.down.resolve(kernel)
         torch.set_num_threads(timing.threads)
         with self._group(request, device), self._library.running(kernel):

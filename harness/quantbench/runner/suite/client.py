@@ -52,7 +52,7 @@ class SuiteClient:
     def opened(self, case: Case, device: Device, batches: Sequence[int], evidence: str | None = None) -> Iterator[None]:
         """Prepares the case's kernel. Inside, `ask` for its checks and samples, and afterwards for its metrics."""
         self._clear_up_before(case)
-        self.ask(LoadKernel(case.kernel.key))
+        self.ask(LoadKernel(case.kernel.key, case.kernel.is_built_in))
         self.ask(SetUpCase(case.address, device, self._timing, list(batches), usable_cores()))
         self.ask(PrepareKernel(evidence))
         try:

@@ -39,9 +39,10 @@ class ListKernels(Request["SuiteWorker | OfflineWorker", list[Declaration]]):
 class LoadKernel(Request["SuiteWorker | OfflineWorker", None]):
     least_timeout = _IMPORT_TIMEOUT
     key: str
+    is_built_in: bool
 
     def run(self, worker: "SuiteWorker | OfflineWorker") -> None:
-        worker.load_kernel(self.key)
+        worker.load_kernel(self.key, self.is_built_in)
 
 
 @dataclass(frozen=True)

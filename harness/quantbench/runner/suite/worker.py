@@ -44,13 +44,13 @@ class SuiteWorker(Worker):
     def list_kernels(self) -> list[Declaration]:
         return self._library.declarations()
 
-    def load_kernel(self, key: str) -> None:
-        self._library.named(key)
+    def load_kernel(self, key: str, is_built_in: bool) -> None:
+        self._library.named(key, is_built_in)
 
     def set_up(self, request: SetUpCase) -> None:
         if not hasattr(self, "_loader"):
             self._loader = CaseLoader(request.timing, request.batches, request.cores)
-        self._kernel = self._library.named(request.case.kernel)
+        self._kernel = self._library.named(request.case.kernel, request.case.is_built_in)
         self._case, self._device = request.case.resolve(self._kernel), request.device
         self._library.load_backend(self._kernel)
         self._loader.operands(self._case).require_room(self._device.torch_device)

@@ -35,10 +35,11 @@ class KernelLibrary:
         names = [field.name for field in fields(Declaration)]
         return [Declaration(**{name: getattr(kernel, name) for name in names}) for kernel in self._kernels]
 
-    def named(self, name: str) -> Kernel:
+    def named(self, name: str, is_built_in: bool = False) -> Kernel:
+        """A file's kernel may have the name of a built-in one. No file is run for the sake of the latter."""
         while True:
             found = next((kernel for kernel in self._kernels if kernel.key == name), None)
-            if found and not (found.is_replaceable and self._unloaded):
+            if found and (is_built_in or not found.is_built_in or not self._unloaded):
                 return found
             if not self._unloaded:
                 raise InputError(f"the kernel {name} is gone from its file: run again")
