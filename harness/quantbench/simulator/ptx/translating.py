@@ -1,6 +1,7 @@
 """From a kernel's PTX to its Program. Every call is inlined."""
 
 from quantbench.errors import InputError, Unsupported
+from quantbench.simulator.ptx import instructions  # noqa: F401 - importing it registers the translations
 from quantbench.simulator.ptx.lowering import FLOAT_TRANSLATIONS, TRANSLATIONS, Label, Lowering, SymbolTable
 from quantbench.simulator.ptx.program import GUARD_NEGATED, Instruction, Program, Symbol
 from quantbench.simulator.ptx.registers import share_registers
