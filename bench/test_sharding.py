@@ -70,7 +70,7 @@ def examples(draw, format_name):
 
     def part(most_sections):
         sections = tuple(section() for _ in range(draw(st.integers(1, most_sections))))
-        shape = sum(each.rows for each in sections), in_features
+        shape = sum(section.rows for section in sections), in_features
         # Every row, column and part has a size of its own, so that any scale in the wrong place shows.
         gains = torch.rand(shape[0], 1, generator=generator) * torch.rand(1, shape[1], generator=generator) + 0.05
         values = torch.randn(shape, generator=generator) * gains * draw(st.sampled_from([0.02, 1.0, 30.0]))
@@ -79,7 +79,7 @@ def examples(draw, format_name):
     most = 3 if scheme.row_alignment == 1 else 2
     parts = [part(most) for _ in range(draw(st.integers(1, most)))]
     if format_name == "int4" and scheme.block[1] and draw(st.booleans()):
-        parts = [in_act_order(each, generator) for each in parts]
+        parts = [in_act_order(part, generator) for part in parts]
     x = torch.randn(draw(st.integers(1, 4)), in_features, generator=generator, dtype=torch.float64)
     return Example(Linear(tuple(parts)), world, x)
 

@@ -34,8 +34,8 @@ def unpaged(cache, target):
 
     def one(q, table, length):
         if (key := (int(table[0]), length)) not in gathered:
-            pair = (each[table.long()].transpose(0, 1).flatten(1, 2) for each in (cache.keys, cache.values))
-            gathered[key] = [each[None, :, :length].contiguous() for each in pair]
+            pair = (pages[table.long()].transpose(0, 1).flatten(1, 2) for pages in (cache.keys, cache.values))
+            gathered[key] = [tokens[None, :, :length].contiguous() for tokens in pair]
         grouped = q.unflatten(0, (1, cache.kv_heads, -1))
         out = torch.nn.functional.scaled_dot_product_attention(grouped, *gathered[key], scale=cache.softmax_scale)
         return out.flatten(0, 2)

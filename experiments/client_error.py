@@ -69,10 +69,10 @@ def errors(concurrency: int, token_ms: float) -> list[str]:
     return [
         f"{token_ms}",
         f"{metrics['output_tok_per_s']:,.0f}",
-        *(f"{metrics[f'tpot_{each}_ms'] - token_ms:+.3f}" for each in ("mean", "p99")),
+        *(f"{metrics[f'tpot_{statistic}_ms'] - token_ms:+.3f}" for statistic in ("mean", "p99")),
         f"{(metrics['e2e_mean_ms'] - whole) / TOKENS:+.3f}",
-        *(f"{metrics[f'itl_{each}_ms'] - token_ms:+.2f}" for each in ("p50", "p99")),
-        *(f"{metrics[f'ttft_{each}_ms'] - FIRST_TOKEN_MS:+.1f}" for each in ("p50", "p99")),
+        *(f"{metrics[f'itl_{statistic}_ms'] - token_ms:+.2f}" for statistic in ("p50", "p99")),
+        *(f"{metrics[f'ttft_{statistic}_ms'] - FIRST_TOKEN_MS:+.1f}" for statistic in ("p50", "p99")),
         f"{result.client_cpu_share:.0%}",
     ]
 

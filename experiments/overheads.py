@@ -48,7 +48,7 @@ def charge(owner, name, account, share=lambda *arguments: 1):
 
 def share_of_extra_rows(operands, inputs, arithmetic):
     """Of a default run: the ragged sizes' inputs, and the padded ones of M=1 and of the other sizes."""
-    rows = [len(each[0]) for each in inputs]
+    rows = [len(tensors[0]) for tensors in inputs]
     return (sum(count for count in rows if 1 < count < FEW_ROWS) + 1 + FEW_ROWS) / sum(rows)
 
 

@@ -50,7 +50,7 @@ def layers_of_a_step():
 def candidates(card, chosen, k, n, m):
     """Those that fit, the nearest to `chosen` first."""
     splits = (1, 2, 3, 4, 6, 8) if card.has_clusters else (1,)
-    tilings = (ProductTiling(*each) for each in product((1, 2, 4), (1, 2, 4, 8), (1, 2, 4, 8), (3, 4, 6), splits))
+    tilings = (ProductTiling(*sizes) for sizes in product((1, 2, 4), (1, 2, 4, 8), (1, 2, 4, 8), (3, 4, 6), splits))
     others = [
         tiling
         for tiling in tilings
@@ -58,7 +58,10 @@ def candidates(card, chosen, k, n, m):
         if tiling.splits * tiling.k_warps <= k // 128 and tiling != chosen
         if math.ceil(n / tiling.rows) * tiling.splits >= card.processors / 2
     ]
-    return [chosen, *sorted(others, key=lambda each: math.dist(list(map(math.log, each)), list(map(math.log, chosen))))]
+    return [
+        chosen,
+        *sorted(others, key=lambda other: math.dist(list(map(math.log, other)), list(map(math.log, chosen)))),
+    ]
 
 
 def random_layer(k, n, place):
@@ -70,7 +73,7 @@ def random_layer(k, n, place):
 
 
 def seconds_of(tiling, products, copies, x, expected, device):
-    copies.calls = [partial(each, tiling=tiling) for each in products]
+    copies.calls = [partial(call, tiling=tiling) for call in products]
     timer = make_timer(device, copies, (x,), Timing())
     samples = [timer.sample() for _ in range(5)]
     error = (samples[-1][1].float() - expected).norm() / expected.norm()
@@ -93,7 +96,9 @@ def sweep(device, layers, batches, seconds):
             deadline = time.monotonic() + (end - time.monotonic()) / (len(layers) * len(batches) - len(times))
             tilings, own = candidates(card, products[0].tiling_for(m), k, n, m), times.setdefault((k, n, m), {})
             compilers = ThreadPoolExecutor(usable_cores())
-            kernels = {each[:4]: product_kernel(FORMAT, each[:4], math.ceil(m / 8), "ONE_BLOCK") for each in tilings}
+            kernels = {
+                tiling[:4]: product_kernel(FORMAT, tiling[:4], math.ceil(m / 8), "ONE_BLOCK") for tiling in tilings
+            }
             compiled = {block: compilers.submit(kernel.compile, architecture) for block, kernel in kernels.items()}
             try:
                 for tiling in tilings:

@@ -47,7 +47,7 @@ def gaps(records):
     """Between every two copies, at each M."""
     found = []
     for own in grouped(records, lambda record: record.result.M).values():
-        steps = [Step(each).seconds for each in grouped(own, lambda record: record.kernel_label).values()]
+        steps = [Step(records).seconds for records in grouped(own, lambda record: record.kernel_label).values()]
         found += [max(pair) / min(pair) - 1 for pair in combinations(steps, 2)]
     return np.array(found)
 

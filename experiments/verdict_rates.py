@@ -83,7 +83,7 @@ def quantbench(folder, *arguments):
 def paired_run(folder, shapes, case):
     base, head = write_kernels(folder / "base.py"), write_kernels(folder / "head.py", case, 1.1)
     done, seconds = quantbench(folder, "ab", base, head, *selection(shapes), "--json")
-    return done.returncode, {each["name"]: each for each in json.loads(done.stdout)["cases"]}, seconds
+    return done.returncode, {found["name"]: found for found in json.loads(done.stdout)["cases"]}, seconds
 
 
 def nightly_run(folder, shapes, case, options=("--benchmark-compare", "--benchmark-autosave")):
@@ -92,7 +92,7 @@ def nightly_run(folder, shapes, case, options=("--benchmark-compare", "--benchma
         folder, "run", f"--kernel-file={kernels}", *selection(shapes), *options, "--benchmark-json=run.json"
     )
     records = json.loads((folder / "run.json").read_text())["benchmarks"]
-    return done.returncode, {each["name"]: each["extra_info"].get("verdict") for each in records}, seconds
+    return done.returncode, {found["name"]: found["extra_info"].get("verdict") for found in records}, seconds
 
 
 def simulated_run(folder, shapes, case, random_numbers=np.random.default_rng(0)):  # noqa: B008 - one stream for all runs
@@ -100,15 +100,14 @@ def simulated_run(folder, shapes, case, random_numbers=np.random.default_rng(0))
     paths = [folder / f"{number}.json" for number in range(HISTORY_RUNS + 2)]
     for number, path in enumerate(paths):
         records = []
-        for each in cases_of(shapes):
-            level = 1e-3 * random_numbers.normal(1, 0.005) * (1.03 if each == case and path == paths[-1] else 1)
+        for kernel, shape, batch in cases_of(shapes):
+            is_planted = (kernel, shape, batch) == case and path == paths[-1]
+            level = 1e-3 * random_numbers.normal(1, 0.005) * (1.03 if is_planted else 1)
             samples = (level * random_numbers.normal(1, 0.005, 20)).tolist()
-            records.append(
-                Record.from_samples(f"-{each[1]}-M{each[2]}-int4-{each[0]}", samples, {"timer": "cuda-graph"})
-            )
+            records.append(Record.from_samples(f"-{shape}-M{batch}-int4-{kernel}", samples, {"timer": "cuda-graph"}))
         write_run(path, Run(f"2026-01-{number + 1:02}", records=records))
     comparison = compare_runs(paths[0], paths[-1], paths[1:-1])
-    return int(comparison.has_failed), {name: each.as_stored() for name, each in comparison.verdicts.items()}, 0.0
+    return int(comparison.has_failed), {name: found.as_stored() for name, found in comparison.verdicts.items()}, 0.0
 
 
 def measure_rates(run, folder, shapes, runs, unchanged_runs):

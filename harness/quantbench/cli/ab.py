@@ -97,7 +97,7 @@ def ab(
     if result.unchecked and not allow_unchecked:
         complaint = f"never checked for accuracy: {', '.join(result.unchecked)}. Add --allow-unchecked if that is meant"
         result = replace(result, complaints=[*result.complaints, complaint])
-    if fail_inconclusive and (doubt := doubt_about(each.verdict for each in result.cases)):
+    if fail_inconclusive and (doubt := doubt_about(paired.verdict for paired in result.cases)):
         result = replace(result, complaints=[*result.complaints, doubt])
     typer.echo(json.dumps(result.as_json(), indent=2) if as_json else as_text(paired_sheets(result)))
     if save:

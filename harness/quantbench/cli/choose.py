@@ -72,7 +72,7 @@ def choose(
     if kernel_file and (runs or target):
         raise InputError("--kernel-file is for kernels that are timed here: drop it, or --runs and --target")
     if save:
-        given = [Path(each) for each in (model, *(checkpoint or []))]
+        given = [Path(source) for source in (model, *(checkpoint or []))]
         require_writable_file(save, [*given, *(runs or []), *(kernel_file or []), text, calibration])
 
     from quantbench.models.capacity.plan import Deployment

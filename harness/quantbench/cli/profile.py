@@ -69,7 +69,7 @@ def _find(name: str, models: list[str], files: list[Path], options: list[str]) -
     elif not models and parts["model"] not in built_in_models():
         raise InputError(f"{parts['model']} is no built-in model: add the --model that the suite was given")
     else:
-        options = [*options, *(f"--model={each}" for each in models or [parts["model"]]), f"--tp={parts['tp']}"]
+        options = [*options, *(f"--model={model}" for model in models or [parts["model"]]), f"--tp={parts['tp']}"]
     options += [f"--batch={parts['batch']}", "-m", parts["target"], "-k", parts["id"]]
     kernels = load_kernels(files)
     options += [f"--op={kernel.op}" for kernel in kernels if parts["id"].endswith(f"-{kernel.key}")]

@@ -54,8 +54,8 @@ def checked_benchmark(
         accumulate: str = "float32",
     ) -> Measurement | None:
         given = [inputs] if isinstance(inputs, Tensor) else list(inputs)
-        tensors = [each for each in given if isinstance(each, Tensor)]
-        floats = [each.dtype for each in tensors if accuracy.is_working_type(each.dtype)]
+        tensors = [value for value in given if isinstance(value, Tensor)]
+        floats = [tensor.dtype for tensor in tensors if accuracy.is_working_type(tensor.dtype)]
         dtype = dtype or (accuracy.coarsest(*floats) if floats else None)
         errors: list[float] = []
 
@@ -67,7 +67,7 @@ def checked_benchmark(
         def measure() -> Record:
             conditions = replace(
                 suite.timing.conditions(device),
-                workload=", ".join(f"{_name(each.dtype)} {list(each.shape)}" for each in tensors),
+                workload=", ".join(f"{_name(tensor.dtype)} {list(tensor.shape)}" for tensor in tensors),
                 dtype=_name(dtype) if dtype else None,
                 accumulate=accumulate,
             )
@@ -76,7 +76,9 @@ def checked_benchmark(
             return replace(record, kind="callable", callable=CallableResult(max(errors)))
 
         with torch.no_grad(), kernel_threads(suite.timing.threads):
-            copies = (each.to(device.torch_device, copy=True) if isinstance(each, Tensor) else each for each in given)
+            copies = (
+                value.to(device.torch_device, copy=True) if isinstance(value, Tensor) else value for value in given
+            )
             expected = reference(*copies)
             timer = timing.CallTimer(function, given, device, suite.timing)
             sample()

@@ -4,19 +4,18 @@ import json
 from collections.abc import Generator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from importlib.util import find_spec
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
 
-from quantbench.checkpoints.architectures.decoder import built_in_models
 from quantbench.errors import InputError
 from quantbench.files.interrupts import terminating_gently, uninterrupted
-from quantbench.files.resources import BENCH
 from quantbench.files.saving import unfinished_saves
 from quantbench.files.schema import WrongField
 from quantbench.plugin.failed_cases import TO_REPLAY, failure_message
-from quantbench.plugin.options import as_usage_error, collected_paths
+from quantbench.plugin.gate_options import destinations
+from quantbench.plugin.options import as_usage_error
 from quantbench.plugin.scope import scope_of
 from quantbench.plugin.suite import case_of, suite_of, target_of
 from quantbench.results.conditions import Conditions
@@ -25,8 +24,7 @@ from quantbench.results.gate.baseline import Baseline, accepted_runs, explain_no
 from quantbench.results.gate.gone import GoneCase, accepted_baseline, complaint_about, gone_cases, unasked_cases
 from quantbench.results.gate.history import History, recent_runs
 from quantbench.results.gate.judge import Judge
-from quantbench.results.gate.limits import FILE_NAME, Tolerances, read_tolerances
-from quantbench.results.gate.storage import Destinations
+from quantbench.results.gate.limits import Tolerances, read_tolerances
 from quantbench.results.gate.warnings import warnings_about
 from quantbench.results.record import Record, grouped, kernel_records
 from quantbench.results.run import Commit, CompilerChange, DeviceInfo, Failure, Run, as_reason
@@ -40,7 +38,6 @@ from quantbench.runner.recording import CaseMetrics, backend_versions, condition
 
 _GATE = pytest.StashKey["Gate"]()
 _FINISHED = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
-_THEIR_DEFAULT_STORAGE = "file://./.benchmarks"
 _THEIR_TABLE_OPTIONS = ("verbose", "columns", "histogram", "cprofile")
 
 
@@ -68,8 +65,8 @@ class Gate:
         self._config = config
         self._wanted: bool | str = option.benchmark_compare or False
         self._checks = option.benchmark_compare_fail or []
-        self.storage = _storage(config)
-        self._to = Destinations(self.storage, option.benchmark_save, option.benchmark_autosave, option.benchmark_json)
+        self._to = destinations(config)
+        self.storage = self._to.storage
 
         self.judge = Judge(Baseline([]), History([]), Tolerances())
         self.records: list[Record] = []
@@ -92,7 +89,6 @@ class Gate:
         self.compiler_changes: list[CompilerChange] | None = None  # None if nothing was compiled
         self.saved: list[Path] = []
         self.complaints: list[str] = []  # each makes the run fail
-        self._refuse_what_cannot_work(option.benchmark_compare)
         uses_storage = self.is_comparing or self._to.accepted or self._to.history
         self._killed_saves = unfinished_saves(self.storage) if uses_storage else []  # now, since a save clears them
 
@@ -125,7 +121,7 @@ class Gate:
         self._started += 1
 
     def note_metrics(self, case: Case, device: Device, metrics: CaseMetrics) -> None:
-        self._ceilings[device] = max(metrics, self._ceilings.get(device, metrics), key=lambda each: each.ceiling_gbps)
+        self._ceilings[device] = max(metrics, self._ceilings.get(device, metrics), key=attrgetter("ceiling_gbps"))
         if case.kernel.backend.name not in self._backends:
             self._backends |= backend_versions([case.kernel])
 
@@ -275,28 +271,8 @@ class Gate:
     def _note_failure(self, item: pytest.Item, failure: Failure, message: str) -> None:
         self._failures[item.name], self._reasons[item.name] = failure, as_reason(message)
 
-    def _refuse_what_cannot_work(self, compare: object) -> None:
-        option = self._config.option
-        if compare == "":
-            raise InputError("--benchmark-compare= is empty: name a run, or drop the equals sign")
-        if self._checks and not self.is_comparing:
-            raise InputError("--benchmark-compare-fail compares nothing on its own: add --benchmark-compare")
-        is_disabled = option.benchmark_skip or (option.benchmark_disable and not option.benchmark_enable)
-        needs_times = self.is_comparing or self._to.any
-        if is_disabled and needs_times:
-            raise InputError("with timing off there is nothing to compare or save: drop --benchmark-disable or -skip")
-        if getattr(option, "dist", "no") != "no" and (needs_times or (not is_disabled and _runs_suite(self._config))):
-            raise InputError("xdist switches timing off: drop -n, or add --benchmark-disable to check accuracy alone")
-        if option.fail_inconclusive and not self.is_comparing:
-            raise InputError("--fail-inconclusive compares nothing on its own: add --benchmark-compare")
-        models = [built_in_models().get(name.lower(), name) for name in option.model]
-        inputs = [*models, *option.kernel_file, option.limits or self.storage / FILE_NAME, option.benchmark_compare]
-        self._to.require_writable(Path(each) for each in inputs if isinstance(each, str | Path))
-        if option.benchmark_histogram and not (find_spec("pygal") and find_spec("pygaljs")):
-            raise InputError("--benchmark-histogram needs pygal: pip install 'pytest-benchmark[histogram]'")
-
     def _load_baseline(self, conditions: Mapping[str, Conditions]) -> None:
-        devices = list(dict.fromkeys(str(each.device) for each in conditions.values()))
+        devices = list(dict.fromkeys(str(here.device) for here in conditions.values()))
         if isinstance(self._wanted, str):
             paths, lacking = named_runs(self.storage, devices, self._wanted), []
         else:
@@ -329,16 +305,3 @@ class Gate:
 
 def _has_a_time(item: pytest.Item) -> bool:
     return "benchmark" in getattr(item, "fixturenames", ())
-
-
-def _storage(config: pytest.Config) -> Path:
-    given = config.option.benchmark_storage
-    if given == _THEIR_DEFAULT_STORAGE:
-        return config.rootpath / "baselines"
-    if "://" in given.removeprefix("file://"):
-        raise InputError("--benchmark-storage must be a folder: quantbench keeps its baselines in files")
-    return Path(given.removeprefix("file://")).expanduser()
-
-
-def _runs_suite(config: pytest.Config) -> bool:
-    return any(path.is_relative_to(BENCH) or BENCH.is_relative_to(path) for path in collected_paths(config))

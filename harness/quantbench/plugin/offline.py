@@ -110,12 +110,12 @@ class OfflineChecks:
             for build, own in builds.items():
                 title = f"Compiled for {target} by {build.compiler} {build.version}"
                 sheets.append(compiler_sheet(title, own, self._stored[build], self._path(build).name))
-            compiled = [each for own in builds.values() for each in own]
+            compiled = [outcome for own in builds.values() for outcome in own]
             if outcomes := {case: outcome for case, outcome in self._interpreted.items() if case.target == target}:
                 sheets.append(interpreter_sheet(f"Interpreted for {target}, on small and ragged shapes", outcomes))
             wrong = {case.kernel.name for case, outcome in outcomes.items() if outcome == "failed"}
             counts = (
-                len({each.case.kernel.name for each in compiled if each.passed}),
+                len({one.case.kernel.name for one in compiled if one.passed}),
                 len({case.kernel.name for case, outcome in outcomes.items() if outcome != "skipped"} - wrong),
                 len({record.result.kernel for record in timed if record.result.target == target}),
             )
@@ -128,9 +128,9 @@ class OfflineChecks:
         gate = gate_of(self._config)
         for build, compiled in self._compiled.items():
             stored = self._stored[build]
-            known = ((each.case, stored[each.case.id], each.launches) for each in compiled if each.case.id in stored)
+            known = ((one.case, stored[one.case.id], one.launches) for one in compiled if one.case.id in stored)
             gate.compiler_changes = (gate.compiler_changes or []) + compiler_changes(known)
-            sound = {each.case.id: each.launches for each in compiled if each.is_sound}
+            sound = {one.case.id: one.launches for one in compiled if one.is_sound}
             if sound and gate.is_accepting and gate.has_run_to_the_end(session):
                 try:
                     update_figures(self._path(build), sound)

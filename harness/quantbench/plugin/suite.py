@@ -121,7 +121,7 @@ class Suite:
             batches=options.batches(config) or DEFAULT_BATCHES,
             worlds=options.worlds(config),
             formats=options.formats(config),
-            shapes=[shape for each in options.shapes(config) for shape in each],
+            shapes=[shape for group in options.shapes(config) for shape in group],
             # Another target's cases exist only when it is named, so they never fill a default run with skips.
             targets=[target for target in TARGETS if target in (self.machine.own_target, *self.named_targets)],
             kernels=self.kernels,
