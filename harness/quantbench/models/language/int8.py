@@ -43,7 +43,7 @@ def quantize_torch(
     text files, by default the bundled ones. For any other module they are batches; with no `calibration`, every
     layer is quantized, unranked. Layers that match a pattern in `keep` stay in float.
     """
-    budget, (backend, matmul) = settings.parse_budget(budget), choose_backend(backend)
+    budget, matmul = settings.parse_budget(budget), choose_backend(backend)
     sizes = Sizes(tokens, samples, settings.SAMPLE_TOKENS["cpu"] if sample_tokens is None else sample_tokens)
     if out is not None:
         require_replaceable(out := Path(out).expanduser())
@@ -67,7 +67,7 @@ def quantize_torch(
 
     size = sum(tensor.nbytes for tensor in stored_tensors(quantized).values())
     formats = {name: "int8" for name in names if name not in spared}
-    variant = TimedModel("int8", size, quantized, {"backend": backend})
+    variant = TimedModel("int8", size, quantized, {"backend": matmul.name})
     result = Quantized(study, "torch", quantized, variant, formats, damage, budget)
     if out is not None:
         save_int8(quantized, study.tokenizer, out)

@@ -1,8 +1,6 @@
 """The INT8 product, with one scale for each token. All use of torch's deprecated quantized tensors is here."""
 
 import warnings
-from collections.abc import Callable
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -17,18 +15,9 @@ _LEVELS, _ZERO_POINT = 63, 64
 _TINY = torch.finfo(torch.float32).tiny
 
 
-class Int8Matmul(Protocol):
-    def __call__(self, x: Tensor) -> Tensor:
-        """float32 [M, K], which it may overwrite -> float32 [M, N]"""
-
-    def codes(self) -> Tensor:
-        """int8 [N, K]"""
-
-
-Int8Backend = Callable[[Tensor, Tensor], Int8Matmul]  # from codes [N, K] and scales [N]
-
-
 class Fbgemm:
+    name = "fbgemm"
+
     def __init__(self, codes: Tensor, scales: Tensor) -> None:
         zeros = torch.zeros(len(scales), dtype=torch.int64)
         with warnings.catch_warnings(action="ignore"):
@@ -47,6 +36,8 @@ class Fbgemm:
 
 
 class TorchAo:
+    name = "torchao"
+
     def __init__(self, codes: Tensor, scales: Tensor) -> None:
         with quiet_libraries():
             from torchao.quantization import Int8Tensor, PerRow
@@ -62,19 +53,20 @@ class TorchAo:
         return self._weight.qdata
 
 
-def has_fbgemm() -> bool:
-    return (
+# Made from int8 codes [N, K] and scales [N]. A call takes float32 [M, K], which it may overwrite, to float32 [M, N].
+Int8Backend = type[Fbgemm] | type[TorchAo]
+
+
+def choose_backend(name: str) -> Int8Backend:
+    name = one_of("backend", name, BACKENDS)
+    has_fbgemm = (
         hasattr(torch, "_make_per_channel_quantized_tensor")
         and hasattr(torch.ops.quantized, "linear_with_input_q_dq_qweight_dq_output_fp32")
         and torch.backends.quantized.engine in ("x86", "fbgemm")
     )
-
-
-def choose_backend(name: str) -> tuple[str, Int8Backend]:
-    name = one_of("backend", name, BACKENDS)
-    if name != "torchao" and has_fbgemm():
-        return "fbgemm", Fbgemm
+    if name != "torchao" and has_fbgemm:
+        return Fbgemm
     if name == "fbgemm":
         raise InputError("this build of torch has no fbgemm operators: use the torchao backend")
     require_extra("torchao", "models")
-    return "torchao", TorchAo
+    return TorchAo

@@ -43,7 +43,7 @@ def load_quantized_torch(folder: str | Path, model: nn.Module | None = None, *, 
     A language model is built from its saved config. For any other module, give a float `model` of the same
     architecture; its weights do not matter, and it is left unchanged.
     """
-    folder, (_, matmul) = Path(folder).expanduser(), choose_backend(backend)
+    folder, matmul = Path(folder).expanduser(), choose_backend(backend)
     read_manifest(folder, "torch")
     read_header(folder / WEIGHTS)  # explains a missing or truncated file
     if model is None and not (folder / "config.json").exists():
@@ -60,10 +60,9 @@ def load_quantized_torch(folder: str | Path, model: nn.Module | None = None, *, 
     for name, layer in linear_layers(floats).items():
         if f"{name}.codes" in saved:
             n, k = layer.weight.shape
-            codes, bias = read(f"{name}.codes", (n, k), torch.int8), None if layer.bias is None else layer.bias.data
-            replacements[name] = Int8Linear(
-                codes, read(f"{name}.scales", (n,)), read(f"{name}.smoothing", (k,)), bias, matmul
-            )
+            codes = read(f"{name}.codes", (n, k), torch.int8)
+            scales, smoothing = read(f"{name}.scales", (n,)), read(f"{name}.smoothing", (k,))
+            replacements[name] = Int8Linear(codes, scales, smoothing, layer.bias, matmul)
     loaded = with_layers(floats, replacements).eval()
     wanted = stored_tensors(loaded)
     for name, tensor in wanted.items():

@@ -29,8 +29,9 @@ class Int8Linear(nn.Module):
         super().__init__()
         self.out_features, self.in_features = codes.shape
         self.matmul = backend(codes, scales)  # holds the only copy of the codes
-        for name, tensor in (("scales", scales), ("smoothing", smoothing), ("bias", bias)):
-            self.register_buffer(name, tensor)
+        self.register_buffer("scales", scales)
+        self.register_buffer("smoothing", smoothing)
+        self.register_buffer("bias", None if bias is None else bias.data)
         self.weight = torch.empty(0, dtype=torch.int8)  # some models ask their layers' weights for a type or device
 
     @classmethod
@@ -40,9 +41,7 @@ class Int8Linear(nn.Module):
         if input_sizes is not None:
             smoothing = (channel_sizes(layer.weight) / input_sizes).sqrt()
         weight = Int8Weight.encode(layer.weight / smoothing, INT8)
-        return cls(
-            weight.codes, weight.scales[:, 0], smoothing, None if layer.bias is None else layer.bias.data, backend
-        )
+        return cls(weight.codes, weight.scales[:, 0], smoothing, layer.bias, backend)
 
     def forward(self, input: Tensor) -> Tensor:
         rows = (input.reshape(-1, input.shape[-1]).detach() * self.smoothing).float().contiguous()
