@@ -1,6 +1,6 @@
 """Timing whole models on one request, in turns."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from quantbench.models.language.metrics import call_on_copy, float_leaves
 from quantbench.models.language.study import Study
 from quantbench.progress import tracked
 from quantbench.runner.timing.stopwatch import time_lap
-from quantbench.runner.timing.turns import time_in_turns
+from quantbench.runner.timing.turns import one_turn_each, time_in_turns
 
 PROMPT_TOKENS = 128
 DECODE_STEPS = 16
@@ -22,10 +22,10 @@ _LEAST_SECONDS = 0.02  # a small module is called again and again, to fill one s
 
 
 @dataclass(frozen=True)
-class RequestTimes:
-    seconds: list[float]  # one request each
-    prefill_seconds: list[float]  # these two are empty unless it generates
-    step_seconds: list[float]
+class RequestTime:
+    seconds: float
+    prefill_seconds: float = 0.0  # these two are 0 unless it generates
+    step_seconds: float = 0.0
 
 
 def describe_request(study: Study) -> str:
@@ -36,17 +36,14 @@ def describe_request(study: Study) -> str:
 
 
 @torch.no_grad()
-def time_requests(study: Study, models: Sequence[nn.Module]) -> list[RequestTimes]:
-    timings = [RequestTimes([], [], []) for _ in models]
-    request = _call if study.tokenizer is None else _generate
-    for model in models:
-        request(study, model, RequestTimes([], [], []))
-    requests = [partial(request, study, model, timing) for model, timing in zip(models, timings, strict=True)]
-    time_in_turns(requests, tracked(range(_ROUNDS), "timing"))
-    return timings
+def time_requests(study: Study, models: Sequence[nn.Module]) -> list[list[RequestTime]]:
+    """For each model, its time in each round."""
+    requests = [partial(_call if study.tokenizer is None else _generate, study, model) for model in models]
+    one_turn_each(requests)  # to warm up
+    return time_in_turns(requests, tracked(range(_ROUNDS), "timing"))
 
 
-def _call(study: Study, model: nn.Module, timing: RequestTimes) -> None:
+def _call(study: Study, model: nn.Module) -> RequestTime:
     call = call_on_copy(model, study.evaluation[0])
     result = float_leaves(call())[0]  # says which device to wait for
     _wait_for(result)
@@ -57,32 +54,29 @@ def _call(study: Study, model: nn.Module, timing: RequestTimes) -> None:
 
     laps: list[float] = []
     while sum(laps) < _LEAST_SECONDS:
-        laps.append(_seconds(call_and_wait))
-    timing.seconds.append(sum(laps) / len(laps))
+        laps.append(time_lap(call_and_wait, threads=torch.get_num_threads()).seconds)
+    return RequestTime(sum(laps) / len(laps))
 
 
-def _generate(study: Study, model: Any, timing: RequestTimes) -> None:
+def _generate(study: Study, model: Any) -> RequestTime:
     """Every model is fed the same tokens, whichever it would have chosen."""
     prompt, steps = _prompt(study), _steps(study)
     following = study.evaluation[0][:1, prompt.shape[1] :][:, :steps]
-    output: Any = None
 
-    def prefill() -> None:
-        nonlocal output
+    def prefill() -> Any:
         output = model(input_ids=prompt, use_cache=True, logits_to_keep=1)
         _wait_for(output.logits)
+        return output
 
-    def decode() -> None:
-        nonlocal output
+    def decode(output: Any) -> None:
         for token in following.split(1, dim=1):
             cache = {name: output[name] for name in ("past_key_values", "cache_params") if name in output}
             output = model(input_ids=token, use_cache=True, **cache)
         _wait_for(output.logits)
 
-    prefill_seconds, decode_seconds = _seconds(prefill), _seconds(decode)
-    timing.seconds.append(prefill_seconds + decode_seconds)
-    timing.prefill_seconds.append(prefill_seconds)
-    timing.step_seconds.append(decode_seconds / steps)
+    prefilled = time_lap(prefill, threads=torch.get_num_threads())
+    decoded = time_lap(decode, prefilled.result, threads=torch.get_num_threads())
+    return RequestTime(prefilled.seconds + decoded.seconds, prefilled.seconds, decoded.seconds / steps)
 
 
 def _steps(study: Study) -> int:
@@ -91,10 +85,6 @@ def _steps(study: Study) -> int:
 
 def _prompt(study: Study) -> Tensor:
     return study.evaluation[0][:1, : -_steps(study)][:, :PROMPT_TOKENS]
-
-
-def _seconds(work: Callable[[], None]) -> float:
-    return time_lap(work, threads=torch.get_num_threads()).seconds
 
 
 def _wait_for(output: Tensor) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from quantbench.models.language.latency import RequestTimes, describe_request, time_requests
+from quantbench.models.language.latency import RequestTime, describe_request, time_requests
 from quantbench.models.language.layers import shares_by_format
 from quantbench.models.language.study import Study
 from quantbench.phrases import counted
@@ -80,9 +80,9 @@ class Quantized:
 
     def _records(self, variants: Sequence[TimedModel]) -> list[Record]:
         timings = time_requests(self._study, [variant.timed for variant in variants])
-        return [self._record(variant, timing) for variant, timing in zip(variants, timings, strict=True)]
+        return [self._record(variant, times) for variant, times in zip(variants, timings, strict=True)]
 
-    def _record(self, variant: TimedModel, timing: RequestTimes) -> Record:
+    def _record(self, variant: TimedModel, times: Sequence[RequestTime]) -> Record:
         study, accuracy, is_float = self._study, self._accuracy, variant is self._variants[0]
         gpu = gpu_device() if next(study.model.parameters()).is_cuda else None
         threads = torch.get_num_threads()
@@ -94,8 +94,8 @@ class Quantized:
             size_bytes=variant.size_bytes,
             accuracy=accuracy.of_float if is_float else accuracy.of_quantized,
             accuracy_samples=accuracy.samples,
-            prefill_seconds=median(timing.prefill_seconds) if timing.step_seconds else None,
-            step_seconds=median(timing.step_seconds) if timing.step_seconds else None,
+            prefill_seconds=median(time.prefill_seconds for time in times) or None,
+            step_seconds=median(time.step_seconds for time in times) or None,
             **study.describe_inputs(),
             **variant.notes,
         )
@@ -104,7 +104,8 @@ class Quantized:
             model = replace(model, budget=self.budget, within_budget=self.within_budget)
         workload = describe_request(study) + ("" if gpu else f", {counted(threads, 'thread')}")
         conditions = Conditions((gpu or cpu_device()).key, workload=workload)
-        return Record.of(f"{self._method}[{study.name}-{variant.label}]", timing.seconds, conditions, model=model)
+        samples = [time.seconds for time in times]
+        return Record.of(f"{self._method}[{study.name}-{variant.label}]", samples, conditions, model=model)
 
 
 def _float_variant(study: Study) -> TimedModel:
