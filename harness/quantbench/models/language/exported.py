@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from quantbench.checkpoints.checkpoint import open_checkpoint
+from quantbench.checkpoints.checkpoint import Checkpoint
 from quantbench.errors import InputError, Unsupported
 from quantbench.formats.elements import E2M1_MAX, E4M3_MAX
 from quantbench.formats.encoding import encode_part
@@ -61,9 +60,11 @@ def preview(layer: nn.Linear, format_name: str, input_amax: Tensor) -> Simulated
     return as_exported(Linear((Part(weight, activations=activations),)), layer.bias)
 
 
-def read_export(folder: Path, stored_names: Mapping[str, str], formats: Mapping[str, str]) -> dict[str, Linear]:
+def read_export(
+    checkpoint: Checkpoint, stored_names: Mapping[str, str], formats: Mapping[str, str]
+) -> dict[str, Linear]:
     """Each quantized layer, once its tensors have shown that it has the format that was asked for."""
-    checkpoint, layers = open_checkpoint(folder), {}
+    layers = {}
     for name, stored_name in stored_names.items():
         stored = checkpoint.describe(stored_name)
         if (found := stored.scheme.format if stored else "missing") != formats[name]:

@@ -75,21 +75,6 @@ def watching(
         yield
 
 
-def groups_that_run(model: nn.Module, names: Iterable[str], run: Callable[[], object]) -> list[Group]:
-    """A layer that is never called is left out: its owner may be reading the float weight itself."""
-    inputs: dict[str, Tensor] = {}  # held, so that no two of them share an id
-
-    def note(name: str, x: Tensor, y: Tensor) -> None:
-        inputs.setdefault(name, x)
-
-    with watching(model, names, note), torch.no_grad():
-        run()
-    readers: dict[int, list[str]] = {}
-    for name, x in inputs.items():
-        readers.setdefault(id(x), []).append(name)
-    return [tuple(group) for group in readers.values()]
-
-
 def matches(name: str, patterns: Iterable[str]) -> bool:
     """A pattern names a layer, the end of a layer's name, or a module that holds layers."""
     return any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in patterns)

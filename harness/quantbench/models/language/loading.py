@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,14 +23,11 @@ def quiet_libraries() -> Iterator[None]:
     def only_errors(record: logging.LogRecord) -> bool:
         return record.levelno >= logging.ERROR
 
-    loggers = [logging.getLogger(name) for name in _CHATTY_LOGGERS]
-    for logger in loggers:
-        logger.addFilter(only_errors)
-    try:
+    with ExitStack() as filters:
+        for logger in map(logging.getLogger, _CHATTY_LOGGERS):
+            logger.addFilter(only_errors)
+            filters.callback(logger.removeFilter, only_errors)
         yield
-    finally:
-        for logger in loggers:
-            logger.removeFilter(only_errors)
 
 
 def load_pretrained(path_or_hub_id: str | Path) -> tuple[Any, Any, Checkpoint]:

@@ -94,18 +94,21 @@ def quantize_nvfp4(
 
     with replacing(out) as folder:
         stored_names = calibrated.export(formats, assignment.ranked, folder)
-        exported = read_export(folder, stored_names, formats)
+        export = open_checkpoint(folder)
+        exported = read_export(export, stored_names, formats)
         layers = {
             name: as_exported(exported[name].copy(place), layer.bias)
             for name, layer in floats.items()
             if name in exported
         }
         reference, timed = with_layers(study.model, layers).eval(), on_kernels(layers, place)
+        # Such as a vision tower, which a causal language model does not load.
+        left_out = set(study.checkpoint.store.tensors if study.checkpoint else ()) - export.store.tensors.keys()
         notes = {
             "kernels": sorted({layer.kernel for layer in timed.values()}),
             "pinned_fp8": [*assignment.pinned, *assignment.unreached],
             "untied_head_bytes": _untied_head_bytes(study, formats),
-            "tensors_left_out": _count_left_out(study, folder),
+            "tensors_left_out": len(left_out),
         }
         size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
         variant = TimedModel("nvfp4", size, with_layers(study.model, timed).eval(), notes)
@@ -160,13 +163,6 @@ def _untied_head_bytes(study: Study, quantized: Collection[str]) -> int:
     weight = study.model.get_parameter(f"{study.head}.weight")
     owners = sum(parameter is weight for _, parameter in study.model.named_parameters(remove_duplicate=False))
     return weight.numel() if owners > 1 else 0
-
-
-def _count_left_out(study: Study, folder: Path) -> int:
-    """Such as a vision tower, which a causal language model does not load."""
-    if study.checkpoint is None:
-        return 0
-    return len(study.checkpoint.store.tensors.keys() - open_checkpoint(folder).store.tensors.keys())
 
 
 def _manifest(study: Study, result: Quantized) -> Manifest:

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from quantbench.checkpoints.architectures.decoder import model_name
 from quantbench.checkpoints.checkpoint import Checkpoint
 from quantbench.errors import InputError, first_line
-from quantbench.models.language.layers import Group, converted_copy, groups_that_run, linear_layers
+from quantbench.models.language.layers import Group, converted_copy, linear_layers, watching
 from quantbench.models.language.loading import load_pretrained
 from quantbench.models.language.metrics import Accuracy, Batch, Metric, Perplexity, RelativeError
 from quantbench.models.language.settings import require_sizes
@@ -53,14 +53,25 @@ class Study:
         layer = getattr(self.model, "get_output_embeddings", lambda: None)()
         return next((name for name, module in self.model.named_modules() if module is layer), None)
 
+    @torch.no_grad()
     def groups(self, names: Iterable[str]) -> list[Group]:
-        batch = (self.calibration or self.evaluation)[0]
+        """A layer that is never called is left out: its owner may be reading the float weight itself."""
+        inputs: dict[str, Tensor] = {}  # held, so that no two of them share an id
+
+        def note(name: str, x: Tensor, y: Tensor) -> None:
+            inputs.setdefault(name, x)
+
         try:
-            return groups_that_run(self.model, names, lambda: self.metric.run(self.model, batch))
+            with watching(self.model, names, note):
+                self.metric.run(self.model, (self.calibration or self.evaluation)[0])
         except (RuntimeError, TypeError, IndexError) as error:
             raise InputError(
                 f"the float model fails on its inputs ({first_line(error)}): check that they belong to it"
             ) from None
+        readers: dict[int, list[str]] = {}
+        for name, x in inputs.items():
+            readers.setdefault(id(x), []).append(name)
+        return [tuple(group) for group in readers.values()]
 
     def linear_weights(self) -> dict[str, int]:
         """The size of each linear layer, and of each stack of experts, which is one tensor of many layers."""

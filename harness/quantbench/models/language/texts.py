@@ -15,14 +15,15 @@ from quantbench.files.userfile import read_utf8
 from quantbench.models.language.tokenizing import token_ids
 
 MAX_BYTES = 16 * 2**20
-_BUNDLED = SUITE_ROOT / "fixtures" / "texts"
+_CALIBRATION = SUITE_ROOT / "fixtures" / "texts" / "calibration.txt.xz"
+_EVALUATION = _CALIBRATION.with_name("evaluation.txt")
 _EXCERPTS, _EXCERPT_LENGTH, _MOST_SHARED = 50, 200, 0.2
 
 
 def read_texts(calibration: str | Path | None, evaluation: str | Path | None) -> tuple[str, str]:
     """The user's files or the bundled ones. The second must not be part of the first."""
-    seen = read_text(calibration) if calibration else lzma.decompress(_bundled("calibration.txt.xz")).decode()
-    unseen = read_text(evaluation) if evaluation else _bundled("evaluation.txt").decode()
+    seen = read_text(calibration) if calibration else lzma.decompress(_CALIBRATION.read_bytes()).decode()
+    unseen = read_text(evaluation) if evaluation else _EVALUATION.read_bytes().decode()
     first, second = (" ".join(text.split()) for text in (seen, unseen))
     if max(_share_within(first, second), _share_within(second, first)) > _MOST_SHARED:
         raise InputError(
@@ -30,10 +31,6 @@ def read_texts(calibration: str | Path | None, evaluation: str | Path | None) ->
             "split your text in two, and give one part to each"
         )
     return seen, unseen
-
-
-def _bundled(name: str) -> bytes:
-    return (_BUNDLED / name).read_bytes()
 
 
 def _share_within(part: str, whole: str) -> float:

@@ -62,8 +62,10 @@ def _read_export(folder: Path) -> Manifest:
 class Generator:
     """An export, loaded by the `LLM` API."""
 
-    def __init__(self, llm: Any, folder: Path) -> None:
-        self._llm, self._folder, self._manifest = llm, folder, _read_export(folder)
+    def __init__(self, llm: Any, folder: Path, manifest: Manifest) -> None:
+        self._llm, self._folder, self._manifest = llm, folder, manifest
+        tokens = manifest.tokens
+        self._prefixes = [tokens[:end] for end in range(len(tokens), 0, -max(len(tokens) // _PREFIXES, 1))]
 
     def check(self) -> None:
         """The engine must choose our reference's tokens, and be about as sure of them."""
@@ -72,9 +74,9 @@ class Generator:
         if not self._manifest.logprobs:
             warnings.warn(f"{self._folder} is an older export, so its head was not checked: export again", stacklevel=2)
             return
-        answers = self._generate(self._prefixes(), 1, logprobs=1)
+        answers = self._generate(self._prefixes, 1, logprobs=1)
         theirs = -fmean(max(token.logprob for token in answer.logprobs[0].values()) for answer in answers)
-        ours = -fmean(self._manifest.logprobs[len(prefix) - 1] for prefix in self._prefixes())
+        ours = -fmean(self._manifest.logprobs[len(prefix) - 1] for prefix in self._prefixes)
         if not ours / _MOST_SURPRISE_RATIO <= theirs <= ours * _MOST_SURPRISE_RATIO:
             raise KernelFault(
                 f"TensorRT-LLM gives its first choices a probability of {math.exp(-theirs):.2f}, and our reference "
@@ -83,13 +85,9 @@ class Generator:
 
     def agreement(self) -> float:
         """How often the engine's next token is the one that our reference chose. No scale on the logits changes it."""
-        expected = [self._manifest.predictions[len(prefix) - 1] for prefix in self._prefixes()]
-        answers = self._generate(self._prefixes(), 1)
+        expected = [self._manifest.predictions[len(prefix) - 1] for prefix in self._prefixes]
+        answers = self._generate(self._prefixes, 1)
         return fmean(answer.token_ids[0] == token for answer, token in zip(answers, expected, strict=True))
-
-    def _prefixes(self) -> list[list[int]]:
-        tokens = self._manifest.tokens
-        return [tokens[:end] for end in range(len(tokens), 0, -max(len(tokens) // _PREFIXES, 1))]
 
     def measure(self) -> Record:
         prompt, samples = self._manifest.tokens[:PROMPT_TOKENS], []
@@ -120,12 +118,12 @@ class Generator:
 
 @contextmanager
 def generating(folder: Path) -> Iterator[Generator]:
-    _read_export(folder)
+    manifest = _read_export(folder)
     # With reuse, every request but the first would skip its prefill.
     cache = _import("tensorrt_llm.llmapi").KvCacheConfig(enable_block_reuse=False)
     llm = _import("tensorrt_llm").LLM(model=str(folder), kv_cache_config=cache)
     try:
-        yield Generator(llm, folder)
+        yield Generator(llm, folder, manifest)
     finally:
         llm.shutdown()
 
