@@ -1,6 +1,6 @@
 """Reshaping a graph, without changing what it computes, so that ONNX Runtime's quantizers see every weight."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from graphlib import TopologicalSorter
 from itertools import count
@@ -59,12 +59,37 @@ def fresh_name(model: ModelProto, wanted: str) -> str:
     return next(name for name in names if not any(other.startswith(name) for other in taken))
 
 
-def replace_node(model: ModelProto, name: str, nodes: Sequence[NodeProto]) -> None:
-    places = ((graph, index) for graph in graphs_in(model.graph) for index in range(len(graph.node)))
-    graph, index = next((graph, index) for graph, index in places if graph.node[index].name == name)
-    del graph.node[index]
-    for node in reversed(nodes):
-        graph.node.insert(index, node)
+class NodeChain:
+    """The nodes that take the place of one node. They are named under `prefix`."""
+
+    def __init__(self, model: ModelProto, replaced: NodeProto, prefix: str) -> None:
+        self.model, self._replaced, self._prefix = model, replaced, prefix
+        self._nodes: list[NodeProto] = []
+
+    def add(self, operator: str, *inputs: str | np.ndarray, node_name: str = "", **attributes: int) -> str:
+        """Returns the name of its output. An input that is an array becomes an initializer."""
+        name = f"{self._prefix}/{operator}_{len(self._nodes)}"
+        names = [given if isinstance(given, str) else f"{name}/{number}" for number, given in enumerate(inputs)]
+        for given, own_name in zip(inputs, names, strict=True):
+            if not isinstance(given, str):
+                self.model.graph.initializer.append(numpy_helper.from_array(given, own_name))
+        self._nodes.append(helper.make_node(operator, names, [name], node_name or name, **attributes))  # type: ignore[arg-type]
+        return name
+
+    def as_float(self, name: str) -> str:
+        return self.add("Cast", name, to=TensorProto.FLOAT)
+
+    def reshaped(self, name: str, *shape: int) -> str:
+        return self.add("Reshape", name, np.array(shape, np.int64))
+
+    def put_in_place(self) -> None:
+        """The last node writes the output of the replaced one."""
+        self._nodes[-1].output[0] = self._replaced.output[0]
+        places = ((graph, index) for graph in graphs_in(self.model.graph) for index in range(len(graph.node)))
+        graph, index = next((graph, index) for graph, index in places if graph.node[index].name == self._replaced.name)
+        del graph.node[index]
+        for node in reversed(self._nodes):
+            graph.node.insert(index, node)
 
 
 def hoist(model: ModelProto, name: str) -> TensorProto:
@@ -103,34 +128,24 @@ def split_gemms(model: ModelProto, types: Mapping[str, int]) -> None:
     """
     for node in nodes_in(model):
         if node.op_type == "Gemm" and node.name in types:
-            replace_node(model, node.name, _split_gemm(model, node, helper.tensor_dtype_to_np_dtype(types[node.name])))
+            _split_gemm(model, node, helper.tensor_dtype_to_np_dtype(types[node.name]))
 
 
-def _split_gemm(model: ModelProto, gemm: NodeProto, dtype: np.dtype) -> list[NodeProto]:
+def _split_gemm(model: ModelProto, gemm: NodeProto, dtype: np.dtype) -> None:
     options = {attribute.name: helper.get_attribute_value(attribute) for attribute in gemm.attribute}
     x, weight, *bias = filter(None, gemm.input)
-    nodes: list[NodeProto] = []
-
-    def step(operator: str, *inputs: str) -> str:
-        name = f"{gemm.name}/{operator}_{len(nodes)}"
-        nodes.append(helper.make_node(operator, inputs, [name], gemm.name if operator == "MatMul" else name))
-        return name
+    chain = NodeChain(model, gemm, gemm.name)
 
     def scaled(name: str, factor: str) -> str:
-        if options.get(factor, 1.0) == 1:
-            return name
-        constant = numpy_helper.from_array(np.array(options[factor], dtype), f"{gemm.name}/{factor}")
-        model.graph.initializer.append(constant)
-        return step("Mul", name, constant.name)
+        return name if options.get(factor, 1.0) == 1 else chain.add("Mul", name, np.array(options[factor], dtype))
 
     def turned(name: str, flag: str) -> str:
-        return step("Transpose", name) if options.get(flag) else name
+        return chain.add("Transpose", name) if options.get(flag) else name
 
-    product = scaled(step("MatMul", turned(x, "transA"), turned(weight, "transB")), "alpha")
+    product = scaled(chain.add("MatMul", turned(x, "transA"), turned(weight, "transB"), node_name=gemm.name), "alpha")
     if bias:
-        step("Add", product, scaled(bias[0], "beta"))
-    nodes[-1].output[0] = gemm.output[0]
-    return nodes
+        chain.add("Add", product, scaled(bias[0], "beta"))
+    chain.put_in_place()
 
 
 def drop_unused(graph: GraphProto) -> set[str]:

@@ -8,7 +8,7 @@ from itertools import count
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from quantbench.models.onnx.graphs import fresh_name, inner_graphs, replace_node
+from quantbench.models.onnx.graphs import NodeChain, fresh_name, inner_graphs
 
 _COMPUTED = (TensorProto.FLOAT, TensorProto.FLOAT16)
 _STORED = (*_COMPUTED, TensorProto.BFLOAT16, TensorProto.DOUBLE)
@@ -129,10 +129,7 @@ def expose_weights(model: ModelProto, names: Collection[str]) -> None:
 
 def widen_table(model: ModelProto, gather: NodeProto) -> None:
     """Look rows up in float32, which dynamic INT8 needs, and give them back in float16."""
-    table, rows = (fresh_name(model, f"{gather.output[0]}/{role}") for role in ("table", "rows"))
-    nodes = [
-        helper.make_node("Cast", [gather.input[0]], [table], table, to=TensorProto.FLOAT),
-        helper.make_node("Gather", [table, gather.input[1]], [rows], gather.name),
-        helper.make_node("Cast", [rows], gather.output, rows, to=TensorProto.FLOAT16),
-    ]
-    replace_node(model, gather.name, nodes)
+    chain = NodeChain(model, gather, fresh_name(model, f"{gather.output[0]}/widened"))
+    rows = chain.add("Gather", chain.as_float(gather.input[0]), gather.input[1], node_name=gather.name)
+    chain.add("Cast", rows, to=TensorProto.FLOAT16)
+    chain.put_in_place()
