@@ -5,8 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from onnx import helper
-
 from quantbench.errors import InputError
 from quantbench.files.interrupts import interrupted_only_afterwards
 from quantbench.files.saving import require_writable, staging_beside
@@ -16,11 +14,11 @@ from quantbench.models.onnx.checker.limits import DEFAULT_MAX_ERROR, checked_lim
 from quantbench.models.onnx.checker.outline import Outline
 from quantbench.models.onnx.checker.session import Arrays, Session
 from quantbench.models.onnx.checker.vectors import VectorCase, read_vectors
-from quantbench.models.onnx.quantizing import quantize, require_known_nodes
+from quantbench.models.onnx.quantizing import require_known_nodes, write_quantized
 from quantbench.models.onnx.results import QuantizationResult, Variant, best_within_budget, mark_pareto_front
 from quantbench.models.onnx.settings import Setting, choose_settings
-from quantbench.models.onnx.sources import LABEL_KEY, SETTING_KEY, find_sources, vectors_by_model
-from quantbench.models.onnx.storage import publish, write_model
+from quantbench.models.onnx.sources import find_sources, vectors_by_model
+from quantbench.models.onnx.storage import publish
 from quantbench.models.onnx.timing import time_sessions
 from quantbench.models.options import AnyPath, one_or_many, require_within
 from quantbench.progress import announce
@@ -153,7 +151,9 @@ class _Job:
             announce(f"[{number}/{len(self.settings)}] quantizing {name} to {label}")
             path = staging / f"{name}.{label}.onnx"
             try:
-                quantized = self._write(result, source, label, setting, path)
+                written = write_quantized(source, label, setting, self.exclude, path)
+                result.weighted_nodes = written.weighted_nodes
+                result.notes += [note for note in written.notes if note not in result.notes]
                 session = Session(path, self.threads)
                 comparison = compared(run_cases(session, cases)[0])
             except InputError as error:
@@ -168,9 +168,8 @@ class _Job:
                 result.notes.append(
                     f"WARNING: {label} is larger than its source ({size:,} bytes for {source.size_bytes:,})."
                 )
-            result.variants.append(
-                Variant(label, str(setting), size, path, False, quantized, _figures(comparison), failures)
-            )
+            nodes, accuracy = written.quantized_nodes, _figures(comparison)
+            result.variants.append(Variant(label, str(setting), size, path, False, nodes, accuracy, failures))
         if len(sessions) == 1:
             raise refusals[0]
 
@@ -179,15 +178,6 @@ class _Job:
         if self.search:
             _keep_best(result, self.search)
         return result
-
-    def _write(self, result: QuantizationResult, source: Outline, label: str, setting: Setting, path: Path) -> int:
-        """Returns how many nodes were quantized."""
-        made = quantize(source, setting, self.exclude, path.parent)
-        helper.set_model_props(made.model, source.metadata | {LABEL_KEY: label, SETTING_KEY: str(setting)})
-        write_model(made.model, path, external=bool(source.locations))
-        result.weighted_nodes = made.weighted_nodes
-        result.notes += [note for note in made.notes if note not in result.notes]
-        return made.quantized_nodes
 
 
 def _figures(comparison: comparing.OutputComparison) -> dict[str, float]:

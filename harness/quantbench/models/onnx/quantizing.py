@@ -18,14 +18,14 @@ from quantbench.errors import InputError, first_line
 from quantbench.models.onnx import graphs
 from quantbench.models.onnx.checker.outline import Outline
 from quantbench.models.onnx.settings import Dynamic, NBits, Setting
-from quantbench.models.onnx.storage import load_model, load_skeleton
+from quantbench.models.onnx.sources import LABEL_KEY, SETTING_KEY
+from quantbench.models.onnx.storage import load_model, load_skeleton, write_model
 from quantbench.models.onnx.tying import share_head
 from quantbench.models.onnx.weights import Reader, expose_weights, readers_in, tied_tables, widen_table
 
 
 @dataclass(frozen=True)
-class QuantizedModel:
-    model: ModelProto
+class WrittenModel:
     quantized_nodes: int
     weighted_nodes: int
     notes: list[str]
@@ -42,7 +42,7 @@ def require_known_nodes(sources: Sequence[Outline], patterns: Sequence[str]) -> 
             raise InputError(f"--exclude {pattern} matches no node: use a node's name, or a pattern such as '*head*'")
 
 
-def quantize(source: Outline, setting: Setting, exclude: Sequence[str], scratch: Path) -> QuantizedModel:
+def write_quantized(source: Outline, label: str, setting: Setting, exclude: Sequence[str], path: Path) -> WrittenModel:
     model = load_model(source)
     graphs.name_nodes(model)
     graphs.store_constants(model)
@@ -75,11 +75,10 @@ def quantize(source: Outline, setting: Setting, exclude: Sequence[str], scratch:
         float_heads = [deepcopy(node) for node in graphs.nodes_in(model) if node.name in ties]
         try:
             with _without_logging():
-                model = (
-                    _dynamic(model, setting, chosen, scratch)
-                    if isinstance(setting, Dynamic)
-                    else _nbits(model, setting, chosen)
-                )
+                if isinstance(setting, Dynamic):
+                    model = _dynamic(model, setting, chosen, path.parent)
+                else:
+                    _nbits(model, setting, chosen)
         except (OSError, InputError):
             raise
         except Exception as error:  # assertions, mostly
@@ -91,13 +90,15 @@ def quantize(source: Outline, setting: Setting, exclude: Sequence[str], scratch:
             share_head(model, head, ties[head.name])
         graphs.drop_unused(model.graph)
     if not quantized:
-        fix = (
-            "try --preset int8 --quantize-conv" if has_convolutions else "it needs a MatMul or Gemm with a float weight"
-        )
-        raise InputError(
-            f"no node of {source.path.name} was quantized ({setting}): {'exclude less' if exclude and total else fix}"
-        )
-    return QuantizedModel(model, quantized, total, notes)
+        fix = "it needs a MatMul or Gemm with a float weight"
+        if exclude and total:
+            fix = "exclude less"
+        elif has_convolutions:
+            fix = "try --preset int8 --quantize-conv"
+        raise InputError(f"no node of {source.path.name} was quantized ({setting}): {fix}")
+    onnx.helper.set_model_props(model, source.metadata | {LABEL_KEY: label, SETTING_KEY: str(setting)})
+    write_model(model, path, external=bool(source.locations))
+    return WrittenModel(quantized, total, notes)
 
 
 def _computes_in_half(readers: Collection[Reader]) -> bool:
@@ -157,7 +158,7 @@ def _dynamic(model: ModelProto, setting: Dynamic, chosen: set[str], scratch: Pat
     return quantized
 
 
-def _nbits(model: ModelProto, setting: NBits, chosen: set[str]) -> ModelProto:
+def _nbits(model: ModelProto, setting: NBits, chosen: set[str]) -> None:
     try:
         from onnxruntime.quantization.matmul_nbits_quantizer import DefaultWeightOnlyQuantConfig, MatMulNBitsQuantizer
     except ImportError as error:
@@ -177,7 +178,6 @@ def _nbits(model: ModelProto, setting: NBits, chosen: set[str]) -> ModelProto:
     MatMulNBitsQuantizer(model, nodes_to_exclude=others, algo_config=config).process()
     for opset in model.opset_import:  # for Gather it claims opset 21, without converting the nodes to it
         opset.version = versions.get(opset.domain, opset.version)
-    return model
 
 
 @contextmanager

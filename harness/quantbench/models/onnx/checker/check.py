@@ -101,18 +101,15 @@ def _cases(
 ) -> tuple[list[VectorCase], float | None]:
     if not (vectors or reference):
         raise InputError("there is nothing to compare with: pass --vectors FILE, or --reference FLOAT_MODEL")
-    if keep and not (
-        reference and keep.suffix.lower() == ".npz" and keep.resolve() != (vectors or reference).resolve()
-    ):
+    if keep and (not reference or keep.suffix.lower() != ".npz" or keep.resolve() == (vectors or reference).resolve()):
         raise InputError("--save-vectors keeps what --reference computes: pass that too, and name a new .npz file")
     source = Session(reference) if reference else session
     generating.require_known_dimensions(dimensions, [] if vectors else source.inputs)
-    cases, temperature = (
-        read_vectors(vectors, source) if vectors else (generating.generate_cases(source, dimensions), None)
-    )
-    if reference:
-        cases = expecting(source, cases)
-    return cases, temperature
+    if vectors:
+        cases, temperature = read_vectors(vectors, source)
+    else:
+        cases, temperature = generating.generate_cases(source, dimensions), None
+    return expecting(source, cases) if reference else cases, temperature
 
 
 def expecting(reference: Session, cases: list[VectorCase]) -> list[VectorCase]:

@@ -13,6 +13,7 @@ from .session import Arrays
 from .vectors import VectorCase
 
 _ROUNDING = 0.02  # of a sum of probabilities that were typed with two digits
+_WITH_CLASSES = ("logits", "probabilities")
 
 
 @dataclass
@@ -61,10 +62,9 @@ def compare(
         pairs = [
             (expected[name], got[name]) for expected, got in zip(expectations, results, strict=True) if name in expected
         ]
-        comparison.kinds[name] = _kind(
-            name, pairs, is_logits=name == logits, has_temperature=name == main and bool(temperature)
-        )
-    if (temperature or logits) and comparison.kinds.get(main) not in ("logits", "probabilities"):
+        has_temperature = name == main and bool(temperature)
+        comparison.kinds[name] = _kind(name, pairs, is_logits=name == logits, has_temperature=has_temperature)
+    if (temperature or logits) and comparison.kinds.get(main) not in _WITH_CLASSES:
         raise InputError(f"{main} has no classes along its last axis: drop --temperature and --logits")
 
     scores = []
@@ -91,9 +91,7 @@ def compare(
         comparison.predictions = int(total.pop("predictions", 0))
         if comparison.predictions:
             total["top1_agreement"] = 1 - total["argmax_changes"] / comparison.predictions
-    classes = [
-        results[0][name].shape[-1] for name, kind in comparison.kinds.items() if kind in ("logits", "probabilities")
-    ]
+    classes = [results[0][name].shape[-1] for name, kind in comparison.kinds.items() if kind in _WITH_CLASSES]
     comparison.fewest_classes = min(classes, default=None)
     return comparison
 

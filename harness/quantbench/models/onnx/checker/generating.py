@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
+from itertools import product
 
 import numpy as np
 
@@ -28,13 +29,9 @@ def generate_cases(session: Session, dimensions: Mapping[str, int]) -> list[Vect
             failures.append(f"one case would have over {MAX_ELEMENTS} elements")
             continue
         random = np.random.default_rng(0)
-        cases = [
-            VectorCase(
-                str(number),
-                {i.name: _values(i, shapes[i.name], limits[i.name], length, random) for i in session.inputs},
-            )
-            for number in range(1, CASES + 1)
-        ]
+        cases = [VectorCase(str(number), {}) for number in range(1, CASES + 1)]
+        for case, wanted in product(cases, session.inputs):
+            case.inputs[wanted.name] = _values(wanted, shapes[wanted.name], limits[wanted.name], length, random)
         try:
             session.run(cases[0].inputs)
             return cases
@@ -95,9 +92,8 @@ def _values(wanted: Input, shape: list[int], rows: int | None, length: int, rand
     elif rows is None and re.search(r"len(gth)?s?$", name):
         values = np.full(shape, length)
     else:  # without a table, 0 and 1 are the values most likely to be valid, unless they are pixels
-        values = random.integers(
-            min(rows or (256 if wanted.dtype == np.uint8 else 2), np.iinfo(wanted.dtype).max), size=shape
-        )
+        count = rows or (256 if wanted.dtype == np.uint8 else 2)
+        values = random.integers(min(count, np.iinfo(wanted.dtype).max), size=shape)
     return np.array(values, wanted.dtype)
 
 

@@ -197,9 +197,8 @@ def _case(entry: dict[tuple[str, str], Any], number: int, session: Session) -> V
         raise InputError(f"in case {number}, {error}") from None
     outputs = {name: value for (role, name), value in expected.items() if role == "output"}
     name = str(entry.get(("name", ""), number))
-    return VectorCase(
-        name, inputs, outputs, *(expected.get((role, "")) for role in ("probabilities", "logits", "unnamed"))
-    )
+    of_main_output = {role: value for (role, _), value in expected.items() if role != "output"}
+    return VectorCase(name, inputs, outputs, **of_main_output)
 
 
 def _numbers(value: Any, name: str) -> np.ndarray:
