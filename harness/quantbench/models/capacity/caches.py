@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from quantbench.checkpoints.architectures.kv import KvLayout
-from quantbench.formats.schemes import DENSE, FP8, NVFP4, Q4_0, Q8_0, blocks_along
+from quantbench.formats.schemes import DENSE, FP8, NVFP4, Q4_0, Q8_0, blocks_along, rounded_up
 from quantbench.models.options import one_of
 
 KV_FORMATS = {"bf16": DENSE, "fp16": DENSE, "fp8": FP8, "nvfp4": NVFP4, "q8_0": Q8_0, "q4_0": Q4_0}
@@ -63,7 +63,7 @@ def _vllm(layout: KvLayout, kv: str, length: int, batch_tokens: int) -> RequestB
     counts = (layout.full_layers, layout.sliding_layers, layout.state_layers)
     fewest, most = min(filter(None, counts)), max(counts)
     group = most if most < 1.5 * fewest else fewest
-    full_layers, sliding_layers, state_layers = (blocks_along(count, group) * group for count in counts)
+    full_layers, sliding_layers, state_layers = (rounded_up(count, group) for count in counts)
 
     pages = full_layers * blocks_along(length, int(page // full))
     if sliding_layers:
@@ -77,10 +77,10 @@ def _sglang(layout: KvLayout, kv: str, length: int, batch_tokens: int) -> Reques
     """It divides the budget between its pools in fixed ratios, whatever the length."""
     ratio = _SGLANG_WINDOW_RATIO if layout.full_layers else 1  # with windows alone, it keeps whole sequences
     sliding = layout.sliding_layers * layout.sliding_elements * kv_bits(kv) / 8
-    each_token = layout.full_layers * _full_token_bytes(layout, kv) + ratio * sliding
-    attention = each_token * length
+    token_bytes = layout.full_layers * _full_token_bytes(layout, kv) + ratio * sliding
+    attention = token_bytes * length
     if not layout.state_layers:
-        return RequestBytes(attention, attention, each_token * min(layout.window, length) / ratio)
+        return RequestBytes(attention, attention, token_bytes * min(layout.window, length) / ratio)
     state = 2 * layout.convolution_elements + (layout.recurrent_bytes or 4) * layout.recurrent_elements
     states = _SGLANG_STATES * layout.state_layers * state / _SGLANG_STATE_RATIO
     return RequestBytes(attention, attention * (1 + _SGLANG_STATE_RATIO), states * (1 + _SGLANG_STATE_RATIO))
@@ -89,7 +89,7 @@ def _sglang(layout: KvLayout, kv: str, length: int, batch_tokens: int) -> Reques
 def _llamacpp(layout: KvLayout, kv: str, length: int, batch_tokens: int) -> RequestBytes:
     """Each slot has its own cells. It uses no window in a model that has nothing else, and keeps states in float32."""
     kept = min(layout.window + batch_tokens, length) if layout.full_layers else length
-    cells, window_cells = (blocks_along(count, _LLAMACPP_PADDING) * _LLAMACPP_PADDING for count in (length, kept))
+    cells, window_cells = (rounded_up(count, _LLAMACPP_PADDING) for count in (length, kept))
     attention = replace(layout, window=window_cells).request_elements(cells) * kv_bits(kv) / 8
     state = 4 * layout.state_layers * (layout.convolution_elements + layout.recurrent_elements)
     return RequestBytes(attention, attention + state)
@@ -118,9 +118,8 @@ def rule_notes(layout: KvLayout, engine: str | None, batch_tokens: int) -> list[
         "llamacpp": "llama.cpp keeps one float32 state in each slot",
     }
     if engine:
-        return [
-            note[engine] for note, count in ((windows, layout.sliding_layers), (states, layout.state_layers)) if count
-        ]
+        kinds = (windows, layout.sliding_layers), (states, layout.state_layers)
+        return [by_engine[engine] for by_engine, layers in kinds if layers]
     if layout.sliding_layers or layout.state_layers:
         return ["upper bounds: engines keep more for windows and states than this. Add --engine NAME"]
     if layout.index_layers:

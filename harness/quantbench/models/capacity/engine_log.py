@@ -34,16 +34,16 @@ def read_engine_log(path: Path) -> Allocation:
     text = text.replace("\N{NO-BREAK SPACE}", " ")  # as when it is copied from a web page
     # A start reaches from one banner to the next. A log that was cut down to its KV lines has none.
     found = [allocation for start in re.split(_BANNER, text) for allocation in _allocations(start)]
-    if found:
-        last = found[-1]
-        if others := {allocation.engine for allocation in found} - {last.engine}:
-            warning = f"the log also has an earlier start of {' and '.join(sorted(others))}: only the last is used"
-            return replace(last, warnings=(*last.warnings, warning))
-        return last
-    raise InputError(
-        f"{path} has no KV line: it needs vLLM's 'KV cache size: N tokens', SGLang's 'max_total_num_tokens=N' "
-        "or llama.cpp's 'size = N MiB (N cells', which llama-server prints with -lv 4"
-    )
+    if not found:
+        raise InputError(
+            f"{path} has no KV line: it needs vLLM's 'KV cache size: N tokens', SGLang's 'max_total_num_tokens=N' "
+            "or llama.cpp's 'size = N MiB (N cells', which llama-server prints with -lv 4"
+        )
+    last = found[-1]
+    if others := {allocation.engine for allocation in found} - {last.engine}:
+        warning = f"the log also has an earlier start of {' and '.join(sorted(others))}: only the last is used"
+        return replace(last, warnings=(*last.warnings, warning))
+    return last
 
 
 def _allocations(text: str) -> list[Allocation]:
@@ -95,9 +95,8 @@ def _sglang(text: str) -> tuple[int, Allocation] | None:
     tokens = _whole(line[3] if is_final else line[1])
     # Its GB are GiB. A model with windows has two pools, and the size of one says nothing of the whole.
     size = round((float(pool[4]) + float(pool[5] or 0)) * 2**30) if pool and _whole(pool[3]) == tokens else None
-    return line.start(), Allocation(
-        "sglang", tokens, size, pool and _KV_NAMES.get(pool[2]), context and _whole(context[1])
-    )
+    kv = pool and _KV_NAMES.get(pool[2])
+    return line.start(), Allocation("sglang", tokens, size, kv, context and _whole(context[1]))
 
 
 def _llamacpp(text: str) -> tuple[int, Allocation] | None:

@@ -1,7 +1,6 @@
 """The cache that llama.cpp keeps for a GGUF, from its metadata. The keys mean the same in every architecture."""
 
 import re
-from dataclasses import replace
 
 from quantbench.checkpoints.architectures.config import MAX_LAYERS
 from quantbench.checkpoints.architectures.kv import KvLayout, unknown_layout
@@ -60,9 +59,8 @@ def _for_each_layer(header: GgufHeader, key: str, count: int, default: list[int]
 def _attention(header: GgufHeader, layers: list[int], heads: int, kv_heads: list[int], notes: list[str]) -> KvLayout:
     usual = whole_setting(header, "embedding_length") // max(heads, 1)
     key, value = (whole_setting(header, f"attention.{part}_length", usual) for part in ("key", "value"))
-    window_width = sum(
-        whole_setting(header, f"attention.{p}_length_swa", size) for p, size in (("key", key), ("value", value))
-    )
+    window_key = whole_setting(header, "attention.key_length_swa", key)
+    window_value = whole_setting(header, "attention.value_length_swa", value)
     is_latent = header.setting("attention.key_length_mla") is not None  # the value is then a part of the key
     window, slides = _windows(header, len(kv_heads), notes)
     full = [kv_heads[layer] for layer in layers if not slides[layer]]
@@ -73,13 +71,14 @@ def _attention(header: GgufHeader, layers: list[int], heads: int, kv_heads: list
 
     counts = " or ".join(map(str, sorted({*full, *sliding})))
     words = f"an MLA latent of {key}" if is_latent else f"{counts} KV heads of {key}"
-    layout = KvLayout(
-        words, mean_elements(full or sliding, key + value), len(full), len(sliding), window if sliding else 0
-    )
     index = whole_setting(header, "attention.indexer.key_length", 0)
-    return replace(
-        layout,
-        sliding_elements=mean_elements(sliding, window_width),
+    return KvLayout(
+        words,
+        mean_elements(full or sliding, key + value),
+        len(full),
+        len(sliding),
+        window if sliding else 0,
+        sliding_elements=mean_elements(sliding, window_key + window_value),
         is_chunked=header.architecture == "llama4",
         is_latent=is_latent,
         index_layers=len(full) if index else 0,

@@ -151,11 +151,8 @@ def _compare(rows: Sequence[Compared], notes: list[str]) -> None:
             notes.append(f"{arm.label} has {row.score.metric} and {row.base} has {base_score.metric}: no difference")
         else:
             row.difference = row.score.value - base_score.value
-            if (
-                not row.score.is_share
-                and base_score.value > 0
-                and (row.score.is_perplexity or row.score.metric == BARE)
-            ):
+            may_be_perplexity = row.score.is_perplexity or row.score.metric == BARE
+            if may_be_perplexity and not row.score.is_share and base_score.value > 0:
                 row.relative_difference = row.difference / base_score.value
             row.is_within_error = row.score.is_within_error_of(base_score)
 

@@ -32,6 +32,7 @@ _SUMMARY = re.compile(
     r"(?i)((grand|sub) ?)?(totals?|sum|average|avg|mean|median|overall|gesamt|summe|totale|合计|合計)\W*(\(.*\))?"
 )
 _GROUPED = r"[1-9]\d{0,2}(\.\d{3})+"  # with points between its thousands
+_NOT_SPACE = re.compile(r"\S")
 
 
 @dataclass
@@ -49,9 +50,9 @@ def _expand_folders(paths: Sequence[Path]) -> list[Path]:
     """A folder stands for the runs below it."""
     files = []
     for path in paths:
-        found = sorted(path.rglob("*.json")) if path.is_dir() else [path]
+        found = [path]
         if path.is_dir():
-            found = [file for file in found if file.parent.name != COMPILER and not file.name.startswith(".")]
+            found = sorted(file for file in path.rglob("[!.]*.json") if file.parent.name != COMPILER)
         if not found:
             raise InputError(f"there is no saved run under {path}: save one with --benchmark-save=NAME")
         files += found
@@ -98,8 +99,8 @@ def _parse_json(path: Path, text: str) -> Any:
     values: list[Any] = []
     decoder, position = json.JSONDecoder(), 0
     try:
-        while (position := _skip_space(text, position)) < len(text) and len(values) <= MAX_ROWS:
-            value, position = decoder.raw_decode(text, position)
+        while (first := _NOT_SPACE.search(text, position)) and len(values) <= MAX_ROWS:
+            value, position = decoder.raw_decode(text, first.start())
             values.append(value)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON ({first_line(error)}): repair or restore it") from None
@@ -108,19 +109,11 @@ def _parse_json(path: Path, text: str) -> Any:
     return [row for value in values for row in (value if isinstance(value, list) else [value])]
 
 
-def _skip_space(text: str, position: int) -> int:
-    return next((i for i in range(position, len(text)) if not text[i].isspace()), len(text))
-
-
 def _add_run(inputs: ReportFiles, run: Run) -> None:
     arms = [arm for record in run.records if (arm := arm_of_record(record, run.source))]
     inputs.arms += arms
-    if (
-        len(arms) < len(run.records)
-        or run.failures
-        or (run.datetime and not run.records)
-        or any(record.verdict for record in run.records)
-    ):
+    has_more_records = len(arms) < len(run.records) or any(record.verdict for record in run.records)
+    if has_more_records or run.failures or (run.datetime and not run.records):
         inputs.kernel_runs.append(run)
 
 

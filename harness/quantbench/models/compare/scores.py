@@ -114,28 +114,18 @@ def model_score(result: ModelResult, source: str) -> Score | None:
     metric = next((name for name in _MODEL_METRICS if _is_number(result.accuracy.get(name))), None)
     if metric is None:
         return None
-    return _checked(
-        Score(metric, result.accuracy[metric], source, metric == _AGREEMENT, _count(result.accuracy_samples))
-    )
+    return _measured(metric, result.accuracy[metric], source, metric == _AGREEMENT, _count(result.accuracy_samples))
 
 
-def is_evaluation(content: Any) -> bool:
-    if not isinstance(content, dict):
-        return False
+def is_evaluation(content: Mapping[str, Any]) -> bool:
     return isinstance(content.get("results"), dict) or {"accuracy", "num_questions"} <= content.keys()
-
-
-def evaluated_model(content: Mapping[str, Any]) -> str:
-    return str(content.get("model_name") or "")
 
 
 def evaluation_score(content: Mapping[str, Any], source: str, wanted: str | None) -> Score:
     """From lm-eval's results, or what vLLM's gsm8k_eval.py saves. `wanted` is TASK or TASK:METRIC."""
     try:
         if "results" not in content:
-            return _checked(
-                Score("gsm8k (vLLM's)", content["accuracy"], source, True, _count(content["num_questions"]))
-            )
+            return _measured("gsm8k (vLLM's)", content["accuracy"], source, True, _count(content["num_questions"]))
         task, _, metric = (wanted or "").partition(":")
         task = task or _main_task(content)
         if task not in content["results"]:
@@ -150,7 +140,7 @@ def evaluation_score(content: Mapping[str, Any], source: str, wanted: str | None
             )
         is_share = bool(_SHARES.search(chosen.partition(",")[0]))
         name = printable(f"{task} {chosen.removesuffix(',none')}")
-        return _checked(Score(name, found[chosen], source, is_share, _samples(content, task)))
+        return _measured(name, found[chosen], source, is_share, _samples(content, task))
     except (KeyError, TypeError, AttributeError, RecursionError):
         raise InputError(f"{source} is not as lm-eval writes it: give its results_*.json") from None
 
@@ -177,7 +167,7 @@ def _count(value: Any) -> int | None:
     return int(value) if _is_number(value) and 1 <= value <= _MOST_SAMPLES else None
 
 
-def _checked(score: Score) -> Score:
-    if not _is_number(score.value) or (score.is_share and not 0 <= score.value <= 1):
-        raise InputError(f"{score.source}: {score.metric} is {score.value!r}, no share from 0 to 1: evaluate again")
-    return score
+def _measured(metric: str, value: Any, source: str, is_share: bool, samples: int | None) -> Score:
+    if not _is_number(value) or (is_share and not 0 <= value <= 1):
+        raise InputError(f"{source}: {metric} is {value!r}, no share from 0 to 1: evaluate again")
+    return Score(metric, value, source, is_share, samples)

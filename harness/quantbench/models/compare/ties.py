@@ -9,7 +9,7 @@ from quantbench.models.capacity.footprint import STORED
 from quantbench.models.capacity.plan import Plan, PlanRow
 from quantbench.models.compare.arm import MODEL, SERVING, Arm
 from quantbench.models.compare.inputs import ReportFiles, read_inputs
-from quantbench.models.compare.scores import Score, bare_scores, evaluated_model, evaluation_score, is_bare, typed_score
+from quantbench.models.compare.scores import Score, bare_scores, evaluation_score, is_bare, typed_score
 
 _FORMAT_WORD = re.compile(
     r"(?<![a-z0-9])(?:kv)?(bf16|fp?16|fp8|int[48]|(?:mx|nv)fp4|q[48]_0|awq|gptq)(?:kv)?(?![a-z0-9])"
@@ -51,7 +51,7 @@ def tie_scores(inputs: ReportFiles, given: Sequence[str], task: str | None, note
 
     named = {Path(value).expanduser() for value in explicit.values()}
     for path, content in inputs.evaluations.items():
-        model = evaluated_model(content)
+        model = str(content.get("model_name") or "")
         owners = {arm.label for arm in served if model and arm.model in (model, Path(model).name)}
         label = find_label(path.stem, labels) or find_label(model, labels) or (len(owners) == 1 and owners.pop())
         if label and label not in scores | bare:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -104,28 +105,21 @@ def _name(endpoint: Endpoint, model_id: str) -> str:
 
 async def _first_answer(endpoint: Endpoint, routes: tuple[str, ...], timeout: float) -> dict[str, Any]:
     for route in routes:
-        try:
+        with suppress(Failure):
             return await _get(endpoint, route, timeout)
-        except Failure:
-            continue
     return {}
 
 
 async def _get(endpoint: Endpoint, route: str, timeout: float) -> dict[str, Any]:
+    url = endpoint.url(route)
     try:
-        async with (
-            asyncio.timeout(timeout),
-            endpoint.client() as client,
-            client.stream("GET", endpoint.url(route)) as r,
-        ):
-            status, body = r.status_code, await read_body(r)
+        async with asyncio.timeout(timeout), endpoint.client() as client, client.stream("GET", url) as response:
+            status, body = response.status_code, await read_body(response)
     except TimeoutError:
         raise Failure(f"{endpoint.address} stalled: no reply to /{route} within {timeout:g} s: see its log") from None
     except httpx.HTTPError as error:
         raise unreachable(endpoint, error) from None
-    try:
+    with suppress(ValueError, RecursionError):
         if status == 200 and isinstance(answer := json.loads(body), dict):
             return answer
-    except (ValueError, RecursionError):
-        pass
     raise failure_of_response(endpoint, status, body)

@@ -5,6 +5,7 @@ import ipaddress
 import json
 import os
 import re
+from contextlib import suppress
 from functools import cached_property
 from ssl import SSLContext
 from urllib.parse import quote, quote_plus
@@ -12,6 +13,7 @@ from urllib.parse import quote, quote_plus
 import httpx
 
 from quantbench.errors import InputError, first_line
+from quantbench.phrases import printable
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 
@@ -64,7 +66,7 @@ class Endpoint:
         for secret in self._secrets + [spelling for part in in_path for spelling in (part, quote(part))]:
             text = text.replace(secret, "***")
         text = self._without_parts(text[: 8 * _MOST_QUOTED], _SHORTEST_SECRET_PATH if is_name else _SHORTEST_PART)
-        text = " ".join("".join(c if c.isprintable() else " " for c in text[: 4 * _MOST_QUOTED]).split())
+        text = " ".join(printable(text[: 4 * _MOST_QUOTED]).split())
         return text if len(text) <= _MOST_QUOTED else text[:_MOST_QUOTED] + "..."
 
     def _without_parts(self, text: str, length: int) -> str:
@@ -92,12 +94,10 @@ class Endpoint:
 
 
 def _parse(base_url: str) -> httpx.URL:
-    try:
+    with suppress(httpx.InvalidURL, ValueError):
         url = httpx.URL(base_url if "://" in base_url else f"http://{base_url}")
         if url.scheme in ("http", "https") and url.host and 0 < (80 if url.port is None else url.port) < 2**16:
             return url
-    except (httpx.InvalidURL, ValueError):
-        pass
     raise InputError("the server's URL is not valid: write it as http://HOST:PORT")  # unquoted: it may hold a secret
 
 
