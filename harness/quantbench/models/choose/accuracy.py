@@ -59,7 +59,8 @@ class Evaluator:
             fast = mix.fast
             more = sum(method.bytes_a_layer - fast.recipe[key].bytes_a_layer for key, method in mix.recipe.items())
             name = "+".join(part.row.name.split()[0] for part in (fast, mix.safe))
-            row = self._maker.row(name, "mixed", capacity_of(fast.row.capacity.weights_bytes + round(more)), mix.recipe)
+            capacity = capacity_of(fast.row.capacity.weights_bytes + round(more))
+            row = self._maker.row(Candidate(name, "mixed", capacity, []), mix.recipe)
             row.spared_layers = mix.spared
             if self._holds(row, mix.network):
                 break
@@ -68,7 +69,7 @@ class Evaluator:
     def _rows_of(self, candidate: Candidate, notes: list[str]) -> list[Row]:
         """The first recipe. If that is over the budget, also the next that is within it and faster than float."""
         first, *others = candidate.recipes
-        row = self._maker.row(candidate.name, candidate.source, candidate.capacity, first)
+        row = self._maker.row(candidate, first)
         try:
             _require_quantizers(row)
             holds = self._holds(row, self._build(candidate, first))
@@ -79,7 +80,7 @@ class Evaluator:
         for recipe in () if holds else others:
             if (seconds_of(recipe) or 0) > (seconds_of(self._float_recipe) or math.inf):
                 break
-            row = self._maker.row(candidate.name, candidate.source, candidate.capacity, recipe)
+            row = self._maker.row(candidate, recipe)
             row.name += f" ({' '.join(row.activations) or 'float x'})"
             network = self._build(candidate, recipe)
             if not self._is_hopeless(network) and self._holds(row, network):

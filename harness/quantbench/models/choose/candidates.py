@@ -72,9 +72,9 @@ class RowMaker:
     target: str | None
     shared_seconds: float  # what every row's step has besides its own layers
 
-    def row(self, name: str, source: RowSource, capacity: Capacity, recipe: Recipe) -> Row:
-        methods, seconds = recipe.values(), seconds_of(recipe)
-        row = Row(name, source, capacity)
+    def row(self, candidate: Candidate, recipe: Recipe) -> Row:
+        methods, seconds, source = recipe.values(), seconds_of(recipe), candidate.source
+        row = Row(candidate.name, source, candidate.capacity)
         row.shares = shares_by_format((method.scheme.format, method.weights_a_layer) for method in methods)
         row.activations = list(dict.fromkeys(method.activations for method in methods if method.activations))
         if seconds:

@@ -19,6 +19,7 @@ from quantbench.models.language.layers import with_layers
 ENGINES_OF_CACHE = {"fp8": ("vllm", "sglang"), "nvfp4": ("vllm",), "q8_0": ("llamacpp",), "q4_0": ("llamacpp",)}
 
 _LEAST_ROTATION = 64
+_PAIRING_MODELS = {conversion.model_type for conversion in CONVERSIONS.values() if conversion.pairs_rotary_rows}
 _SCALE_NAME = re.compile(r"layers\.(\d+)\..*\.(kv|k|v)(?:_scale|_proj\.output_scale)$")
 
 Scales = dict[tuple[int, str], Tensor]  # (the layer's number, "k" or "v") -> [1 or heads, 1, 1]
@@ -43,9 +44,7 @@ class KvRounding:
     def _as_in_llamacpp(self, values: Tensor, side: str) -> Tensor:
         """Its `attn_rot_k` and `attn_rot_v` spread a head's outliers by a Hadamard matrix, which is its own inverse."""
         width = values.shape[-1]
-        is_paired = side == "k" and any(
-            f.pairs_rotary_rows and f.model_type == self.model_type for f in CONVERSIONS.values()
-        )
+        is_paired = side == "k" and self.model_type in _PAIRING_MODELS
         order = torch.arange(width).view(2, -1).T.flatten() if is_paired else torch.arange(width)
         # Keys take the largest power of two that divides a head.
         size = 1 if width % _LEAST_ROTATION else width & -width if side == "k" else _LEAST_ROTATION

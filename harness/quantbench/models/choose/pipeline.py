@@ -61,7 +61,7 @@ def choose_format(
     maker, rows = RowMaker(times.target, head_seconds or 0), []
     for candidate in candidates:
         candidate.recipes = recipes(candidate.problems, times, batch, candidate.source == "gguf")
-        rows.append(maker.row(candidate.name, candidate.source, candidate.capacity, candidate.recipes[0]))
+        rows.append(maker.row(candidate, candidate.recipes[0]))
 
     tokens, digest, cache, obstacle = 0, None, None, None
     if accuracy:

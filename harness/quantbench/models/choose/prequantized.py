@@ -14,7 +14,7 @@ from quantbench.errors import InputError
 from quantbench.models.choose.activations import declares_activations
 from quantbench.models.choose.model_files import other_model
 from quantbench.models.choose.recipes import Recipe, model_of
-from quantbench.models.choose.simulation import LayerPosition, decoder_prefix, simulated
+from quantbench.models.choose.simulation import LayerPosition, simulated
 from quantbench.models.language.experts import is_expert_stack, with_separate_experts
 from quantbench.models.language.layers import linear_layers, with_layers
 
@@ -31,7 +31,7 @@ def checkpoint_network(network: nn.Module, positions: dict[str, LayerPosition], 
     in_sites = {f"{name}.weight" for name in positions}
     in_sites |= {f"{stack}.{name}" for stack in stacks for name in ("gate_up_proj", "up_proj", "down_proj")}
     wanted = [name for name in _language_parameters(network) if name not in in_sites]
-    others = _read(model.checkpoint, wanted, decoder_prefix(positions), model.layer_prefix)
+    others = _read(model.checkpoint, wanted, next(iter(positions.values())).prefix, model.layer_prefix)
     return with_stored_layers(_with_parameters(network, others, wanted, model.source), positions, recipe)
 
 

@@ -21,43 +21,37 @@ def recommend(rows: Sequence[Row], budget: float, device: str, kv: str | None = 
 
     `kv` names a quantized cache that every row was measured with.
     """
-    found = _recommend(rows, budget, device)
+    name, reason = _recommend(rows, budget, device)
     if kv and (cost := _float(rows).cost):
-        return Recommendation(found.row, f"{found.reason} The {kv} KV cache alone costs {cost.rise.value:+.1%}.")
-    return found
+        reason += f" The {kv} KV cache alone costs {cost.rise.value:+.1%}."
+    return Recommendation(name, reason)
 
 
-def _recommend(rows: Sequence[Row], budget: float, device: str) -> Recommendation:
+def _recommend(rows: Sequence[Row], budget: float, device: str) -> tuple[str | None, str]:
+    """The row's name, if there is one to serve, and the reason."""
     fitting = [row for row in rows if row.capacity.fits]
     if not fitting:
-        smallest = min(rows, key=_size)
-        return Recommendation(
-            None,
-            f"Nothing fits on {device}. Even {smallest.name} leaves no room for one request: "
-            "use more memory, a larger --tp or a shorter --context-len.",
+        return None, (
+            f"Nothing fits on {device}. Even {min(rows, key=_size).name} leaves no room for one request: "
+            "use more memory, a larger --tp or a shorter --context-len."
         )
     if all(row.within_budget is None for row in rows):
         best = min(_timed(fitting), key=_seconds, default=None) or min(fitting, key=_size)
-        return Recommendation(
-            None,
+        return None, (
             "No recommendation, since no accuracy was measured and so nothing can be held to the budget. "
-            f"The {'fastest timed' if best.step_seconds else 'smallest'} row that fits on {device} is {best.name}.",
+            f"The {'fastest timed' if best.step_seconds else 'smallest'} row that fits on {device} is {best.name}."
         )
     eligible = [row for row in fitting if row.within_budget]
+    nothing = f"Nothing is within the budget of {percent(budget)}"
     if not eligible:
-        return Recommendation(
-            None, f"Nothing is within the budget of {percent(budget)} and fits on {device}.{_nearest(fitting)}"
-        )
+        return None, f"{nothing} and fits on {device}.{_nearest(fitting)}"
     if not any(row.within_budget for row in rows if row.source != "float"):
-        return Recommendation(
-            eligible[0].name,
-            f"Nothing is within the budget of {percent(budget)} but the float model, "
-            f"so serve {eligible[0].name} on {device}.{_nearest(fitting)}",
-        )
+        name = eligible[0].name
+        return name, f"{nothing} but the float model, so serve {name} on {device}.{_nearest(fitting)}"
     best = _best(eligible)
     sentences = [f"Serve {best.name} on {device}.", _why(best, eligible, budget), _gain(best, rows)]
     sentences += _caveats(best, eligible, budget)
-    return Recommendation(best.name, " ".join(filter(None, sentences)))
+    return best.name, " ".join(filter(None, sentences))
 
 
 def _best(rows: Sequence[Row]) -> Row:
@@ -87,9 +81,8 @@ def _gain(best: Row, rows: Sequence[Row]) -> str:
         gains.append(f"A decode step takes {duration(best.step_seconds)}{versus}.")
     if best.capacity.requests is not None and base.capacity.requests is not None:
         room, before = int(best.capacity.requests), int(base.capacity.requests)
-        gains.append(
-            f"There is room for {counted(room, 'request')}" + ("." if room == before else f", against {before}.")
-        )
+        versus = "" if room == before else f", against {before}"
+        gains.append(f"There is room for {counted(room, 'request')}{versus}.")
     return " ".join(gains)
 
 

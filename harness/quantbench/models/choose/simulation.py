@@ -3,7 +3,6 @@
 import re
 import zlib
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -35,6 +34,7 @@ class LayerPosition:
     """Where one of transformers' linear layers stands among the suite's sites."""
 
     shape_class: str
+    prefix: str  # such as "model.layers."
     layer: int
     module: str  # within the decoder layer, with expert 0 for any expert
     expert: str
@@ -65,9 +65,10 @@ def find_positions(network: nn.Module, model: Model, recipe: Recipe) -> dict[str
     positions, found = {}, Counter[SiteInLayer]()
     for name, layer in linear_layers(network).items():
         if (match := _IN_A_LAYER.fullmatch(name)) and not OTHER_TOWERS.search(name):
-            module, number, expert = _EXPERT.sub("0", match["module"]), int(match["layer"]), _EXPERT.search(name)
+            module, number = _EXPERT.sub("0", match["module"]), int(match["layer"])
+            expert = next(iter(_EXPERT.findall(name)), "0")
             if shape_class := classes.get((module, number)):
-                positions[name] = LayerPosition(shape_class, number, module, expert[0] if expert else "0")
+                positions[name] = LayerPosition(shape_class, match["prefix"], number, module, expert)
                 found[positions[name].site_in(model).key, number] += layer.weight.numel()
     for (key, number), method in recipe.items():
         if found[key, number] != method.weights_a_layer:
@@ -76,11 +77,6 @@ def find_positions(network: nn.Module, model: Model, recipe: Recipe) -> dict[str
                 "so its accuracy cannot be measured: add --no-accuracy"
             )
     return positions
-
-
-def decoder_prefix(names: Iterable[str]) -> str:
-    """Such as "model.layers." """
-    return next(match["prefix"] for match in map(_IN_A_LAYER.fullmatch, names) if match)
 
 
 def rounded_layers(network: nn.Module, positions: dict[str, LayerPosition], recipe: Recipe) -> dict[str, nn.Module]:
