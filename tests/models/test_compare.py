@@ -41,7 +41,7 @@ def served(path, label, e2e_ms, counted=128, **more):
         level: {"e2e_p50_ms": ms, "tpot_mean_ms": 1, "output_tokens_mean": counted} for level, ms in e2e_ms.items()
     }
     infos = [info | more | {"concurrency": level, "metrics": metrics[level]} for level in e2e_ms]
-    write_run(path, Run.of([Record.from_samples(label, [1.0], each) for each in infos]))
+    write_run(path, Run.of([Record.from_samples(label, [1.0], fields) for fields in infos]))
     return path
 
 
@@ -52,7 +52,8 @@ def whole_models(path):
         info | {"label": label, "is_float": label == "fp32", "size_bytes": size, "accuracy": {"perplexity": perplexity}}
         for label, _, size, perplexity in variants
     ]
-    write_run(path, Run.of([Record.from_samples(v[0], [v[1]], each) for v, each in zip(variants, infos, strict=True)]))
+    named = zip(variants, infos, strict=True)
+    write_run(path, Run.of([Record.from_samples(label, [seconds], fields) for (label, seconds, *_), fields in named]))
     return path
 
 

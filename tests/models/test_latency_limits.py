@@ -122,7 +122,7 @@ def test_the_report_sets_it_beside_the_capacity(tmp_path):
     files = tmp_path / "run.json", tmp_path / "plan"
     expected = f"fp8 p90 TTFT 1350 ms 13 65.0 {int(row['concurrency'])} {row['tokens']:,}"
     assert expected in [" ".join(line.split()) for line in printed("report", *files).splitlines()]
-    assert {each["highest_concurrency_within_limits"] for each in parsed("report", *files)["rows"]} == {13}
+    assert {row["highest_concurrency_within_limits"] for row in parsed("report", *files)["rows"]} == {13}
 
 
 @pytest.mark.parametrize(("chunks", "has_speedup"), [(16, True), (4, False), (15, False), (32, False)])

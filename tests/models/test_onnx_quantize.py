@@ -34,7 +34,7 @@ LIMITS = {"int8": 0.04, "int4": 0.25, "q8": 0.015}
 
 
 def attributes(found):
-    return {each.name: each.i for each in found.attribute}
+    return {attribute.name: attribute.i for attribute in found.attribute}
 
 
 def weights_of(path):

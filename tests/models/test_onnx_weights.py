@@ -57,7 +57,7 @@ def tied(path, head, hidden=128, data_type=FLOAT):
     }
     nodes = [node("Gather", ["table", "ids"], ["rows"], "embed"), node("MatMul", ["rows", "w"], ["x"]), *heads[head]]
     weights = {"table": noise(VOCABULARY, hidden), "w": noise(hidden, hidden)}
-    weights = {name: each.astype(helper.tensor_dtype_to_np_dtype(data_type)) for name, each in weights.items()}
+    weights = {name: array.astype(helper.tensor_dtype_to_np_dtype(data_type)) for name, array in weights.items()}
     inputs = {"ids": (INT64, ["b", "s"]), "flag": (TensorProto.BOOL, [])}
     logits = ["t", VOCABULARY] if head == "gemm" else ["b", "s", VOCABULARY]
     return save(path, nodes, inputs, {"rows": (data_type, ["b", "s", hidden]), "y": (data_type, logits)}, weights)
