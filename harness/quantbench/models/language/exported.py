@@ -60,21 +60,19 @@ def preview(layer: nn.Linear, format_name: str, input_amax: Tensor) -> Simulated
     return as_exported(Linear((Part(weight, activations=activations),)), layer.bias)
 
 
-def read_export(
-    checkpoint: Checkpoint, stored_names: Mapping[str, str], formats: Mapping[str, str]
-) -> dict[str, Linear]:
+def read_export(export: Checkpoint, stored_names: Mapping[str, str], formats: Mapping[str, str]) -> dict[str, Linear]:
     """Each quantized layer, once its tensors have shown that it has the format that was asked for."""
     layers = {}
     for name, stored_name in stored_names.items():
-        stored = checkpoint.describe(stored_name)
+        stored = export.describe(stored_name)
         if (found := stored.scheme.format if stored else "missing") != formats[name]:
             raise InputError(
                 f"ModelOpt exported {stored_name} as {found}, not as {formats[name]}, so nothing was saved: "
                 "keep that layer in float with a pattern, or use a ModelOpt that knows this architecture"
             )
-        layers[name] = checkpoint.linear(stored_name)
+        layers[name] = export.linear(stored_name)
     expected = set(stored_names.values())
-    scaled = (name.removesuffix(".weight_scale") for name in checkpoint.store.tensors if name.endswith(".weight_scale"))
+    scaled = (name.removesuffix(".weight_scale") for name in export.store.tensors if name.endswith(".weight_scale"))
     if stray := next((name for name in scaled if name not in expected), None):
         raise InputError(f"ModelOpt quantized {stray} unasked, so nothing was saved: use another ModelOpt")
     return layers

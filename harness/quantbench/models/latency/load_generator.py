@@ -121,8 +121,8 @@ def _chunk_warnings(replies: Sequence[Reply]) -> list[str]:
     warnings, of_all = [], f"of {len(replies)} replies began with a chunk without text"
     if skipped := sum(first_token(reply) > 0 for reply in replies):
         warnings.append(f"{skipped} {of_all}, which is not taken for a token; `vllm bench serve` would take it")
-    doubtful = (r for r in replies if r.leading_empty and not first_token(r) and len(r.arrivals) != r.output_tokens)
-    if count := len(list(doubtful)):
+    taken = (reply for reply in replies if reply.leading_empty and not first_token(reply))
+    if count := sum(len(reply.arrivals) != reply.output_tokens for reply in taken):
         warnings.append(f"{count} {of_all}, which is taken for a token: if it was none, TTFT is too low")
     if is_buffered(replies):
         warnings.append(
