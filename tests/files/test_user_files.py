@@ -9,7 +9,7 @@ from quantbench import InputError
 from quantbench.files import jsonfile
 from quantbench.kernels.registry import load_kernels
 from quantbench.models.capacity import engine_log
-from quantbench.models.compare import files
+from quantbench.models.compare import inputs
 from quantbench.models.language.texts import read_text
 from quantbench.models.onnx.checker import vectors
 from quantbench.results.gate.limits import read_tolerances
@@ -17,7 +17,7 @@ from quantbench.results.gate.limits import read_tolerances
 READERS = {
     "limits": lambda path: read_tolerances(path, Path()),
     "json": jsonfile.read_object,
-    "report": lambda path: files.read_inputs([path]),
+    "report": lambda path: inputs.read_inputs([path]),
     "text": read_text,
     "log": engine_log.read_engine_log,
     "vectors": lambda path: vectors.read_vectors(path, None),
@@ -26,7 +26,7 @@ READERS = {
 
 @pytest.mark.parametrize("reader", READERS)
 def test_a_device_without_end_is_refused_at_the_limit(reader, monkeypatch):
-    for module in (jsonfile, files, engine_log):
+    for module in (jsonfile, inputs, engine_log):
         monkeypatch.setattr(module, "MAX_BYTES", 2**20)
     monkeypatch.setattr(vectors, "MAX_JSON_BYTES", 2**20)
     with pytest.raises(InputError, match=r"/dev/zero is over the (1|16) MiB limit"):
