@@ -160,7 +160,7 @@ def test_a_bad_option_gets_one_line(suite, argument, message):
         ("\nimport not_installed", r"mine.py:2: ModuleNotFoundError"),
         ("import quantbench\nquantbench.kernel(formats=['int3'], targets=['cpu'])", "formats cannot be"),
         ("import quantbench\nquantbench.kernel(formats='int4', targets='cpu', activations='x')", "unknown activations"),
-        ("import quantbench\n@quantbench.kernel(formats='int4', targets='cpu')\ndef torch_int4(layer): ...", "already"),
+        ("import quantbench\n" + 2 * "@quantbench.kernel(formats='int4', targets='cpu')\ndef f(w): ...\n", "already"),
     ],
 )
 def test_a_bad_kernel_file_gets_one_line(tmp_path, source, message):

@@ -174,12 +174,12 @@ def probe_innocent(layer):
 
 @declared
 def probe_spins(layer):
-    threading.Thread(target=spin, daemon=True).start()
+    threading.Thread(target=spin, name="spinning", daemon=True).start()
     raise quantbench.Unsupported("it only spins")
 
 @declared
 def probe_alone(layer):
-    assert threading.active_count() == 1
+    assert "spinning" not in [thread.name for thread in threading.enumerate()]
     return right(layer, (True, torch.float32, False))
 
 @declared

@@ -52,9 +52,10 @@ class Case:
 
     @property
     def address(self) -> "CaseAddress":
-        problem, kernel = self.problem, (self.kernel.key, self.kernel.is_built_in)
+        problem, kernel = self.problem, self.kernel
         where = problem.model.source, problem.world, self.operation.sites(problem.model).index(problem.site)
-        return CaseAddress(self.target, *kernel, *where, problem.request, self.batch, dict(problem.options))
+        options = dict(problem.options)
+        return CaseAddress(self.target, kernel.key, kernel.is_built_in, *where, problem.request, self.batch, options)
 
 
 @dataclass(frozen=True)
