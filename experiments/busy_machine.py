@@ -17,7 +17,7 @@ from pathlib import Path
 
 from quantbench.results.saved_run import read_run
 
-SLICE = ["--shape=gdn_out", "--format=int4,fp8", "--batch=1,16", "-k", "native or ort or torch_int4"]
+SLICE = ["--shape=gdn_out", "--format=int4", "--batch=1,16", "-k", "native or ort_nbits4"]
 TARGET = 0.15
 
 
