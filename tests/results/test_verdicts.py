@@ -67,7 +67,7 @@ def test_each_case_gets_the_limit_of_its_own_noise():
 
 @pytest.mark.parametrize(
     ("planted", "load", "outcome"),
-    [(1, 1.4, "same"), (1, 1.8, "inconclusive"), (1.5, 1.8, "slower"), (1.5, 0.75, "slower")],
+    [(1, 1.4, "same"), (1, 1.8, "same"), (1.25, 1.8, "slower"), (1.5, 1.8, "slower"), (1.5, 0.75, "slower")],
 )
 def test_the_machines_state_is_taken_out(planted, load, outcome):
     machine = FakeMachine(0.01)
@@ -75,6 +75,12 @@ def test_the_machines_state_is_taken_out(planted, load, outcome):
     verdict = judge_of(machine.run(), nights).judge(machine.record(CASES[0], planted, load))
     assert verdict.outcome == outcome
     assert verdict.ratio == pytest.approx(planted, rel=0.04)
+
+
+def test_a_state_that_the_history_hardly_knows_leaves_a_case_inconclusive():
+    machine = FakeMachine(0.01)
+    nights = [machine.run(load=load) for load in (1, 1.05, 1, 1.8, 1, 1.02)]
+    assert judge_of(machine.run(), nights).judge(machine.record(CASES[0], 1.25, 1.8)).outcome == "inconclusive"
 
 
 def test_a_kernel_that_ignores_the_neighbour_is_learned_to():
@@ -166,6 +172,7 @@ def test_a_limit_that_could_be_misread_is_refused(tmp_path, text):
     ("ratios", "kept", "taken"),
     [
         ([1.0], 1.0, 1),
+        ([1.08, 1.3, 1.31, 1.32, 1.33], 1.31, 5),
         ([1.5, 1.4, 1.6], 1.5, 3),
         ([1.5, 1.0, 1.02, 1.01, 1.4], 1.02, 5),
         ([1.22, 1.23, 1.24, 1.21, 1.0, 1.01, 1.02, 1.03, 1.04], 1.04, 9),

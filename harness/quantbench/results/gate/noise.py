@@ -20,6 +20,7 @@ _MEMORY_BOUND_RESPONSE = {"vector": 0.05, "scalar": 0.05, "memory": 0.9}
 _MEMORY_BOUND_SHARE = 0.6  # of the bandwidth. Below it, the two responses are mixed
 _RESPONSE_DOUBT = 0.1
 _LASTING_DOUBT = 0.8  # the share of it that no history removes, since no response is quite linear
+_WELL_KNOWN = 0.25  # a state, once this share of the runs were in one like it
 _RIDGE = 0.03
 _LASTING_NOISE = 0.03  # the most that one process is taken to differ from the next, on a CPU
 
@@ -144,10 +145,17 @@ class Series:
         between_runs = _of_middle_attempt(max(variance / 2, now.error**2), now) + of_anchors
         # Neighbours differ, and the yardsticks follow none exactly: the busier the machine, the larger the doubt.
         load = np.array(now.change_of_state(min(anchors, key=lambda anchor: sum(anchor.state.values()))))
-        misfit = _LASTING_DOUBT * max(state @ state, load @ load)
+        misfit = _LASTING_DOUBT * min(max(state @ state, load @ load), self._novelty(now))
         unseen_state = _RESPONSE_DOUBT**2 * float(state @ self._fit[1] @ state + misfit)
         size = now.level - statistics.fmean(anchor.level for anchor in anchors) - machine
         return Change(size, machine, math.sqrt(between_runs + unseen_state))
+
+    def _novelty(self, now: Observation) -> float:
+        """Its squared distance from the states that the history knows well, whose misfit is in the noise already."""
+        if self.steps < _STEPS_TO_LEARN:
+            return math.inf
+        distances = np.square([now.change_of_state(earlier) for earlier in self.observations]).sum(axis=1)
+        return float(np.quantile(distances, _WELL_KNOWN))
 
     def _machine(self, state: np.ndarray) -> float:
         return float(np.clip(state @ self._fit[0], -MOST_CORRECTION, MOST_CORRECTION))

@@ -9,6 +9,7 @@ from quantbench.results.verdict import Verdict
 # A neighbour's burst passes in a second or two.
 _PAUSES = (0.5, 1.0, 1.0, 2.0, 2.0, 2.0, 2.0, 2.0)
 _CLOSE_CALL = (0.5, 4 / 3)  # a ratio between these powers of its limit
+_WIDE_LIMIT, _WIDE_CLOSE_CALL = 1.1, (1 / 3, 4 / 3)  # where one lucky attempt could hide a large slowdown
 
 Measured = TypeVar("Measured")
 
@@ -40,4 +41,5 @@ def _is_close_call(verdict: Verdict) -> bool:
     """Near enough to the limit, on either side, for luck to decide."""
     if not (verdict.ratio and verdict.limit):
         return False
-    return verdict.limit ** _CLOSE_CALL[0] < verdict.ratio < verdict.limit ** _CLOSE_CALL[1]
+    low, high = _WIDE_CLOSE_CALL if verdict.limit > _WIDE_LIMIT else _CLOSE_CALL
+    return verdict.limit**low < verdict.ratio < verdict.limit**high
