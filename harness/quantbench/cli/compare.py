@@ -31,7 +31,7 @@ def compare(
         cases = [{"name": name, **verdict.as_stored()} for name, verdict in comparison.verdicts.items()]
         gone = [case.name for case in comparison.gone]
         rest = {"failures": comparison.failures, "missing": comparison.missing + gone, "notes": comparison.notes}
-        rest |= {"complaints": comparison.complaints, "reasons": comparison.reasons, "gone": gone}
+        rest |= {"complaints": comparison.complaints, "reasons": comparison.run.reasons, "gone": gone}
         typer.echo(json.dumps({"cases": cases, **rest}, indent=2))
     else:
         typer.echo(as_text(comparison_sheets(comparison)))

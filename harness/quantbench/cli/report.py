@@ -17,7 +17,7 @@ _PAGE = Path("report.html")
 class ReportCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         # --html is a flag, and the page's name stands among the files.
-        return super().parse_args(ctx, [word for a in args for word in a.split("=", a.startswith("--html="))])
+        return super().parse_args(ctx, [word for arg in args for word in arg.split("=", arg.startswith("--html="))])
 
 
 def report(
@@ -59,18 +59,14 @@ def report(
     finally:
         gc.freeze()
         gc.enable()
-    wants_arms = (
-        inputs.arms
-        or inputs.plan
-        or inputs.evaluations
-        or accuracy
-        or base
-        or not (inputs.kernel_runs or inputs.choices)
-    )
+    has_arms = inputs.arms or inputs.plan or inputs.evaluations
+    wants_arms = has_arms or accuracy or base or not (inputs.kernel_runs or inputs.choices)
     arms = compare_arms(inputs, base, accuracy or [], plan_row or [], task) if wants_arms else None
     made = Report(Timeline(inputs.kernel_runs, inputs.problems), arms, inputs.choices)
     if chosen == "html":
-        write_atomically(page, made.render(chosen))
+        from quantbench.report.page import render_page  # which needs matplotlib
+
+        write_atomically(page, render_page(made.timeline, arms, inputs.choices))
     typer.echo(f"wrote {page}" if chosen == "html" else made.render(chosen))
     if chosen == "csv" and arms:
         typer.echo(made.csv_notes(), err=True)

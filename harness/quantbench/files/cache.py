@@ -10,7 +10,7 @@ from glob import escape
 from pathlib import Path
 
 from quantbench.errors import InputError
-from quantbench.files.saving import cache_folder, require_writable, scratch_folder, staging_beside
+from quantbench.files.saving import require_writable, scratch_folder, staging_beside
 
 MOST_BYTES = 256 * 2**20
 
@@ -52,10 +52,11 @@ def stand_ins_for_unwritable_caches() -> dict[str, str]:
 def _folders() -> dict[str, Path]:
     """Each cache, by the variable that moves it."""
     home = Path.home()
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or home / ".cache")
     usual = {
-        _OURS: cache_folder(),
+        _OURS: caches / "quantbench",
         "TRITON_CACHE_DIR": Path(os.environ.get("TRITON_HOME") or home, ".triton", "cache"),
-        "TORCH_EXTENSIONS_DIR": cache_folder().with_name("torch_extensions"),
+        "TORCH_EXTENSIONS_DIR": caches / "torch_extensions",
         "FLASHINFER_WORKSPACE_BASE": home / ".cache" / "flashinfer",
     }
     return {variable: Path(os.environ.get(variable) or folder) for variable, folder in usual.items()}

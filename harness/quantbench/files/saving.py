@@ -19,10 +19,6 @@ _PREFIX, _SUFFIX = "quantbench-", ".tmp"
 _LOCK, _CONTENT = "owner.lock", "content"
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "quantbench"
-
-
 def write_atomically(path: Path, text: str) -> None:
     """All of it or none: a reader never sees half a file, and an older file survives a failure."""
     _require_file_or_nothing(path)

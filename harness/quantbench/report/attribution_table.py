@@ -6,7 +6,7 @@ from quantbench.phrases import figure
 from quantbench.report.sheet import Sheet
 from quantbench.results.levelling import levelled
 from quantbench.results.record import Record, grouped
-from quantbench.results.steps import Step
+from quantbench.results.steps import Step, by_batch
 
 _ROLES = ("paro_int4", "two-pass", "fused", "single")
 _HEADERS = [*_ROLES, "single/paro_int4"]
@@ -67,7 +67,7 @@ def _calls(records: list[Record]) -> list[list[object]]:
 
 def _steps(records: list[Record]) -> list[list[object]]:
     rows: list[list[object]] = []
-    for batch, own in sorted(grouped(records, lambda record: record.result.M).items()):
+    for batch, own in sorted(by_batch(records).items()):
         by_role = grouped(own, _role)
         # Sums over different layers have no ratio, so only the layers that every column has are counted.
         shared = set.intersection(*({record.result.shape for record in of_role} for of_role in by_role.values()))

@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from quantbench.phrases import counted, duration, figure
-from quantbench.report.sheet import Sheet
+from quantbench.report.sheet import Sheet, times
 from quantbench.results.failures import FailedKernels, trusted
 from quantbench.results.record import Record, grouped
+from quantbench.results.steps import by_batch
 
 _ERRORS = ["kernel\nerror", "format\nerror"]
 _FLUSHED = "too small to time on copies, so the cache was flushed before each call, which reads slower."
@@ -63,7 +64,7 @@ def _sheet(records: list[Record], dense: dict[str, list[Record]], failed: Failed
     rows = []
     for site in grouped(records, lambda record: (record.result.shape, str(record.conditions.dimensions))).values():
         ranked = sorted(site, key=lambda record: (record.result.M, record.result.kernel in failed, record.seconds))
-        for own in grouped(ranked, lambda record: record.result.M).values():
+        for own in by_batch(ranked).values():
             for record in own:
                 has_failed = record.result.kernel in failed
                 rivals = [] if has_failed else dense.get(_work(record), [])
@@ -75,9 +76,8 @@ def _sheet(records: list[Record], dense: dict[str, list[Record]], failed: Failed
         rows = [row[:-1] for row in rows]
     else:
         headers.append("time/\nbase")
-    sheet = Sheet(
-        title, headers, rows, lead=[how, *_compute_ceilings(records), *_layers(records[0]), *_clocks(records)]
-    )
+    lead = [how, *_compute_ceilings(records), *_layers(records[0]), *_clocks(records)]
+    sheet = Sheet(title, headers, rows, lead=lead)
     if any(record.result.routing_estimated for record in records):
         sheet.notes.append("M~R: one expert, timed on the R rows that it is estimated to see at batch size M.")
     if any(record.result.kernel in failed for record in records):
@@ -127,7 +127,7 @@ def _rates(record: Record, has_reads: bool) -> dict[str, str]:
 
 
 def _figures(record: Record, dense: list[Record], has_reads: bool, has_failed: bool) -> list[str]:
-    result, ratio = record.result, record.verdict and record.verdict.ratio
+    result = record.result
     return [
         str(record.conditions.scheme),
         record.kernel_label + (" !" if has_failed else ""),
@@ -136,5 +136,5 @@ def _figures(record: Record, dense: list[Record], has_reads: bool, has_failed: b
         f"{min(peer.seconds for peer in dense) / record.seconds:.2f}x" if dense else "-",
         f"{result.rel_error:.0e}",
         "-" if result.format_error is None else f"{result.format_error:.1%}",
-        f"{ratio:.2f}x" if ratio else "-",
+        times(record.verdict.ratio if record.verdict else None),
     ]

@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from quantbench.phrases import counted, duration
-from quantbench.report.sheet import Sheet, none_worse
+from quantbench.report.sheet import Sheet, none_worse, times
 from quantbench.report.step_table import change_sheets
-from quantbench.report.verdict_table import failure_lines, times
-from quantbench.results.failures import failed_in, left_out_notes, trusted
+from quantbench.report.verdict_table import failure_lines
+from quantbench.results.failures import left_out_notes, trusted
 from quantbench.results.gate.timeline import Timeline
 from quantbench.results.record import Record, short_name
 from quantbench.results.run import CompilerChange
@@ -19,16 +19,14 @@ _MOST_CASES, _MOST_UNCHANGED, _MOST_STEPS, _MOST_FUNCTIONS = 12, 3, 6, 12
 
 
 def comment_sheets(timeline: Timeline) -> list[Sheet]:
-    steps = change_sheets(step_changes(trusted(timeline.newest, failed_in(timeline.runs))), _MOST_STEPS)
+    steps = change_sheets(step_changes(trusted(timeline.newest, timeline.failed_kernels)), _MOST_STEPS)
     return [_cases(timeline), *steps, *compiler_change_sheets(timeline.runs[-1].compiler_changes)]
 
 
 def _cases(timeline: Timeline) -> Sheet:
-    cases: list[tuple[Verdict, str, Record | None]] = [
-        (Verdict(how), name, None) for name, how in timeline.failures.items()
-    ]
-    cases += [(record.verdict or Verdict("new"), record.name, record) for record in timeline.newest]
-    cases.sort(key=lambda case: (case[0].rank[0], not case[0].changes, case[0].rank[1]))
+    untimed = [(Verdict(how), name, None) for name, how in timeline.failures.items()]
+    timed = [(record.verdict or Verdict("new"), record.name, record) for record in timeline.newest]
+    cases = sorted(untimed + timed, key=lambda case: (case[0].rank[0], not case[0].changes, case[0].rank[1]))
     verdicts = [verdict for verdict, _, _ in cases]
     compared = sum(verdict.ratio is not None for verdict in verdicts)
     title = [f"{count} {wording}" for wording, count in Counter(verdict.wording for verdict in verdicts).items()]
@@ -41,7 +39,7 @@ def _cases(timeline: Timeline) -> Sheet:
     shown = cases[: min(max(notable, min(compared, _MOST_UNCHANGED)), _MOST_CASES)]
     notes = [doubt] if doubt else []
     notes += failure_lines([name for _, name, _ in shown if name in timeline.reasons], timeline.reasons)
-    notes += arithmetic_notes(timeline.newest) + left_out_notes(timeline.newest, failed_in(timeline.runs))
+    notes += arithmetic_notes(timeline.newest) + left_out_notes(timeline.newest, timeline.failed_kernels)
     if 0 < len(shown) < len(cases):
         notes.append(f"{counted(len(cases) - len(shown), 'more case')}, none worse than these")
     if limits := [verdict.limit - 1 for verdict in verdicts if verdict.limit]:

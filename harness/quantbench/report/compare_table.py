@@ -8,7 +8,7 @@ from quantbench.models.compare.arm import MODEL, SERVING
 from quantbench.models.compare.comparison import ArmComparison, Compared, Sustained
 from quantbench.models.compare.scores import BARE, TYPED, Score
 from quantbench.phrases import blend, figure
-from quantbench.report.sheet import Sheet
+from quantbench.report.sheet import Sheet, times
 
 FILL_IN = "FILL IN"
 _PERPLEXITY = " ppl"  # in a column that also has other measures
@@ -64,7 +64,7 @@ def _serving_sheet(rows: Sequence[Compared], comparison: ArmComparison) -> Sheet
     if unstated := _labels(rows, lambda row: not (all(row.arm.lengths) and row.arm.concurrency)):
         notes.append(f"lengths or concurrency (taken as 1) are not stated, and so not checked: {unstated}")
     notes += _accuracy_notes(rows)
-    ties = {f"{r.arm.label} as {r.plan_row.name}": None for r in rows if r.plan_row}
+    ties = {f"{row.arm.label} as {row.plan_row.name}": None for row in rows if row.plan_row}
     if ties and (plan := comparison.plan):
         notes.append(
             f"KV tokens are arithmetic, not measured: {plan.model} on {plan.tp} x {plan.vram_gib:g} GiB, in "
@@ -170,7 +170,7 @@ def _capacity(row: Compared) -> str:
 
 
 _AGAINST_BASE: Columns = {
-    "speed-up": lambda row: f"{row.speedup:.2f}x" if row.speedup else "-",
+    "speed-up": lambda row: times(row.speedup),
     "accuracy": lambda row: _value(row.score) if row.score else FILL_IN if row.arm.kind == SERVING else "",
     "95% interval": _interval,
     "difference": _difference,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from quantbench.phrases import counted
 from quantbench.report.sheet import Sheet
+from quantbench.results.record import grouped
 from quantbench.runner.cases.case import Case
 from quantbench.runner.offline.small_cases import SmallCase
 from quantbench.simulator.compiler_figures import Figures
@@ -24,13 +25,10 @@ def compiler_sheet(
     title: str, compiled: Sequence[CompiledCase], stored: Mapping[str, list[Figures]], file: str
 ) -> Sheet:
     """A row for each function of each kernel, with the range of its figures over all shapes and M."""
-    by_function: dict[str, dict[str, list[Figures]]] = defaultdict(lambda: defaultdict(list))
-    for result in compiled:
-        for launch in result.launches:
-            by_function[result.case.kernel.label][launch.function].append(launch)
     rows = []
-    for kernel, functions in by_function.items():
-        for index, (function, launches) in enumerate(functions.items()):
+    for kernel, results in grouped(compiled, lambda result: result.case.kernel.label).items():
+        launched = (launch for result in results for launch in result.launches)
+        for index, (function, launches) in enumerate(grouped(launched, lambda launch: launch.function).items()):
             figures = ((launch.registers, launch.spill_bytes, launch.shared_bytes) for launch in launches)
             usage = zip(*figures, strict=True)
             instructions = dict.fromkeys(_short(name) for launch in launches for name in launch.mma.split())
@@ -81,11 +79,9 @@ def _changes(compiled: Sequence[CompiledCase], stored: Mapping[str, list[Figures
 
 def interpreter_sheet(title: str, outcomes: Mapping[SmallCase, float | str]) -> Sheet:
     """From each case's relative error, or "failed" or "skipped"."""
-    by_kernel: dict[tuple[str, str], list[float | str]] = defaultdict(list)
-    for case, outcome in outcomes.items():
-        by_kernel[case.kernel.label, case.request].append(outcome)
     rows = []
-    for names, own in by_kernel.items():
+    for names, cases in grouped(outcomes, lambda case: (case.kernel.label, case.request)).items():
+        own = [outcomes[case] for case in cases]
         errors = [outcome for outcome in own if not isinstance(outcome, str)]
         error = "FAILED" if "failed" in own else f"{max(errors):.0e}" if errors else "-"
         rows.append([*names, f"{len(errors)} of {len(own)}", own.count("skipped") or "-", error])

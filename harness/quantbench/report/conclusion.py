@@ -12,7 +12,7 @@ from quantbench.report.step_table import operation_step_sheets
 from quantbench.report.whole_step_table import whole_step_sheets
 from quantbench.results.levelling import levelled
 from quantbench.results.record import Record, grouped
-from quantbench.results.steps import Step, by_kernel, fastest, of_layers, without_estimates
+from quantbench.results.steps import Step, by_batch, by_kernel, fastest, of_layers, without_estimates
 
 
 def conclusion_sheets(records: Sequence[Record], is_brief: bool = False) -> list[Sheet]:
@@ -34,8 +34,7 @@ def best_kernels(records: Sequence[Record]) -> list[Record]:
     kept = []
     for table in by_table(records):
         for of_format in grouped(table, lambda record: record.result.variant).values():
-            at_each_batch = grouped(of_format, lambda record: record.result.M).values()
-            winners = {_best_step(own).records[0].result.kernel for own in at_each_batch}
+            winners = {_best_step(own).records[0].result.kernel for own in by_batch(of_format).values()}
             for kernel, own in grouped(of_format, lambda record: record.result.kernel).items():
                 if kernel in winners or own[0].result.backend == OUTSIDE.name:
                     kept += fastest(own)
@@ -46,8 +45,7 @@ def one_kernel_a_format(records: Sequence[Record]) -> list[Record]:
     """Of one table: the kernel that runs the most cases, and among those the fastest, with every M counting alike."""
 
     def rank(own: list[Record]) -> tuple[int, float]:
-        steps = grouped(own, lambda record: record.result.M).values()
-        return -len(own), statistics.geometric_mean(Step(step).seconds for step in steps)
+        return -len(own), statistics.geometric_mean(Step(step).seconds for step in by_batch(own).values())
 
     formats = grouped(records, lambda record: record.result.variant).values()
     rivals = (map(fastest, grouped(own, lambda record: record.result.kernel).values()) for own in formats)
@@ -64,8 +62,7 @@ def headlines(records: Sequence[Record]) -> list[str]:
     """A sentence for each model and operation, at its smallest M. Those on overlapped times come last."""
     lines, tables = [], by_table(without_estimates(of_layers(levelled(records))))
     for table in sorted(tables, key=lambda table: table[0].conditions.overlaps):
-        least = min(record.result.M for record in table)
-        own = [record for record in table if least == record.result.M]
+        least, own = min(by_batch(table).items())
         best, dense = _best_step(own), [record for record in own if record.result.format == "dense"]
         first, result = best.records[0], best.records[0].result
         sites = {record.result.site for record in best.records}

@@ -1,4 +1,4 @@
-"""What `quantbench report` writes, from files of any mix of kinds."""
+"""What `quantbench report` writes, from files of any mix of kinds. page/ writes the HTML."""
 
 import json
 from collections.abc import Sequence
@@ -20,22 +20,14 @@ from quantbench.report.sheet import Sheet
 from quantbench.report.step_table import step_sheets
 from quantbench.report.sweep_table import sweep_sheets
 from quantbench.results.conditions import LINEAR_DIMENSIONS
-from quantbench.results.failures import failed_in, trusted
+from quantbench.results.failures import trusted
 from quantbench.results.gate.timeline import Timeline
 from quantbench.results.record import kernel_records
 
 _BEFORE_DIMENSIONS = ("device", "timer", "cache", "threads", "model", "tp", "shape")
 _AFTER_DIMENSIONS = ("M", "scheme", "kernel", "gbps", "rel_error", "format_error", "outcome", "ratio")
-_NEWER = (
-    "op",
-    "dtype",
-    "activations",
-    "accumulate",
-    "zero_points",
-    "changes",
-    "overlaps",
-    "kernel_failed",
-)  # last, so that the released columns keep their places
+# Last, so that the released columns keep their places.
+_NEWER = ("op", "dtype", "activations", "accumulate", "zero_points", "changes", "overlaps", "kernel_failed")
 
 
 @dataclass(frozen=True)
@@ -45,7 +37,8 @@ class Report:
     choices: Sequence[Choice] = ()
 
     def render(self, output_format: str) -> str:
-        return getattr(self, f"_{output_format}")()
+        writers = {"table": self._table, "markdown": self._markdown, "csv": self._csv, "json": self._json}
+        return writers[output_format]()
 
     def csv_notes(self) -> str:
         return as_text(sheet.spaced()[-1] for sheet in self._arm_sheets)
@@ -59,7 +52,7 @@ class Report:
         return (comment_sheets(self.timeline) if self.timeline.runs else []) + self._arm_sheets
 
     def _table(self) -> str:
-        failed = failed_in(self.timeline.runs)
+        failed = self.timeline.failed_kernels
         sound = trusted(self.timeline.newest, failed)
         records = kernel_records(sound)
         spaced = [part for sheet in self._sheets for part in sheet.spaced()]
@@ -75,11 +68,6 @@ class Report:
 
     def _markdown(self) -> str:
         return as_markdown([*map(headed_sheet, self.choices), *self._sheets])
-
-    def _html(self) -> str:
-        from quantbench.report.page import render_page
-
-        return render_page(self.timeline, self.arms, self.choices)
 
     def _csv(self) -> str:
         if self.arms and self.timeline.runs:
@@ -101,7 +89,7 @@ class Report:
         return json.dumps(REPORT_FILE.stamped({"kind": "report", **arms, **cases, **choices}), indent=2)
 
     def _cases(self) -> list[dict[str, Any]]:
-        newest, failed = self.timeline.newest, failed_in(self.timeline.runs)
+        newest, failed = self.timeline.newest, self.timeline.failed_kernels
         cases = [
             record.extra_info()
             | (record.verdict.as_stored() if record.verdict else {})
@@ -110,8 +98,7 @@ class Report:
             for record in newest
         ]
         cases += [{"name": name, "outcome": how} for name, how in self.timeline.failures.items()]
-        dimensions = dict.fromkeys(
-            [*LINEAR_DIMENSIONS, *(name for record in newest for name in record.conditions.dimensions)]
-        )
+        named = (name for record in newest for name in record.conditions.dimensions)
+        dimensions = dict.fromkeys([*LINEAR_DIMENSIONS, *named])
         columns = ["name", "seconds", *_BEFORE_DIMENSIONS, *dimensions, *_AFTER_DIMENSIONS, *_NEWER]
         return [{column: case.get(column) for column in columns} for case in cases]

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from quantbench.models.language.result import Quantized
-from quantbench.phrases import blend, counted, duration, figure
+from quantbench.phrases import blend, counted, duration, figure, percent
 from quantbench.report.sheet import Sheet
 from quantbench.results.details import ModelResult
 from quantbench.results.record import Record
@@ -56,23 +56,17 @@ def _row(record: Record, base: Record) -> dict[str, str]:
 def _worst_layers(result: Quantized, variant: ModelResult) -> Sheet:
     ranked = [layer for layer in result.layers if layer.damage is not None]
     unit = "KL" if "perplexity" in variant.accuracy else "squared error"
-    headers = [
-        f"<most sensitive of {counted(len(ranked), 'layer')}",
-        f"estimated {unit} in {variant.label}",
-        "<saved as",
-    ]
+    layers = counted(len(ranked), "layer")
+    headers = [f"<most sensitive of {layers}", f"estimated {unit} in {variant.label}", "<saved as"]
     rows = [[layer.name, f"{layer.damage:.5f}", layer.format] for layer in ranked[:_WORST_SHOWN]]
     return Sheet("", headers, rows)
 
 
 def _shares(result: Quantized) -> str:
     shares = ", ".join(f"{share:.1%} {name}" for name, share in result.shares.items())
-    head = next((layer for layer in result.layers if layer.is_head), None)
-    return (
-        f"The decoder's linear weights: {shares}. {head.name} is {head.format}."
-        if head
-        else f"Linear weights: {shares}."
-    )
+    if head := next((layer for layer in result.layers if layer.is_head), None):
+        return f"The decoder's linear weights: {shares}. {head.name} is {head.format}."
+    return f"Linear weights: {shares}."
 
 
 def _what_was_measured(base: ModelResult, variant: ModelResult) -> list[str]:
@@ -108,7 +102,7 @@ def _verdict(result: Quantized, variant: ModelResult) -> str:
     change = f"relative error {result.loss:.2%}"
     if "perplexity" in variant.accuracy:
         change = f"perplexity {result.loss:+.2%} (standard error {variant.loss_standard_error:.2%})"
-    budget = f"the budget of {result.budget * 100:g}%"
+    budget = f"the budget of {percent(result.budget)}"
     if result.within_budget:
         return f"PASSED: {change} is within {budget}."
     return (

@@ -1,13 +1,12 @@
 """A server's latency at each concurrency, for the terminal."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 from quantbench.models.latency.search import highest_within
 from quantbench.phrases import counted, figure
 from quantbench.report.sheet import Sheet
 from quantbench.results.details import ServingResult
-from quantbench.results.record import Record
+from quantbench.results.record import Record, grouped
 
 _TIMES = {"ttft": "to first token", "tpot": "per output token", "itl": "inter-token", "e2e": "end to end"}
 _STATISTICS = ("mean", "p50", "p90", "p99")
@@ -16,12 +15,9 @@ _ENOUGH_FOR_P99 = 100
 
 def latency_sheets(records: Sequence[Record]) -> list[Sheet]:
     """Of the serving records among these."""
-    servers = defaultdict(list)
-    for record in records:
-        if record.serving:
-            servers[_heading(record.serving)].append((record.serving, record.conditions.workload))
+    served = [(record.serving, record.conditions.workload) for record in records if record.serving]
     sheets = []
-    for heading, measured in servers.items():
+    for heading, measured in grouped(served, lambda pair: _heading(pair[0])).items():
         sheets += [Sheet(heading), *(_one_concurrency(result, workload) for result, workload in measured)]
         sheets += _outcome([result for result, _ in measured])
     return sheets

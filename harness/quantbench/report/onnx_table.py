@@ -70,9 +70,9 @@ def _conclusion(result: QuantizationResult) -> list[str]:
     if not result.passed:
         failed = (variant for variant in result.variants if variant.failures)
         return [f"FAILED: {variant.label}: {'; '.join(variant.failures)}" for variant in failed]
-    return [
-        f"PASSED: within the budget ({budget})." if budget else "Accuracy was not judged: set --max-error for that."
-    ]
+    if not budget:
+        return ["Accuracy was not judged: set --max-error for that."]
+    return [f"PASSED: within the budget ({budget})."]
 
 
 def check_sheet(result: CheckResult) -> Sheet:

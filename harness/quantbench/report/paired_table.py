@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from quantbench.phrases import counted, duration
+from quantbench.phrases import counted, duration, percent
 from quantbench.report.comment import arithmetic_notes, compiler_change_sheets
 from quantbench.report.sheet import Sheet, listing
 from quantbench.report.step_table import change_sheets
@@ -15,7 +15,7 @@ def paired_sheets(result: PairedResult) -> list[Sheet]:
     shown = [paired for paired in result.cases if paired.verdict.outcome != "skipped"]
     shown.sort(key=lambda paired: paired.verdict.rank)
     title = (
-        f"{result.head.label} against {result.base.label}. Least effect {result.rule.least_effect * 100:g}%; "
+        f"{result.head.label} against {result.base.label}. Least effect {percent(result.rule.least_effect)}; "
         f"slower and faster are corrected for {counted(result.rule.cases, 'case')}."
     )
     headers = ["<case", "base", "head/\nbase", f"{CONFIDENCE:.0%}\ninterval", "pairs", "<verdict"]
@@ -54,12 +54,11 @@ def _failure(paired: PairedCase) -> Sheet:
 def _summary(shown: list[PairedCase], compared: int) -> list[str]:
     pairs = dict.fromkeys((paired.case.kernel.key, paired.base_kernel.key) for paired in shown if paired.base_kernel)
     lines = [f"{head} is set against {base}" for head, base in pairs if head != base]
-    outcomes = Counter(paired.verdict.outcome for paired in shown)
     wordings = Counter({"slower": 0})
     wordings.update(paired.verdict.wording for paired in shown)
     in_order = sorted(wordings, key=lambda wording: list(map(str, WORST_FIRST)).index(wording.split()[0]))
     counts = [f"{wordings[wording]} {wording}" for wording in in_order]
     lines.append(", ".join([f"{compared} compared", *counts]))
-    if outcomes["inconclusive"]:
+    if any(paired.verdict.outcome == "inconclusive" for paired in shown):
         lines.append("For the inconclusive cases, raise --seconds or --least-effect, or use a quieter machine.")
     return lines

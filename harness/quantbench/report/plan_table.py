@@ -3,7 +3,7 @@
 from quantbench.checkpoints.architectures.kv import KvLayout
 from quantbench.models.capacity.plan import GIB, LogComparison, Plan, PlanRow
 from quantbench.phrases import counted, figure
-from quantbench.report.sheet import Sheet
+from quantbench.report.sheet import Sheet, times
 
 _HEADERS = ("<weights", "<KV", "weights GiB", "KV budget GiB", "KV bytes/token", "tokens", "vs bf16", "concurrency")
 
@@ -50,7 +50,7 @@ def _cells(row: PlanRow, logged_tokens: int | None) -> list[str]:
         *sizes,
         f"{row.kv_bytes_per_token:,.0f}",
         f"{row.tokens:,}",
-        f"{row.ratio_to_bf16:.2f}x" if row.ratio_to_bf16 else "-",
+        times(row.ratio_to_bf16),
         f"{row.concurrency * 100 // 1 / 100:,.2f}",  # rounded down, so that 0.999 does not read as one request
         *([f"{row.tokens / logged_tokens:.2f}x"] if logged_tokens else []),
         verdict if not row.fits else "upper bound" if row.is_upper_bound else "",

@@ -50,6 +50,10 @@ def none_worse(left_out: int) -> list[str]:
     return [f"{left_out} more, none worse than these"] if left_out else []
 
 
+def times(ratio: float | None) -> str:
+    return f"{ratio:.2f}x" if ratio else "-"
+
+
 class Footnotes:
     """Numbers the different gaps of a table's sums."""
 

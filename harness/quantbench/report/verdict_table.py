@@ -1,26 +1,26 @@
 """What the gate says of a run."""
 
 import statistics
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from quantbench.phrases import counted, printable
-from quantbench.report.sheet import Sheet, listing
+from quantbench.report.sheet import Sheet, listing, times
 from quantbench.results.gate.comparison import RunComparison
 from quantbench.results.gate.gone import GoneCase
-from quantbench.results.record import Record, short_name
+from quantbench.results.record import Record, grouped, short_name
 from quantbench.results.verdict import Verdict, doubt_about
 
 _ENOUGH_HISTORY = 4
 
 
 def comparison_sheets(comparison: RunComparison) -> list[Sheet]:
-    verdicts = comparison.verdicts
+    verdicts, run = comparison.verdicts, comparison.run
     complaints = (f"{short_name(name)}: {verdict.complaint}" for name, verdict in verdicts.items() if verdict.complaint)
     return [
-        *verdict_sheets(verdicts, comparison.records),
+        *verdict_sheets(verdicts, run.records),
         *listing("failed:", complaints),
-        *listing("failed in that run, before they had a time:", failure_lines(comparison.failures, comparison.reasons)),
+        *listing("failed in that run, before they had a time:", failure_lines(comparison.failures, run.reasons)),
         *gone_sheets(comparison.gone),
         *listing("only in the baseline:", comparison.missing),
         Sheet(notes=comparison.notes + [f"ERROR: {complaint}" for complaint in comparison.complaints]),
@@ -54,15 +54,11 @@ def verdict_sheets(verdicts: Mapping[str, Verdict], records: Iterable[Record]) -
 
 
 def gone_sheets(gone: Sequence[GoneCase]) -> list[Sheet]:
-    titles: dict[str, list[str]] = defaultdict(list)
-    for case in sorted(gone, key=lambda case: not case.is_selected):
-        where = "in the baseline" if case.is_selected else "in the baseline and not asked for"
-        titles[f"{where}, but their {case.what} is gone:"].append(case.name)
-    return [sheet for title, names in titles.items() for sheet in listing(title, names)]
+    def title(case: GoneCase) -> str:
+        return f"in the baseline{'' if case.is_selected else ' and not asked for'}, but their {case.what} is gone:"
 
-
-def times(ratio: float | None) -> str:
-    return f"{ratio:.2f}x" if ratio else "-"
+    lists = grouped(sorted(gone, key=lambda case: not case.is_selected), title)
+    return [sheet for heading, cases in lists.items() for sheet in listing(heading, (case.name for case in cases))]
 
 
 def _summary(verdicts: list[Verdict]) -> list[str]:

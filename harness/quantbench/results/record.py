@@ -10,6 +10,7 @@ from quantbench.results.conditions import Conditions, conditions_in
 from quantbench.results.details import CallableResult, KernelResult, ModelResult, RanksResult, ServingResult
 from quantbench.results.verdict import Verdict
 
+Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 
 HARMLESS_WAIT = 0.05  # as a share of the time
@@ -139,8 +140,9 @@ class Record:
 
     def extra_info(self) -> dict[str, Any]:
         info = self.entry["extra_info"] | self.conditions.as_stored() | ({"kind": self.kind} if self.kind else {})
-        for part in filter(None, (self.state, self.ranks, self.callable, self.model, self.serving)):
-            info |= {name: value for name, value in asdict(part).items() if value is not None}
+        details = self.ranks or self.callable or self.model or self.serving
+        own = asdict(self.state) | (asdict(details) if details else {})
+        info |= {name: value for name, value in own.items() if value is not None}
         if self.kernel:
             info |= {"activations": self.conditions.activations, "overlaps": self.conditions.overlaps}
             info |= asdict(self.kernel)
@@ -160,11 +162,11 @@ def kernel_records(records: Iterable[Record]) -> list[Record]:
     return [record for record in records if record.kernel]
 
 
-def grouped(records: Iterable[Record], key: Callable[[Record], Key]) -> dict[Key, list[Record]]:
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
     """In order of first appearance."""
     groups = defaultdict(list)
-    for record in records:
-        groups[key(record)].append(record)
+    for item in items:
+        groups[key(item)].append(item)
     return dict(groups)
 
 

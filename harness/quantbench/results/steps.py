@@ -62,6 +62,14 @@ def fastest(records: Iterable[Record]) -> list[Record]:
     return [min(own, key=lambda record: record.seconds) for own in rivals]
 
 
+def by_site(records: Iterable[Record]) -> dict[str, list[Record]]:
+    return grouped(records, lambda record: record.result.site)
+
+
+def by_batch(records: Iterable[Record]) -> dict[int, list[Record]]:
+    return grouped(records, lambda record: record.result.M)
+
+
 def by_kernel(records: Iterable[Record]) -> dict[tuple[str, str], list[Record]]:
     """By format and kernel."""
     return grouped(records, lambda record: (record.result.variant, record.result.kernel))
@@ -69,8 +77,7 @@ def by_kernel(records: Iterable[Record]) -> dict[tuple[str, str], list[Record]]:
 
 def is_mixed(records: Iterable[Record]) -> bool:
     """Whether no one format was timed on every site, as in a mixed-precision checkpoint."""
-    by_site = grouped(records, lambda record: record.result.site).values()
-    return not set.intersection(*({record.result.variant for record in own} for own in by_site))
+    return not set.intersection(*({record.result.variant for record in own} for own in by_site(records).values()))
 
 
 @dataclass(frozen=True)

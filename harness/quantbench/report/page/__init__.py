@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import jinja2
+import matplotlib
 
 from quantbench.models.choose.result import Choice
 from quantbench.models.compare.comparison import ArmComparison
@@ -16,11 +17,11 @@ from quantbench.report.compare_table import arm_sheets
 from quantbench.report.conclusion import accuracy_advice, conclusion_sheets, headlines
 from quantbench.report.page import charts
 from quantbench.report.page.choice_chart import trade_offs
-from quantbench.report.page.drawing import Chart
+from quantbench.report.page.drawing import STYLE, Chart
 from quantbench.report.rank_table import rank_sheets
 from quantbench.report.sheet import Sheet
 from quantbench.report.sweep_table import sweep_sheets
-from quantbench.results.failures import failed_in, trusted
+from quantbench.results.failures import trusted
 from quantbench.results.gate.timeline import Timeline
 from quantbench.results.record import kernel_records, short_name
 from quantbench.results.verdict import FAILING
@@ -40,9 +41,10 @@ class PageSection:
     folded_charts: Sequence[Chart] = ()
 
 
+@matplotlib.rc_context(STYLE)
 def render_page(timeline: Timeline, arms: ArmComparison | None, choices: Sequence[Choice] = ()) -> str:
     sections, runs, timed = list(map(_choice_section, choices)), timeline.runs, kernel_records(timeline.newest)
-    failed = failed_in(runs)
+    failed = timeline.failed_kernels
     if runs:
         sections.append(_conclusion_section(timeline))
     for records, every_case in zip(by_table(timed), case_sheets(timed, failed), strict=True):
@@ -66,7 +68,7 @@ def render_page(timeline: Timeline, arms: ArmComparison | None, choices: Sequenc
 
 def _conclusion_section(timeline: Timeline) -> PageSection:
     """As a run ends in a terminal: the verdict or the failures, and then the best kernel of each format."""
-    run, timed = timeline.runs[-1], trusted(kernel_records(timeline.newest), failed_in(timeline.runs))
+    run, timed = timeline.runs[-1], trusted(kernel_records(timeline.newest), timeline.failed_kernels)
     verdicts = comment_sheets(timeline)
     has_bad_verdict = any(record.verdict and record.verdict.has_failed for record in timeline.newest)
     return PageSection(

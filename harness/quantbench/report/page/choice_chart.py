@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter
 
@@ -12,7 +11,7 @@ from quantbench.models.choose.result import Choice, Row
 from quantbench.phrases import figure as three_digits
 from quantbench.phrases import percent, printable
 from quantbench.report.choice_table import step_unit
-from quantbench.report.page.drawing import ALARM, PALETTE, chart, legend_below, panels
+from quantbench.report.page.drawing import ALARM, PALETTE, Chart, legend_below, panels
 
 _COLOURS = {
     "recommended": PALETTE[2],
@@ -23,8 +22,7 @@ _COLOURS = {
 }
 
 
-@chart
-def trade_offs(choice: Choice) -> tuple[str, str, Figure]:
+def trade_offs(choice: Choice) -> Chart:
     rows, (unit, scale) = choice.rows, step_unit(choice)
     standings = [_standing(row, choice) for row in rows]
     colours = [_COLOURS[standing] for standing in standings]
@@ -46,11 +44,11 @@ def trade_offs(choice: Choice) -> tuple[str, str, Figure]:
     axes[0].set_ylim(len(rows) - 0.5, -0.8)
     legend_below(figure, {name: Patch(color=colour) for name, colour in _COLOURS.items() if name in standings}, 5)
     if not has_costs:
-        return "What each format saves", "Shorter is better. No accuracy was measured.", figure
+        return Chart.of("What each format saves", "Shorter is better. No accuracy was measured.", figure)
     caption = (
         "Left is better in every panel. Whiskers are 95% intervals, and their axis is logarithmic past the budget."
     )
-    return "What each format costs and saves", caption, figure
+    return Chart.of("What each format costs and saves", caption, figure)
 
 
 def _costs(axis: Axes, choice: Choice, colours: Sequence[str]) -> None:

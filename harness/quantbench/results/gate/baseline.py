@@ -1,13 +1,12 @@
 """What each case is compared with: the newest accepted run that has it."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from quantbench.errors import InputError
 from quantbench.results.conditions import Conditions
-from quantbench.results.record import Record
+from quantbench.results.record import Record, grouped
 from quantbench.results.run import Run
 from quantbench.results.saved_run import COMPILER, HISTORY, numbered_runs
 
@@ -23,15 +22,18 @@ class SavedRecord:
         return self.run.datetime, self.record.seconds
 
 
+def saved_by_name(runs: Iterable[Run]) -> dict[str, list[SavedRecord]]:
+    entries = (SavedRecord(record, run) for run in runs for record in run.records)
+    return grouped(entries, lambda entry: entry.record.name)
+
+
 class Baseline:
     def __init__(self, runs: Iterable[Run]) -> None:
         """Their dates decide which is the newest, since two branches can each accept a run of one number."""
-        self.entries: dict[str, list[SavedRecord]] = defaultdict(list)
-        for run in sorted(runs, key=lambda run: run.datetime):
-            if not run.complete:
-                raise InputError(f"{run.source} was interrupted, so it is no baseline: use a run that finished")
-            for record in run.records:
-                self.entries[record.name].append(SavedRecord(record, run))
+        runs = sorted(runs, key=lambda run: run.datetime)
+        if interrupted := [run.source for run in runs if not run.complete]:
+            raise InputError(f"{interrupted[0]} was interrupted, so it is no baseline: use a run that finished")
+        self.entries = saved_by_name(runs)
 
     def __contains__(self, name: str) -> bool:
         return name in self.entries
@@ -65,9 +67,8 @@ def named_runs(storage: Path, devices: Iterable[str], wanted: str) -> list[Path]
 
 
 def explain_no_baseline(storage: Path, device: str) -> str:
-    others = sorted(
-        path.name for path in storage.glob("*") if path.name not in (device, COMPILER) and numbered_runs(path)
-    )
+    folders = (path for path in storage.glob("*") if path.name not in (device, COMPILER))
+    others = sorted(folder.name for folder in folders if numbered_runs(folder))
     elsewhere = f" (only for other devices: {', '.join(others)})" if others else ""
     history = " (autosaved runs are only history)" if numbered_runs(storage / device / HISTORY) else ""
     return f"no baseline for {device} in {storage}{elsewhere}{history}: accept a run with --benchmark-save=NAME"

@@ -11,18 +11,16 @@ from quantbench.results.gate.history import History, recent_runs
 from quantbench.results.gate.judge import Judge
 from quantbench.results.gate.limits import read_tolerances
 from quantbench.results.gate.warnings import warnings_about
-from quantbench.results.record import Record
-from quantbench.results.run import Failure
+from quantbench.results.run import Failure, Run
 from quantbench.results.saved_run import HISTORY, read_run
 from quantbench.results.verdict import Verdict, doubt_about
 
 
 @dataclass(frozen=True)
 class RunComparison:
+    run: Run  # the later one
     verdicts: dict[str, Verdict]
-    records: list[Record]
     failures: dict[str, Failure]  # the later run's cases that failed before they had a time
-    reasons: dict[str, str]  # why, where the run says
     missing: list[str]  # only the baseline has these
     notes: list[str]
     complaints: list[str]
@@ -72,13 +70,5 @@ def compare_runs(
         complaints.append("nothing was compared: give two runs of the same cases, taken under the same conditions")
     if fail_inconclusive and (doubt := doubt_about(verdicts.values(), len(run.disturbed))):
         complaints.append(doubt)
-    return RunComparison(
-        verdicts,
-        run.records,
-        failures,
-        run.reasons,
-        missing,
-        judge.notes + warnings_about(run, judge.bases),
-        complaints,
-        gone,
-    )
+    notes = judge.notes + warnings_about(run, judge.bases)
+    return RunComparison(run, verdicts, failures, missing, notes, complaints, gone)

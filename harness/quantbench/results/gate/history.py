@@ -1,11 +1,10 @@
 """The earlier runs of each case, which the gate learns its noise from."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from quantbench.errors import InputError
-from quantbench.results.gate.baseline import SavedRecord
+from quantbench.results.gate.baseline import SavedRecord, saved_by_name
 from quantbench.results.record import Record
 from quantbench.results.run import Run
 from quantbench.results.saved_run import HISTORY, numbered_runs, read_run
@@ -21,10 +20,7 @@ def recent_runs(device_folders: Iterable[Path]) -> list[Path]:
 class History:
     def __init__(self, runs: Iterable[Run], problems: Sequence[str] = ()) -> None:
         self.problems = list(problems)
-        self._entries: dict[str, list[SavedRecord]] = defaultdict(list)
-        for run in runs:
-            for record in run.records:
-                self._entries[record.name].append(SavedRecord(record, run))
+        self._entries = saved_by_name(runs)
 
     @classmethod
     def read(cls, paths: Iterable[Path], before: Run | None = None) -> "History":
@@ -40,7 +36,7 @@ class History:
     def around(self, accepted: SavedRecord) -> tuple[list[Record], int]:
         """The records under the same conditions, oldest first, and the place of the accepted one among them."""
         name, conditions = accepted.record.name, accepted.record.conditions
-        alike = [saved for saved in self._entries[name] if not saved.record.conditions.differences(conditions)]
+        alike = [saved for saved in self._entries.get(name, []) if not saved.record.conditions.differences(conditions)]
         distinct = {saved.identity: saved for saved in (accepted, *alike)}
         ordered = sorted(distinct.values(), key=lambda saved: saved.run.datetime)
         return [saved.record for saved in ordered], [saved.identity for saved in ordered].index(accepted.identity)

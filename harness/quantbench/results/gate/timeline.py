@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
+from quantbench.results.failures import failed_in
 from quantbench.results.gate.baseline import Baseline
 from quantbench.results.gate.history import MOST_RUNS, History
 from quantbench.results.gate.judge import Judge
@@ -33,13 +34,14 @@ class Timeline:
         for place, run in enumerate(self.runs):
             for record in run.records:
                 self._by_case[record.name, record.conditions.key][place] = record
+        self.failed_kernels = failed_in(self.runs)
         self.notes = list(problems)
         # Of the runs that still have the last word on something.
         for place in sorted({max(own) for own in self._by_case.values()} | set(range(len(self.runs))[-1:])):
             run = self.runs[place]
-            self.notes += (
-                run.notes if run.complete else [*run.notes, f"{run.source} was interrupted, and lacks some cases"]
-            )
+            self.notes += run.notes
+            if not run.complete:
+                self.notes.append(f"{run.source} was interrupted, and lacks some cases")
         self._judge_the_unjudged()
         self.notes = list(dict.fromkeys(self.notes))
 

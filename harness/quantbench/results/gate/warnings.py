@@ -18,10 +18,8 @@ def warnings_about(run: Run, bases: Sequence[Run]) -> list[str]:
     for base in bases:
         old, new = base.machine_info.packages, run.machine_info.packages
         names = [name for name in old if name in new and name not in _NOT_THE_KERNELS and old[name] != new[name]]
-        if names:
-            lines.append(
-                f"since {base.source}: {', '.join(f'{name} went from {old[name]} to {new[name]}' for name in names)}"
-            )
+        if changes := ", ".join(f"{name} went from {old[name]} to {new[name]}" for name in names):
+            lines.append(f"since {base.source}: {changes}")
     return [f"WARNING: {line}" for line in lines if line]
 
 
