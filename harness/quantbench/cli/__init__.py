@@ -6,21 +6,7 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
-from quantbench.cli import (
-    ab,
-    check,
-    choose,
-    compare,
-    doctor,
-    latency,
-    plan,
-    profile,
-    quantize_nvfp4,
-    quantize_onnx,
-    quantize_torch,
-    report,
-    run,
-)
+from quantbench.cli import ab, choose, compare, doctor, language, latency, onnx, plan, profile, report, run
 from quantbench.errors import InputError
 from quantbench.files.interrupts import Terminated, terminating_gently
 
@@ -57,8 +43,8 @@ app.command(cls=report.ReportCommand)(report.report)
 app.command()(plan.plan)
 app.command()(choose.choose)
 app.command()(latency.latency)
-app.command()(check.check)
+app.command()(onnx.check)
 app.add_typer(quantize, name="quantize")
-quantize.command("torch")(quantize_torch.quantize_torch)
-quantize.command("nvfp4")(quantize_nvfp4.quantize_nvfp4)
-quantize.command("onnx")(quantize_onnx.quantize_onnx)
+quantize.command("torch")(language.quantize_torch)
+quantize.command("nvfp4")(language.quantize_nvfp4)
+quantize.command("onnx")(onnx.quantize_onnx)

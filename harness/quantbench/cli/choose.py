@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from quantbench.cli.language_options import Text
+from quantbench.cli.language import Text
 from quantbench.errors import InputError
 from quantbench.models.language import settings
 
