@@ -14,10 +14,11 @@ from quantbench.plugin.failed_cases import TO_REPLAY
 from quantbench.plugin.failures import replay_command
 from quantbench.plugin.gating import gate_of
 from quantbench.plugin.offline import OFFLINE_CASES, offline_case_of
-from quantbench.plugin.rank_cases import mlp_parameters
+from quantbench.plugin.rank_cases import mlp_cases, mlp_refusal
 from quantbench.plugin.samples import CLOCK
-from quantbench.plugin.suite import case_of, parameters_of, suite_of
+from quantbench.plugin.suite import case_of, parameters_of, suite_of, uses
 from quantbench.runner.cases.case import Case
+from quantbench.runner.ranks.cases import MlpCase
 
 _OPERATION, _EACH_OPERATION = "operation", "each_operation"
 _BAD_INPUT = pytest.StashKey[InputError]()
@@ -65,15 +66,13 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         if "case" in wanted and _BAD_INPUT not in config.stash:
             operation = _operation_of(metafunc.definition)
             cases = [case for case in suite_of(config).cases if case.operation.name == operation]
-            metafunc.parametrize("case", [_as_parameter(config, case) for case in cases])
+            metafunc.parametrize("case", [_parameter(case, case.target, _refusal(config, case)) for case in cases])
         for name, listing in OFFLINE_CASES.items():
             if name in wanted and _BAD_INPUT not in config.stash:
-                listed = listing(suite_of(config))
-                metafunc.parametrize(
-                    name, [pytest.param(c, id=c.id, marks=getattr(pytest.mark, c.target)) for c in listed]
-                )
+                metafunc.parametrize(name, [_parameter(case, case.target) for case in listing(suite_of(config))])
         if "mlp_case" in wanted:
-            metafunc.parametrize("mlp_case", mlp_parameters(config))
+            mlps = [_parameter(mlp, mlp.gate_up.target, mlp_refusal(mlp)) for mlp in mlp_cases(config)]
+            metafunc.parametrize("mlp_case", mlps)
         if "format_name" in wanted:
             requested = [request.partition(":")[0] for request in options.formats(config)]
             metafunc.parametrize("format_name", list(dict.fromkeys(requested)) or FORMATS)
@@ -86,13 +85,14 @@ def _names(argnames: str | list[str]) -> list[str]:
     return argnames.replace(",", " ").split() if isinstance(argnames, str) else argnames
 
 
-def _as_parameter(config: pytest.Config, case: Case) -> object:
-    suite = suite_of(config)
-    marks = [getattr(pytest.mark, case.target)]
-    reason = None if suite.machine.device_for(case.target) else suite.machine.why_not(case.target)
-    if reason := reason or case.problem.refusal():
-        marks.append(pytest.mark.skip(reason=reason))
-    return pytest.param(case, id=case.id, marks=marks)
+def _parameter(case: Case | MlpCase, target: str, refusal: str | None = None) -> object:
+    skip = [pytest.mark.skip(reason=refusal)] if refusal else []
+    return pytest.param(case, id=case.id, marks=[getattr(pytest.mark, target), *skip])
+
+
+def _refusal(config: pytest.Config, case: Case) -> str | None:
+    machine = suite_of(config).machine
+    return case.problem.refusal() if machine.device_for(case.target) else machine.why_not(case.target)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -103,7 +103,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     # pytest keeps a test that has no cases, as one skip.
     items[:] = [item for item in items if not _is_placeholder(item)]
     for item in items:
-        if {"timed", "gated"} & set(getattr(item, "fixturenames", ())):
+        if uses(item, "timed") or uses(item, "gated"):
             existing = item.get_closest_marker("benchmark")
             settings = {**(existing.kwargs if existing else {}), "timer": CLOCK}
             item.add_marker(pytest.mark.benchmark(**settings), append=False)
@@ -119,13 +119,13 @@ def _is_placeholder(item: pytest.Item) -> bool:
 
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
-    if not (case_of(item) or offline_case_of(item) or "gated" in getattr(item, "fixturenames", ())):
+    if not (case_of(item) or offline_case_of(item) or uses(item, "gated")):
         return (yield)
     try:
         return (yield)
     except Unsupported as error:
         if isinstance(error, CoresBusy):
-            gate_of(item.config).disturbed.append(item.name)
+            gate_of(item.config).run.disturbed.append(item.name)
         outcome: BaseException = pytest.skip.Exception(str(error) or "unsupported")
     except (KernelFault, InputError) as error:
         if isinstance(error, DeviceLost) and options.is_in_process(item.config):

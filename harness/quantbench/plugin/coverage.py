@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from quantbench.plugin.gating import gate_of
+from quantbench.plugin.gating import FINISHED, gate_of
 from quantbench.plugin.offline import offline_case_of
-from quantbench.plugin.suite import case_of, parameters_of, suite_of
+from quantbench.plugin.suite import case_of, parameters_of, suite_of, uses
 
 _ADVICE = "Add --allow-unchecked if that is meant"
 
@@ -28,7 +28,7 @@ class Coverage:
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         case = case_of(item) or offline_case_of(item) or getattr(parameters_of(item).get("mlp_case"), "gate_up", None)
-        if case or "gated" in getattr(item, "fixturenames", ()):
+        if case or uses(item, "gated"):
             kernel = case.kernel.name if case and not case.kernel.is_built_in else None
             vars(report)["quantbench_case"] = kernel, "compile_case" not in parameters_of(item)
         return report
@@ -37,7 +37,7 @@ class Coverage:
         if not hasattr(report, "quantbench_case") or (report.passed and report.when != "call"):
             return
         kernel, checks_accuracy = report.quantbench_case
-        was_skipped = report.skipped and report.head_line not in gate_of(self._config).disturbed
+        was_skipped = report.skipped and report.head_line not in gate_of(self._config).run.disturbed
         self._skipped.append(was_skipped)
         if kernel:
             was_checked = report.failed or (not was_skipped and checks_accuracy)
@@ -45,19 +45,13 @@ class Coverage:
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         option, suite = self._config.option, suite_of(self._config)
-        if (
-            option.allow_unchecked
-            or not self._skipped
-            or hasattr(self._config, "workerinput")
-            or gate_of(self._config).complaints
-        ):
+        if option.allow_unchecked or not self._skipped or hasattr(self._config, "workerinput"):
             return
-        if session.exitstatus != pytest.ExitCode.OK and session.exitstatus != pytest.ExitCode.TESTS_FAILED:
+        if gate_of(self._config).complaints or session.exitstatus not in FINISHED:
             return
         if unchecked := [kernel for kernel, is_checked in self._is_checked.items() if not is_checked]:
-            suite.faults.append(
-                f"never checked for accuracy: {', '.join(unchecked)}. Compiling alone is no check. {_ADVICE}"
-            )
+            names = ", ".join(unchecked)
+            suite.faults.append(f"never checked for accuracy: {names}. Compiling alone is no check. {_ADVICE}")
         elif all(self._skipped):
             suite.faults.append(f"every case skipped, so nothing was checked. {_ADVICE}")
         elif not (option.keyword or option.markexpr or option.format or option.op) and "cases" in vars(suite):

@@ -1,6 +1,5 @@
 """A wrong kernel fails in every case, for one reason. The summary says so once."""
 
-from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
@@ -8,6 +7,7 @@ import pytest
 
 from quantbench.phrases import counted
 from quantbench.report.sheet import Sheet
+from quantbench.results.record import grouped
 
 TO_REPLAY = "\nto replay it: "
 
@@ -26,10 +26,7 @@ def _name(report: pytest.TestReport) -> str:
 
 def _by_kernel(reports: list[pytest.TestReport]) -> dict[str, list[pytest.TestReport]]:
     """A case's id ends with its kernel's name."""
-    groups = defaultdict(list)
-    for report in reports:
-        groups[_name(report).rpartition("-")[2].removesuffix("]")].append(report)
-    return groups
+    return grouped(reports, lambda report: _name(report).rpartition("-")[2].removesuffix("]"))
 
 
 @contextmanager

@@ -71,18 +71,15 @@ def timed(
         assert device, "a case without its device is skipped at collection"
         record_of = partial(bare_record, request.node.name, conditions_of(case, device, suite.timing))
         with suite.worker.opened(case, device, selected_batches, evidence_path(request.node)):
-            kernel = Timed(
-                suite.worker, lambda measurement: gate.judge.judge(record_of(measurement)), benchmark.enabled
-            )
+            kernel = Timed(suite.worker, lambda taken: gate.judge.judge(record_of(taken)), benchmark.enabled)
             yield kernel
             profile = suite.worker.timed_call() if benchmark.cprofile else None
         if measurement := kernel.measurement:
             metrics = suite.worker.ask(GetMetrics(measurement.seconds))
             gate.note_metrics(case, device, metrics)
             benchmark.group = f"{case.problem.model.name} tp{case.problem.world} {case.problem.site.name} M{case.batch}"
-            store_record(
-                benchmark, replace(record_of(measurement), kernel=kernel_result(case, measurement, metrics)), profile
-            )
+            record = replace(record_of(measurement), kernel=kernel_result(case, measurement, metrics))
+            store_record(benchmark, record, profile)
 
     return measure
 

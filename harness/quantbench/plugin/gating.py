@@ -17,7 +17,7 @@ from quantbench.plugin.failed_cases import TO_REPLAY, failure_message
 from quantbench.plugin.gate_options import destinations
 from quantbench.plugin.options import as_usage_error
 from quantbench.plugin.scope import scope_of
-from quantbench.plugin.suite import case_of, suite_of, target_of
+from quantbench.plugin.suite import case_of, suite_of, target_of, uses
 from quantbench.results.conditions import Conditions
 from quantbench.results.failures import FailedKernels, failed_kernels
 from quantbench.results.gate.baseline import Baseline, accepted_runs, explain_no_baseline, named_runs
@@ -29,7 +29,6 @@ from quantbench.results.gate.warnings import warnings_about
 from quantbench.results.record import Record, grouped, kernel_records
 from quantbench.results.run import Commit, CompilerChange, DeviceInfo, Failure, Run, as_reason
 from quantbench.results.saved_run import read_run
-from quantbench.results.scope import RunScope
 from quantbench.results.verdict import Verdict, doubt_about
 from quantbench.runner.cases.case import Case
 from quantbench.runner.devices import Device
@@ -37,7 +36,7 @@ from quantbench.runner.doctor import package_versions
 from quantbench.runner.recording import CaseMetrics, backend_versions, conditions_of
 
 _GATE = pytest.StashKey["Gate"]()
-_FINISHED = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
+FINISHED = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
 _THEIR_TABLE_OPTIONS = ("verbose", "columns", "histogram", "cprofile")
 
 
@@ -67,24 +66,18 @@ class Gate:
         self._checks = option.benchmark_compare_fail or []
         self._to = destinations(config)
         self.storage = self._to.storage
+        self.is_comparing, self.is_accepting = bool(self._wanted), bool(self._to.accepted)
 
         self.judge = Judge(Baseline([]), History([]), Tolerances())
-        self.records: list[Record] = []
+        self.run = Run(complete=False)  # so far. `as_run` completes it
         self.verdicts: dict[str, Verdict] = {}
         self._ceilings: dict[Device, CaseMetrics] = {}  # the highest of each device
         self._backends: dict[str, dict[str, str]] = {}
-        self._failures: dict[str, Failure] = {}  # of the cases that left no time: saved, so that no report hides them
-        self._reasons: dict[str, str] = {}
-        self._untimed_checks: list[str] = []
-        self.disturbed: list[str] = []
-        self._skipped: list[str] = []
-        self._scope: RunScope | None = None
         self.gone: list[GoneCase] = []
         self.unasked: list[str] = []
         self._gone_reasons: dict[str, str] = {}  # of those that fail the run
-        self._started = 0
+        self.started = 0  # cases
         self._has_finished = False
-        self._is_complete = False
         self._warnings: list[str] = []
         self.compiler_changes: list[CompilerChange] | None = None  # None if nothing was compiled
         self.saved: list[Path] = []
@@ -93,32 +86,20 @@ class Gate:
         self._killed_saves = unfinished_saves(self.storage) if uses_storage else []  # now, since a save clears them
 
     @property
-    def is_comparing(self) -> bool:
-        return bool(self._wanted)
-
-    @property
-    def is_accepting(self) -> bool:
-        return bool(self._to.accepted)
-
-    @property
     def notes(self) -> list[str]:
         return self._warnings + self.judge.notes + self._killed_saves
 
     @property
-    def baseline(self) -> Baseline:
-        return self.judge.baseline
-
-    @property
     def failed_kernels(self) -> FailedKernels:
-        return failed_kernels(self._failures, suite_of(self._config).faults)
+        return failed_kernels(self.run.failures, suite_of(self._config).faults)
 
     def has_run_to_the_end(self, session: pytest.Session) -> bool:
         """Neither interrupted, nor stopped early by -x."""
-        is_cut_short = (session.shouldfail or session.shouldstop) and self._started < len(session.items)
-        return session.exitstatus in _FINISHED and not is_cut_short
+        is_cut_short = (session.shouldfail or session.shouldstop) and self.started < len(session.items)
+        return session.exitstatus in FINISHED and not is_cut_short
 
     def pytest_runtest_logstart(self) -> None:
-        self._started += 1
+        self.started += 1
 
     def note_metrics(self, case: Case, device: Device, metrics: CaseMetrics) -> None:
         self._ceilings[device] = max(metrics, self._ceilings.get(device, metrics), key=attrgetter("ceiling_gbps"))
@@ -133,13 +114,13 @@ class Gate:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         if not session.items or self._config.option.collectonly:
             return
-        self._scope = scope_of(session)
+        self.run.scope = scope_of(session)
         if not self.is_comparing:
             return
         suite = suite_of(self._config)
         conditions: dict[str, Conditions] = {}  # of the selected cases that can be timed here
         absent: dict[str, None] = {}
-        for item in filter(_has_a_time, session.items):
+        for item in (item for item in session.items if uses(item, "benchmark")):
             if not (device := suite.machine.device_for(target_of(item))):
                 absent[target_of(item)] = None
                 self._note_failure(item, "lost", suite.machine.why_not(target_of(item)))
@@ -156,8 +137,8 @@ class Gate:
         if conditions:
             with as_usage_error():
                 self._load_baseline(conditions)
-        self.gone = gone_cases(self.baseline, self._scope)
-        self.unasked = unasked_cases(self.baseline, self._scope)
+        self.gone = gone_cases(self.judge.baseline, self.run.scope)
+        self.unasked = unasked_cases(self.judge.baseline, self.run.scope)
         if not self._config.option.allow_unchecked:
             self._gone_reasons = {case.name: f"its {case.what} is gone" for case in self.gone if case.is_selected}
         if self._gone_reasons:
@@ -182,7 +163,7 @@ class Gate:
             pytest.fail(
                 f"its result cannot be kept, since {error}: docs/reference/reports.md lists our fields", pytrace=False
             )
-        self.records.append(record)
+        self.run.records.append(record)
         if self.is_comparing:
             record.verdict = self.verdicts[item.name] = self.judge.judge(record)
             if record.verdict.complaint:
@@ -191,9 +172,9 @@ class Gate:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if item.name in self.disturbed:
+        if item.name in self.run.disturbed:
             return report
-        if report.skipped and item.name in self.baseline:
+        if report.skipped and item.name in self.judge.baseline:
             reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else "an expected failure"
             report.outcome, report.when = "failed", "call"
             report.longrepr = f"the baseline has this case, and it now skips ({reason.removeprefix('Skipped: ')})"
@@ -201,10 +182,10 @@ class Gate:
             self._note_failure(item, "lost", report.longrepr)
         elif report.failed and item.name not in self.verdicts:
             self._note_failure(item, "failed", failure_message(report).partition(TO_REPLAY)[0])
-            if not _has_a_time(item):
-                self._untimed_checks.append(item.name)
+            if not uses(item, "benchmark"):
+                self.run.untimed_checks.append(item.name)
         elif report.skipped:
-            self._skipped.append(item.name)
+            self.run.skipped.append(item.name)
         return report
 
     @pytest.hookimpl(trylast=True)
@@ -216,13 +197,12 @@ class Gate:
         compared = any(verdict.ratio is not None for verdict in self.verdicts.values())
         if self.is_comparing and not compared and not self.complaints:
             self.complaints.append("nothing was compared: select cases that are timed here and are in the baseline")
-        if self._config.option.fail_inconclusive and (
-            doubt := doubt_about(self.verdicts.values(), len(self.disturbed))
-        ):
+        doubt = doubt_about(self.verdicts.values(), len(self.run.disturbed))
+        if doubt and self._config.option.fail_inconclusive:
             self.complaints.append(doubt)
         # Without a GPU, --benchmark-save stores compiler figures, and --benchmark-json keeps how they changed.
         wants_times = self._to.history or (self._to.any and (self.compiler_changes is None or not self.saved))
-        if wants_times and not self.records:
+        if wants_times and not self.run.records:
             self.complaints.append("no time was saved, since no case was both right and timed")
         if self.complaints and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
@@ -231,10 +211,11 @@ class Gate:
         """Once, with the records so far."""
         if self._has_finished:
             return
-        self._has_finished, self._is_complete = True, is_complete
+        self._has_finished, self.run.complete = True, is_complete
         # At the end, because a ceiling rises when a kernel outruns it and the probes then do better.
         ceilings = {device.key: metrics.ceiling_gbps for device, metrics in self._ceilings.items()}
-        by_type = grouped(kernel_records(self.records), lambda r: (str(r.conditions.device), r.result.compute_type))
+        timed = kernel_records(self.run.records)
+        by_type = grouped(timed, lambda record: (str(record.conditions.device), record.result.compute_type))
         for (device_key, _), alike in by_type.items():
             tflops = max(record.result.ceiling_tflops or 0 for record in alike) or None
             for record in alike:
@@ -245,21 +226,19 @@ class Gate:
             run, machine = self.as_run(), suite_of(self._config).machine
             self._warnings = warnings_about(run, self.judge.bases)
             run.notes = [*(f"ERROR: {complaint}" for complaint in suite_of(self._config).faults), *self._warnings]
-            if not (self.records or self._failures or self.compiler_changes is not None):
+            if not (self.run.records or self.run.failures or self.compiler_changes is not None):
                 return
             saved, complaints = self._to.save(run, (machine.gpu or machine.cpu).key)
             self.saved += saved
             self.complaints.extend(complaints)
 
     def as_run(self) -> Run:
-        run = Run.of(self.records, complete=self._is_complete, failures=self._failures, skipped=self._skipped)
+        run = self.run.taken_now()
         commit = self._config.hook.pytest_benchmark_generate_commit_info(config=self._config)
         run.commit_info = Commit(commit.get("id"), commit.get("time"), commit.get("dirty"))
-        run.untimed_checks, run.compiler_changes = self._untimed_checks, self.compiler_changes or []
-        run.reasons, run.disturbed = self._reasons | self._gone_reasons, self.disturbed
-        run.gone = list(self._gone_reasons)
+        run.gone, run.reasons = list(self._gone_reasons), run.reasons | self._gone_reasons
         run.failures = run.failures | dict.fromkeys(run.gone, "lost")
-        run.bases, run.scope = [base.label for base in self.judge.bases], self._scope
+        run.bases, run.compiler_changes = [base.label for base in self.judge.bases], self.compiler_changes or []
         run.machine_info.packages |= package_versions()
         run.machine_info.backends = self._backends
         for device, metrics in self._ceilings.items():
@@ -269,7 +248,8 @@ class Gate:
         return run
 
     def _note_failure(self, item: pytest.Item, failure: Failure, message: str) -> None:
-        self._failures[item.name], self._reasons[item.name] = failure, as_reason(message)
+        """Of a case that left no time. It is saved, so that no report hides it."""
+        self.run.failures[item.name], self.run.reasons[item.name] = failure, as_reason(message)
 
     def _load_baseline(self, conditions: Mapping[str, Conditions]) -> None:
         devices = list(dict.fromkeys(str(here.device) for here in conditions.values()))
@@ -284,7 +264,7 @@ class Gate:
 
         differences = []
         for name, here in conditions.items():
-            if entry := self.baseline.find(name, here):
+            if entry := self.judge.baseline.find(name, here):
                 there = entry.record.conditions
                 differences.append(there.differences(here if here.op else replace(there, device=here.device)))
         if lacking:
@@ -301,7 +281,3 @@ class Gate:
         if not self._to.any:
             raise InputError(complaint)  # now, not after minutes of timing
         self.complaints.append(complaint)
-
-
-def _has_a_time(item: pytest.Item) -> bool:
-    return "benchmark" in getattr(item, "fixturenames", ())

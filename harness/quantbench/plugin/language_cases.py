@@ -90,7 +90,5 @@ def trtllm(gated: Any, export: str | None) -> Iterator[Any]:
             raise InputError("there is no export to run: give --lm-export=DIR, a folder from `quantize nvfp4`")
         with generating(Path(export).expanduser()) as generator:
             yield generator
-            return
     except InputError as error:
-        complaint = str(error)
-    pytest.fail(complaint, pytrace=False)
+        raise pytest.fail.Exception(str(error), pytrace=False) from None

@@ -103,8 +103,7 @@ def onnx_model(request: pytest.FixtureRequest, onnx_folder: Path) -> OnnxModel:
             results[name] = _quantize(request, name, onnx_folder)
         return OnnxModel(results[name], results[name].variants[0] if label == _FLOAT else results[name].variant(label))
     except InputError as error:
-        outcome = pytest.fail.Exception(str(error), pytrace=False)
-    raise outcome
+        raise pytest.fail.Exception(str(error), pytrace=False) from None
 
 
 def _quantize(request: pytest.FixtureRequest, name: str, folder: Path) -> QuantizationResult:

@@ -9,8 +9,8 @@ import pytest
 from quantbench.checkpoints.architectures.decoder import DEFAULT_MODEL, built_in_models
 from quantbench.errors import InputError
 from quantbench.formats.schemes import FORMATS, parse_request
-from quantbench.formats.splits import MAX_WORLD
 from quantbench.kernels.targets import TARGETS
+from quantbench.models.options import listed
 from quantbench.operations import OPERATIONS, operation_options
 from quantbench.runner.devices import usable_cores
 from quantbench.runner.timing.timers import Timing
@@ -30,9 +30,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     repeatable("--tp", "N,...", "tensor-parallel world sizes (default: 2 if the model can be split, else 1)")
     repeatable("--batch", "M,...", f"tokens in a step: decode, or prefill up to {MAX_BATCH} (default: 1,8,16,64)")
     repeatable("--format", "NAME,...", f"{', '.join(FORMATS)}, or a variant such as fp8:block or int4:g32:sym")
-    repeatable(
-        "--shape", "CLASS,...", "shape classes such as mlp_down, or layers of your own as KxN (default: all classes)"
-    )
+    classes = "shape classes such as mlp_down, or layers of your own as KxN"
+    repeatable("--shape", "CLASS,...", f"{classes} (default: all classes)")
     repeatable("--op", "NAME,...", "operations (default: linear, and those of a --kernel-file)")
     for option in operation_options():
         if option.is_flag:
@@ -78,33 +77,22 @@ def collected_paths(config: pytest.Config) -> list[Path]:
 
 def words(config: pytest.Config, option: str) -> list[str]:
     given = config.getoption(option)
-    listed = ",".join([given] if isinstance(given, str) else given).lower().replace(",", " ").split()
-    if given and not listed:
-        raise InputError(f"{option} is empty: give it a value, or leave it out")
-    return list(dict.fromkeys(listed))
+    return listed(option, [given] if isinstance(given, str) else given)
 
 
 def numbers(config: pytest.Config, option: str, limit: int) -> list[int]:
-    listed = words(config, option)
-    for word in listed:
+    given = words(config, option)
+    for word in given:
         if not (word.isdecimal() and len(word) < 10 and 1 <= int(word) <= limit):
             raise InputError(f"{option} cannot be {word!r}: use whole numbers from 1 to {limit}")
-    return list(dict.fromkeys(map(int, listed)))
-
-
-def batches(config: pytest.Config) -> list[int]:
-    return numbers(config, "--batch", MAX_BATCH)
-
-
-def worlds(config: pytest.Config) -> list[int]:
-    return numbers(config, "--tp", MAX_WORLD)
+    return list(dict.fromkeys(map(int, given)))
 
 
 def shapes(config: pytest.Config) -> tuple[list[str], list[str]]:
     """The shape classes, and the sizes given as KxN."""
-    listed = [word.replace("\N{MULTIPLICATION SIGN}", "x") for word in words(config, "--shape")]
-    sizes = [word for word in listed if word[0].isdigit() or word[0] == "-"]
-    return [word for word in listed if word not in sizes], sizes
+    given = [word.replace("\N{MULTIPLICATION SIGN}", "x") for word in words(config, "--shape")]
+    sizes = [word for word in given if word[0].isdigit() or word[0] == "-"]
+    return [word for word in given if word not in sizes], sizes
 
 
 def formats(config: pytest.Config) -> list[str]:

@@ -23,9 +23,8 @@ from quantbench.runner.worker.parent import require_timeout
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     explanation = "with -m ranks: fail a case whose ranks take longer, set-up included (default: 120)"
-    parser.getgroup("quantbench").addoption(
-        "--rank-timeout", type=float, default=120, metavar="SECONDS", help=explanation
-    )
+    group = parser.getgroup("quantbench")
+    group.addoption("--rank-timeout", type=float, default=120, metavar="SECONDS", help=explanation)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -38,20 +37,18 @@ def pytest_cmdline_main(config: pytest.Config) -> None:
         option.benchmark_save = option.benchmark_autosave = option.benchmark_json = option.benchmark_compare_fail = None
 
 
-def mlp_parameters(config: pytest.Config) -> list[object]:
+def mlp_cases(config: pytest.Config) -> list[MlpCase]:
     if not is_named(config, "ranks"):
         return []
-    suite, launched = suite_of(config), launched_as()
-    worlds = [launched[1]] if launched else suite.selection.worlds or [2]
-    parameters: list[object] = []
-    for case in list_mlp_cases(suite.selection, worlds):
-        target, gpus = case.gate_up.target, int(os.environ.get("LOCAL_WORLD_SIZE", case.world))
-        reason = case.gate_up.problem.refusal() or case.down.problem.refusal()
-        if target != CPU and torch.cuda.device_count() < gpus:
-            reason = f"{gpus} ranks need {gpus} GPUs, and torch finds {torch.cuda.device_count()}"
-        marks = [getattr(pytest.mark, target), *([pytest.mark.skip(reason=reason)] if reason else [])]
-        parameters.append(pytest.param(case, id=case.id, marks=marks))
-    return parameters
+    selection, launched = suite_of(config).selection, launched_as()
+    return list_mlp_cases(selection, [launched[1]] if launched else selection.worlds or [2])
+
+
+def mlp_refusal(case: MlpCase) -> str | None:
+    gpus = int(os.environ.get("LOCAL_WORLD_SIZE", case.world))
+    if case.gate_up.target != CPU and torch.cuda.device_count() < gpus:
+        return f"{gpus} ranks need {gpus} GPUs, and torch finds {torch.cuda.device_count()}"
+    return case.gate_up.problem.refusal() or case.down.problem.refusal()
 
 
 @pytest.fixture(scope="session")
@@ -79,4 +76,4 @@ def on_ranks(rank_group: RanksClient, gated: Callable[..., Record], benchmark: o
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
     if not (launched_as() or [0])[0]:
         gate = gate_of(config)
-        show(terminalreporter, "real ranks", rank_sheets(trusted(gate.records, gate.failed_kernels)))
+        show(terminalreporter, "real ranks", rank_sheets(trusted(gate.run.records, gate.failed_kernels)))

@@ -83,7 +83,7 @@ def measure_server(request: pytest.FixtureRequest) -> Callable[[], Record]:
 
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
-    if records := [record for record in gate_of(config).records if record.serving]:
+    if records := [record for record in gate_of(config).run.records if record.serving]:
         from quantbench.report.latency_table import latency_sheets  # which needs httpx
 
         show(terminalreporter, "serving", latency_sheets(records))

@@ -13,6 +13,7 @@ from quantbench.checkpoints.architectures.decoder import DEFAULT_MODEL
 from quantbench.checkpoints.model import Model, bare_source, open_model
 from quantbench.errors import InputError
 from quantbench.files.resources import BENCH
+from quantbench.formats.splits import MAX_WORLD
 from quantbench.kernels.registry import Declaration, load_kernels
 from quantbench.kernels.targets import CPU, TARGETS
 from quantbench.operations import DEFAULT_OPERATION, OPERATIONS, operation_named
@@ -37,6 +38,10 @@ def parameters_of(item: pytest.Item) -> dict[str, object]:
     return item.callspec.params if hasattr(item, "callspec") else {}
 
 
+def uses(item: pytest.Item, fixture: str) -> bool:
+    return fixture in getattr(item, "fixturenames", ())
+
+
 def case_of(item: pytest.Item) -> Case | None:
     found = parameters_of(item).get("case")
     return found if isinstance(found, Case) else None
@@ -44,8 +49,7 @@ def case_of(item: pytest.Item) -> Case | None:
 
 def target_of(item: pytest.Item) -> str:
     """Its marker's. A user's callable without one runs on the device at hand."""
-    is_callable = "checked_benchmark" in getattr(item, "fixturenames", ())
-    unmarked = suite_of(item.config).machine.own_target if is_callable else CPU
+    unmarked = suite_of(item.config).machine.own_target if uses(item, "checked_benchmark") else CPU
     return next((mark.name for mark in item.iter_markers() if mark.name in TARGETS), unmarked)
 
 
@@ -105,8 +109,9 @@ class Suite:
         given = self._config.getoption("--model") or [DEFAULT_MODEL]
         if not all(given):
             raise InputError("--model is empty: give it a value, or leave it out")
-        if sizes := options.shapes(self._config)[1]:
-            given = [*(given if options.shapes(self._config)[0] else []), bare_source(*sizes)]
+        classes, sizes = options.shapes(self._config)
+        if sizes:
+            given = [*(given if classes else []), bare_source(*sizes)]
         seen: Counter[str] = Counter()
         models = []
         for model in map(open_model, dict.fromkeys(given)):
@@ -118,8 +123,8 @@ class Suite:
     def selection(self) -> Selection:
         config = self._config
         return Selection(
-            batches=options.batches(config) or DEFAULT_BATCHES,
-            worlds=options.worlds(config),
+            batches=options.numbers(config, "--batch", options.MAX_BATCH) or DEFAULT_BATCHES,
+            worlds=options.numbers(config, "--tp", MAX_WORLD),
             formats=options.formats(config),
             shapes=[shape for group in options.shapes(config) for shape in group],
             # Another target's cases exist only when it is named, so they never fill a default run with skips.

@@ -44,13 +44,11 @@ class Terminal:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._heading = ""
-        self._started = 0
         self._skipped: dict[str, Counter[str]] = defaultdict(Counter)  # reason -> kernel -> cases
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         """A line for each layer, which pytest's dots then follow."""
-        self._started += 1
         reporter = self._config.pluginmanager.get_plugin("terminalreporter")
         if reporter is None or self._config.option.verbose > 0 or not (heading := _heading(item)):
             return
@@ -58,7 +56,7 @@ class Terminal:
             self._heading = heading
             capture = self._config.pluginmanager.get_plugin("capturemanager")
             with capture.global_and_fixture_disabled() if capture else nullcontext():
-                reporter.write(f"\n[{self._started}/{len(item.session.items)}] {heading} ", flush=True)
+                reporter.write(f"\n[{gate_of(self._config).started}/{len(item.session.items)}] {heading} ", flush=True)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
@@ -78,14 +76,14 @@ class Terminal:
         with nullcontext() if is_verbose(self._config) else only_first_failures(terminalreporter):
             yield
         gate = gate_of(self._config)
-        timed = kernel_records(gate.records)
+        timed = kernel_records(gate.run.records)
         has_rows = is_verbose(self._config) or len(timed) <= _MOST_CASES_WITH_ROWS
         cases = self._case_sheets(timed, gate.failed_kernels, has_rows)
-        show(terminalreporter, "cases", cases + callable_sheets(gate.records))
+        show(terminalreporter, "cases", cases + callable_sheets(gate.run.records))
         checks = checks_of(self._config).sheets(timed)
         checks = checks if is_verbose(self._config) else fitted(checks, _CHECK_LINES)
         show(terminalreporter, "compiled and interpreted", checks)
-        left_out = self._left_out_lines() if timed else []
+        left_out = self._left_out_lines() if timed and not self._config.option.keyword else []
         show(terminalreporter, "skipped", [Sheet(notes=self._skip_lines() + left_out + self._absent_lines())])
         show(terminalreporter, "checkpoints", [Sheet(notes=self._checkpoint_lines())])
         show(terminalreporter, "quantbench", self._conclusion(terminalreporter, gate, timed, has_rows))
@@ -176,8 +174,6 @@ class Terminal:
             for kernel in able_kernels(target, problem, suite.kernels)
             if (target, problem, kernel) not in listed and not kernel.backend.is_absent
         )
-        if self._config.option.keyword:
-            return []
         names = {
             "slow, and left out on large layers": [kernel.name for kernel in left_out if not kernel.backend.is_opt_in],
             "left out": [kernel.name for kernel in left_out if kernel.backend.is_opt_in],
@@ -188,7 +184,7 @@ class Terminal:
         if not gate.verdicts:
             return []
         unasked = listing("in the baseline, but not compared, since -k does not name their kernel:", gate.unasked)
-        return verdict_sheets(gate.verdicts, gate.records) + gone_sheets(gate.gone) + unasked
+        return verdict_sheets(gate.verdicts, gate.run.records) + gone_sheets(gate.gone) + unasked
 
 
 def _heading(item: pytest.Item) -> str | None:

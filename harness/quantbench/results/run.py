@@ -100,12 +100,14 @@ class Run:
 
     @classmethod
     def of(cls, records: Iterable[Record], **fields: Any) -> "Run":
-        """Taken here and now."""
-        machine = MachineInfo(
-            platform.system(), platform.machine(), platform.python_version(), installed_versions(_PACKAGES)
-        )
+        return cls(records=list(records), **fields).taken_now()
+
+    def taken_now(self) -> "Run":
+        """A copy with this moment and this machine."""
+        packages = installed_versions(_PACKAGES)
+        machine = MachineInfo(platform.system(), platform.machine(), platform.python_version(), packages)
         now = datetime.now(UTC).isoformat(timespec="milliseconds")
-        return cls(now, version("pytest-benchmark"), machine_info=machine, records=list(records), **fields)
+        return replace(self, datetime=now, version=version("pytest-benchmark"), machine_info=machine)
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any], source: str = "") -> "Run":
