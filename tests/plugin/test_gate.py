@@ -227,7 +227,7 @@ OPT_IN = {"kernel": "cuda_old_overlapped", "backend": "cuda_overlapped"}
 )
 def test_a_slice_answers_only_for_the_gone_cases_that_it_asked_for(run, stored, asked, is_selected):
     then = run["scope"] | {"files": {"kernels.py": ["mine", "second"]}, "named": ["torch_slow"]}
-    old = Run.from_stored(run | {"scope": then, "benchmarks": [as_other_case(run["benchmarks"][0], **stored)]}, "old")
+    old = Run.from_stored(run | {"scope": then, "benchmarks": [as_other_case(run["benchmarks"][0], **stored)]})
     scope = RunScope(**run["scope"] | {"keyword": ""} | asked)
     assert [case.is_selected for case in gone_cases(Baseline([old]), scope)] == [is_selected]
     assert bool(accepted_baseline([old, Run("9999", scope=scope)]).entries) != is_selected
@@ -291,7 +291,7 @@ def test_compare_gives_the_gates_own_verdicts_and_a_damaged_history_file_stops_n
     offline = CliRunner().invoke(app, ["compare", str(accepted), str(latest), "--json"])
     assert offline.exit_code == 1
     assert json.loads(offline.stdout)["cases"] == online
-    assert [(each["history"], each["limit"] == 10) for each in online] == [(5, True), (5, False)]
+    assert [(verdict["history"], verdict["limit"] == 10) for verdict in online] == [(5, True), (5, False)]
 
 
 def test_a_run_that_cannot_be_saved_is_red_and_is_kept_elsewhere(project, run, tmp_path):

@@ -56,7 +56,7 @@ def test_the_best_kernel_is_the_fastest_at_some_batch_size_that_runs_every_layer
         names = ("small", "large", "never", "partial")
         kernels = [("int4", name, None, time) for name, time in zip(names, times, strict=True)]
         records += read_run(fake_run(tmp_path / "run.json", config, kernels, batch=batch)).records
-    records = [each for each in records if (each.result.kernel, each.result.site) != ("partial", "mlp_down")]
+    records = [case for case in records if (case.result.kernel, case.result.site) != ("partial", "mlp_down")]
     for record in records:
         record.result.backend = "torch"
     assert {record.result.kernel for record in best_kernels(records)} == {"small", "large"}

@@ -42,7 +42,7 @@ def night(tmp_path, monkeypatch):
         run = copy.deepcopy(RUN) | {"datetime": f"2026-01-{day:02}", "failures": failures or {}}
         for name in ("min", "max", "mean", "median"):
             run["benchmarks"][-1]["stats"][name] *= factor
-        run["benchmarks"] = [each for each in run["benchmarks"] if each["name"] not in run["failures"]]
+        run["benchmarks"] = [entry for entry in run["benchmarks"] if entry["name"] not in run["failures"]]
         for record in run["benchmarks"]:
             record["extra_info"] |= info
         (tmp_path / "saved").mkdir(exist_ok=True)

@@ -117,9 +117,8 @@ def head_problems(model, operations=("linear",), **choices):
 
 def test_the_head_has_cases_only_where_it_is_named_or_a_whole_step_is_run():
     assert head_problems("llama-3.1-8b") == []
-    assert [each.request for each in head_problems("llama-3.1-8b", ("linear", "attention"), formats=["int4"])] == [
-        "dense"
-    ]
+    problems = head_problems("llama-3.1-8b", ("linear", "attention"), formats=["int4"])
+    assert [problem.request for problem in problems] == ["dense"]
     (named,) = head_problems("llama-3.1-8b", shapes=["lm_head"], formats=["int4"], worlds=[8])
     assert (named.request, named.operation.dimensions(named)) == ("int4", {"K": 4096, "N": 128256 // 8})
     (padded,) = head_problems(TINY_LLAMA | {"vocab_size": 1001}, shapes=["lm_head"], formats=["fp8"])
@@ -130,9 +129,8 @@ def test_the_head_has_cases_only_where_it_is_named_or_a_whole_step_is_run():
 def test_a_checkpoints_head_is_its_own_or_its_tied_embedding(tmp_path, tensor):
     weight, config = random_weight(192, 256).bfloat16(), TINY_LLAMA | {"tie_word_embeddings": "embed" in tensor}
     model = write_checkpoint(tmp_path / "model", config, llama_weights() | {tensor: weight})
-    dense, int4 = (
-        each.operation.load(each) for each in head_problems(model, shapes=["lm_head"], formats=["dense", "int4"])
-    )
+    problems = head_problems(model, shapes=["lm_head"], formats=["dense", "int4"])
+    dense, int4 = (problem.operation.load(problem) for problem in problems)
     assert torch.equal(dense.layer.dequantize(), weight[:96].float())
     assert 0.05 < int4.format_error < 0.15
     assert (

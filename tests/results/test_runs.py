@@ -50,11 +50,11 @@ def test_every_released_format_opens_whole(version):
 
 
 def test_format_1_reads_as_linear_with_float32_accumulation():
-    for each in read_run(SAMPLES / "format1.json").records:
-        conditions = each.conditions
+    for case in read_run(SAMPLES / "format1.json").records:
+        conditions = case.conditions
         assert (conditions.op, conditions.accumulate, list(conditions.dimensions)) == ("linear", "float32", ["K", "N"])
         flop = 2 * conditions.rows * conditions.dimensions["K"] * conditions.dimensions["N"]
-        assert each.kernel.tflops == pytest.approx(flop / each.seconds / 1e12)
+        assert case.kernel.tflops == pytest.approx(flop / case.seconds / 1e12)
 
 
 def test_a_users_own_extra_info_opens_whatever_it_holds():

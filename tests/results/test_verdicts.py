@@ -272,7 +272,7 @@ def on_h100(number, factor=1.0):
     return [
         Record.from_samples(
             name,
-            [each * factor for each in case["runs"][number]],
+            [sample * factor for sample in case["runs"][number]],
             like | {"timer": "cuda-graph", "copies": case["copies"]},
         )
         for name, case in H100.items()

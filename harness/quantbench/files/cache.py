@@ -10,7 +10,7 @@ from glob import escape
 from pathlib import Path
 
 from quantbench.errors import InputError
-from quantbench.files.saving import require_writable, scratch_folder, staging_beside
+from quantbench.files.saving import oldest_first, require_writable, scratch_folder, staging_beside
 
 MOST_BYTES = 256 * 2**20
 
@@ -69,12 +69,8 @@ def _temporary_folder() -> Path:
 
 
 def _remove_least_used(folder: Path, newest: Path) -> None:
-    files = []
-    for path in folder.glob(f"*-{'[0-9a-f]' * 16}-{'[0-9a-f]' * 16}.*"):
-        with suppress(FileNotFoundError):
-            files.append((path.stat(), path))
     kept = 0
-    for status, path in sorted(files, key=lambda file: file[0].st_mtime_ns, reverse=True):
+    for path, status in reversed(oldest_first(folder, f"*-{'[0-9a-f]' * 16}-{'[0-9a-f]' * 16}.*")):
         kept += status.st_size
         if kept > MOST_BYTES and path != newest:
             with suppress(OSError):

@@ -86,6 +86,15 @@ def unfinished_saves(folder: Path) -> list[str]:
     ]
 
 
+def oldest_first(folder: Path, pattern: str) -> list[tuple[Path, os.stat_result]]:
+    """For keeping a folder within its size."""
+    files = []
+    for path in folder.glob(pattern):
+        with suppress(OSError):  # another run has just removed it
+            files.append((path, path.stat()))
+    return sorted(files, key=lambda file: file[1].st_mtime_ns)
+
+
 def require_writable(folder: Path) -> None:
     """Find out before the run, not after it."""
     existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())

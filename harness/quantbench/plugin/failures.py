@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from quantbench.files.resources import BENCH
+from quantbench.files.saving import oldest_first
 from quantbench.operations import operation_options
 from quantbench.phrases import counted
 from quantbench.runner.checks.evidence import is_evidence
@@ -43,7 +44,7 @@ class FailureFiles:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if not report.failed:
             return
-        files = self._oldest_first()
+        files = oldest_first(self._folder, "*.safetensors")
         if not any(status.st_mtime >= self._started for _, status in files):
             return  # nothing was saved, so nothing has to go
         files = [(path, status) for path, status in files if is_evidence(path)]
@@ -64,15 +65,8 @@ class FailureFiles:
             terminalreporter.write_line(f"{limit}: {', and '.join(effects)}")
 
     def _is_full(self) -> bool:
-        own = (status.st_size for _, status in self._oldest_first() if status.st_mtime >= self._started)
-        return sum(own) > _MOST_BYTES
-
-    def _oldest_first(self) -> list[tuple[Path, os.stat_result]]:
-        files = []
-        for path in self._folder.glob("*.safetensors"):
-            with suppress(OSError):  # another run has just removed it
-                files.append((path, path.stat()))
-        return sorted(files, key=lambda file: file[1].st_mtime)
+        files = oldest_first(self._folder, "*.safetensors")
+        return sum(status.st_size for _, status in files if status.st_mtime >= self._started) > _MOST_BYTES
 
 
 def replay_command(item: pytest.Item) -> str:

@@ -120,7 +120,9 @@ class Gate:
         suite = suite_of(self._config)
         conditions: dict[str, Conditions] = {}  # of the selected cases that can be timed here
         absent: dict[str, None] = {}
-        for item in (item for item in session.items if uses(item, "benchmark")):
+        for item in session.items:
+            if not uses(item, "benchmark"):
+                continue
             if not (device := suite.machine.device_for(target_of(item))):
                 absent[target_of(item)] = None
                 self._note_failure(item, "lost", suite.machine.why_not(target_of(item)))

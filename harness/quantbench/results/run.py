@@ -110,10 +110,9 @@ class Run:
         return replace(self, datetime=now, version=version("pytest-benchmark"), machine_info=machine)
 
     @classmethod
-    def from_stored(cls, stored: dict[str, Any], source: str = "") -> "Run":
+    def from_stored(cls, stored: dict[str, Any]) -> "Run":
         """Raises WrongField."""
         run = read_as(cls, stored | {"benchmarks": [], "records": []})
-        run.source = source
         if not isinstance(entries := stored.get("benchmarks"), list):
             raise WrongField("benchmarks is no list")
         for number, entry in enumerate(entries, 1):
