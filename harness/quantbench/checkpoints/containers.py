@@ -9,6 +9,7 @@ from torch import Tensor
 from quantbench.checkpoints.module import FLOATS, Module, Stored
 from quantbench.formats.elements import decode_e8m0, unpack_nibbles
 from quantbench.formats.fp8 import Fp8Weight
+from quantbench.formats.int4 import SYMMETRIC_ZERO, Int4Weight
 from quantbench.formats.int8 import Int8Weight
 from quantbench.formats.linear import Part
 from quantbench.formats.mxfp4 import Mxfp4Weight
@@ -25,12 +26,25 @@ def word_nibbles(words: Tensor) -> Tensor:
     return unpack_nibbles(words.contiguous().view(torch.uint8))
 
 
-def int4_scheme(module: Module, declared: Scheme, in_features: int) -> Scheme:
+def int4_scheme(module: Module, declared: Scheme, in_features: int) -> tuple[Scheme, int]:
+    """With the number of groups in a row."""
+    if in_features % 2:
+        raise module.unsupported(f"the odd K={in_features}")
     scales, group = module.info(".weight_scale" if module.has(".weight_scale") else ".scales"), declared.block[1]
     if group % 2:
         raise module.unsupported(f"the odd group size {group}")
     scattered = declared.act_order and WHOLE < group < in_features
-    return replace(declared, scale_bits=32 if scales.dtype == "F32" else 16, act_order=scattered)
+    scheme = replace(declared, scale_bits=32 if scales.dtype == "F32" else 16, act_order=scattered)
+    return scheme, blocks_along(in_features, group)
+
+
+def int4_part(
+    scheme: Scheme, codes: Tensor, scales: Tensor, zeros: Tensor | None = None, group_index: Tensor | None = None
+) -> Part:
+    """The tensors are shaped as in Int4Weight. Symmetric weights need no `zeros`."""
+    if zeros is None:
+        zeros = torch.full(scales.shape, SYMMETRIC_ZERO, dtype=torch.uint8)
+    return Part(Int4Weight(scheme=scheme, codes=codes, scales=scales, zeros=zeros, group_index=group_index))
 
 
 def load_group_index(module: Module, suffix: str, scheme: Scheme, in_features: int) -> Tensor | None:

@@ -6,12 +6,10 @@ holds column 8c +  0 2 4 6 1 3 5 7
 
 from torch import Tensor
 
-from quantbench.checkpoints.containers import int4_scheme, word_nibbles
+from quantbench.checkpoints.containers import int4_part, int4_scheme, word_nibbles
 from quantbench.checkpoints.module import FLOATS, Module, Stored
 from quantbench.checkpoints.quantization.per_module import ModuleQuantization
-from quantbench.formats.int4 import Int4Weight
 from quantbench.formats.linear import Part
-from quantbench.formats.schemes import blocks_along
 
 
 def _unpack(words: Tensor) -> Tensor:
@@ -21,21 +19,13 @@ def _unpack(words: Tensor) -> Tensor:
 
 def describe(module: Module, declared: ModuleQuantization) -> Stored:
     k, words = module.expect(".qweight", ["I32"], (None, None))
-    if k % 2:
-        raise module.unsupported(f"the odd K={k}")
-    scheme = int4_scheme(module, declared.scheme, k)
-    groups = blocks_along(k, scheme.block[1])
+    scheme, groups = int4_scheme(module, declared.scheme, k)
     module.expect(".scales", FLOATS, (groups, 8 * words))
     module.expect(".qzeros", ["I32"], (groups, words))
 
     def load() -> Part:
         codes = _unpack(module.load(".qweight"))  # [K, N]
-        weight = Int4Weight(
-            scheme=scheme,
-            codes=(codes[0::2] | codes[1::2] << 4).T.contiguous(),
-            scales=module.load_finite(".scales").T.contiguous(),
-            zeros=_unpack(module.load(".qzeros")).T.contiguous(),
-        )
-        return Part(weight)
+        scales, zeros = module.load_finite(".scales").T.contiguous(), _unpack(module.load(".qzeros")).T.contiguous()
+        return int4_part(scheme, (codes[0::2] | codes[1::2] << 4).T.contiguous(), scales, zeros)
 
     return Stored(scheme, (8 * words, k), load)

@@ -11,7 +11,6 @@ import torch
 from quantbench.checkpoints import containers
 from quantbench.checkpoints.module import FLOATS, Module, Stored
 from quantbench.checkpoints.quantization.per_module import ModuleQuantization
-from quantbench.formats.int4 import SYMMETRIC_ZERO, Int4Weight
 from quantbench.formats.linear import Part
 from quantbench.formats.schemes import Scheme, blocks_along
 
@@ -35,26 +34,20 @@ def describe(module: Module, declared: ModuleQuantization) -> Stored:
 def _int4(module: Module, declared: Scheme) -> Stored:
     n, words = module.expect(".weight_packed", ["I32"], (None, None))
     k, symmetric = 8 * words, not declared.zero_bits
-    scheme = containers.int4_scheme(module, declared, k)
-    groups = blocks_along(k, scheme.block[1])
+    scheme, groups = containers.int4_scheme(module, declared, k)
     module.expect(".weight_scale", FLOATS, (n, groups))
     if not symmetric:
         module.expect(".weight_zero_point", ["I32"], (blocks_along(n, 8), groups))
 
     def load() -> Part:
         containers.require_unpadded(module, n, k)
-        zeros = torch.full((n, groups), SYMMETRIC_ZERO, dtype=torch.uint8)
+        zeros = None
         if not symmetric:
             zeros = containers.word_nibbles(module.load(".weight_zero_point").T)[:, :n].T.contiguous()
         elif module.has(".weight_zero_point") and module.info(".weight_zero_point").dtype == "I32":
             raise module.contradiction("has packed zero points under symmetric=true")
-        weight = Int4Weight(
-            scheme=scheme,
-            codes=module.load(".weight_packed").view(torch.uint8),
-            scales=module.load_finite(".weight_scale"),
-            zeros=zeros,
-            group_index=containers.load_group_index(module, ".weight_g_idx", scheme, k),
-        )
-        return Part(weight)
+        codes, scales = module.load(".weight_packed").view(torch.uint8), module.load_finite(".weight_scale")
+        group_index = containers.load_group_index(module, ".weight_g_idx", scheme, k)
+        return containers.int4_part(scheme, codes, scales, zeros, group_index)
 
     return Stored(scheme, (n, k), load)

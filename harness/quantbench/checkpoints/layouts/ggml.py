@@ -9,10 +9,9 @@ NVFP4  4 E4M3 scales | 4 x 8 bytes the same for each 16 weights, with j and j + 
 import torch
 from torch import Tensor
 
-from quantbench.checkpoints.containers import has_e4m3_nan, load_scalar, mxfp4_part
+from quantbench.checkpoints.containers import has_e4m3_nan, int4_part, load_scalar, mxfp4_part
 from quantbench.checkpoints.module import Module, Stored
 from quantbench.formats.elements import pack_nibbles
-from quantbench.formats.int4 import SYMMETRIC_ZERO, Int4Weight
 from quantbench.formats.int8 import Int8Weight
 from quantbench.formats.linear import Part
 from quantbench.formats.nvfp4 import Nvfp4Weight
@@ -57,7 +56,6 @@ def describe(module: Module) -> Stored:
         module.require_finite("its scales", bool(scales.isfinite().all()))
         if kind == "Q8_0":
             return Part(Int8Weight(scheme=scheme, codes=codes.contiguous().view(n, k).view(torch.int8), scales=scales))
-        zeros = torch.full(scales.shape, SYMMETRIC_ZERO, dtype=torch.uint8)
-        return Part(Int4Weight(scheme=scheme, codes=_in_order(codes), scales=scales, zeros=zeros))
+        return int4_part(scheme, _in_order(codes), scales)
 
     return Stored(scheme, (n, k), load)

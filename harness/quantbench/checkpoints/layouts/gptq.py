@@ -16,10 +16,10 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from quantbench.checkpoints.containers import int4_scheme, load_group_index, word_nibbles
+from quantbench.checkpoints.containers import int4_part, int4_scheme, load_group_index, word_nibbles
 from quantbench.checkpoints.module import FLOATS, Module, Stored
 from quantbench.checkpoints.quantization.per_module import ModuleQuantization
-from quantbench.formats.int4 import SYMMETRIC_ZERO, Int4Weight
+from quantbench.formats.int4 import SYMMETRIC_ZERO
 from quantbench.formats.linear import Part
 from quantbench.formats.schemes import blocks_along
 
@@ -80,8 +80,7 @@ def describe(module: Module, declared: ModuleQuantization) -> Stored:
     words, n = module.expect(".qweight", list(_NIBBLES_OF_A_WORD), (None, None))
     word = module.info(".qweight").dtype
     k = _NIBBLES_OF_A_WORD[word] * words
-    scheme = int4_scheme(module, declared.scheme, k)
-    groups = blocks_along(k, scheme.block[1])
+    scheme, groups = int4_scheme(module, declared.scheme, k)
     module.expect(".scales", FLOATS, (groups, n))
     module.expect(".qzeros", [word], (groups, blocks_along(n, _NIBBLES_OF_A_WORD[word])))
 
@@ -102,13 +101,9 @@ def describe(module: Module, declared: ModuleQuantization) -> Stored:
         return None
 
     def load() -> Part:
-        weight = Int4Weight(
-            scheme=scheme,
-            codes=module.load(".qweight").T.flatten().view(torch.uint8).view(n, -1),
-            scales=module.load_finite(".scales").T.contiguous(),
-            zeros=_load_zeros(module, declared.zeros_borrow, version())[:, :n].T.contiguous(),
-            group_index=load_group_index(module, ".g_idx", scheme, k),
-        )
-        return Part(weight)
+        codes = module.load(".qweight").T.flatten().view(torch.uint8).view(n, -1)
+        scales = module.load_finite(".scales").T.contiguous()
+        zeros = _load_zeros(module, declared.zeros_borrow, version())[:, :n].T.contiguous()
+        return int4_part(scheme, codes, scales, zeros, load_group_index(module, ".g_idx", scheme, k))
 
     return Stored(scheme, (n, k), load, doubt)

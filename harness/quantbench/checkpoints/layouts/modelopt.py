@@ -4,15 +4,13 @@ ModelOpt's int4 is weight uint8 [N/2, K]: signed, with an even row in the low ni
 pre_quant_scale [K], which multiplies x.
 """
 
-import torch
-
 from quantbench.checkpoints import containers
 from quantbench.checkpoints.module import FLOATS, Module, Stored
 from quantbench.checkpoints.quantization.per_module import ModuleQuantization
 from quantbench.formats.elements import pack_nibbles, unpack_nibbles
-from quantbench.formats.int4 import SYMMETRIC_ZERO, Int4Weight
+from quantbench.formats.int4 import SYMMETRIC_ZERO
 from quantbench.formats.linear import Part
-from quantbench.formats.schemes import Scheme, blocks_along
+from quantbench.formats.schemes import Scheme
 
 
 def describe(module: Module, declared: ModuleQuantization) -> Stored:
@@ -30,15 +28,11 @@ def _weight(module: Module, scheme: Scheme) -> Stored:
 
 def _int4(module: Module, declared: Scheme) -> Stored:
     pairs, k = module.expect(".weight", ["U8"], (None, None))
-    if k % 2:
-        raise module.unsupported(f"the odd K={k}")
-    scheme = containers.int4_scheme(module, declared, k)
-    shape = module.expect(".weight_scale", FLOATS, (2 * pairs, blocks_along(k, scheme.block[1])))
+    scheme, groups = containers.int4_scheme(module, declared, k)
+    module.expect(".weight_scale", FLOATS, (2 * pairs, groups))
 
     def load() -> Part:
         codes = unpack_nibbles(module.load(".weight").T.contiguous()).T ^ SYMMETRIC_ZERO  # [N, K], signed + 8
-        zeros = torch.full(shape, SYMMETRIC_ZERO, dtype=torch.uint8)
-        scales = module.load_finite(".weight_scale")
-        return Part(Int4Weight(scheme=scheme, codes=pack_nibbles(codes.contiguous()), scales=scales, zeros=zeros))
+        return containers.int4_part(scheme, pack_nibbles(codes.contiguous()), module.load_finite(".weight_scale"))
 
     return Stored(scheme, (2 * pairs, k), load)
