@@ -20,9 +20,8 @@ if TYPE_CHECKING:
 
 # E8M0 scales and pairs of FP4 codes are read as the bytes that they are.
 _TORCH_TYPES = {
-    **{
-        f"{letter}{bits}": f"{name}{bits}" for letter, name in (("I", "int"), ("U", "uint")) for bits in (8, 16, 32, 64)
-    },
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
     "BF16": "bfloat16",
     "BOOL": "bool",

@@ -24,10 +24,8 @@ def shape_classes(config: Config) -> list[ShapeClass]:
         single("attn_out", "row", ("attn.wo_b", "self_attn.o_b_proj"), out.rows, Section(hidden), layers),
     ]
     if indexed := [layer for layer, kind in enumerate(_kinds(config)) if kind == _SPARSE]:
-        index_heads, names = (
-            config.size("index_n_heads"),
-            ("attn.indexer.wq_b", "self_attn.compressor.indexer.q_b_proj"),
-        )
+        index_heads = config.size("index_n_heads")
+        names = "attn.indexer.wq_b", "self_attn.compressor.indexer.q_b_proj"
         rows = Section(index_heads * config.size("index_head_dim"))
         classes.append(single("index_q", "replicated", names, rank, rows, indexed, beside=hidden * index_heads))
     return classes

@@ -38,8 +38,8 @@ class KvLayout:
     is_known: bool = True  # False: the engine decides, and `heads` says why
 
     def request_elements(self, length: int) -> int:
-        each_token = self.elements * self.full_layers + self.index_elements * self.index_layers
-        return each_token * length + self.sliding_elements * self.sliding_layers * min(length, self.window)
+        per_token = self.elements * self.full_layers + self.index_elements * self.index_layers
+        return per_token * length + self.sliding_elements * self.sliding_layers * min(length, self.window)
 
     def with_state(self, kind: str, layers: int, convolution: int, recurrent: int, width: int | None) -> "KvLayout":
         return replace(
@@ -71,8 +71,7 @@ def kv_layout(config: Config, world: int = 1) -> KvLayout:
     kinds, sharing = layer_kinds(config), first_sharing_layer(config)
     caching = [layer for layer in attention_layers(config) if layer < sharing]
     full, windowed = [i for i in caching if kinds[i] == FULL], [i for i in caching if kinds[i] != FULL]
-    layout = _attention(config, full or windowed, world)
-    layout = replace(layout, full_layers=len(full))
+    layout = replace(_attention(config, full or windowed, world), full_layers=len(full))
     if windowed:
         if len({kinds[layer] for layer in windowed}) > 1:
             raise config.error("layer_types has both sliding and chunked layers: quantbench sizes only one of the two")

@@ -30,7 +30,10 @@ def decoded_weights(path: str | Path) -> Iterator[tuple[str, Tensor]]:
     A file that cannot be decoded is refused by this call, before any tensor is read.
     """
     header = read_gguf_header(path)
-    return _decoded(header, _decodable_tensors(header))
+    named = _decodable_tensors(header)
+    ups = {name.replace(".gate_proj", ".up_proj") for name in named if ".experts.gate_proj" in name}
+    merged = (name.replace(".experts.gate_proj", ".experts.gate_up_proj") for name in named if name not in ups)
+    return ((name, _decode_parameter(header, named, name)) for name in merged)
 
 
 def _decodable_tensors(header: GgufHeader) -> dict[str, GgufTensor]:
@@ -60,13 +63,6 @@ def _has_decoder(type_name: str) -> bool:
     except (KeyError, NotImplementedError):
         return False
     return True
-
-
-def _decoded(header: GgufHeader, named: dict[str, GgufTensor]) -> Iterator[tuple[str, Tensor]]:
-    for name in named:
-        if not (".experts.up_proj" in name and name.replace(".up_proj", ".gate_proj") in named):
-            name = name.replace(".experts.gate_proj", ".experts.gate_up_proj")
-            yield name, _decode_parameter(header, named, name)
 
 
 def _decode_parameter(header: GgufHeader, named: dict[str, GgufTensor], name: str) -> Tensor:
@@ -108,9 +104,8 @@ def _decode(header: GgufHeader, tensor: GgufTensor) -> Tensor:
 
 def scale_of(header: GgufHeader, tensor: GgufTensor) -> GgufTensor | None:
     """NVFP4 has one more scale: [1] for the tensor, or [experts]."""
-    scale = (
-        header.tensors.get(tensor.name.removesuffix("weight") + "scale") if tensor.name.endswith(".weight") else None
-    )
+    name = tensor.name.removesuffix("weight") + "scale"
+    scale = header.tensors.get(name) if tensor.name.endswith(".weight") else None
     if scale and (scale.type != "F32" or scale.elements not in (1, *tensor.shape[:-2])):
         raise header.error(f"{scale.name} is not one F32 for each matrix: convert the model again")
     return replace(scale, shape=(scale.elements,)) if scale else None

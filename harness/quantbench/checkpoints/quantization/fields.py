@@ -49,20 +49,16 @@ _OF_THE_EXPORT = re.compile(r"^calib(ration)?_|observer|percentile|package|signa
 def review_settings(origin: str, settings: Mapping[str, Any]) -> list[str]:
     """Refuse what would be read wrongly. Returns a warning for each other field that is not known."""
     if cause := next(_unheld(settings), None):
-        raise InputError(
-            printable(f"{origin} uses {cause}, which no format of quantbench holds: use an export without that")
-        )
+        raise _refusal(f"{origin} uses {cause}, which no format of quantbench holds: use an export without that")
     warnings = []
     for place, fields, known in _objects(settings):
         for name, value in fields.items():
             if name in known or value in (None, "", [], {}) or (name == "is_marlin_format" and not value):
                 continue
             if _OF_ARITHMETIC.search(name) and not _OF_THE_EXPORT.search(name) and value is not False:
-                raise InputError(
-                    printable(
-                        f"{origin}: the quantization config has {place}{name}, which quantbench does not know and "
-                        "which could change the arithmetic: if it does not, remove it from a copy of the config"
-                    )
+                raise _refusal(
+                    f"{origin}: the quantization config has {place}{name}, which quantbench does not know and "
+                    "which could change the arithmetic: if it does not, remove it from a copy of the config"
                 )
             warnings.append(_not_used(origin, f"the field {name} of its quantization config"))
     return list(dict.fromkeys(warnings))
@@ -79,13 +75,15 @@ def review_tensor(origin: str, module: str, suffix: str) -> str | None:
     if suffix in _BESIDE_A_WEIGHT or suffix.endswith("_quantizer._amax"):
         return None
     if _OF_ARITHMETIC.search(suffix):
-        raise InputError(
-            printable(
-                f"{origin}: {module} has a tensor {suffix}, which quantbench does not know and which could change "
-                "the arithmetic: see docs/reference/formats.md for what it reads"
-            )
+        raise _refusal(
+            f"{origin}: {module} has a tensor {suffix}, which quantbench does not know and which could change "
+            "the arithmetic: see docs/reference/formats.md for what it reads"
         )
     return _not_used(origin, f"the tensor {suffix} beside its weights")
+
+
+def _refusal(message: str) -> InputError:
+    return InputError(printable(message))
 
 
 def _not_used(origin: str, what: str) -> str:

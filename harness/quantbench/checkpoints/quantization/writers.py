@@ -127,13 +127,12 @@ def _fp8(settings: Settings, names: Names) -> ModuleQuantization:
 
 def _requantized_experts(settings: Settings, names: Names) -> ModuleQuantization | None:
     """ModelOpt can quantize the experts of an FP8 model again. What it ignores stays as it was."""
-    if not (algorithm := settings.get("moe_quant_algo")):
+    algorithm = settings.get("moe_quant_algo")
+    if not algorithm or any(matches(settings.get(field) or (), names) for field in MODELOPT_LISTS):
         return None
-    if any(matches(settings.get(field) or (), names) for field in MODELOPT_LISTS):
-        return None
-    return _modelopt(
-        {**settings, "quant_algo": "MIXED_PRECISION" if settings.get("quantized_layers") else algorithm}, names
-    )
+    if settings.get("quantized_layers"):
+        algorithm = "MIXED_PRECISION"
+    return _modelopt({**settings, "quant_algo": algorithm}, names)
 
 
 def _modelopt(settings: Settings, names: Names) -> ModuleQuantization | None:
