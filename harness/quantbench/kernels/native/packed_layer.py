@@ -1,7 +1,5 @@
 """A layer in the core's layout, with the steps that the kernels are put together from."""
 
-import ctypes
-
 import torch
 from torch import Tensor
 
@@ -27,33 +25,26 @@ class PackedLayer:
         for index, (part, packed) in enumerate(zip(layer.parts, self.packed_parts, strict=True)):
             n = part.weight.shape[0]
             shape = (blocks_along(n, library.panel_rows()), blocks, core.qb_block_bytes(self._layout))
-            scales = (
-                None
-                if packed.row_scales is None
-                else pointer(packed.row_scales, torch.float32, (shape[0] * library.panel_rows(),))
-            )
+            scales = None
+            if packed.row_scales is not None:
+                scales = pointer(packed.row_scales, torch.float32, (shape[0] * library.panel_rows(),))
             self._parts[index] = PartPointers(pointer(packed.panels, torch.uint8, shape), scales, n, packed.scale)
 
         # The core holds only addresses, so the tensors are kept here.
         self._rotation_tensors = [pack_rotation(part.rotation) for part in layer.parts if part.rotation]
-        self._rotations: ctypes.Array[RotationPointers] | None = None
-        self._inputs = 1  # without rotations, all parts read the same x
-        if self._rotation_tensors:
-            self._inputs = len(layer.parts)
-            rotations = [self._point_at(*tensors) for tensors in self._rotation_tensors]
-            if len(rotations) != self._inputs:
-                raise InputError("only some parts of this layer are rotated: load them one by one")
-            self._rotations = (RotationPointers * self._inputs)(*rotations)
+        rotations = [self._point_at(*tensors) for tensors in self._rotation_tensors]
+        if 0 < len(rotations) < len(layer.parts):
+            raise InputError("only some parts of this layer are rotated: load them one by one")
+        self._rotations = (RotationPointers * len(rotations))(*rotations) if rotations else None
+        self._inputs = len(rotations) or 1  # without rotations, all parts read the same x
 
     def rotate(self, x: Tensor) -> Tensor:
         """[M, K] -> [parts, M, K]"""
         if self._rotations is None:
             raise InputError("this layer has no rotation: use a ParoQuant format")
         m = len(x)
-        source, rotated = (
-            pointer(x, torch.float32, (m, self._k)),
-            torch.empty(self._inputs, m, self._k, dtype=torch.float32),
-        )
+        source = pointer(x, torch.float32, (m, self._k))
+        rotated = torch.empty(self._inputs, m, self._k, dtype=torch.float32)
         self._core.qb_rotate(self._rotations, self._inputs, source, m, self._k, rotated.data_ptr(), self._threads)
         return rotated
 

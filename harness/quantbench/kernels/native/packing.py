@@ -1,6 +1,5 @@
 """Rearranging a part's bytes into the panels of core/formats.h. Nothing is widened."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,7 +31,8 @@ def pack(layer: Linear) -> tuple[PanelLayout, list[PackedPart]]:
     require_like_parts(layer)
     if scheme.base != "fp8" and layer.in_features % (scheme.block[1] or 1):
         raise Unsupported("needs K to be a multiple of the group size")
-    return _PACKERS[scheme.base](layer, [part.weight for part in layer.parts])
+    packer = {"int4": _int4, "mxfp4": _fp4, "nvfp4": _fp4, "fp8": _fp8}[scheme.base]
+    return packer(layer, [part.weight for part in layer.parts])
 
 
 def _int4(layer: Linear, weights: list[Any]) -> tuple[PanelLayout, list[PackedPart]]:
@@ -48,12 +48,12 @@ def _int4(layer: Linear, weights: list[Any]) -> tuple[PanelLayout, list[PackedPa
     return PanelLayout(FormatCode.int4, group, SCALE_TYPES[dtype], has_zeros), parts
 
 
-def _mxfp4(layer: Linear, weights: list[Any]) -> tuple[PanelLayout, list[PackedPart]]:
-    return PanelLayout(FormatCode.mxfp4, 32), [PackedPart(_fp4_panels(weight, 32)) for weight in weights]
-
-
-def _nvfp4(layer: Linear, weights: list[Any]) -> tuple[PanelLayout, list[PackedPart]]:
-    return PanelLayout(FormatCode.nvfp4, 16), [PackedPart(_fp4_panels(w, 16), float(w.global_scale)) for w in weights]
+def _fp4(layer: Linear, weights: list[Any]) -> tuple[PanelLayout, list[PackedPart]]:
+    scheme, parts = weights[0].scheme, []
+    for weight in weights:
+        panels = _join(_nibbles(weight.codes, scheme.block[1]), _by_panel(weight.scales.view(torch.uint8)))
+        parts.append(PackedPart(panels, float(weight.global_scale) if scheme.base == "nvfp4" else 1.0))
+    return PanelLayout(FormatCode[scheme.base], scheme.block[1]), parts
 
 
 def _fp8(layer: Linear, weights: list[Any]) -> tuple[PanelLayout, list[PackedPart]]:
@@ -62,10 +62,8 @@ def _fp8(layer: Linear, weights: list[Any]) -> tuple[PanelLayout, list[PackedPar
         raise Unsupported(f"takes blocks of {STRETCH} columns by a multiple of {panel_rows()} rows")
     block, parts = columns or _FP8_BLOCK, []
     for weight in weights:
-        codes = _by_panel(
-            pad(weight.codes.view(torch.uint8), (0, -layer.in_features % block))
-        )  # [panels, K, panel rows]
-        codes = codes.unflatten(1, (-1, block))
+        padded = pad(weight.codes.view(torch.uint8), (0, -layer.in_features % block))
+        codes = _by_panel(padded).unflatten(1, (-1, block))  # [panels, blocks, block, panel rows]
         if columns != WHOLE:
             scales = weight.scales.repeat_interleave(rows // panel_rows(), dim=0)[: len(codes), :, None]
             parts.append(PackedPart(_join(codes, scales)))
@@ -75,18 +73,6 @@ def _fp8(layer: Linear, weights: list[Any]) -> tuple[PanelLayout, list[PackedPar
             by_row = weight.scales.repeat_interleave(rows, dim=0)[: weight.shape[0]]
             parts.append(PackedPart(_join(codes), row_scales=_by_panel(by_row).flatten()))
     return PanelLayout(FormatCode.fp8, block), parts
-
-
-_PACKERS: dict[str, Callable[[Linear, list[Any]], tuple[PanelLayout, list[PackedPart]]]] = {
-    "int4": _int4,
-    "mxfp4": _mxfp4,
-    "nvfp4": _nvfp4,
-    "fp8": _fp8,
-}
-
-
-def _fp4_panels(weight: Any, block: int) -> Tensor:
-    return _join(_nibbles(weight.codes, block), _by_panel(weight.scales.view(torch.uint8)))
 
 
 def _by_panel(tensor: Tensor) -> Tensor:
