@@ -31,10 +31,8 @@ class Draw:
 def draw_input(draw: Draw, width: int, dtype: torch.dtype) -> Tensor:
     """[M, width]. Tokens differ in size, so that a scale taken from the wrong one shows."""
     generator = draw.generator()
-    x = (
-        torch.randn(draw.rows, width, generator=generator)
-        * torch.rand(draw.rows, 1, generator=generator).sub(0.5).exp()
-    )
+    x = torch.randn(draw.rows, width, generator=generator)
+    x *= torch.rand(draw.rows, 1, generator=generator).sub(0.5).exp()
     if draw.kind == "padded":
         x[draw.rows // 2] = 0
     if draw.kind in ("outliers", "massive"):

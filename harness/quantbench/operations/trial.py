@@ -48,9 +48,8 @@ class Limits:
 
 def derive_limits(arithmetic: Arithmetic, roundings: int, terms: int) -> Limits:
     """For a sum of so many terms that is rounded to the dtype so many times. See docs/how-it-works/accuracy.md."""
-    plain = math.hypot(
-        rounding_error(arithmetic.dtype, roundings), 4 * _unit_roundoff(torch.float32) * math.sqrt(terms)
-    )
+    of_float32_sums = 4 * _unit_roundoff(torch.float32) * math.sqrt(terms)
+    plain = math.hypot(rounding_error(arithmetic.dtype, roundings), of_float32_sums)
     steps = terms / TERMS_A_STEP
     allowance = {
         "float32": 0.0,

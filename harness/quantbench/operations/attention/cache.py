@@ -1,6 +1,5 @@
 """The paged KV cache that a kernel is given, and how one token's vector is stored in each format."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -84,8 +83,13 @@ class Vectors:
     def take(self, rows: Tensor, device: torch.device) -> Self:
         """From [count, head dim], in memory of its own on the device: [*rows.shape, head dim]."""
         index = rows.flatten().to(device)
-        taken = self._map_bytes(lambda stored: stored.to(device).index_select(0, index).unflatten(0, rows.shape))
-        return replace(taken, scale=self.scale.to(device, copy=True))
+
+        def taken(stored: Tensor) -> Tensor:
+            as_bytes = stored.view(torch.uint8).to(device)  # torch indexes float8 only in part
+            return as_bytes.index_select(0, index).unflatten(0, rows.shape).view(stored.dtype)
+
+        block_scales = None if self.block_scales is None else taken(self.block_scales)
+        return type(self)(taken(self.codes), self.scale.to(device, copy=True), block_scales)
 
     def rolled(self, steps: int) -> Self:
         """With its channels moved as `roll_channels` moves them."""
@@ -94,15 +98,6 @@ class Vectors:
             return replace(self, codes=rolled.view(self.codes.dtype))
         scales = self.block_scales.view(torch.uint8).roll(steps, -1).view(self.block_scales.dtype)
         return replace(self, codes=_roll_blocks(self.codes, SCALE_BLOCK // 2, steps, steps), block_scales=scales)
-
-    def _map_bytes(self, change: Callable[[Tensor], Tensor]) -> Self:
-        """As bytes, since torch indexes float8 only in part."""
-        codes, scales = (
-            tensor if tensor is None else change(tensor.view(torch.uint8)).view(tensor.dtype)
-            for tensor in (self.codes, self.block_scales)
-        )
-        assert codes is not None
-        return replace(self, codes=codes, block_scales=scales)
 
 
 def roll_channels(output: Tensor, format_name: str, steps: int) -> Tensor:

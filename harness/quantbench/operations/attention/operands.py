@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -107,7 +107,7 @@ class AttentionOperands(Operands):
     def trials(self, inputs: Sequence[Inputs], arithmetic: Arithmetic) -> list[Trial]:
         q, table, lengths = (torch.cat(tensors) for tensors in zip(*inputs, strict=True))
         whole = self._answer(q, table, lengths, arithmetic)
-        pieces = (getattr(whole, field.name).split([len(own[0]) for own in inputs]) for field in fields(Answer))
+        pieces = (tensor.split([len(own[0]) for own in inputs]) for tensor in whole)
         return [
             make_trial(own, Answer(*parts), arithmetic, len(self._attended(int(own[2].max()))))
             for own, *parts in zip(inputs, *pieces, strict=True)
@@ -120,7 +120,7 @@ class AttentionOperands(Operands):
     def _answer(self, q: Tensor, table: Tensor, lengths: Tensor, arithmetic: Arithmetic) -> Answer:
         """It gathers a request's keys and values once, for all the rows that name it."""
         grouped = (q.double() * self.contents.geometry.softmax_scale).unflatten(1, (len(self._heads[1]), -1))
-        parts = [torch.empty_like(grouped) for _ in fields(Answer)]  # [rows, kv heads, group, head dim]
+        parts = [torch.empty_like(grouped) for _ in Answer._fields]  # [rows, kv heads, group, head dim]
         banks = [bank.decode(torch.float64) for bank in self._banks]
         rows_by_request = defaultdict(list)
         for row, length in enumerate(lengths.tolist()):
@@ -134,7 +134,7 @@ class AttentionOperands(Operands):
                 )
                 block = SCALE_BLOCK if self.format == "nvfp4" else 1
                 answer = attend(grouped[rows, head].flatten(0, 1), keys, values, arithmetic, block)
-                for part, found in zip(parts, vars(answer).values(), strict=True):
+                for part, found in zip(parts, answer, strict=True):
                     part[rows, head] = found.unflatten(0, (len(rows), -1))
         return Answer(*(part.flatten(1, 2) for part in parts))
 

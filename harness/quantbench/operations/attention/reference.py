@@ -4,7 +4,8 @@ docs/how-it-works/accuracy.md derives them.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,8 +25,7 @@ _SCORE_ROUNDINGS = 3  # of q times the scales, of a key and of its scale
 _WHOLE_SCORE_ROUNDINGS = 2  # of a score before and after its scale, if it is kept in q's type
 
 
-@dataclass(frozen=True)
-class Answer:
+class Answer(NamedTuple):
     """Each is float64 [..., head dim]."""
 
     expected: Tensor
@@ -47,9 +47,8 @@ def attend(q: Tensor, keys: Tensor, values: Tensor, arithmetic: Arithmetic, scal
     # An error e in one score moves the output by p * e * (v - output).
     variance = spread @ squared_values - 2 * mean * (spread @ values) + mean.square() * spread.sum(1, keepdim=True)
     slope = (weights * (scores - (weights * scores).sum(1, keepdim=True))) @ values
-    return Answer(
-        expected, (squared_weights @ squared_values).double(), variance.clamp_(min=0).double(), slope.double()
-    )
+    energy = squared_weights @ squared_values
+    return Answer(expected, energy.double(), variance.clamp_(min=0).double(), slope.double())
 
 
 def _score_variance(q: Tensor, keys: Tensor, scores: Tensor, arithmetic: Arithmetic, scale_block: int) -> Tensor:

@@ -23,10 +23,8 @@ def tiled_problems(scheme: Scheme, rows: int, tiling: Tiling, longest_k: int) ->
     """Two tiles and an edge along each of M, N and K, and then one tile of a long K."""
     rows = min(rows, _MOST_ROWS)
     # A block of scales is a tile too.
-    n_tile, k_tile = (
-        max(tiling.columns, scheme.row_alignment),
-        max(tiling.depth, scheme.block[1], scheme.rotation_group),
-    )
+    n_tile = max(tiling.columns, scheme.row_alignment)
+    k_tile = max(tiling.depth, scheme.block[1], scheme.rotation_group)
     k_step = scheme.column_alignment if scheme.code_bits < 8 else 1  # the 8-bit formats allow a ragged last block
     ns = _lengths(n_tile, edges=(9, 16, 32))
     ks = _lengths(k_tile, edges=tuple(rounded_up(edge, k_step) for edge in (8, 32)))

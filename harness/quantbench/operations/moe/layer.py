@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from quantbench.formats.linear import Linear
+from quantbench.formats.linear import Linear, Part
 from quantbench.operations.moe.splitting import Split, padded_columns, padded_rows
 
 GPT_OSS_ALPHA = 1.702
@@ -37,6 +37,11 @@ class Expert:
     down_bias: Tensor | None = None  # float32 [H]
 
     @property
+    def parts(self) -> tuple[Part, ...]:
+        """Gate, up and down."""
+        return *self.gate_up.parts, *self.down.parts
+
+    @property
     def weights(self) -> int:
         return 3 * self.down.in_features * self.down.out_features
 
@@ -44,15 +49,13 @@ class Expert:
     def rotation_bytes(self) -> int:
         """ParoQuant stores them once for all experts of a layer: one for gate and up, and one for down."""
         parts = self.gate_up.parts[0], self.down.parts[0]
-        return (
-            sum(p.scheme.stored_bits(*p.weight.shape) - p.weight.scheme.stored_bits(*p.weight.shape) for p in parts)
-            // 8
-        )
+        bits = (p.scheme.stored_bits(*p.weight.shape) - p.weight.scheme.stored_bits(*p.weight.shape) for p in parts)
+        return sum(bits) // 8
 
     @property
     def stored_bytes(self) -> int:
         """Without the rotations."""
-        weights = (part.weight for part in (*self.gate_up.parts, *self.down.parts))
+        weights = (part.weight for part in self.parts)
         biases = sum(len(bias) for bias in (self.gate_up_bias, self.down_bias) if bias is not None)
         return (sum(weight.scheme.stored_bits(*weight.shape) for weight in weights) + 16 * biases) // 8
 
@@ -68,9 +71,8 @@ class Expert:
         halves = self.gate_up_bias.view(2, -1)[:, channels.start : channels.stop]
         gate_up_bias = functional.pad(halves, (0, split.width - len(channels))).flatten()
         # Only one rank may add it, or the sum would hold it once for each.
-        return type(self)(
-            gate_up, down, gate_up_bias, self.down_bias if rank == 0 else torch.zeros_like(self.down_bias)
-        )
+        down_bias = self.down_bias if rank == 0 else torch.zeros_like(self.down_bias)
+        return type(self)(gate_up, down, gate_up_bias, down_bias)
 
 
 @dataclass(frozen=True, eq=False)

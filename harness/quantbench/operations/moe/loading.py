@@ -43,14 +43,13 @@ def drawn_experts(site: MoeSite, split: Split, has_biases: bool) -> Originals:
     @cache
     def draw(number: int) -> Expert:
         parts = [draw_part(*shape, split.scheme, 3 * number + index) for index, shape in enumerate(shapes)]
-        rotations = _rotations(draw(0)) if number else (parts[0].rotation, parts[0].rotation, parts[2].rotation)
-        expert = _from_parts([Part(part.weight, rotation) for part, rotation in zip(parts, rotations, strict=True)])
+        rotated_as = draw(0).parts if number else (parts[0], parts[0], parts[2])
+        expert = _from_parts([Part(part.weight, other.rotation) for part, other in zip(parts, rotated_as, strict=True)])
         if not has_biases:
             return expert
-        biases = _BIAS_SIZE * torch.randn(
-            2 * split.width + site.hidden, generator=torch.Generator().manual_seed(number)
-        )
-        gate_up_bias, down_bias = biases.bfloat16().float().split([2 * split.width, site.hidden])
+        sizes = [2 * split.width, site.hidden]
+        biases = _BIAS_SIZE * torch.randn(sum(sizes), generator=torch.Generator().manual_seed(number))
+        gate_up_bias, down_bias = biases.bfloat16().float().split(sizes)
         return replace(expert, gate_up_bias=gate_up_bias, down_bias=down_bias)
 
     return Originals(draw, min(_DRAWN_EXPERTS, len(split.experts(0))))
@@ -76,7 +75,7 @@ def stored_experts(model: Model, site: MoeSite, split: Split) -> Originals:
     def encode(number: int) -> Expert:
         """The whole is quantized and then cut, as with a quantized checkpoint."""
         whole = read_expert(model, site, number)
-        pairs = zip((*whole.gate_up.parts, *whole.down.parts), rotations, strict=True)
+        pairs = zip(whole.parts, rotations, strict=True)
         encoded = _from_parts([encode_part(part.weight.decode(), split.scheme, rotation=own) for part, own in pairs])
         return replace(whole, gate_up=encoded.gate_up, down=encoded.down).shard(split, 0)
 
@@ -138,10 +137,6 @@ def _read_bias(model: Model, module: str, length: int) -> Tensor:
             "have biases: download or export the checkpoint again"
         )
     return bias
-
-
-def _rotations(expert: Expert) -> tuple[Rotation | None, ...]:
-    return tuple(part.rotation for part in (*expert.gate_up.parts, *expert.down.parts))
 
 
 def _from_parts(parts: list[Part]) -> Expert:
