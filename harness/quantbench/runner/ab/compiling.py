@@ -24,7 +24,7 @@ def compare_compiled(
     found = []
     with closing(base), closing(head):
         for case in tracked(compilable, "compiling both sides"):
-            if rival := pairing.rival(case.kernel, case.target, case.problem.settings):
+            if rival := pairing.rival_of(case):
                 with suppress(KernelFault, Unsupported, InputError):
                     found.append((case, base.compile(replace(case, kernel=rival)).figures, head.compile(case).figures))
     return compiler_changes(found)

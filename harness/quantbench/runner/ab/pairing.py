@@ -39,7 +39,7 @@ class Pairing:
 
     def gone_cases(self, of_either_side: Iterable[Case], of_head: Iterable[Case]) -> list[Case]:
         """The base's selected cases that HEAD cannot run, and that none of HEAD's is set against."""
-        paired = {(case.stem, self.rival(case.kernel, case.target, case.problem.settings)) for case in of_head}
+        paired = {(case.stem, self.rival_of(case)) for case in of_head}
         return [
             case
             for case in dict.fromkeys(of_either_side)
@@ -49,6 +49,9 @@ class Pairing:
 
     def _is_kept(self, kernel: Declaration, target: str, request: str) -> bool:
         return any(taker.key == kernel.key for taker in _takers(self.head, kernel, target, request))
+
+    def rival_of(self, case: Case) -> Declaration | None:
+        return self.rival(case.kernel, case.target, case.problem.settings)
 
     def rival(self, kernel: Declaration, target: str, request: str) -> Declaration | None:
         """The one of the same name; or the only one that is left over on each side, as after a rename."""

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
 from quantbench.kernels.registry import Declaration
 from quantbench.phrases import counted
 from quantbench.results.conditions import Conditions
 from quantbench.results.failures import failed_kernels, trusted
 from quantbench.results.record import Record
-from quantbench.results.run import Commit, CompilerChange, Failure, Run, as_reason
+from quantbench.results.run import Commit, CompilerChange, Run, as_reason
 from quantbench.results.saved_run import save_run
 from quantbench.results.steps import StepChange, step_changes
 from quantbench.results.verdict import Verdict
@@ -22,7 +22,7 @@ from quantbench.runner.cases.case import Case
 from quantbench.runner.recording import CaseMetrics, backend_versions, bare_record, kernel_result
 from quantbench.runner.timing.sampling import Measurement
 
-_FAILURES: tuple[Failure, ...] = ("wrong", "lost")
+_FAILURES: Final = ("wrong", "lost")
 
 
 @dataclass
@@ -95,18 +95,15 @@ class PairedResult:
 
     def save(self, path: Path) -> None:
         """A case that is wrong has no time, so it is kept by its name and its reason."""
-        failures = {
-            paired.case.name: kind for paired in self.cases for kind in _FAILURES if paired.verdict.outcome == kind
-        }
-        failures |= {case.name: "lost" for case in self.gone_cases}
         notes = [*self.complaints, *(f"only the base has {kernel}" for kernel in self.gone)]
-        run = Run.of(self.records, failures=failures, notes=notes, complete=self.is_complete)
-        run.reasons = {
-            paired.case.name: as_reason(paired.verdict.complaint or "")
-            for paired in self.cases
-            if paired.case.name in failures
-        } | {case.name: "HEAD has no such kernel or format" for case in self.gone_cases}
-        run.gone = [case.name for case in self.gone_cases]
+        run = Run.of(self.records, notes=notes, complete=self.is_complete)
+        for paired in self.cases:
+            if paired.verdict.outcome in _FAILURES:
+                run.failures[paired.case.name] = paired.verdict.outcome
+                run.reasons[paired.case.name] = as_reason(paired.verdict.complaint or "")
+        for case in self.gone_cases:
+            run.failures[case.name], run.reasons[case.name] = "lost", "HEAD has no such kernel or format"
+            run.gone.append(case.name)
         run.commit_info, run.compiler_changes = _commit(self.head), list(self.compiler_changes)
         run.bases = [f"{Path(self.base.label).name} at {_commit(self.base)}"]
         run.machine_info.backends = backend_versions(paired.case.kernel for paired in self.cases)

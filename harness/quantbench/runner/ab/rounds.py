@@ -15,9 +15,8 @@ from quantbench.results.verdict import Verdict
 from quantbench.runner.ab.client import BASE, HEAD, AbClient
 from quantbench.runner.ab.intervals import LEAST_PAIRS, DecisionRule
 from quantbench.runner.ab.pairing import Pairing
-from quantbench.runner.ab.requests import TakeTurn
 from quantbench.runner.ab.results import PairedCase, PairedResult
-from quantbench.runner.ab.worker import AbWorker
+from quantbench.runner.ab.worker import AbWorker, TakeTurn
 from quantbench.runner.cases.case import Case
 from quantbench.runner.devices import Device, usable_cores
 from quantbench.runner.recording import conditions_of
@@ -51,11 +50,7 @@ class Rounds:
         """`devices` holds the cases, in order."""
         self._client, self._pairing, self._devices = client, pairing, devices
         self._cases = [
-            PairedCase(
-                case,
-                conditions_of(case, device, timing),
-                pairing.rival(case.kernel, case.target, case.problem.settings),
-            )
+            PairedCase(case, conditions_of(case, device, timing), pairing.rival_of(case))
             for case, device in devices.items()
         ]
         self._rule = DecisionRule(max(1, sum(bool(paired.base_kernel) for paired in self._cases)), least_effect)

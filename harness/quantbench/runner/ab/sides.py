@@ -69,16 +69,13 @@ def resolve_side(given: str | None, kernel_files: Sequence[Path], scratch: Path)
         commit = _git("rev-parse", "--verify", "--quiet", "--end-of-options", f"{given}^{{commit}}")
         if not commit:
             raise InputError(f"{given!r} is no revision and no kernel file (.py): check the name, or `git fetch` it")
-        root, label = (
-            _unpack(commit, working, scratch),
-            given if commit.startswith(given) else f"{given} ({commit[:7]})",
-        )
+        root = _unpack(commit, working, scratch)
+        label = given if commit.startswith(given) else f"{given} ({commit[:7]})"
     package = str(root / _PACKAGE) if (root / _PACKAGE / "kernels" / "registry.py").is_file() else None
-    side = Side(label, (), str(scratch), package, str(root), None if root == working else str(working), commit)
-    if given is None:
-        side = replace(
-            side, is_dirty=bool(_git("--no-optional-locks", "status", "--porcelain", "--untracked-files=no"))
-        )
+    is_dirty = given is None and bool(_git("--no-optional-locks", "status", "--porcelain", "--untracked-files=no"))
+    side = Side(
+        label, (), str(scratch), package, str(root), None if root == working else str(working), commit, is_dirty
+    )
     # A file that only the other side has holds kernels that are new, or gone.
     if not (own := [str(path) for path in map(side.own_copy, files) if path.exists()]) and not package:
         fix = "commit the file that --kernel-file names" if kernel_files else "name their file with --kernel-file=PATH"

@@ -6,13 +6,14 @@ import statistics
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
-from quantbench.runner.ab.requests import TakeTurn
 from quantbench.runner.ab.side_library import SideLibrary
 from quantbench.runner.ab.sides import Side
 from quantbench.runner.suite.worker import SuiteWorker
 from quantbench.runner.timing.sampling import is_over_threads, too_many_threads
 from quantbench.runner.worker.child import serve
+from quantbench.runner.worker.messages import Request
 
 _TURN_SECONDS = 0.003  # short enough that the other side meets the same machine
 
@@ -27,8 +28,8 @@ class AbWorker(SuiteWorker):
         gc.disable()
         self._opened.callback(gc.enable)
 
-    def take_turn(self, request: TakeTurn) -> float:
-        with _on_core(request.core):
+    def take_turn(self, core: int | None) -> float:
+        with _on_core(core):
             busy, start = time.process_time(), time.perf_counter()
             samples = [self._checked.sample()]
             while time.perf_counter() - start < _TURN_SECONDS:
@@ -44,6 +45,15 @@ class AbWorker(SuiteWorker):
         busy, wall = (sum(turns[len(turns) // 2 :]) for turns in (self._busy_seconds, self._wall_seconds))
         if not self._device.is_gpu and is_over_threads(busy, wall, self._loader.timing.threads):
             raise too_many_threads(busy, wall, self._loader.timing.threads)
+
+
+@dataclass(frozen=True)
+class TakeTurn(Request[AbWorker, float]):
+    core: int | None  # None: any
+
+    def run(self, worker: AbWorker) -> float:
+        """The median seconds of a few calls."""
+        return worker.take_turn(self.core)
 
 
 @contextmanager

@@ -52,8 +52,7 @@ def assert_product_accurate(
 
     `x` is [M, K]. `weight` is the dequantized [N, K], or a layer from `open_checkpoint` or `tp_shard`.
     """
-    is_matrix = isinstance(weight, Tensor) and weight.ndim == 2 and weight.is_floating_point()
-    if isinstance(weight, Tensor) and is_matrix:
+    if isinstance(weight, Tensor) and weight.ndim == 2 and weight.is_floating_point():
         weight = Linear((Part(DenseWeight.encode(weight.detach(), DENSE)),))
     if not isinstance(weight, Linear) or x.ndim != 2 or x.shape[1] != weight.in_features or not x.numel():
         raise InputError(f"x is {list(x.shape)}: give x as [M, K], and a float weight as [N, K] or a layer of that K")
@@ -112,10 +111,8 @@ def _check_codes(trial: Trial, codes: Tensor, when: str) -> float:
     """A value near a rounding boundary may fall either way. That moves it by a whole step, but only now and then."""
     actual, limits, step = codes.double(), trial.limits, torch.ones_like(trial.expected)
     if codes.dtype.is_floating_point:
-        larger = torch.maximum(actual.abs().nan_to_num(0, 0), trial.expected.abs()).clamp(
-            min=torch.finfo(codes.dtype).tiny
-        )
-        step = larger.log2().floor().exp2() * torch.finfo(codes.dtype).eps
+        larger = torch.maximum(actual.abs().nan_to_num(0, 0), trial.expected.abs())
+        step = larger.clamp(min=torch.finfo(codes.dtype).tiny).log2().floor().exp2() * torch.finfo(codes.dtype).eps
     difference = actual - trial.expected
     beyond = difference.sign() * (difference.abs() - step).clamp(min=0)
     check_output(replace(trial, dtype=torch.float64), trial.expected + beyond, f"{when}, by more than one step")

@@ -95,8 +95,7 @@ class RanksClient:
         self._world, launched = world, launched_as()
         # Ranks of one machine talk over loopback, whatever its host name resolves to.
         variables = {"GLOO_SOCKET_IFNAME": "lo"} if not launched and sys.platform == "linux" else {}
+        files = KernelFiles.of(self._files)
         for rank in [launched[0]] if launched else range(world):
-            settings = RankSettings(
-                rank, world, KernelFiles.of(self._files), self._timing, self._batches, self._timeout
-            )
+            settings = RankSettings(rank, world, files, self._timing, self._batches, self._timeout)
             self._processes.append(WorkerProcess(f"rank {rank}", f"{__package__}.worker", settings, variables))
