@@ -21,7 +21,6 @@ from quantbench.kernels.nvrtc.overlap import without_overlap
 from quantbench.kernels.sweeps import as_stored, combinations, require_parameters
 from quantbench.kernels.targets import CPU, TARGETS
 from quantbench.operations import DEFAULT_OPERATION, operation_named
-from quantbench.operations.operation import Operation
 from quantbench.operations.trial import ACCUMULATIONS, ZERO_POINTS, Arithmetic
 from quantbench.phrases import allowances, setting_words
 
@@ -143,8 +142,11 @@ def kernel(
     `is_slow` leaves it out on large layers, unless -k names it.
     `paro_role` is its column in the attribution table of ParoQuant's kernels.
     """
-    known_formats = _known_formats(formats, operation_named(op))
-    known_targets = _known("target", targets, tuple(TARGETS))
+    operation, known_formats, known_targets = operation_named(op), _names(formats), _names(targets)
+    _require_known("format", [request.partition(":")[0] for request in known_formats], operation.formats)
+    for request in known_formats:
+        operation.require_request(request)
+    _require_known("target", known_targets, tuple(TARGETS))
     if dtype is not None and dtype not in _DTYPES:
         raise InputError(f"a kernel's dtype cannot be {dtype!r}: choose from {', '.join(map(str, _DTYPES))}")
     if activations is not None:
@@ -208,19 +210,13 @@ def with_file(known: Sequence[Kernel], path: Path) -> list[Kernel]:
     return kernels
 
 
-def _known_formats(formats: Iterable[Any], operation: Operation) -> tuple[str, ...]:
-    requests = tuple(str(name).lower() for name in ([formats] if isinstance(formats, str) else formats))
-    _known("format", (request.partition(":")[0] for request in requests), operation.formats)
-    for request in requests:
-        operation.require_request(request)
-    return requests
+def _names(given: Iterable[Any]) -> tuple[str, ...]:
+    return tuple(str(name).lower() for name in ([given] if isinstance(given, str) else given))
 
 
-def _known(kind: str, names: Iterable[Any], choices: Sequence[str]) -> tuple[str, ...]:
-    listed = tuple(str(name).lower() for name in ([names] if isinstance(names, str) else names))
-    if not listed or not set(listed) <= set(choices):
-        raise InputError(f"a kernel's {kind}s cannot be {list(listed)}: choose from {', '.join(choices)}")
-    return listed
+def _require_known(kind: str, names: Sequence[str], choices: Sequence[str]) -> None:
+    if not names or not set(names) <= set(choices):
+        raise InputError(f"a kernel's {kind}s cannot be {list(names)}: choose from {', '.join(choices)}")
 
 
 def _run_kernel_file(path: Path) -> list[Kernel]:

@@ -61,12 +61,12 @@ _NARROW, _MEDIUM = 48, 64  # the most rows for each processor
 def choose_tiling(card: Card, tile_bytes: int, rows: int, k: int, tokens: int, row_unit: int = 0) -> ProductTiling:
     """`rows` counts W's once for each block of `tokens`. With a `row_unit`, a block's rows divide it."""
     width = (rows > _NARROW * card.processors) + (rows > _MEDIUM * card.processors)
-    tiling, blocks_each = next(blocks for most, blocks in _BLOCKS.items() if tokens <= most)[width]
+    tiling, blocks_a_processor = next(blocks for most, blocks in _BLOCKS.items() if tokens <= most)[width]
     while row_unit % tiling.rows:
         tiling = tiling.with_half_the_rows()
 
     # K is split until the processors have their blocks, while each warp keeps two tiles.
-    wanted = round(blocks_each * card.processors / ceil(rows / tiling.rows))
+    wanted = round(blocks_a_processor * card.processors / ceil(rows / tiling.rows))
     splits = max(1, min(wanted, MOST_SPLITS, k // (256 * tiling.k_warps)))
     if card.has_clusters:
         tiling = tiling._replace(splits=splits)

@@ -56,10 +56,9 @@ def _qmoe(layer: MoeLayer, bits: int, initializers_of: Callable[[Linear], dict[s
         by_expert = [initializers_of(getattr(expert, name)) for expert in layer.experts]
         tensors = {key: torch.stack([own[key].flatten(1) for own in by_expert]) for key in by_expert[0]}
         for key, tensor in (tensors if bias is None else tensors | {"bias": bias}).items():
-            is_halves = name == "gate_up"
-            initializers[f"{name}_{key}"] = (
-                tensor.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2) if is_halves else tensor
-            )
+            if name == "gate_up":  # from halves to alternate rows
+                tensor = tensor.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
+            initializers[f"{name}_{key}"] = tensor
     widths = {"x": layer.hidden_size, "routing": count, "y": layer.hidden_size}
     attributes = _SWIGLU[layer.activation] | {
         "activation_type": "swiglu",

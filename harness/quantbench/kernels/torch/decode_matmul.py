@@ -8,8 +8,10 @@ from quantbench.formats.schemes import FORMATS
 from quantbench.kernels.registry import Call, kernel
 from quantbench.kernels.targets import CPU
 
+QUANTIZED_FORMATS = [name for name in FORMATS if name != "dense"]
 
-@kernel(formats=[name for name in FORMATS if name != "dense"], targets=[CPU], dtype=torch.float32, is_slow=True)
+
+@kernel(formats=QUANTIZED_FORMATS, targets=[CPU], dtype=torch.float32, is_slow=True)
 def torch_decode_matmul(layer: Linear) -> Call:
     def call(x: Tensor) -> Tensor:
         outputs: list[Tensor] = []

@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 
 from quantbench.errors import Unsupported
-from quantbench.formats.schemes import FORMATS
 from quantbench.kernels.expert_loop import loop_over_experts
 from quantbench.kernels.merging import channel_scales, stacked
 from quantbench.kernels.registry import Call, kernel
 from quantbench.kernels.targets import CPU
-from quantbench.kernels.torch.decode_matmul import torch_decode_matmul
+from quantbench.kernels.torch.decode_matmul import QUANTIZED_FORMATS, torch_decode_matmul
 from quantbench.kernels.triton import token_steps
 from quantbench.operations.moe.layer import MoeLayer
 
@@ -22,9 +21,7 @@ _ROW_BYTES = 16
 GroupedProduct = Callable[[Tensor, Tensor], Tensor]
 
 
-@kernel(
-    op="moe", formats=[name for name in FORMATS if name != "dense"], targets=[CPU], dtype=torch.float32, is_slow=True
-)
+@kernel(op="moe", formats=QUANTIZED_FORMATS, targets=[CPU], dtype=torch.float32, is_slow=True)
 def torch_moe_decode_matmul(layer: MoeLayer) -> Call:
     return loop_over_experts(layer, torch_decode_matmul)
 
