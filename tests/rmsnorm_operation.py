@@ -40,7 +40,7 @@ class Gains(Operands):
 
     def draw(self, draw, arithmetic):
         residual = replace(draw, kind="plain", number=draw.number + 100)
-        return tuple(draw_input(each, len(self.values), arithmetic.dtype) for each in (draw, residual))
+        return tuple(draw_input(own, len(self.values), arithmetic.dtype) for own in (draw, residual))
 
     def trials(self, inputs, arithmetic):
         def trial(x, residual):
@@ -50,7 +50,7 @@ class Gains(Operands):
             return Trial((x, residual), arithmetic.dtype, total * scale, magnitude, limits)
 
         limits = derive_limits(arithmetic, roundings=3, terms=len(self.values))
-        return [trial(*each) for each in inputs]
+        return [trial(*pair) for pair in inputs]
 
     def bytes_and_flop(self, rows, dtype):
         return self.stored_bytes + 3 * rows * len(self.values) * dtype.itemsize, 5 * rows * len(self.values)

@@ -255,12 +255,12 @@ def test_a_field_that_is_not_known_is_named(tmp_path):
 def test_stacked_experts_are_read_either_way_round(tmp_path, is_transposed):
     # gate_up is square here, so its own shape cannot tell.
     stacked = {"gate_up_proj": torch.randn(4, 256, 256), "down_proj": torch.randn(4, 256, 128)}
-    saved = {name: (each.mT if is_transposed else each).contiguous() for name, each in stacked.items()}
+    saved = {name: (tensor.mT if is_transposed else tensor).contiguous() for name, tensor in stacked.items()}
     save_file({f"model.layers.0.mlp.experts.{n}": t for n, t in saved.items()}, tmp_path / "model.safetensors")
     write_json(tmp_path / "config.json", MULTIMODAL["qwen3_vl_moe"])
-    for name, each in stacked.items():
+    for name, tensor in stacked.items():
         assert torch.equal(
-            open_checkpoint(tmp_path).linear(f"model.layers.0.mlp.experts.2.{name}").dequantize(), each[2]
+            open_checkpoint(tmp_path).linear(f"model.layers.0.mlp.experts.2.{name}").dequantize(), tensor[2]
         )
 
 
@@ -270,8 +270,8 @@ def test_stacked_fp8_experts_are_read_with_their_block_scales(tmp_path, is_trans
     for name, n, k in (("gate_up_proj", 256, 256), ("down_proj", 256, 128)):
         codes, scales = torch.randn(4, n, k).to(torch.float8_e4m3fn), torch.rand(4, n // 128, k // 128)
         expected[name] = codes[2].float() * torch.kron(scales[2], torch.ones(128, 128))
-        for key, each in ((name, codes), (f"{name}_scale_inv", scales)):
-            tensors[f"model.layers.0.mlp.experts.{key}"] = (each.mT if is_transposed else each).contiguous()
+        for key, tensor in ((name, codes), (f"{name}_scale_inv", scales)):
+            tensors[f"model.layers.0.mlp.experts.{key}"] = (tensor.mT if is_transposed else tensor).contiguous()
     save_file(tensors, tmp_path / "model.safetensors")
     settings = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
     write_json(tmp_path / "config.json", MULTIMODAL["qwen3_vl_moe"] | settings)

@@ -55,8 +55,8 @@ def test_a_k_that_no_group_divides_is_refused():
     ("request_", "low", "high"),
     [
         ("int8", 0.006, 0.009),
-        *((f"fp8:{each}", 0.02, 0.03) for each in ("tensor", "channel", "block")),
-        *((each, 0.09, 0.125) for each in ("int4", "int4:sym", "mxfp4", "nvfp4", "paro_int4", "paro_mxfp4")),
+        *((f"fp8:{granularity}", 0.02, 0.03) for granularity in ("tensor", "channel", "block")),
+        *((request, 0.09, 0.125) for request in ("int4", "int4:sym", "mxfp4", "nvfp4", "paro_int4", "paro_mxfp4")),
     ],
 )
 def test_encoding_costs_what_the_format_should(request_, low, high):

@@ -29,7 +29,7 @@ def sections_cut_as_one_block(sections, rank, world):
 
 def kv_heads_dealt_round_robin(sections, rank, world):
     ranks = [rank % s.heads * (world // s.heads) if s.replicate else rank for s in sections]
-    return [rank_rows(sections, each, world)[i] for i, each in enumerate(ranks)]
+    return [rank_rows(sections, dealt_rank, world)[i] for i, dealt_rank in enumerate(ranks)]
 
 
 def first_ranks(tensor):

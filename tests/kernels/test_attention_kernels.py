@@ -30,7 +30,9 @@ if platform.machine() == "x86_64":
     BUILDS["avx2"] = ("-mavx2", "-mfma", "-mf16c", "-O1")
 
 
-@pytest.fixture(params=[each if each == "this_cpu" else pytest.param(each, marks=pytest.mark.slow) for each in BUILDS])
+@pytest.fixture(
+    params=[build if build == "this_cpu" else pytest.param(build, marks=pytest.mark.slow) for build in BUILDS]
+)
 def native(request):
     core = attention_core((*BUILDS[request.param], *SANITIZED))
     return lambda cache: PackedCache(cache, core).attend
@@ -151,7 +153,7 @@ def mine(cache):
     keys, values = cache.keys.float() * cache.key_scale, cache.values.float() * cache.value_scale
 
     def one(q, pages, length):
-        k, v = (each[pages.long()].transpose(0, 1).flatten(1, 2)[:, :length] for each in (keys, values))
+        k, v = (stored[pages.long()].transpose(0, 1).flatten(1, 2)[:, :length] for stored in (keys, values))
         return ((q.float().unflatten(0, (len(k), -1)) @ k.mT * cache.softmax_scale).softmax(-1) @ v).flatten(0, 1)
 
     return lambda q, table, lengths: (time.sleep(PAUSE), torch.stack(list(map(one, q, table, lengths))).to(q.dtype))[1]

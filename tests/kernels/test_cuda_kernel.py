@@ -70,12 +70,14 @@ def test_torchs_own_headers_are_followed_by_the_extras_and_a_toolkits(tmp_path, 
     (tmp_path / "nvidia/cu13/lib/libnvrtc.so.13").touch()
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
     monkeypatch.setattr(torch.version, "cuda", "13.0")
-    monkeypatch.setattr(compiler, "Nvrtc", lambda path, folders: [str(each.relative_to(tmp_path)) for each in folders])
+    monkeypatch.setattr(
+        compiler, "Nvrtc", lambda path, folders: [str(folder.relative_to(tmp_path)) for folder in folders]
+    )
     monkeypatch.setenv("CUDA_HOME", str(tmp_path / "toolkit"))
     monkeypatch.delenv("QUANTBENCH_NVRTC", raising=False)
     (folders,) = compiler._installed()
     order = [
-        folders.index(each) for each in ("nvidia/cu13/include", "nvidia/cuda_cccl/include", "toolkit/include/cccl")
+        folders.index(folder) for folder in ("nvidia/cu13/include", "nvidia/cuda_cccl/include", "toolkit/include/cccl")
     ]
     assert order == sorted(order)
 
@@ -130,7 +132,7 @@ def test_an_edit_to_a_header_that_an_option_brings_is_compiled(written, tmp_path
     (folder := tmp_path / "elsewhere").mkdir()
     for value, bits in ((2, "0f40000000"), (4, "0f40800000")):
         (folder / "a.h").write_text(f"#define OTHER {value}")
-        kernel = written(SCALE.replace("FILL", "OTHER"), options=[each.format(folder) for each in options])
+        kernel = written(SCALE.replace("FILL", "OTHER"), options=[option.format(folder) for option in options])
         assert bits in kernel.compile("sm80").ptx
 
 
@@ -299,7 +301,7 @@ def test_an_outsiders_cuda_kernel_is_compiled_and_run_without_a_gpu(outcomes_of)
         ("M5-.*unknown_instruction", "skipped", "pmevent"),
         ("shared_memory", "failure", "needs 102400 bytes of shared memory, and sm70 has 98304"),
     ]:
-        found = [each for name, each in outcomes.items() if re.search(case, name)]
+        found = [outcome for name, outcome in outcomes.items() if re.search(case, name)]
         assert found, case
         assert all(kind == outcome and message in said for kind, said in found), found
     assert "never checked for accuracy: planted_unknown_instruction." in run.error_line()

@@ -83,7 +83,9 @@ def test_every_case_of_the_baseline_exists_and_would_be_compared():
 
 def test_the_baselines_cuda_cases_keep_the_tiling_that_was_timed():
     """That run took the fastest of the sweep."""
-    records = [each[0].record for each in baseline().entries.values() if each[0].run.source == "0002_cuda.json"]
+    records = [
+        entries[0].record for entries in baseline().entries.values() if entries[0].run.source == "0002_cuda.json"
+    ]
     assert records
     for record in records:
         k, n, m = *record.conditions.dimensions.values(), record.result.M

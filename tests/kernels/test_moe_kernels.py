@@ -55,7 +55,7 @@ def test_threads_and_a_long_batch_change_no_bit():
     kernel, layer, inputs = native_call(600)
     with torch_threads(1):
         call = kernel.prepare(layer, "cpu")
-        in_pieces = torch.cat([call(*piece) for piece in zip(*(each.split(100) for each in inputs), strict=True)])
+        in_pieces = torch.cat([call(*piece) for piece in zip(*(tensor.split(100) for tensor in inputs), strict=True)])
     with torch_threads(3):
         assert torch.equal(kernel.prepare(layer, "cpu")(*inputs), in_pieces)
 

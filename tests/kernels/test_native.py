@@ -67,7 +67,7 @@ def core_named(name):
 
 
 @pytest.fixture(
-    params=[each if each in QUICK_BUILDS else pytest.param(each, marks=pytest.mark.slow) for each in BUILDS]
+    params=[build if build in QUICK_BUILDS else pytest.param(build, marks=pytest.mark.slow) for build in BUILDS]
 )
 def core(request, monkeypatch):
     monkeypatch.setattr(library, "default_core", lambda: core_named(request.param))

@@ -148,7 +148,7 @@ def test_an_adapter_gives_the_reference_through_a_fake_of_its_package(name, requ
 
 @pytest.mark.usefixtures("fake_packages")
 def test_what_a_package_lacks_is_a_skip(monkeypatch):
-    (b12x,) = (each for each in load_kernels() if each.key == "backend:b12x-flashinfer_nvfp4")
+    (b12x,) = (kernel for kernel in load_kernels() if kernel.key == "backend:b12x-flashinfer_nvfp4")
     with pytest.raises(Unsupported, match="no b12x back end for sm100"):
         b12x.prepare(make_layer("nvfp4", 128, 32), "sm100")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 0))

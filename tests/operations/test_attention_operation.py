@@ -45,7 +45,7 @@ def operands_of(format_name, geometry=FULL, context=300, batch=2):
 @cache
 def trials_of(operands, arithmetic):
     batch = operands.contents.requests.batch
-    return [trial for each in draw_trials(operands, arithmetic, [batch], [13]).values() for trial in each]
+    return [trial for trials in draw_trials(operands, arithmetic, [batch], [13]).values() for trial in trials]
 
 
 def check(prepare, operands, arithmetic=BF16):
@@ -109,11 +109,12 @@ def test_the_reference_is_torchs_attention_on_the_decoded_cache_of_every_copy(fo
     operands = operands_of(format_name, SLIDING)
     for number in (0, 3):
         paged = operands.copy(CPU, number)
-        keys, values = (each.double() for each in paged.dequantize())
+        keys, values = (stored.double() for stored in paged.dequantize())
         for trial in trials_of(operands, BF16):
             for q, table, length, expected in zip(*trial.inputs, operands.shifted(trial.expected, number), strict=True):
                 k, v = (
-                    each[table.long()].transpose(0, 1).flatten(1, 2)[:, :length][:, -100:] for each in (keys, values)
+                    stored[table.long()].transpose(0, 1).flatten(1, 2)[:, :length][:, -100:]
+                    for stored in (keys, values)
                 )
                 found = torch.nn.functional.scaled_dot_product_attention(
                     q.double()[:, None], k, v, scale=0.11, enable_gqa=True
@@ -123,10 +124,10 @@ def test_the_reference_is_torchs_attention_on_the_decoded_cache_of_every_copy(fo
 
 def test_the_cache_keeps_the_contract():
     dense, fp8, nvfp4 = (operands_of(name, SLIDING).cast(torch.float16).copy(CPU, 0) for name in CACHE_FORMATS)
-    assert [each.keys.dtype for each in (dense, fp8, nvfp4)] == [torch.float16, torch.float8_e4m3fn, torch.uint8]
+    assert [cache.keys.dtype for cache in (dense, fp8, nvfp4)] == [torch.float16, torch.float8_e4m3fn, torch.uint8]
     assert (fp8.values.shape[1:], nvfp4.values.shape[1:]) == ((2, 16, 64), (2, 16, 32))
     assert (nvfp4.key_block_scales.dtype, nvfp4.value_block_scales.shape[1:]) == (torch.float8_e4m3fn, (2, 16, 4))
-    assert {(each.key_scale.dtype, each.value_scale.shape) for each in (dense, fp8, nvfp4)} == {(torch.float32, ())}
+    assert {(cache.key_scale.dtype, cache.value_scale.shape) for cache in (dense, fp8, nvfp4)} == {(torch.float32, ())}
     assert (float(dense.key_scale), dense.window, dense.softmax_scale) == (1, 100, 0.11)
 
     # Decoded by hand: the low nibble is the even channel.

@@ -55,13 +55,13 @@ def gpt_oss(folder, is_mxfp4=True, change=lambda tensors: None):
         tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
         fields["quantization_config"] = {"quant_method": "mxfp4"}
     change(tensors)
-    return write_checkpoint(folder, fields, {f"{EXPERTS}.{name}": each for name, each in tensors.items()}), module
+    return write_checkpoint(folder, fields, {f"{EXPERTS}.{name}": tensor for name, tensor in tensors.items()}), module
 
 
 def stacked_qwen(folder):
     config = Qwen3MoeConfig(**SIZES, num_experts=E, moe_intermediate_size=WIDTH, hidden_act="gelu_pytorch_tanh")
     module = randomized(Qwen3MoeExperts(config))
-    tensors = {f"{EXPERTS}.{name}": each for name, each in module.state_dict().items()}
+    tensors = {f"{EXPERTS}.{name}": tensor for name, tensor in module.state_dict().items()}
     return write_checkpoint(folder, config.to_dict(), tensors), module
 
 
@@ -123,7 +123,7 @@ def with_static_scales(layer, scales_of=lambda expert: expert):
     def product(x, linear, owner):
         scales = (part.weight.input_scale for part in owner.parts)
         rounded = ((x / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale for scale in scales)
-        return [each @ part.weight.decode().T for each, part in zip(rounded, linear.parts, strict=True)]
+        return [operand @ part.weight.decode().T for operand, part in zip(rounded, linear.parts, strict=True)]
 
     def call(x, ids, weights):
         y = torch.zeros_like(x)
@@ -305,7 +305,7 @@ def test_on_a_fake_gpu_one_graph_holds_every_routing_and_each_is_checked(monkeyp
     assert samples == pytest.approx([50e-6] * len(samples))
     with pytest.raises(KernelFault, match="wrong result while warming up"):
         check_and_time(as_kernel(on_the_last_routing, torch.float32), loaded, 1, device)
-    assert [ids.tolist() for ids in cuda.log[-9:-1]] == [each for each in routings for _ in range(2)]
+    assert [ids.tolist() for ids in cuda.log[-9:-1]] == [routing for routing in routings for _ in range(2)]
 
 
 @pytest.mark.parametrize("options", [(), BY_EXPERT])
@@ -322,7 +322,7 @@ def test_the_problems_that_are_interpreted_cross_every_tile(options):
 def test_prefill_keeps_its_routings_and_their_answers_together():
     loaded = small_experts("dense", hidden=32, width=16)
     timed = draw_trials(loaded, FP32, [300])[300][1]
-    assert [each.rows for each in timed.variations] == [300, 300]
+    assert [variation.rows for variation in timed.variations] == [300, 300]
     check_and_time(built_in("torch_moe_dense_fp32"), loaded, 300)
 
 

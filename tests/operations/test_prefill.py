@@ -143,7 +143,7 @@ def test_a_run_names_prefill_and_stores_the_roofline(suite, tmp_path):
     assert outcome.code == 0, outcome.output
     decode, prefill = outcome.output.split("tiny linear prefill (synthetic weights)")
     assert ("GB/s" in decode, "TFLOP/s" in decode, "roofline" in prefill) == (True, False, True)
-    records = [(each["extra_info"], each["stats"]["median"]) for each in read_records(saved)]
+    records = [(record["extra_info"], record["stats"]["median"]) for record in read_records(saved)]
     assert [(info["phase"], info["op"], info["accumulate"]) for info, _ in records] == [
         (phase, "linear", "float32") for phase in ("decode", "prefill")
     ]

@@ -98,7 +98,7 @@ def test_a_rank_that_dies_is_wrong_or_hangs_fails_its_case_alone(command, argume
         *arguments, *faulty, "--batch=2,3,4,1", "--rank-timeout=40", f"--junitxml={tmp_path / 'junit.xml'}"
     )
     assert "3 failed, 1 passed" in outcome.output
-    died, wrong, stuck = (each.text for each in ElementTree.parse(tmp_path / "junit.xml").findall(".//failure"))
+    died, wrong, stuck = (failure.text for failure in ElementTree.parse(tmp_path / "junit.xml").findall(".//failure"))
     assert "rank 1 died with status 3" in died
     assert "on rank 1: in gate and up: wrong result" in wrong
     assert "rank 1 gave no answer in 40 s" in stuck

@@ -26,7 +26,7 @@ def attention(cache, *, tokens=seen, place=slots, mix=exact, decoded=None, scale
 
     def one(q, table, length):
         at = place(cache, table, tokens(cache, int(length)))
-        k, v = (each[at].transpose(0, 1).float() for each in (keys, values))  # [kv heads, tokens, head dim]
+        k, v = (stored[at].transpose(0, 1).float() for stored in (keys, values))  # [kv heads, tokens, head dim]
         own = group(len(q), len(k)) if group else torch.arange(len(q)) // (len(q) // len(k))
         scaled = scale_q(q) if scale_q else q.float() * cache.softmax_scale
         scores = scaled[:, None] @ k[own].mT
@@ -94,7 +94,7 @@ def masks_whole_pages(cache, dtype):
     keys, values = cache.dequantize()
 
     def call(q, page_table, lengths):
-        k, v = (each[page_table.long()].transpose(1, 2).flatten(2, 3) for each in (keys, values))
+        k, v = (stored[page_table.long()].transpose(1, 2).flatten(2, 3) for stored in (keys, values))
         behind = lengths[:, None] - torch.arange(k.shape[2])
         is_seen = (behind > 0) & (behind <= (cache.window or math.inf))
         return torch.nn.functional.scaled_dot_product_attention(

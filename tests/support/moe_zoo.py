@@ -73,7 +73,9 @@ def plain_loop(
     start=torch.zeros_like,
 ):
     """It rounds to x's type wherever torch would: the weights, every product, the gating and each partial sum."""
-    decoded = [[[(p, p.weight.decode()) for p in each.parts] for each in (e.gate_up, e.down)] for e in layer.experts]
+    decoded = [
+        [[(p, p.weight.decode()) for p in linear.parts] for linear in (e.gate_up, e.down)] for e in layer.experts
+    ]
 
     def product(parts, x, quantize):
         if quantize is QUANTIZERS[None]:
