@@ -23,7 +23,6 @@ VARIANTS = {
     "paro_int4": [":g32:r32", ":g16:r32"],
     "paro_mxfp4": [":r32"],
 }
-HIDDEN = 32
 
 
 @dataclass(repr=False)
@@ -60,7 +59,10 @@ def output_of(layer, x, ids, weights):
 
 @st.composite
 def examples(draw, format_name, by_expert):
-    scheme = choose_scheme(format_name + draw(st.sampled_from(VARIANTS.get(format_name, [""]))), HIDDEN)
+    request = format_name + draw(st.sampled_from(VARIANTS.get(format_name, [""])))
+    wide = choose_scheme(request, 4096)
+    hidden = math.lcm(32, wide.column_alignment if wide.code_bits < 8 else 1)
+    scheme = choose_scheme(request, hidden)
     world = draw(st.sampled_from([2, 4, 3, 8, 1]))
     count = world + draw(st.integers(0, 2)) if by_expert else draw(st.integers(1, 2))
     # Blocks seldom divide among the ranks, and the 8-bit formats may end on part of one.
@@ -81,11 +83,11 @@ def examples(draw, format_name, by_expert):
         return replace(encoded, weight=replace(encoded.weight, group_index=group_index))
 
     def expert():
-        biases = [torch.randn(size, generator=generator) for size in (2 * width, HIDDEN) if activation == "gpt_oss"]
-        return Expert(Linear((part(width, HIDDEN), part(width, HIDDEN))), Linear((part(HIDDEN, width),)), *biases)
+        biases = [torch.randn(size, generator=generator) for size in (2 * width, hidden) if activation == "gpt_oss"]
+        return Expert(Linear((part(width, hidden), part(width, hidden))), Linear((part(hidden, width),)), *biases)
 
     layer = MoeLayer(tuple(expert() for _ in range(count)), draw(st.integers(1, count)), activation, count)
-    x = torch.randn(draw(st.integers(1, 4)), HIDDEN, generator=generator, dtype=torch.float64)
+    x = torch.randn(draw(st.integers(1, 4)), hidden, generator=generator, dtype=torch.float64)
     ids = torch.rand(len(x), count, generator=generator).argsort(1)[:, : layer.top_k]
     weights = torch.rand(ids.shape, generator=generator, dtype=torch.float64)
     return Example(layer, Split(count, width, scheme, world, by_expert), x, ids, weights)

@@ -1,7 +1,5 @@
 """A second operation with a kernel for it, in one file: the RMS norm of x + residual. Give it to --kernel-file."""
 
-import os
-import time
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,14 +10,12 @@ from quantbench.operations.inputs import draw_input
 from quantbench.operations.operation import Operands, Operation
 from quantbench.operations.trial import Trial, derive_limits
 
-PAUSE = 0.001
-
 
 @dataclass(frozen=True)
 class Norm:
     width: int
     layers: range
-    name = key = shape_class = "norm"
+    name = key = shape_class = "norm"  # what --shape takes
 
 
 class Gains(Operands):
@@ -76,8 +72,6 @@ operations.register(RmsNorm())
 @quantbench.kernel(op="rmsnorm", formats=["dense"], targets=["cpu"], dtype=torch.float32)
 def torch_rmsnorm(gains):
     def call(x, residual):
-        time.sleep(PAUSE)
-        total = x if os.environ.get("FAULT") == "forgets the residual" else x + residual
-        return torch.nn.functional.rms_norm(total, gains.shape, gains, eps=1e-6)
+        return torch.nn.functional.rms_norm(x + residual, gains.shape, gains, eps=1e-6)
 
     return call

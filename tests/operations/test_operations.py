@@ -17,8 +17,9 @@ CASE = "test_rmsnorm[cpu-tiny-tp2-norm-M4-dense-torch_rmsnorm]"
 
 @pytest.fixture
 def files(tmp_path):
-    (tmp_path / "fast.py").write_text(SOURCE)
-    (tmp_path / "slow.py").write_text(SOURCE.replace("PAUSE = 0.001", "PAUSE = 0.03"))
+    for name, pause in (("fast", 0.001), ("slow", 0.03)):
+        paused = SOURCE.replace("        return torch.nn.", f"        time.sleep({pause})\n        return torch.nn.")
+        (tmp_path / f"{name}.py").write_text(paused.replace("import torch\n", "import time, torch\n"))
     return tmp_path / "fast.py", tmp_path / "slow.py"
 
 
@@ -45,8 +46,15 @@ def test_through_the_suite_the_gate_and_the_report(suite, files, tmp_path):
 
 def test_a_kernel_that_ignores_its_second_input_fails(suite, files):
     selection = "--op=rmsnorm", "--batch=4", "--benchmark-disable", "--in-process"
-    outcome = suite(f"--kernel-file={files[0]}", *selection, FAULT="forgets the residual")
+    files[0].write_text(SOURCE.replace("rms_norm(x + residual,", "rms_norm(x,"))
+    outcome = suite(f"--kernel-file={files[0]}", *selection)
     assert (outcome.code, "wrong result before timing" in outcome.output) == (1, True)
+
+
+def test_an_operation_that_has_no_kernel_is_refused(suite, files):
+    files[0].write_text(SOURCE.replace('op="rmsnorm", ', ""))
+    line = suite(f"--kernel-file={files[0]}", "--op=rmsnorm", "--in-process").error_line()
+    assert "no kernel has op='rmsnorm'" in line
 
 
 def test_through_ab(command, files, tmp_path):

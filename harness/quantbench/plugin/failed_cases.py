@@ -53,7 +53,8 @@ def failure_sheet(reporter: pytest.TerminalReporter, judged: Collection[str]) ->
     ]
     if failed:
         return Sheet(f"FAILED: {len(failed)} of {counted(len(passed) + len(failed), 'case')}.", verbatim=lines)
-    return Sheet(f"No case failed, of {len(passed)} that ran." if passed else "")
+    is_green = passed and not reporter.stats.get("failed")  # a test that is no case may have failed
+    return Sheet(f"No case failed, of {len(passed)} that ran." if is_green else "")
 
 
 def failure_message(report: pytest.TestReport) -> str:

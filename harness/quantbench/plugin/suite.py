@@ -94,7 +94,10 @@ class Suite:
         paths = options.collected_paths(self._config)
         of_tests = [name for name in OPERATIONS if BENCH / f"test_{name}.py" in paths]
         names = options.words(self._config, "--op") or dict.fromkeys([*(of_tests or [DEFAULT_OPERATION]), *of_files])
-        return [operation_named(name).name for name in names]
+        for operation in map(operation_named, names):
+            if operation.name not in (*of_files, *(kernel.op for kernel in load_kernels())):
+                raise InputError(f"no kernel has op={operation.name!r}: give one with --kernel-file")
+        return list(names)
 
     @cached_property
     def named_targets(self) -> list[str]:

@@ -69,7 +69,9 @@ def declarations_from(ask: Callable[[], list[Declaration]]) -> list[Declaration]
     try:
         return with_operations_loaded(ask())
     except (KernelFault, Unsupported) as error:
-        raise InputError(f"a --kernel-file could not be loaded ({first_line(error)}): fix the file") from None
+        first, *printed = str(error).splitlines() or [""]
+        cause = f"{first}, after {printed[-1].strip()!r}" if printed else first_line(error)
+        raise InputError(f"the kernels could not be loaded ({cause}): check each --kernel-file") from None
 
 
 def with_operations_loaded(kernels: list[Declaration]) -> list[Declaration]:
