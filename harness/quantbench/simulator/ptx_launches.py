@@ -10,7 +10,7 @@ from torch import Tensor
 
 from quantbench.errors import KernelFault, Unsupported
 from quantbench.kernels.nvrtc.launch import Argument
-from quantbench.simulator.ptx import UndefinedResult, execute
+from quantbench.simulator.ptx import Allocation, UndefinedResult, execute
 
 _WARP = 32
 
@@ -34,7 +34,7 @@ class PtxLaunches:
 
     def require_defined(self, output: object) -> None:
         for error in self._spoiled:
-            if isinstance(output, Tensor) and any(_is_within(tensor, output) for tensor in error.tensors):
+            if isinstance(output, Tensor) and any(_is_within(spoiled, output) for spoiled in error.spoiled):
                 self._spoiled = []
                 raise error
 
@@ -63,8 +63,8 @@ class PtxLaunches:
             self.run(compiled.asm["ptx"], compiled.name, blocks, block, arguments, metadata.shared, names=list(passed))
 
 
-def _is_within(tensor: Tensor, output: Tensor) -> bool:
-    return output.is_contiguous() and 0 <= tensor.data_ptr() - output.data_ptr() <= output.nbytes - tensor.nbytes
+def _is_within(spoiled: Allocation, output: Tensor) -> bool:
+    return output.is_contiguous() and 0 <= spoiled.start - output.data_ptr() <= output.nbytes - spoiled.size
 
 
 def _flattened(names: Sequence[str], values: Sequence[Any], kinds: Sequence[Any]) -> Iterator[tuple[str, Argument]]:

@@ -1,6 +1,8 @@
 """Running a compiled GPU kernel on the CPU, from its PTX."""
 
+from quantbench.simulator.ptx.areas import Allocation
 from quantbench.simulator.ptx.faults import UndefinedResult
 from quantbench.simulator.ptx.launch import execute
+from quantbench.simulator.ptx.loading import Reach, describe
 
-__all__ = ["UndefinedResult", "execute"]
+__all__ = ["Allocation", "Reach", "UndefinedResult", "describe", "execute"]

@@ -3,23 +3,23 @@
 import linecache
 import re
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from quantbench.errors import KernelFault, Unsupported
 from quantbench.phrases import counted
+from quantbench.simulator.ptx.areas import Allocation, Area
 from quantbench.simulator.ptx.library import Finding
 from quantbench.simulator.ptx.program import FIRST_REGION, Program, Space, start_of
 
 _NOT_THE_KERNEL = re.compile(r"/triton/language/|/nvidia/.*/include/|/cuda[^/]*/.*include/")
+_NEAR_BYTES = 2**16  # an address on the host that misses an area by less is taken to be meant for it
 _VERBS = {"st": "writes", "stmatrix": "writes", "atom": "updates", "red": "updates", "cp": "copies"}
 _PROBLEMS = {
     "trap": "reaches a trap",
     "assert": "fails an assertion",
-    "endless": "is still in this loop long after any small case should have ended",
+    "endless": "is still in this loop, and has long written no new byte of output: the loop seems to have no end",
     "spins": "deadlocks: it waits in a loop for a value that no thread will write",
     "not a member": "leaves a lane that runs this instruction out of its mask",
     "partial warp": "runs an instruction that needs all 32 lanes, in a warp that has fewer",
@@ -35,25 +35,15 @@ _DOUBTS = {
 
 
 class UndefinedResult(KernelFault):
-    """The launch ran to its end, but `tensors` depend on shared memory that was never written.
+    """The launch ran to its end, but the `spoiled` ranges of host memory depend on unwritten shared memory.
 
-    They are left spoiled, with NaN if that changes them. It is harmless if nothing ever reads those elements: Marlin
-    copies its padding rows to a scratch buffer.
+    They are left with NaN if that changes them. It is harmless if nothing ever reads those elements: Marlin copies its
+    padding rows to a scratch buffer.
     """
 
-    def __init__(self, message: str, tensors: tuple[Tensor, ...] = ()) -> None:
+    def __init__(self, message: str, spoiled: tuple[Allocation, ...] = ()) -> None:
         super().__init__(message)
-        self.tensors = tensors
-
-
-class Area(NamedTuple):
-    """A tensor or a variable."""
-
-    name: str
-    address: int  # as the kernel sees it
-    size: int
-    data: int = 0  # on the host
-    tensor: Tensor | None = None
+        self.spoiled = spoiled
 
 
 def readable(name: str) -> str:
@@ -70,6 +60,14 @@ def readable(name: str) -> str:
     return found
 
 
+def is_of_the_kernel(file: str) -> bool:
+    return not _NOT_THE_KERNEL.search(file)
+
+
+def _distance(address: int, start: int, size: int) -> int:
+    return max(start - address, address - start - size)
+
+
 @dataclass(frozen=True)
 class Explainer:
     kernel: str
@@ -78,6 +76,7 @@ class Explainer:
     grid: tuple[int, ...]
     areas: list[Area]
     shared: list[Area]
+    follows_pointers: bool
 
     def fault(self, fault: Finding, doubt: Finding) -> Exception:
         kind = self.program.stops[fault.pc] if fault.kind == b"stop" else fault.kind.decode()
@@ -103,7 +102,7 @@ class Explainer:
         message = self._message(doubt, f"{problem}, and {changed[0].name} depends on what it finds")
         if doubt.kind != b"unwritten":
             return KernelFault(message)
-        return UndefinedResult(message, tuple(area.tensor for area in changed if area.tensor is not None))
+        return UndefinedResult(message, tuple(Allocation(area.data, area.size) for area in changed))
 
     def _cannot_tell(self, kind: str, fault: Finding) -> str | None:
         if kind == "unknown":
@@ -112,7 +111,11 @@ class Explainer:
             return f"cannot join the lanes of a warp that are in two copies of `{self._text(fault.pc)}`"
         is_on_the_host = kind == "stray" and Space.GLOBAL < fault.address >> 40 < FIRST_REGION
         tables = (area.tensor for area in self.areas if area.tensor is not None)
-        if is_on_the_host and any(table.dtype in (torch.int64, torch.uint64) for table in tables):
+        if (
+            is_on_the_host
+            and not self.follows_pointers
+            and any(table.dtype in (torch.int64, torch.uint64) for table in tables)
+        ):
             return "cannot follow a table of pointers to tensors that are not arguments"
         return None
 
@@ -120,9 +123,8 @@ class Explainer:
         into, size = fault.address >> 40, fault.size
         if into == Space.SHARED:
             area, offset = self._in_shared(fault)
-        elif 0 <= into - FIRST_REGION < len(self.areas):
-            area = self.areas[into - FIRST_REGION]
-            offset = fault.address - area.address
+        elif found := self._in_global(fault.address):
+            area, offset = found
         elif into in (Space.LOCAL, Space.CONSTANT):
             offset, space = fault.address - start_of(into), Space(into).name.lower()
             why = "which is misaligned" if kind == "misaligned" else "which is outside what it may touch"
@@ -138,10 +140,18 @@ class Explainer:
         name = f"{area.name} ({counted(area.size, 'byte')})" if area.tensor is None else area.name
         return f"{counted(-((area.size - offset - size) // element), unit)} past the end of {name}"
 
+    def _in_global(self, address: int) -> tuple[Area, int] | None:
+        for area in self.areas:
+            if area.address >> 40 == address >> 40 >= FIRST_REGION:
+                return area, address - area.address
+        nearest = min(self.areas, key=lambda area: _distance(address, area.data, area.size), default=None)
+        is_near = nearest and _distance(address, nearest.data, nearest.size) < _NEAR_BYTES
+        return (nearest, address - nearest.data) if nearest and is_near else None
+
     def _in_shared(self, finding: Finding) -> tuple[Area, int]:
         address = finding.address - start_of(Space.SHARED)
         areas = [area for area in self.shared if area.size] or self.shared
-        area = min(areas, key=lambda area: max(area.address - address, address - area.address - area.size))
+        area = min(areas, key=lambda area: _distance(address, area.address, area.size))
         return area, address - area.address
 
     def _doubtful_read(self, doubt: Finding) -> str:
@@ -159,7 +169,7 @@ class Explainer:
 
     def _lines(self, pc: int) -> list[tuple[str, int]]:
         lines = [(self.files.get(file, "?"), number) for file, number in self.program.instructions[pc].statement.lines]
-        return [line for line in lines if not _NOT_THE_KERNEL.search(line[0])] or lines
+        return [line for line in lines if is_of_the_kernel(line[0])] or lines
 
     def _place(self, pc: int) -> str:
         if not (lines := self._lines(pc)):

@@ -3,7 +3,7 @@
 import ctypes
 import struct
 from array import array
-from ctypes import POINTER, c_char_p, c_int64, c_uint64, c_void_p
+from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_int64, c_uint64, c_void_p
 from functools import cache
 from pathlib import Path
 
@@ -18,12 +18,20 @@ class Region(ctypes.Structure):
     _fields_ = (("data", c_void_p), ("address", c_uint64), ("size", c_int64))
 
 
+Follow = CFUNCTYPE(c_bool, c_uint64, POINTER(Region))
+Report = CFUNCTYPE(None, c_int64, c_int64, c_int64)
+
+
 class CoreLaunch(ctypes.Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("code", "operands", "initial_values", "regions", "shared", "constants")),
+        ("instruction_count", c_int64),
         *((name, c_int64) for name in ("registers", "region_count", "shared_count", "constant_bytes", "local_bytes")),
         *((name, c_int64 * 3) for name in ("grid", "block", "cluster")),
-        ("patience", c_int64),
+        *((name, c_int64) for name in ("patience", "patience_seconds")),
+        ("reached", c_void_p),
+        ("follow", Follow),
+        ("report", Report),
     )
 
 
@@ -36,7 +44,7 @@ class Finding(ctypes.Structure):
 
 _SIGNATURES: Signatures = {
     "qb_handler": (c_void_p, [c_char_p]),
-    "qb_execute": (None, [POINTER(CoreLaunch), POINTER(Finding), POINTER(Finding), c_void_p]),
+    "qb_execute": (c_bool, [POINTER(CoreLaunch), POINTER(Finding), POINTER(Finding)]),
 }
 
 

@@ -6,7 +6,7 @@
 HANDLER(branch) {
     s.send(s.lanes, s.in.mode);
     if (s.in.mode > s.pc) return;
-    if (s.cluster().instructions > s.run.launch.patience) throw s.finding("endless", s.first_lane());
+    if (s.cluster().instructions > s.run.launch.patience || s.run.has_stalled()) throw s.finding("endless", s.first_lane());
     // A loop that polls may be waiting for someone else, who must get a turn.
     s.warp.spinning |= s.warp.polled & s.lanes;
     s.warp.polled &= ~s.lanes;

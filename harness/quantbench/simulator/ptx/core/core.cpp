@@ -3,35 +3,37 @@
 
 namespace {
 
-using Contents = std::vector<std::vector<u8>>;  // by region
-
 // As floats of any width: a NaN, a large number, and a large negative one. The first run reads zeros.
 constexpr u8 FILLERS[] = {0xFF, 0x7B, 0xFB};
 
-Contents contents_of(const Launch& launch) {
-    Contents contents;
-    for (const Region* each = launch.regions; each < launch.regions + launch.region_count; each++)
-        contents.emplace_back(each->data, each->data + each->size);
-    return contents;
-}
+struct Span { i64 first, end; };
+using Changes = std::map<i64, Span>;  // by region
 
-bool differs(const Region& region, const std::vector<u8>& bytes) {
-    return region.size && memcmp(region.data, bytes.data(), region.size);
+Changes changes_since(const Journal& journal, const std::vector<Region>& regions) {
+    Changes changes;
+    journal.each_run([&](const u8* at, const u8* values, i64 size) {
+        if (!memcmp(at, values, size)) return;
+        for (size_t i = 0; i < regions.size(); i++) {
+            const i64 offset = u64(at) - u64(regions[i].data), first = std::max<i64>(offset, 0), end = std::min(offset + size, regions[i].size);
+            if (first < end && memcmp(regions[i].data + first, values + (first - offset), end - first))
+                changes.try_emplace(i, Span{first, end}).first->second.end = end;
+        }
+    });
+    return changes;
 }
 
 // Runs are deterministic. So if the tensors come out otherwise when doubtful reads see the other values that they could
 // have, a result depends on them.
 struct Experiment {
     const Launch& launch;
+    GlobalMemory& memory;
     Doubts& doubts;
-    const Contents &before, after;
-    u8* changed;  // by region
+    Changes changes;
     bool has_filled = false;
 
     bool changes_a_result(Alteration alteration) {
-        for (i64 i = 0; i < launch.region_count; i++)  // only where it must: some tensors are mapped read-only
-            if (differs(launch.regions[i], before[i])) memcpy(launch.regions[i].data, before[i].data(), before[i].size());
-        Run run{launch, doubts, alteration};
+        memory.before.undo();
+        Run run{launch, memory, doubts, alteration};
         bool has_faulted = false;
         try {
             Scheduler(run).finish();
@@ -39,8 +41,8 @@ struct Experiment {
             has_faulted = true;
         }
         has_filled = run.has_filled;
-        for (i64 i = 0; i < launch.region_count; i++) changed[i] = !has_faulted && differs(launch.regions[i], after[i]);
-        return has_faulted || std::count(changed, changed + launch.region_count, 1);
+        changes = has_faulted ? Changes() : changes_since(*memory.after, memory.regions);
+        return has_faulted || !changes.empty();
     }
 
     // The doubt with which, taking them in order, a result first changes.
@@ -71,23 +73,30 @@ Handler qb_handler(const char* name) {
     return each ? each->handler : nullptr;
 }
 
-// A doubt comes with the regions that it changes: none, if it leads to a fault. With a fault, it is only the first one.
-void qb_execute(const Launch* launch, Finding* fault, Finding* doubt, u8* changed) {
-    const Contents before = contents_of(*launch);
+// It reports what the launch changed, or what a doubt changes: nothing, if that leads to a fault. With a fault, the
+// doubt is only the first one. Returns whether the launch used an address on the host.
+bool qb_execute(const Launch* launch, Finding* fault, Finding* doubt) {
+    GlobalMemory memory{{launch->regions, launch->regions + launch->region_count}};
     Doubts doubts;
-    Run run{*launch, doubts};
+    Run run{*launch, memory, doubts};
     try {
         Scheduler(run).finish();
     } catch (const Finding& found) {
         *fault = found;
     }
-    if (doubts.races.empty() && doubts.unwritten.empty()) return;
-    if (fault->kind) {
+    Changes changes = changes_since(memory.before, memory.regions);
+    const bool has_doubts = !doubts.races.empty() || !doubts.unwritten.empty();
+    if (has_doubts && fault->kind) {
         *doubt = (doubts.races.empty() ? doubts.unwritten : doubts.races).begin()->second;
-        return;
+    } else if (has_doubts) {
+        memory.after = std::make_unique<Journal>();
+        memory.before.each_run([&](const u8* at, const u8*, u64 size) { memory.after->keep(at, size); });
+        Experiment experiment{*launch, memory, doubts};
+        *doubt = experiment.culprit(true);
+        if (!doubt->kind) *doubt = experiment.culprit(false);
+        if (doubt->kind) changes = experiment.changes;
     }
-    Experiment experiment{*launch, doubts, before, contents_of(*launch), changed};
-    *doubt = experiment.culprit(true);
-    if (!doubt->kind) *doubt = experiment.culprit(false);
+    for (const auto& [region, span] : changes) launch->report(region, span.first, span.end);
+    return memory.uses_host_addresses;
 }
 }

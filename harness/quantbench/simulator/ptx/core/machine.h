@@ -2,11 +2,12 @@
 #pragma once
 
 #include <array>
+#include <ctime>
 #include <map>
 #include <memory>
 #include <vector>
 
-#include "numbers.h"
+#include "journal.h"
 
 constexpr u32 ALL_LANES = ~0u;
 
@@ -49,9 +50,13 @@ struct Launch {
     const u64* initial_values;  // [registers]
     const Region *regions, *shared_variables;
     u8* constants;  // the parameters, then the __constant__ variables
-    i64 registers, region_count, shared_variable_count, constant_bytes, local_bytes;
+    i64 instruction_count, registers, region_count, shared_variable_count, constant_bytes, local_bytes;
     i64 grid[3], block[3], cluster[3];
-    i64 patience;  // instructions, after which a cluster is taken to loop forever
+    // A cluster is taken to loop forever after this many instructions, or seconds of CPU, with no new byte of output.
+    i64 patience, patience_seconds;
+    u8* reached;                                         // by pc
+    bool (*follow)(u64 address, Region* allocation);     // finds the allocation that holds an address on the host
+    void (*report)(i64 region, i64 first, i64 end);      // the bytes within which it changed
 };
 
 // A fault, which is thrown, or a doubtful read of shared memory.
@@ -140,7 +145,7 @@ struct Block {
 struct Cluster {
     std::vector<Block> blocks;
     Clock fenced, arriving, passed;
-    i64 instructions = 0;
+    i64 instructions = 0;  // since it last wrote a byte of global memory that the launch had not yet written
 };
 
 struct LateWrite { int pc; u16 bytes; u8 values[16]; };
@@ -155,16 +160,43 @@ struct Doubts {
 // `filler` if there is none.
 struct Alteration { bool is_of_races = false; int last_pc = -1; u8 filler = 0; };
 
+// What the runs of a launch share.
+struct GlobalMemory {
+    std::vector<Region> regions;  // the launch's, then the allocations that it followed a pointer into
+    bool uses_host_addresses = false;
+    Journal before;                  // of this run
+    std::unique_ptr<Journal> after;  // the results of the first run, during later ones
+
+    // Whether any of them is written for the first time in this run.
+    bool will_write(const u8* at, int size) {
+        if (after) after->keep(at, size);
+        return before.keep(at, size);
+    }
+};
+
 struct Run {
     const Launch& launch;
+    GlobalMemory& memory;
     Doubts& doubts;
     Alteration alteration;
     i64 instructions = 0, last_progress = 0;
     bool has_filled = false;
+    bool has_news = true;  // a cluster has started or written a new byte, since the clock was last read
+    u32 loops = 0;
+    time_t last_news = 0;
 
     bool is_first() const { return alteration.last_pc < 0; }
     bool alters(int pc) const { return pc <= alteration.last_pc; }
     void progress() { last_progress = instructions; }
+
+    // A count alone would let a loop of slow instructions run for many minutes.
+    bool has_stalled() {
+        if (++loops % 4096) return false;
+        timespec now;
+        clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+        if (has_news) last_news = now.tv_sec, has_news = false;
+        return now.tv_sec - last_news > launch.patience_seconds;
+    }
 };
 
 // One instruction, for the lanes of one warp that are at it and whose guard holds.

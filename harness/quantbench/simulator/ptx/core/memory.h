@@ -16,6 +16,25 @@ inline bool holds(u64 start, i64 length, u64 address, int size) {
     return length >= size && address - start <= u64(length - size);
 }
 
+// A table of pointers holds addresses on the host.
+inline Region region_on_host(Run& run, u64 address, int size) {
+    run.memory.uses_host_addresses = true;
+    for (const Region& region : run.memory.regions)
+        if (holds(u64(region.data), region.size, address, size)) return {region.data, u64(region.data), region.size};
+    Region allocation{};
+    if (run.launch.follow(address, &allocation)) run.memory.regions.push_back(allocation);
+    return allocation;
+}
+
+// A pointer that is stored may be loaded by another launch, which numbers its regions otherwise.
+inline u64 as_on_host(Run& run, u64 value) {
+    if ((value >> 40) - FIRST_REGION >= u64(run.launch.region_count)) return value;
+    const Region& region = run.launch.regions[(value >> 40) - FIRST_REGION];
+    if (value - region.address > u64(region.size)) return value;
+    run.memory.uses_host_addresses = true;
+    return u64(region.data) + (value - region.address);
+}
+
 // Anywhere but in shared memory.
 inline u8* find_bytes(Step& s, int lane, int space, u64 address, int size, int alignment, bool writes) {
     const Launch& launch = s.run.launch;
@@ -24,12 +43,12 @@ inline u8* find_bytes(Step& s, int lane, int space, u64 address, int size, int a
     if (into - FIRST_REGION < u64(launch.region_count)) found = launch.regions[into - FIRST_REGION];
     else if (into == LOCAL && space != GLOBAL) found = {s.warp.local.data() + lane * launch.local_bytes, start_of(LOCAL), launch.local_bytes};
     else if (into == CONSTANT && space != GLOBAL && !writes) found = {launch.constants, start_of(CONSTANT), launch.constant_bytes};
-    else  // from a table of pointers, which holds addresses on the host
-        for (const Region* each = launch.regions; each < launch.regions + launch.region_count; each++)
-            if (holds(u64(each->data), each->size, address, size)) found = {each->data, u64(each->data), each->size};
+    else found = region_on_host(s.run, address, size);
     if (!holds(found.address, found.size, address, size)) throw s.finding("stray", lane, address, size);
     if (address & (alignment - 1)) throw s.finding("misaligned", lane, address, alignment);
-    return found.data + (address - found.address);
+    u8* const bytes = found.data + (address - found.address);
+    if (writes && into != LOCAL && s.run.memory.will_write(bytes, size)) s.cluster().instructions = 0, s.run.has_news = true;
+    return bytes;
 }
 
 inline void read_memory(Step& s, int lane, u8* to, int size, bool is_atomic = false) {
@@ -83,6 +102,11 @@ HANDLER(store) {
     for (int i = 0, size = s.type().bytes(); i < s.in.count; i++) {
         const u64* const from = s[1 + i];
         for (int lane = 0; lane < 32; lane++) memcpy(bytes[lane] + i * size, &from[lane], 8);
+        if (size < 8) continue;
+        FOR_LANES(lane, s.lanes) {
+            const u64 into = address_of(s, lane) >> 40, value = into == SHARED || into == LOCAL ? from[lane] : as_on_host(s.run, from[lane]);
+            memcpy(bytes[lane] + i * size, &value, 8);
+        }
     }
     FOR_LANES(lane, s.lanes) write_memory(s, lane, bytes[lane], s.in.count * s.type().bytes());
 }

@@ -35,6 +35,8 @@ class Scheduler {
     const i64 clusters[3] = {launch.grid[0] / launch.cluster[0], launch.grid[1] / launch.cluster[1], launch.grid[2] / launch.cluster[2]};
     const int warps_per_block = (product_of(launch.block) + 31) / 32;
     std::list<Cluster> resident;
+    std::vector<u8> reached_in_vain = std::vector<u8>(launch.instruction_count);  // by a run on altered values
+    u8* const reached = run.is_first() ? launch.reached : reached_in_vain.data();
 
 public:
     explicit Scheduler(Run& run) : run(run) {}
@@ -58,6 +60,7 @@ private:
     Finding last_poll;
 
     void start(i64 index) {
+        run.has_news = true;
         Cluster& cluster = resident.emplace_back();
         cluster.blocks.resize(product_of(launch.cluster));
         const auto place = coordinates(index, clusters);
@@ -143,7 +146,7 @@ private:
             const Instruction& in = launch.code[pc];
             Step step{run, warp, in, pc, in.guard ? active & guard_of(warp, in) : active};
             run.instructions++, warp.block->cluster->instructions++;
-            if (step.lanes) in.run(step);
+            if (step.lanes) reached[pc] = true, in.run(step);
             diverted = step.diverted;
         }
         FOR_LANES(lane, active & ~diverted) warp.pcs[lane] = pc;

@@ -1,0 +1,79 @@
+"""A kernel that is ready to be launched, and what can be asked about it."""
+
+import re
+from array import array
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cache, cached_property, lru_cache
+from math import prod
+
+from quantbench.simulator.ptx.faults import is_of_the_kernel, readable
+from quantbench.simulator.ptx.library import assemble
+from quantbench.simulator.ptx.syntax import Line, parse
+from quantbench.simulator.ptx.translating import translate
+
+_MOST_THREADS = 1024
+
+
+@dataclass(frozen=True)
+class Reach:
+    """By file and line, in the kernel's own files. A line counts too if what it calls was inlined."""
+
+    lines: frozenset[tuple[str, int]]  # that have instructions in this entry
+    reached: frozenset[tuple[str, int]]  # of which a lane executed one, with its guard true
+
+
+@dataclass(frozen=True)
+class EntryDescription:
+    name: str  # readable
+    parameter_sizes: list[int]
+    static_shared_bytes: int
+    most_threads: int  # of a block
+
+
+class LoadedKernel:
+    """Its __device__ variables keep their values from one launch to the next, as on a GPU."""
+
+    def __init__(self, ptx: str, entry: str) -> None:
+        module = parse(ptx)
+        self.name, self.files, self.program = readable(entry), module.files, translate(module, entry)
+        self.directives = module.functions[entry].directives
+        self.most_threads = prod(self.declared("reqntid") or self.declared("maxntid") or [_MOST_THREADS])
+        self.code, self.operands = assemble(self.program.instructions)
+        self.reset()
+
+    def reset(self) -> None:
+        self.variables = [array("B", initial) for _, initial in self.program.global_variables]
+
+    def declared(self, directive: str) -> tuple[int, ...] | None:
+        found = re.search(rf"\.{directive}\s+([\d, \t]+)", self.directives)
+        return (*map(int, found[1].split(",")), 1, 1)[:3] if found else None
+
+    def reach(self, executed: bytes) -> Reach:
+        """`executed` is by pc."""
+        reached = (line for line, pcs in self._pcs_by_line.items() if any(map(executed.__getitem__, pcs)))
+        return Reach(frozenset(self._pcs_by_line), frozenset(reached))
+
+    @cached_property
+    def _pcs_by_line(self) -> dict[tuple[str, int], list[int]]:
+        own = {number: file for number, file in self.files.items() if is_of_the_kernel(file)}
+        by_stack: dict[tuple[Line, ...], list[int]] = defaultdict(list)
+        for pc, instruction in enumerate(self.program.instructions):
+            by_stack[instruction.statement.lines].append(pc)
+        by_line: dict[tuple[str, int], list[int]] = defaultdict(list)
+        for stack, pcs in by_stack.items():
+            for file, number in stack:
+                if file in own:
+                    by_line[own[file], number] += pcs
+        return by_line
+
+
+load = lru_cache(maxsize=64)(LoadedKernel)
+
+
+@cache
+def describe(ptx: str, entry: str) -> EntryDescription:
+    kernel = load(ptx, entry)
+    sizes = [parameter.size for parameter, _ in kernel.program.parameters]
+    static_bytes = sum(variable.size for variable, _ in kernel.program.shared_variables)
+    return EntryDescription(kernel.name, sizes, static_bytes, kernel.most_threads)
