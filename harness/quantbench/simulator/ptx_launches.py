@@ -1,18 +1,15 @@
 """Sending launches to the PTX executor: CUDA's always, and Triton's where its interpreter cannot run them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from quantbench.errors import KernelFault, Unsupported
-from quantbench.kernels.nvrtc.launch import Argument
+from quantbench.errors import KernelFault
 from quantbench.simulator.ptx import Allocation, UndefinedResult, execute
-
-_WARP = 32
+from quantbench.simulator.triton_arguments import triton_launch
 
 
 class PtxLaunches:
@@ -52,32 +49,11 @@ class PtxLaunches:
 
     def run_triton(self, compiled: Any, grid: Any, given: Mapping[str, object]) -> None:
         """`given` has every parameter of the function, in order."""
-        metadata = compiled.metadata
-        if metadata.num_ctas > 1 or metadata.global_scratch_size:
-            raise Unsupported("the PTX executor takes neither num_ctas nor descriptors that are made on the device")
-        blocks = (*map(int, grid(given) if callable(grid) else grid), 1, 1)[:3]
-        passed = dict(_flattened(list(given), list(given.values()), list(compiled.src.signature.values())))
-        arguments = [*passed.values(), None, None]  # Triton's two scratch buffers
+        blocks, block, arguments, names, cluster, find = triton_launch(compiled, grid, given)
         if all(blocks):
-            block = (_WARP * metadata.num_warps, 1, 1)
-            self.run(compiled.asm["ptx"], compiled.name, blocks, block, arguments, metadata.shared, names=list(passed))
+            ptx, shared = compiled.asm["ptx"], compiled.metadata.shared
+            self.run(ptx, compiled.name, blocks, block, arguments, shared, cluster, names, find)
 
 
 def _is_within(spoiled: Allocation, output: Tensor) -> bool:
     return output.is_contiguous() and 0 <= spoiled.start - output.data_ptr() <= output.nbytes - spoiled.size
-
-
-def _flattened(names: Sequence[str], values: Sequence[Any], kinds: Sequence[Any]) -> Iterator[tuple[str, Argument]]:
-    """`kinds` are the types of Triton's signature."""
-    for name, value, kind in zip(names, values, kinds, strict=True):
-        if isinstance(kind, tuple):
-            yield from _flattened([f"{name}[{index}]" for index in range(len(kind))], value, kind)
-        elif kind.startswith("tensordesc"):
-            raise Unsupported("the PTX executor takes no tensor descriptors")
-        elif kind.startswith("*"):
-            yield name, np.uint64(value) if isinstance(value, int) else getattr(value, "base", value)
-        elif kind == "bf16":
-            yield name, np.int16(torch.tensor(value).bfloat16().view(torch.int16).item())
-        elif kind != "constexpr":
-            letter, bits = kind[0], int(kind.lstrip("iufp"))
-            yield name, np.dtype(f"{letter}{max(bits // 8, 1)}").type(value)

@@ -25,7 +25,18 @@ _PROBLEMS = {
     "partial warp": "runs an instruction that needs all 32 lanes, in a warp that has fewer",
     "operand": "gives this instruction an operand that is out of its range",
     "exited": "reaches into the shared memory of a block that has exited: synchronize the cluster before any exits",
+    "partial warpgroup": "runs a wgmma, which needs four warps, in a warpgroup that has fewer",
+    "no mbarrier": "uses an mbarrier that has not been initialized",
+    "early mbarrier": "uses an mbarrier that {other} initializes, with no barrier in between",
+    "too many arrivals": "arrives at an mbarrier more often than its phase expects",
+    "tensor map": "is given a tensor map that is not valid, or not for this copy",
+    "box corner": "copies a box whose rows do not start on a multiple of 16 bytes",
 }
+_LIMITS = {
+    "narrow box": "does not know where the rows lie of a box that is narrower than its swizzle",
+    "too many mbarriers": "cannot follow so many mbarriers in one cluster",
+}
+_ASYNCHRONOUS = re.compile(r"\.async\.bulk|st\.async|wgmma")
 _DOUBTS = {
     "unwritten": "that nothing has written",
     "in flight": "before the cp.async of {other} has been waited for",
@@ -84,12 +95,13 @@ class Explainer:
             return Unsupported(f"the PTX executor {reason}, at {self._place(fault.pc)}")
         if kind in ("stray", "misaligned"):
             problem = f"{self._verb(fault.pc)} {self._bad_access(kind, fault)}"
-        elif kind == "deadlock":
-            problem = "deadlocks: it waits here for threads that never come"
+        elif kind.endswith("deadlock"):
+            lacks = f"at an mbarrier that lacks {counted(fault.address, 'arrival')} and {counted(fault.size, 'byte')}"
+            problem = f"deadlocks: it waits here {'for threads that never come' if kind == 'deadlock' else lacks}"
             if fault.other_pc >= 0:
                 problem += f", while thread {fault.other_thread} waits at {self._place(fault.other_pc)}"
         else:
-            problem = _PROBLEMS[kind]
+            problem = _PROBLEMS[kind].format(other=self._other(fault))
         message = self._message(fault, problem)
         if doubt.kind:
             message += f"\nThis may be the cause:\n{self._message(doubt, self._doubtful_read(doubt))}"
@@ -107,6 +119,8 @@ class Explainer:
     def _cannot_tell(self, kind: str, fault: Finding) -> str | None:
         if kind == "unknown":
             return f"does not know `{self._text(fault.pc)}`"
+        if kind in _LIMITS:
+            return _LIMITS[kind]
         if kind == "split":
             return f"cannot join the lanes of a warp that are in two copies of `{self._text(fault.pc)}`"
         is_on_the_host = kind == "stray" and Space.GLOBAL < fault.address >> 40 < FIRST_REGION
@@ -156,15 +170,21 @@ class Explainer:
 
     def _doubtful_read(self, doubt: Finding) -> str:
         area, offset = self._in_shared(doubt)
-        other = f"thread {doubt.other_thread} at {self._place(doubt.other_pc)}" if doubt.other_pc >= 0 else ""
         barrier = "barrier or __syncwarp" if doubt.thread // 32 == doubt.other_thread // 32 else "barrier"
-        why = _DOUBTS[doubt.kind.decode()].format(other=other, barrier=barrier)
+        if any(_ASYNCHRONOUS.search(self._text(pc)) for pc in (doubt.pc, doubt.other_pc)):
+            barrier = "wait or barrier"
+        why = _DOUBTS[doubt.kind.decode()].format(other=self._other(doubt), barrier=barrier)
         return f"reads shared memory (byte {offset} of {area.name}) {why}"
+
+    def _other(self, finding: Finding) -> str:
+        return f"thread {finding.other_thread} at {self._place(finding.other_pc)}" if finding.other_pc >= 0 else ""
 
     def _text(self, pc: int) -> str:
         return " ".join(self.program.instructions[pc].statement.text.split())
 
     def _verb(self, pc: int) -> str:
+        if ".bulk.tensor" in self._text(pc):
+            return "copies by a tensor map that reaches"
         return _VERBS.get(re.sub(r"^@\S+ ", "", self._text(pc)).partition(".")[0], "reads")
 
     def _lines(self, pc: int) -> list[tuple[str, int]]:

@@ -16,7 +16,8 @@ from quantbench.simulator.ptx.program import (
 from quantbench.simulator.ptx.syntax import PtxScope, Statement, variable
 from quantbench.simulator.ptx.types import PRED, TYPES, U64, Type, Unknown, integer, literal
 
-_PARTS = re.compile(r"(?:@\s*(!?)\s*([%$\w]+)\s+)?([a-z\d]+)((?:\s*\.[\w:]+)*)(.*)", re.S)
+_OPCODE = r"cp(?:\.reduce)?\.async\.(?:bulk|mbarrier)|st\.async|tensormap\.\w+|[a-z\d]+"
+_PARTS = re.compile(rf"(?:@\s*(!?)\s*([%$\w]+)\s+)?({_OPCODE})((?:\s*\.[\w:]+)*)(.*)", re.S)
 _OPERAND = re.compile(r"(?:\{[^}]*\}|\[[^\]]*\]|\([^)]*\)|[^,])+")
 _ADDRESS = re.compile(r"([%$a-zA-Z_][$\w]*)?\s*\+?(.*)", re.S)
 

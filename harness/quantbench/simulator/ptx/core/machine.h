@@ -97,6 +97,7 @@ inline void join(Clock& into, const Clock& from) {
 
 struct Block;
 struct Cluster;
+struct Agents;
 struct Register { u64 lanes[32]; };
 struct Copy { Chunk* chunk; u32 group; };
 
@@ -113,6 +114,8 @@ struct Warp {
     u32 parked = 0, at_syncwarp = 0;  // until other lanes reach a warp-wide instruction
     u32 at_barrier = 0, at_cluster_barrier = 0, arrived_in_cluster = 0, passed_in_cluster = 0;
     u32 polled = 0, spinning = 0;
+    u32 asleep = 0, timed_out = 0;  // at an mbarrier or a wgmma
+    u32 yielded = 0;                // until its next turn
 
     int last_poll = 0;  // a pc
 
@@ -121,8 +124,9 @@ struct Warp {
 
     u32 reads[32] = {}, groups[32] = {};
     std::vector<Copy> copies[32];  // in flight
+    Clock handed_over;             // when those that an mbarrier tracks are over
 
-    u32 runnable() const { return live & ~(parked | at_barrier | at_cluster_barrier | spinning); }
+    u32 runnable() const { return live & ~(parked | at_barrier | at_cluster_barrier | spinning | asleep | yielded); }
     void synchronize() { clock[index]++; }
     void release(Clock& into) { synchronize(), join(into, clock); }
 };
@@ -146,6 +150,12 @@ struct Cluster {
     std::vector<Block> blocks;
     Clock fenced, arriving, passed;
     i64 instructions = 0;  // since it last wrote a byte of global memory that the launch had not yet written
+    std::shared_ptr<Agents> agents;
+    std::map<int, int> issuers;  // by the index of an agent, the thread that last set it to work
+
+    // An agent's accesses are blamed on that thread.
+    int answerable(int thread) const { return issuers.count(thread / 32) ? issuers.at(thread / 32) : thread; }
+    int thread_in_block(int thread) const { return answerable(thread) % (32 * blocks[0].warps.size()); }
 };
 
 struct LateWrite { int pc; u16 bytes; u8 values[16]; };
@@ -233,7 +243,7 @@ struct Step {
     }
 
     Finding finding(const char* kind, int lane, u64 address = 0, i64 size = 0) const {
-        return {kind, pc, block().index, 32 * (&warp - block().warps.data()) + lane, address, size};
+        return {kind, pc, block().index, cluster().thread_in_block(thread(lane)), address, size};
     }
 };
 

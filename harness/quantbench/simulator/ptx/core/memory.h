@@ -173,7 +173,10 @@ HANDLER(copy_async) {
 
 HANDLER(commit_copies) { FOR_LANES(lane, s.lanes) s.warp.groups[lane]++; }
 
-HANDLER(await_copies) { FOR_LANES(lane, s.lanes) land_copies(s, lane, s[0][lane]); }
+HANDLER(await_copies) {
+    FOR_LANES(lane, s.lanes) land_copies(s, lane, s[0][lane]);
+    join(s.warp.clock, s.warp.handed_over);
+}
 
 // d, an address in shared memory, and the rank of the block whose copy of it is wanted.
 HANDLER(map_to_block) {

@@ -5,7 +5,9 @@
 #include <climits>
 #include <list>
 
-#include "matrix.h"
+#include "bulk.h"
+#include "byte_matrices.h"
+#include "wgmma.h"
 
 constexpr i64 MOST_RESIDENT_WARPS = 64 * 256;  // more than any GPU holds
 
@@ -125,9 +127,9 @@ private:
             for (Warp& warp : block.warps) {
                 while (warp.runnable()) run_stretch(warp);
                 if (warp.spinning) any_polls = true, last_poll = finding_at("spins", warp, warp.spinning, warp.last_poll);
-                warp.spinning = 0, is_alive |= warp.live != 0;
+                warp.spinning = warp.yielded = 0, is_alive |= warp.live != 0;
             }
-        if (is_alive && run.instructions == before) throw deadlock_in(cluster);
+        if (is_alive && run.instructions == before && !time_out_waits(run, cluster)) throw deadlock_in(cluster);
         return is_alive;
     }
 

@@ -52,7 +52,7 @@ inline Access& add_access(std::vector<Access>& to, const Step& s, int lane, u16 
     return to.emplace_back() = {u16(s.thread(lane)), bytes, 0, is_atomic, s.warp.clock[s.warp.index] + 1, serial, s.pc};
 }
 
-inline int thread_in_block(const Step& s, const Access& access) { return access.thread % (32 * s.block().warps.size()); }
+inline int thread_in_block(const Step& s, const Access& access) { return s.cluster().thread_in_block(access.thread); }
 
 // Visits each, and drops those that are then left with no bytes.
 template <class F> void revise(std::vector<Access>& accesses, F visit) {
@@ -126,7 +126,7 @@ inline void note_late_write(Step& s, int lane, const SharedPlace& place, const A
     late.pc = read.pc, late.bytes |= raced;
     FOR_LANES(i, raced) late.values[i] = place.chunk.values[i];
     const Finding write = s.finding("race", lane, start_of(SHARED) + place.address, place.size);
-    const Block& readers = s.cluster().blocks[read.thread / 32 / s.block().warps.size()];
+    const Block& readers = s.cluster().blocks[s.cluster().answerable(read.thread) / 32 / s.block().warps.size()];
     const Finding doubt{write.kind, read.pc, readers.index, thread_in_block(s, read), write.address, write.size, s.pc, write.thread};
     note_race(s, doubt);
 }

@@ -50,6 +50,15 @@ def _depend_on_earlier_grid(op: Lowering) -> None:
     op.operands(0)
 
 
+@translates("setmaxnreg")
+def _move_registers(op: Lowering) -> None:
+    """Every warp has all its registers here."""
+    op.need("inc", "dec")
+    for modifier in ("sync", "aligned", "u32"):
+        op.need(modifier)
+    op.operands(1)
+
+
 @translates("bar", "barrier")
 def _barrier(op: Lowering) -> None:
     op.take("aligned")

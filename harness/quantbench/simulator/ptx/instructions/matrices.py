@@ -18,6 +18,7 @@ _ELEMENTS = ("f16", "bf16", "tf32", "e4m3", "e5m2", "e3m2", "e2m3", "e2m1", "s8"
 _SUMS = ("f32", "f16", "s32")
 # The counts of scales along k that each kind may have. The first is taken if none is stated.
 _SCALED_KINDS = {"kind::mxf8f6f4": (1,), "kind::mxf4": (2,), "kind::mxf4nvf4": (2, 4)}
+_PADDED_ROWS = {"b4x16_p64": Type(4), "b6x16_p32": Type(6)}
 _E2M1_IN_A_BYTE = replace(TYPES["e2m1"], bits=8, padding=2)
 
 
@@ -67,13 +68,17 @@ def _fragments(op: Lowering, texts: list[str], types: tuple[Type, ...], elements
 @translates("ldmatrix", "stmatrix")
 def _move_matrices(op: Lowering) -> None:
     _is_warp_wide(op)
-    op.need("m8n8")
-    op.need("b16")
     count, loads = int(op.need("x1", "x2", "x4")[1:]), op.opcode == "ldmatrix"
+    shape, flags = op.need("m8n8", *(("m8n16", "m16n16") if loads else ("m16n8",))), op.flags(trans=TRANSPOSED)
+    if shape == "m8n8":
+        handler, element = "load_matrix" if loads else "store_matrix", op.type("b16")
+    else:
+        handler, count = "load_byte_matrix" if loads else "store_byte_matrix", count * (2 if shape == "m16n16" else 1)
+        element = _PADDED_ROWS[op.need(*_PADDED_ROWS)] if loads and op.take("b8x16") else op.type("b8")
+        op.require(count <= 4 and bool(flags) == (shape != "m8n16"))
     values, address = op.operands(2) if loads else reversed(op.operands(2))
     register, fields = locate(op, address)
-    handler, flags = "load_matrix" if loads else "store_matrix", op.flags(trans=TRANSPOSED)
-    op.emit(handler, (), register, *_fragment(op, values, U32, count), count=count, flags=flags, **fields)
+    op.emit(handler, element, register, *_fragment(op, values, U32, count), count=count, flags=flags, **fields)
 
 
 @translates("movmatrix")

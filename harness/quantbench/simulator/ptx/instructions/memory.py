@@ -5,11 +5,12 @@ from quantbench.simulator.ptx.lowering import Lowering, translates
 from quantbench.simulator.ptx.program import DISCARDED, ORDERS, POLLS, Space, start_of
 from quantbench.simulator.ptx.types import HALVES, SCALARS, TYPES, U32, U64, integer
 
+SHARED_SPACES = ("shared", "shared::cta", "shared::cluster")
 _SPACES = {
     "global": Space.GLOBAL,
     "local": Space.LOCAL,
     "const": Space.CONSTANT,
-    **dict.fromkeys(("shared", "shared::cta", "shared::cluster"), Space.SHARED),
+    **dict.fromkeys(SHARED_SPACES, Space.SHARED),
 }
 _SCOPES = ("cta", "cluster", "gpu", "sys")
 _EVICTIONS = ("evict_normal", "evict_unchanged", "evict_first", "evict_last", "no_allocate")
@@ -17,6 +18,8 @@ _CACHE_HINTS = (
     *("ca", "cg", "cs", "lu", "cv", "wb", "wt", "nc", "L2::64B", "L2::128B", "L2::256B"),
     *(f"{level}::{eviction}" for level in ("L1", "L2") for eviction in _EVICTIONS),
 )
+_PROXIES = ("alias", "async", "async::generic", "tensormap::generic")
+_RESTRICTIONS = ("sync_restrict::shared::cta", "sync_restrict::shared::cluster")
 _VECTORS = ("v2", "v4", "v8")
 
 
@@ -34,7 +37,13 @@ def locate(op: Lowering, text: str) -> tuple[int, dict[str, int]]:
     return register, {"mode": space, "offset": offset}
 
 
-def _without_hints(op: Lowering, *counts: int) -> list[str]:
+def pointer(op: Lowering, text: str) -> int:
+    """A register that holds an address, with its offset added."""
+    _, base, offset = op.address(text)
+    return op.value("add", U64, base, op.constant(offset)) if offset else base
+
+
+def without_hints(op: Lowering, *counts: int) -> list[str]:
     """The operands. Caches change no value."""
     while op.take(*_CACHE_HINTS):
         pass
@@ -53,10 +62,10 @@ def _load_or_store(op: Lowering) -> None:
         flags = ORDERS
     op.take("weak")
     if op.opcode == "st":
-        address, values = _without_hints(op, 2)
+        address, values = without_hints(op, 2)
         registers = [op.source(text, of_type) for text in op.vector(values, count)]
     else:
-        values, address = _without_hints(op, 2)
+        values, address = without_hints(op, 2)
         registers = [op.target(text) for text in op.vector(values, count)]
     register, fields = locate(op, address)
     op.emit("store" if op.opcode == "st" else "load", of_type, register, *registers, count=count, flags=flags, **fields)
@@ -74,7 +83,7 @@ def _atomic(op: Lowering) -> None:
         op.require(name in ("add", "min", "max"))
         name = f"float_{name}"
     op.require(of_type.whole.bits * count <= 128)
-    texts = _without_hints(op, 2 + (op.opcode == "atom") + (name == "cas"))
+    texts = without_hints(op, 2 + (op.opcode == "atom") + (name == "cas"))
     if op.opcode == "atom":
         results, texts = [op.target(text) for text in op.vector(texts[0], count)], texts[1:]
     else:
@@ -98,14 +107,13 @@ def _copy(op: Lowering) -> None:
     op.need("ca", "cg")
     op.need("global")
     op.require(op.has(("shared", "shared::cta")))
-    to, source, size, *read = _without_hints(op, 3, 4)
+    to, source, size, *read = without_hints(op, 3, 4)
     count = integer(size)
     op.require(count in (4, 8, 16))
     read_bytes = op.source(read[0], U32) if read else op.constant(count)
     if read_bytes in op.program.predicates or (read and read[0].startswith("!")):  # which says that none are read
         read_bytes = op.value("select", U32, op.constant(0), op.constant(count), read_bytes)
-    _, base, offset = op.address(source)
-    base = op.value("add", U64, base, op.constant(offset)) if offset else base
+    base = pointer(op, source)
     register, fields = locate(op, to)
     op.emit("copy_async", (), register, base, read_bytes, count=count, **fields)
 
@@ -134,23 +142,30 @@ def _map_to_block(op: Lowering) -> None:
 
 @translates("membar", "fence")
 def _fence(op: Lowering) -> None:
+    if op.take("proxy", "mbarrier_init"):  # neither orders the accesses of two threads
+        while op.take(*_PROXIES, *_SPACES, *_SCOPES, *_RESTRICTIONS, "acquire", "release"):
+            pass
+        op.operands(0, 2)
+        return
     op.take("sc", "acq_rel", "acquire", "release")
+    op.take(*_RESTRICTIONS)
     op.need(*_SCOPES, "gl")
     op.operands(0)
     op.emit("fence", ())
 
 
-@translates("prefetch", "prefetchu")
+@translates("prefetch", "prefetchu", "applypriority")
 def _prefetch(op: Lowering) -> None:
-    op.take("global", "local")
-    op.need("L1", "L2", "L2::evict_last", "L2::evict_normal")
-    op.operands(1)
+    op.take("global", "local", "const", "param")
+    op.need("L1", "L2", "L2::evict_last", "L2::evict_normal", "tensormap")
+    op.operands(2 if op.opcode == "applypriority" else 1)
 
 
 @translates("createpolicy")
 def _create_policy(op: Lowering) -> None:
-    op.need("fractional")
+    op.need("fractional", "range", "cvt")
+    op.take("global", "L2")
     op.need("b64")
     while op.take(*_CACHE_HINTS):
         pass
-    op.emit("move", U64, op.target(op.operands(1, 2)[0]), op.constant(0))
+    op.emit("move", U64, op.target(op.operands(1, 2, 4)[0]), op.constant(0))

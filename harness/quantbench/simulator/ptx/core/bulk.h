@@ -1,0 +1,195 @@
+// cp.async.bulk and its kin. Operand 0 is unused, and operand 1 is the address in shared memory.
+// Into shared memory, operand 2 is the mbarrier, and operand 3 the mask of a multicast's blocks.
+#pragma once
+
+#include "mbarrier.h"
+#include "tensor_map.h"
+
+// The mode.
+enum class Bulk { COPY, MULTICAST, ADD, MIN, MAX, INC, DEC, AND, OR, XOR };
+
+inline bool reduces(const Step& s) { return Bulk(s.in.mode) >= Bulk::ADD; }
+
+inline u64 reduced(const Step& s, Type type, u64 a, u64 b) {
+    const Bulk how = Bulk(s.in.mode);
+    if (type.exponent && how <= Bulk::MAX) {
+        const double x = type.decode(a), y = type.decode(b);
+        return type.encode(how == Bulk::ADD ? x + y : extreme(s, x, y, how == Bulk::MIN));
+    }
+    a = type.extend(a), b = type.extend(b);
+    switch (how) {
+        case Bulk::ADD: return a + b;
+        case Bulk::MIN: return type.less(a, b) ? a : b;
+        case Bulk::MAX: return type.less(a, b) ? b : a;
+        case Bulk::INC: return a >= b ? 0 : a + 1;
+        case Bulk::DEC: return a == 0 || a > b ? b : a - 1;
+        case Bulk::AND: return a & b;
+        case Bulk::OR: return a | b;
+        default: return a ^ b;
+    }
+}
+
+inline void reduce_into(const Step& s, Type type, u8* to, const u8* from, int size) {
+    for (int at = 0; at < size; at += type.bytes()) {
+        u64 a = 0, b = 0;
+        memcpy(&a, to + at, type.bytes()), memcpy(&b, from + at, type.bytes());
+        a = reduced(s, type, a, b);
+        memcpy(to + at, &a, type.bytes());
+    }
+}
+
+// Calls fill(the barrier's agent, the address) for each block that gets the data, and tells its barrier of `bytes`.
+template <class F> void deliver(Step& s, int lane, i64 bytes, F fill) {
+    auto to_one = [&](u32 address, u32 barrier_address) {
+        Mbarrier& barrier = find_mbarrier(s, lane, barrier_address);
+        s.warp.release(barrier.arriving);
+        Step agent = act(s, engage(s, lane, barrier.agent), s.warp.clock, barrier.time);
+        fill(agent, address);
+        complete_bytes(s, lane, barrier, bytes);
+    };
+    if (Bulk(s.in.mode) != Bulk::MULTICAST) return to_one(s[1][lane], s[2][lane]);
+    FOR_LANES(rank, u16(s[3][lane])) to_one(in_block(rank, s[1][lane]), in_block(rank, s[2][lane]));
+}
+
+inline void require_aligned(Step& s, int lane, u32 shared, int alignment) {
+    if (shared % alignment) throw s.finding("misaligned", lane, start_of(SHARED) + (shared & 0xFFFFFF), alignment);
+}
+
+inline int bulk_size(Step& s, int lane, int operand) {
+    const u32 size = s[operand][lane];
+    if (size % 16 || size > INT_MAX) throw s.finding("operand", lane);
+    return size;
+}
+
+// Operand 4 is the address in global memory, and 5 the size.
+HANDLER(bulk_load) {
+    FOR_LANES(lane, s.lanes) {
+        const int size = bulk_size(s, lane, 5);
+        const u8* const from = size ? find_bytes(s, lane, GLOBAL, s[4][lane], size, 16, false) : nullptr;
+        deliver(s, lane, size, [&](Step& agent, u32 to) {
+            for (int at = 0; at < size; at += 16) write_shared(agent, 0, find_shared(agent, 0, to + at, 16), from + at);
+        });
+    }
+}
+
+// Likewise from this block's shared memory. The reads are over when the barrier's phase is.
+HANDLER(bulk_send) {
+    FOR_LANES(lane, s.lanes) {
+        const int size = bulk_size(s, lane, 5);
+        deliver(s, lane, size, [&](Step& agent, u32 to) {
+            for (int at = 0; at < size; at += 16) {
+                u8 sent[16], held[16];
+                const SharedPlace place = find_shared(agent, 0, to + at, 16);
+                read_shared(agent, 0, find_shared(agent, 0, s[4][lane] + at, 16), sent);
+                if (reduces(s)) read_shared(agent, 0, place, held, true), reduce_into(s, s.type(), held, sent, 16);
+                write_shared(agent, 0, place, reduces(s) ? held : sent, reduces(s) ? Write::ATOMIC : Write::PLAIN);
+            }
+        });
+    }
+}
+
+// st.async. The `count` values start at operand 4.
+HANDLER(send_values) {
+    FOR_LANES(lane, s.lanes) {
+        u8 bytes[24];
+        const int size = s.in.count * s.type().bytes();
+        for (int i = 0; i < s.in.count; i++) memcpy(bytes + i * s.type().bytes(), &s[4 + i][lane], 8);
+        deliver(s, lane, size, [&](Step& agent, u32 to) { write_shared(agent, 0, find_shared(agent, 0, to, size), bytes); });
+    }
+}
+
+inline void round_to_tf32(u8 (&chunk)[16]) {
+    u32 words[4];
+    memcpy(words, chunk, 16);
+    for (u32& word : words)
+        if (~word & 0x7F800000) word = (word + 0xFFF + (word >> 13 & 1)) & ~0x1FFFu;
+    memcpy(chunk, words, 16);
+}
+
+// Operand 4 is the map. The padding of 4-bit and 6-bit elements is undefined, and the barrier does not count it.
+HANDLER(tensor_load) {
+    FOR_LANES(lane, s.lanes) {
+        const Box box(s, lane, 4);
+        require_aligned(s, lane, s[1][lane], 128);
+        u16 blank[8];
+        std::fill_n(blank, 8, 0xFFFF);
+        std::fill_n(blank, box.piece / 2, box.fills_nan() ? 0x7FF7 : 0);  // a NaN in every float type
+        const bool rounds = box.element() == TF32 || box.element() == TF32_FLUSHED;
+        deliver(s, lane, box.chunks() * box.piece, [&](Step& agent, u32 start) {
+            box.for_chunks(start, [&](u32 to, i64 offset, int size) {
+                u8 chunk[16];
+                memcpy(chunk, blank, 16);
+                if (size) copy_bytes(chunk, box.data + offset, size);
+                if (rounds) round_to_tf32(chunk);
+                if (box.flips(to)) std::swap_ranges(chunk, chunk + 8, chunk + 8);
+                write_shared(agent, 0, find_shared(agent, 0, to, 16), chunk);
+            });
+        });
+    }
+}
+
+inline BulkStores& bulk_stores_of(const Step& s) { return agents_of(s).bulk_stores[s.warp.index]; }
+
+inline Step begin_store(Step& s, int lane) {
+    BulkStores& stores = bulk_stores_of(s);
+    s.warp.synchronize(), s.run.progress();
+    return act(s, engage(s, lane, stores.agent), s.warp.clock, ++stores.issued);
+}
+
+inline void store_piece(const Step& s, Type type, u8* to, const u8* from, int size) {
+    if (reduces(s)) reduce_into(s, type, to, from, size);
+    else copy_bytes(to, from, size);
+}
+
+// Operand 2 is the address in global memory, and 3 the size.
+HANDLER(bulk_store) {
+    FOR_LANES(lane, s.lanes) {
+        const int size = bulk_size(s, lane, 3);
+        u8* const to = size ? find_bytes(s, lane, GLOBAL, s[2][lane], size, 16, true) : nullptr;
+        Step agent = begin_store(s, lane);
+        for (int at = 0; at < size; at += 16) {
+            u8 chunk[16];
+            read_shared(agent, 0, find_shared(agent, 0, s[1][lane] + at, 16), chunk);
+            store_piece(s, s.type(), to + at, chunk, 16);
+        }
+    }
+}
+
+// From the low bits of each byte.
+inline void pack_6_bits(u8 (&chunk)[16]) {
+    u128 packed = 0;
+    for (int i = 16; i--;) packed = packed << 6 | (chunk[i] & 63);
+    memcpy(chunk, &packed, 16);
+}
+
+// Operand 2 is the map.
+HANDLER(tensor_store) {
+    FOR_LANES(lane, s.lanes) {
+        const Box box(s, lane, 2);
+        if (box.element() == PADDED_4 || (reduces(s) && box.type.bits < 8)) throw s.finding("tensor map", lane);
+        require_aligned(s, lane, s[1][lane], 128);
+        Step agent = begin_store(s, lane);
+        box.for_chunks(s[1][lane], [&](u32 from, i64 offset, int size) {
+            const SharedPlace place = find_shared(agent, 0, from, 16);
+            if (!size) return;
+            u8 chunk[16];
+            read_shared(agent, 0, place, chunk);
+            if (box.flips(from)) std::swap_ranges(chunk, chunk + 8, chunk + 8);
+            if (box.element() == PADDED_6) pack_6_bits(chunk);
+            store_piece(s, box.type, find_bytes(s, lane, GLOBAL, box.address() + offset, size, 1, true), chunk, size);
+        });
+    }
+}
+
+HANDLER(commit_bulk) {
+    BulkStores& stores = bulk_stores_of(s);
+    FOR_LANES(lane, s.lanes) stores.groups[lane].push_back(stores.issued);
+}
+
+// The mode is how many groups may stay pending. A lane's group covers the earlier stores of its whole warp.
+HANDLER(await_bulk) {
+    BulkStores& stores = bulk_stores_of(s);
+    FOR_LANES(lane, s.lanes)
+        for (auto& groups = stores.groups[lane]; groups.size() > size_t(s.in.mode); groups.pop_front())
+            if (stores.agent) learn(s.warp.clock, *stores.agent, groups.front());
+}
