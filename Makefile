@@ -19,7 +19,7 @@ gpu-check:  # on a GPU, in under 8 minutes: its tests, a baseline of every kerne
 	else $(MAKE) --silent $(READY) && $(BIN)/python experiments/gpu_check.py; fi
 
 test: $(READY)
-	$(IN_PARALLEL) tests bench/test_*sharding.py -m "not slow" $(ARGS)
+	$(IN_PARALLEL) tests bench/test_*sharding.py -m "not slow and not cuda_build" $(ARGS)
 
 test-slow: $(READY)
 	.ci/install-llama

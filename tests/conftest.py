@@ -68,10 +68,10 @@ def command():
 def outcomes_of(tmp_path_factory):
     """Run the checks that need no GPU. -> {case: (outcome, message)}, the run, and the folder that it saves in"""
 
-    def run(*arguments):
-        folder = tmp_path_factory.mktemp("offline")
+    def run(*arguments, file="bench/test_triton.py"):
+        folder = tmp_path_factory.mktemp("simulated")
         places = [f"--benchmark-storage={folder}", f"--failures={folder}", f"--junitxml={folder / 'junit.xml'}"]
-        code = run_pytest(["bench/test_triton.py", *places, *arguments], ROOT, users_environment(), folder / "log")
+        code = run_pytest([file, *places, *arguments], ROOT, users_environment(), folder / "log")
         outcomes = {
             case.get("name"): (case[0].tag, case[0].get("message")) if len(case) else ("passed", "")
             for case in ElementTree.parse(folder / "junit.xml").iter("testcase")

@@ -13,6 +13,10 @@ class CoresBusy(Unsupported):
     """Other processes left a kernel's threads no moment in which all had a core, so it has no true time."""
 
 
+class NotSimulated(Unsupported):
+    """The simulated GPU could not run a launch. The case is then neither right nor wrong, and never green."""
+
+
 class KernelFault(AssertionError):
     """A kernel gave a wrong answer, or a time that cannot be true."""
 

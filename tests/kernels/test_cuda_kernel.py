@@ -18,9 +18,9 @@ from quantbench.kernels.nvrtc.compiler import Nvrtc
 from quantbench.kernels.nvrtc.headers import STANDARD_HEADERS
 from quantbench.kernels.nvrtc.kernel import CudaKernel
 from quantbench.kernels.registry import Kernel
-from quantbench.runner.offline.stored_figures import read_figures
+from quantbench.runner.simulated.stored_figures import read_figures
 from quantbench.runner.timing.bare_read import bare_reads
-from quantbench.simulator.cuda_launches import CudaRecorder
+from support.absent_gpu import NotingLauncher
 from support.fake_cuda import FAKE_GPU
 from support.samples import ROOT
 
@@ -179,14 +179,14 @@ def test_without_a_gpu_a_launch_says_how_to_check_it(written, monkeypatch):
 
 @pytest.mark.parametrize("target", ["sm80", "sm120"])
 def test_shared_memory_is_static_plus_dynamic(written, target):
-    recorder = CudaRecorder(target)
+    recorder = NotingLauncher(target, executes=False)
     written()(1, 32, GOOD, shared_mem=64)
-    assert recorder.launches(None)[0].figures.shared_bytes == 100 * 4 + 64
+    assert recorder.gpu.seen[0].figures.shared_bytes == 100 * 4 + 64
 
 
 @pytest.mark.parametrize("target", ["sm80", "sm120"])
 def test_a_launch_that_a_gpu_would_refuse_or_misread_is_refused(written, target):
-    CudaRecorder(target)
+    NotingLauncher(target, executes=False)
     scale, (x, n, by, offset, flag) = written(), GOOD
     for launch, message in [
         ((1, 32, GOOD[:4]), "takes 5 arguments, and got 4"),
@@ -208,7 +208,10 @@ def test_a_launch_that_a_gpu_would_refuse_or_misread_is_refused(written, target)
 
 
 def test_a_cluster_must_be_the_one_that_the_function_declares(written):
-    recorder, kernel = CudaRecorder("sm90"), written(SCALE.replace("void scale", "__cluster_dims__(2) void scale"))
+    recorder, kernel = (
+        NotingLauncher("sm90", executes=False),
+        written(SCALE.replace("void scale", "__cluster_dims__(2) void scale")),
+    )
     kernel(4, 32, GOOD)
     assert recorder.seen[0].cluster == (2, 1, 1)
     with pytest.raises(KernelFault, match="omit `cluster`"):
@@ -265,7 +268,7 @@ def test_the_driver_gets_each_arguments_bytes(written, monkeypatch):
 
 
 def test_a_kernel_that_overlaps_must_say_so(written):
-    recorder, launch = CudaRecorder("sm90"), written()
+    recorder, launch = NotingLauncher("sm90", executes=False), written()
 
     def early(layer):
         return lambda x: launch(1, 32, GOOD, overlap=True)
@@ -304,6 +307,6 @@ def test_an_outsiders_cuda_kernel_is_compiled_and_run_without_a_gpu(outcomes_of)
         found = [outcome for name, outcome in outcomes.items() if re.search(case, name)]
         assert found, case
         assert all(kind == outcome and message in said for kind, said in found), found
-    assert "never checked for accuracy: planted_unknown_instruction." in run.error_line()
+    assert "not wholly checked: planted_unknown_instruction." in run.error_line()
     (figures,) = folder.glob("compiler/sm70-nvrtc-*.json")
     assert next(iter(read_figures(figures).values()))[0].registers > 0

@@ -17,7 +17,6 @@ from quantbench.operations.linear.operands import LinearOperands
 from quantbench.operations.moe.small import small_model
 from quantbench.operations.operation import Problem
 from quantbench.runner.devices import gpu_device
-from quantbench.simulator.cuda_launches import CudaRecorder
 from support.absent_gpu import CARDS, CPU, check, stand_in
 from support.checking import built_in
 from support.samples import make_layer
@@ -134,7 +133,7 @@ def test_one_expert_takes_every_token_in_several_blocks_and_another_ranks_are_pa
     ],
 )
 def test_what_is_not_taken_is_refused_before_any_launch(monkeypatch, name, layer, reason):
-    recorder = stand_in(monkeypatch, "sm90", CudaRecorder)
+    recorder = stand_in(monkeypatch, "sm90", executes=False)
     with pytest.raises(Unsupported, match=reason):
         built_in(name).prepare(make_layer(*layer), "sm90")(torch.zeros(1, layer[1], dtype=torch.bfloat16))
     assert recorder.seen == []
@@ -153,7 +152,7 @@ def test_act_order_and_angles_beyond_float16_are_refused(monkeypatch):
 
 
 def test_sizes_past_32_bits_and_past_a_grid_are_refused(monkeypatch):
-    stand_in(monkeypatch, "sm90", CudaRecorder)
+    stand_in(monkeypatch, "sm90", executes=False)
     require_indexable(n=262144, k=65536)
     for n, k in ((16, 2**24), (2**31 - 16, 128), (2**24, 2**18)):
         with pytest.raises(Unsupported, match="32 bits"):
@@ -170,7 +169,7 @@ def test_sizes_past_32_bits_and_past_a_grid_are_refused(monkeypatch):
 
 @pytest.mark.parametrize(("ending", "overlaps"), [("", False), ("_overlapped", True)])
 def test_only_the_overlapped_forms_overlap(monkeypatch, ending, overlaps):
-    recorder = stand_in(monkeypatch, "sm90", CudaRecorder)
+    recorder = stand_in(monkeypatch, "sm90", executes=False)
     call = built_in(f"cuda_paro_int4{ending}").prepare(make_layer("paro_int4", 128, 16, 16), "sm90")
     call(torch.zeros(1, 128, dtype=torch.bfloat16))
     assert [launch.overlaps for launch in recorder.seen] == [overlaps] * 2

@@ -17,8 +17,7 @@ from quantbench.report.case_table import case_sheets
 from quantbench.results.saved_run import read_run
 from quantbench.runner.devices import Device
 from quantbench.runner.timing import bandwidth, bare_read
-from quantbench.simulator.cuda_launches import CudaExecutor
-from support.absent_gpu import stand_in
+from support.absent_gpu import NotingLauncher, stand_in
 from support.fake_cuda import FAKE_GPU, FakeCuda
 from support.samples import ROOT
 
@@ -36,14 +35,12 @@ def on_a_fake_clock(monkeypatch, milliseconds, executes=True):
     cuda = FakeCuda(monkeypatch)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(multi_processor_count=1))
 
-    class Timed(CudaExecutor):
+    class Timed(NotingLauncher):
         def run(self, launch):
-            self.seen.append(launch)
-            if executes:
-                super().run(launch)
+            super().run(launch)
             cuda.launch(launch.name, milliseconds(launch))
 
-    return stand_in(monkeypatch, "sm90", Timed)
+    return stand_in(monkeypatch, "sm90", executes, Timed)
 
 
 def test_without_a_gpu_it_says_so_in_one_line(experiment, monkeypatch):

@@ -14,8 +14,8 @@ from quantbench.kernels.targets import GPU_TARGETS
 from quantbench.operations import OPERATIONS
 from quantbench.operations.operation import Problem
 from quantbench.runner.cases.case import Case
-from quantbench.runner.offline.client import OfflineClient
-from quantbench.runner.offline.stored_figures import FIGURES_FILE, figures_path, read_figures, update_figures
+from quantbench.runner.simulated.client import Simulator
+from quantbench.runner.simulated.stored_figures import FIGURES_FILE, figures_path, read_figures, update_figures
 from quantbench.runner.worker.library import KernelFiles
 from quantbench.simulator.compiler_figures import Figures, faults
 from support.checking import built_in
@@ -61,7 +61,7 @@ COMPILES, IS_RIGHT = "test_compiles", "test_is_right_when_interpreted"
         (COMPILES, "spills", "passed", ""),
         (COMPILES, "one_config_too_large", "passed", ""),
         (COMPILES, "every_config_too_large", "failure", "no autotune config of matmul fits sm120"),
-        (COMPILES, "unanswered_question", "skipped", "only stands in for (it asks for L2_cache_size)"),
+        (COMPILES, "unanswered_question", "skipped", "(it asks for L2_cache_size) needs torch's CUDA 13 build"),
         (COMPILES, "shared_memory", "failure", "bytes of shared memory, and sm120 has 101376"),
         (
             COMPILES,
@@ -70,14 +70,14 @@ COMPILES, IS_RIGHT = "test_compiles", "test_is_right_when_interpreted"
             "declares the instruction 'mma.sync', and compiles to no tensor cores",
         ),
         (COMPILES, "crash", "failure", "died with status 3"),
-        (COMPILES, "without_triton", "skipped", "launches no Triton kernel"),
-        (COMPILES, "cuda_extension", "skipped", "its host code needs a real GPU"),
+        (COMPILES, "without_triton", "skipped", "launches no GPU code"),
+        (COMPILES, "cuda_extension", "skipped", "needs torch's CUDA 13 build"),
         (COMPILES, "typo", "failure", "no attribute 'dequantise'"),
         (COMPILES, "libdevice", "passed", ""),
         (IS_RIGHT, "libdevice", "passed", ""),
         (IS_RIGHT, "faulty_assembly", "failure", "wrong result before timing"),
-        (IS_RIGHT, "unknown_assembly", "skipped", "and the PTX executor does not know `pmevent 1`, at "),
-        (IS_RIGHT, "atomic_overrun", "failure", "outside its tensors"),
+        (IS_RIGHT, "unknown_assembly", "skipped", "the PTX executor does not know `pmevent 1`, at "),
+        (IS_RIGHT, "atomic_overrun", "failure", "past the end of y"),
         (IS_RIGHT, "wrong", "failure", "wrong result before timing"),
         (IS_RIGHT, "overrun", "failure", "planted_triton.py:25: matmul reads"),
         (IS_RIGHT, "overrun", "failure", "past the end of w (bfloat16 [105, 192])"),
@@ -91,9 +91,9 @@ def test_an_outsiders_kernel_gets_both_checks(planted, test, kernel, outcome, me
 
 def test_sound_figures_are_stored_and_a_change_is_shown(planted, check):
     _, first, folder = planted
-    assert "sm120: 11 kernels compiled, 9 interpreted, 0 timed" in first.output
-    assert re.search(r"planted_wrong +int4 +0 of 1 +- +FAILED", first.output)
-    assert "never checked for accuracy: planted_without_triton, planted_unknown_assembly," in first.error_line()
+    assert "sm120: 11 kernels compiled, 9 simulated, 0 timed" in first.output
+    assert re.search(r"planted_wrong +int4 +- +0 of 1 +- +- +FAILED", first.output)
+    assert re.match("ERROR: not wholly checked: planted_without_triton, .*planted_unknown_assembly", first.error_line())
     (path,) = folder.glob("compiler/sm120-triton-*.json")
     stored = {case.rpartition("planted_")[2]: launches for case, launches in read_figures(path).items()}
     assert sorted(stored) == [
@@ -148,8 +148,8 @@ def test_gemlite_compiles_and_is_right_at_every_m(command, tmp_path):
 
 def test_comparing_without_the_gpu_shows_the_checks_and_is_red(check, tmp_path):
     outcome = check(tmp_path, "-k", "triton_int4 and not M17- and not M33- and not tiles", "--benchmark-compare")
-    assert "sm120: 1 kernel compiled, 1 interpreted, 0 timed" in outcome.output
-    assert "3 passed, 1 skipped" in outcome.output
+    assert "sm120: 1 kernel compiled, 1 simulated, 0 timed" in outcome.output
+    assert "4 passed" in outcome.output
     assert outcome.output.splitlines()[-1] == outcome.error_line()
     assert "no sm120 GPU" in outcome.error_line()
     assert "Run `pytest -m cpu --benchmark-compare` here" in outcome.error_line()
@@ -184,11 +184,11 @@ def interpret():
     def run(kernel, target, request, m, size):
         model = open_model(bare_source(size))
         problem = Problem(OPERATIONS["linear"], model, 1, model.sites[0], request)
-        return offline.interpret(Case(target, problem, built_in(kernel), m))
+        return simulator.check_small_case(Case(target, problem, built_in(kernel), m)).rel_error
 
-    offline = OfflineClient(KernelFiles(), 300)
+    simulator = Simulator(KernelFiles(), 300)
     yield run
-    offline.close()
+    simulator.close()
 
 
 @pytest.mark.parametrize(
@@ -223,10 +223,13 @@ import re, torch, triton
 from support.samples import make_layer
 from quantbench.kernels.triton import triton_int4
 from quantbench.kernels.triton.product import product
-from quantbench.simulator.triton_launches import Recorder
-from quantbench.simulator.absent_device import absent_driver
+from quantbench.simulator.triton_launches import TritonLauncher
+from quantbench.simulator.gpu import SimulatedGpu
+from quantbench.simulator.thin_front import absent_driver
 
-Recorder("sm120")
+gpu = SimulatedGpu("sm120")
+gpu.is_executing = False
+TritonLauncher(gpu)
 for target, dtype in [("sm70", torch.float16), ("sm120", torch.bfloat16)]:
     triton.runtime.driver.set_active(absent_driver(target))
     triton_int4(make_layer("int4", 1024, 128), target)(torch.ones(1, 1024, dtype=dtype))

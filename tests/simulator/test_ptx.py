@@ -10,8 +10,8 @@ import torch
 
 from quantbench import cuda_kernel
 from quantbench.errors import KernelFault, Unsupported
+from quantbench.simulator.gpu import PtxLaunch, SimulatedGpu
 from quantbench.simulator.ptx import execute, launch
-from quantbench.simulator.ptx_launches import PtxLaunches
 
 KERNELS = Path(__file__).parents[1] / "support" / "ptx_kernels"
 ONE, WARP = (1, 1, 1), (32, 1, 1)
@@ -107,15 +107,16 @@ def test_a_right_kernel_passes(name):
 
 
 def test_spoiled_scratch_fails_a_case_only_through_its_output():
-    launches = PtxLaunches()
-    with launches.of_a_case():
-        scratch = run(ptx_of("zoo.cu", "null"), "unwritten", launches.run)
-        assert scratch[:5].tolist() == [-1, -1, -1, -1, 59]
-        launches.require_defined(scratch[4:].clone())
-        with pytest.raises(KernelFault, match="nothing has written"):
-            launches.require_defined(scratch)
-        with pytest.raises(KernelFault, match="no barrier"):
-            run(ptx_of("zoo.cu", "null"), "lucky_order", launches.run)
+    gpu = SimulatedGpu("sm90")
+
+    def call(name="unwritten"):
+        return run(ptx_of("zoo.cu", "null"), name, lambda *launch, **options: gpu.launch(PtxLaunch(*launch, **options)))
+
+    assert gpu.call(lambda: call().clone())[:5].tolist() == [-1, -1, -1, -1, 59]
+    with pytest.raises(KernelFault, match="nothing has written"):
+        gpu.call(call)
+    with pytest.raises(KernelFault, match="no barrier"):
+        call("lucky_order")
 
 
 def test_a_view_ends_where_it_does_and_nothing_past_it_is_touched():

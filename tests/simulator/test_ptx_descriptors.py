@@ -4,6 +4,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from quantbench.simulator.ptx_launches import PtxLaunches
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
@@ -12,8 +13,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDes
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from quantbench.errors import KernelFault
-from quantbench.simulator.absent_device import absent_driver
-from quantbench.simulator.ptx_launches import PtxLaunches
+from quantbench.simulator.thin_front import absent_driver
 
 M, N, K = 150, 80, 336
 

@@ -8,14 +8,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from quantbench.checkpoints.model import bare_source, open_model
-from quantbench.operations import OPERATIONS
-from quantbench.operations.operation import Problem
-from quantbench.runner.cases.case import Case
-from quantbench.runner.offline.client import OfflineClient
-from quantbench.runner.worker.library import KernelFiles
 from quantbench.simulator.ptx import execute
-from support.checking import built_in
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 POINTERS = {
@@ -76,21 +69,3 @@ def test_tensor_cores_give_the_product(kind, dtype, instruction):
     arguments = (*tensors.values(), None, None)
     execute(compiled.asm["ptx"], "product", (1, 1, 1), (128, 1, 1), arguments, compiled.metadata.shared)
     torch.testing.assert_close(out.double(), values[0] @ values[1].T, rtol=0, atol=0.5 if dtype == torch.float16 else 0)
-
-
-@pytest.fixture(scope="module")
-def workers():
-    workers = OfflineClient(KernelFiles(), 300)
-    yield workers
-    workers.close()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("target", "name"),
-    [("sm120", "triton_int4"), ("sm120", "triton_int8"), ("sm120", "triton_nvfp4_w4a4"), ("sm70", "triton_paro_int4")],
-)
-def test_our_triton_kernels_are_right_as_compiled(workers, target, name):
-    model, kernel = open_model(bare_source("1152x40")), built_in(name)
-    problem = Problem(OPERATIONS["linear"], model, 1, model.sites[0], kernel.formats[0])
-    assert workers.execute(Case(target, problem, kernel, 17)) < 0.005

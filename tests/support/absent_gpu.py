@@ -9,7 +9,8 @@ from quantbench.operations.inputs import Draw
 from quantbench.runner.checks.accuracy import check_output
 from quantbench.runner.checks.margins import GuardedInputs
 from quantbench.runner.devices import gpu_device
-from quantbench.simulator.cuda_launches import CudaExecutor
+from quantbench.simulator.cuda_launches import CudaLauncher
+from quantbench.simulator.gpu import SimulatedGpu
 from support.checking import built_in
 
 H100 = Card(132, 227 * 1024, has_clusters=True)
@@ -17,10 +18,21 @@ CARDS = {"sm89": Card(128, 99 * 1024, has_clusters=False), "sm90": H100, "sm120"
 CPU = torch.device("cpu")
 
 
-def stand_in(monkeypatch, target, launcher=CudaExecutor):
+class NotingLauncher(CudaLauncher):
+    def __init__(self, target, executes=True):
+        self.seen, self.gpu = [], SimulatedGpu(target)
+        self.gpu.is_executing = executes
+        super().__init__(self.gpu)
+
+    def run(self, launch):
+        self.seen.append(launch)
+        super().run(launch)
+
+
+def stand_in(monkeypatch, target, executes=True, launcher=NotingLauncher):
     monkeypatch.setattr(CudaKernel, "launcher", CudaKernel.launcher)  # so that it is put back
     monkeypatch.setattr(Card, "at_hand", lambda: CARDS[target])
-    return launcher(target)
+    return launcher(target, executes)
 
 
 def check(name, operands, rows, place=CPU, edit=lambda inputs: inputs, **options):
@@ -32,6 +44,8 @@ def check(name, operands, rows, place=CPU, edit=lambda inputs: inputs, **options
     (trial,) = operands.trials([edit(operands.draw(Draw(rows, "outliers"), arithmetic))], arithmetic)
     inputs = GuardedInputs(trial.inputs, place)
     output = kernel.prepare(operands.copy(place, 0), "sm90")(*inputs.tensors, **options)
+    if gpu := getattr(CudaKernel.launcher, "gpu", None):
+        assert not gpu.first_doubt
     assert inputs.hold(trial.inputs)
     assert inputs.margins_are_intact
     return check_output(trial, output, "in a test")

@@ -85,7 +85,7 @@ def ab(
             if pairing.dropped() and not allow_unchecked:
                 gone = pairing.gone_cases(list_selected(arguments, pairing.of_either_side()).cases, listing.cases)
             rounds = Rounds(client, pairing, listing.devices, listing.timing, effect)
-            result = rounds.run(seconds, listing.absent_devices)
+            result = rounds.run(seconds, listing.thin_fronts)
         if result.is_complete:
             try:
                 result = replace(result, compiler_changes=compare_compiled(sides, pairing, listing.cases, case_timeout))

@@ -12,6 +12,7 @@ TARGETS = {
     "gfx1201": "RDNA 4 (Radeon AI PRO R9700, RX 9070)",
 }
 GPU_TARGETS = tuple(target for target in TARGETS if target != CPU)
+SIMULATED_TARGETS = ("sm70", "sm80", "sm89", "sm90", "sm120")  # sm100's tensor cores are not simulated
 HOPPER_ON = ("sm90", "sm100", "sm120")  # these have clusters, and can overlap launches
 ADA_ON = ("sm89", *HOPPER_ON)  # these multiply FP8
 AMPERE_ON = ("sm80", *ADA_ON)

@@ -5,7 +5,7 @@ _MODULES = (
     "gating",
     "coverage",
     "failures",
-    "offline",
+    "simulated",
     "opt_in",
     "rank_cases",
     "collection",

@@ -5,17 +5,18 @@ from pathlib import Path
 
 import pytest
 
-from quantbench.errors import CoresBusy, DeviceLost, InputError, KernelFault, Unsupported
+from quantbench.errors import CoresBusy, DeviceLost, InputError, KernelFault, NotSimulated, Unsupported
 from quantbench.files.resources import BENCH
 from quantbench.formats.schemes import FORMATS
 from quantbench.operations import DEFAULT_OPERATION
 from quantbench.plugin import options
+from quantbench.plugin.coverage import WAS_NOT_RUN
 from quantbench.plugin.failed_cases import TO_REPLAY
 from quantbench.plugin.failures import replay_command
 from quantbench.plugin.gating import gate_of
-from quantbench.plugin.offline import OFFLINE_CASES, offline_case_of
 from quantbench.plugin.rank_cases import mlp_cases, mlp_refusal
 from quantbench.plugin.samples import CLOCK
+from quantbench.plugin.simulated import UNTIMED_CASES, untimed_case_of
 from quantbench.plugin.suite import case_of, parameters_of, suite_of, uses
 from quantbench.runner.cases.case import Case
 from quantbench.runner.ranks.cases import MlpCase
@@ -67,7 +68,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
             operation = _operation_of(metafunc.definition)
             cases = [case for case in suite_of(config).cases if case.operation.name == operation]
             metafunc.parametrize("case", [_parameter(case, case.target, _refusal(config, case)) for case in cases])
-        for name, listing in OFFLINE_CASES.items():
+        for name, listing in UNTIMED_CASES.items():
             if name in wanted and _BAD_INPUT not in config.stash:
                 metafunc.parametrize(name, [_parameter(case, case.target) for case in listing(suite_of(config))])
         if "mlp_case" in wanted:
@@ -91,8 +92,9 @@ def _parameter(case: Case | MlpCase, target: str, refusal: str | None = None) ->
 
 
 def _refusal(config: pytest.Config, case: Case) -> str | None:
-    machine = suite_of(config).machine
-    return case.problem.refusal() if machine.device_for(case.target) else machine.why_not(case.target)
+    suite = suite_of(config)
+    can_run = suite.machine.device_for(case.target) or suite.simulates(case)
+    return case.problem.refusal() if can_run else suite.machine.why_not(case.target)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -113,25 +115,26 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 def _is_placeholder(item: pytest.Item) -> bool:
     is_marked = any(map(item.get_closest_marker, (_OPERATION, _EACH_OPERATION)))
-    is_ours = is_marked or OFFLINE_CASES.keys() & parameters_of(item)
-    return bool(is_ours) and not (case_of(item) or offline_case_of(item))
+    is_ours = is_marked or UNTIMED_CASES.keys() & parameters_of(item)
+    return bool(is_ours) and not (case_of(item) or untimed_case_of(item))
 
 
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
-    if not (case_of(item) or offline_case_of(item) or uses(item, "gated")):
+    if not (case_of(item) or untimed_case_of(item) or uses(item, "gated")):
         return (yield)
     try:
         return (yield)
     except Unsupported as error:
         if isinstance(error, CoresBusy):
             gate_of(item.config).run.disturbed.append(item.name)
+        item.stash[WAS_NOT_RUN] = isinstance(error, NotSimulated)
         outcome: BaseException = pytest.skip.Exception(str(error) or "unsupported")
     except (KernelFault, InputError) as error:
         if isinstance(error, DeviceLost) and options.is_in_process(item.config):
             item.session.shouldfail = "the GPU was lost, so the run stops; the results so far are kept"
             gate_of(item.config).save(is_complete=False)  # now, since even freeing a tensor can abort the process
-        is_case = case_of(item) or offline_case_of(item) or "mlp_case" in parameters_of(item)
+        is_case = case_of(item) or untimed_case_of(item) or "mlp_case" in parameters_of(item)
         replay = TO_REPLAY + replay_command(item) if is_case and isinstance(error, KernelFault) else ""
         outcome = pytest.fail.Exception(f"{error}{replay}", pytrace=False)
     raise outcome

@@ -1,4 +1,4 @@
-"""A run that checked nothing, or never checked a kernel that the user brought, is not green."""
+"""A run is not green if it checked nothing, never checked a user's kernel, or could not run one of its launches."""
 
 from collections.abc import Generator
 from pathlib import Path
@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 
 from quantbench.plugin.gating import FINISHED, gate_of
-from quantbench.plugin.offline import offline_case_of
+from quantbench.plugin.simulated import untimed_case_of
 from quantbench.plugin.suite import case_of, parameters_of, suite_of, uses
+
+WAS_NOT_RUN = pytest.StashKey[bool]()  # of a case that skipped, since the simulated GPU could not run a launch
 
 _ADVICE = "Add --allow-unchecked if that is meant"
 
@@ -23,19 +25,25 @@ class Coverage:
         self._config = config
         self._is_checked: dict[str, bool] = {}  # by kernel, of those from files
         self._skipped: list[bool] = []
+        self._not_run: dict[str, str] = {}  # kernel -> its first such case, and why
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        case = case_of(item) or offline_case_of(item) or getattr(parameters_of(item).get("mlp_case"), "gate_up", None)
+        case = case_of(item) or untimed_case_of(item) or getattr(parameters_of(item).get("mlp_case"), "gate_up", None)
         if case or uses(item, "gated"):
             kernel = case.kernel.name if case and not case.kernel.is_built_in else None
             vars(report)["quantbench_case"] = kernel, "compile_case" not in parameters_of(item)
+            if case and item.stash.get(WAS_NOT_RUN, False) and isinstance(report.longrepr, tuple):
+                cause = report.longrepr[2].removeprefix("Skipped: ")
+                vars(report)["quantbench_not_run"] = case.kernel.name, f"In {case.id}, {cause}"
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if not hasattr(report, "quantbench_case") or (report.passed and report.when != "call"):
             return
+        if hasattr(report, "quantbench_not_run"):
+            self._not_run.setdefault(*report.quantbench_not_run)
         kernel, checks_accuracy = report.quantbench_case
         was_skipped = report.skipped and report.head_line not in gate_of(self._config).run.disturbed
         self._skipped.append(was_skipped)
@@ -49,9 +57,13 @@ class Coverage:
             return
         if gate_of(self._config).complaints or session.exitstatus not in FINISHED:
             return
-        if unchecked := [kernel for kernel, is_checked in self._is_checked.items() if not is_checked]:
-            names = ", ".join(unchecked)
-            suite.faults.append(f"never checked for accuracy: {names}. Compiling alone is no check. {_ADVICE}")
+        if self._not_run:
+            first = next(iter(self._not_run.values()))  # the summary of skips has the others
+            suite.faults.append(f"not wholly checked: {', '.join(self._not_run)}. {first}. {_ADVICE}")
+        elif unchecked := [kernel for kernel, is_checked in self._is_checked.items() if not is_checked]:
+            suite.faults.append(
+                f"never checked for accuracy: {', '.join(unchecked)}. Compiling alone is no check. {_ADVICE}"
+            )
         elif all(self._skipped):
             suite.faults.append(f"every case skipped, so nothing was checked. {_ADVICE}")
         elif not (option.keyword or option.markexpr or option.format or option.op) and "cases" in vars(suite):

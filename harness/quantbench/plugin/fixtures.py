@@ -13,12 +13,13 @@ from quantbench.formats.linear import Linear
 from quantbench.plugin.failures import evidence_path
 from quantbench.plugin.gating import gate_of
 from quantbench.plugin.samples import store_record
+from quantbench.plugin.simulated import checks_of
 from quantbench.plugin.suite import case_of, suite_of, target_of
 from quantbench.results.gate.retries import middle_attempt
 from quantbench.results.record import MachineState, Record
-from quantbench.results.verdict import Verdict
 from quantbench.runner.cases.case import Case
 from quantbench.runner.recording import bare_record, conditions_of, kernel_result
+from quantbench.runner.simulated.requests import GetSimulation, RunAsIfTimed
 from quantbench.runner.suite.client import SuiteClient
 from quantbench.runner.suite.requests import CheckAfterTiming, CheckBeforeTiming, GetMetrics, TakeSamples
 from quantbench.runner.timing.sampling import Measurement
@@ -34,20 +35,16 @@ def _as_middle_of(measured: Measured, attempts: int) -> Measured:
 class Timed:
     """A prepared kernel, which is in the worker."""
 
-    def __init__(self, client: SuiteClient, judge: Callable[[Measurement], Verdict], enabled: bool) -> None:
+    def __init__(self, client: SuiteClient, measure: Callable[[], Measurement | None]) -> None:
         self._client = client
-        self._judge = judge
-        self._enabled = enabled
+        self._measure = measure
         self.measurement: Measurement | None = None
 
     def check_before_timing(self) -> None:
         self._client.ask(CheckBeforeTiming())
 
     def time(self) -> None:
-        if self._enabled:
-            self.measurement = middle_attempt(
-                lambda: self._client.ask(TakeSamples()), self._judge, as_middle_of=_as_middle_of
-            )
+        self.measurement = self._measure()
 
     def check_after_timing(self) -> None:
         self._client.ask(CheckAfterTiming())
@@ -66,12 +63,27 @@ def timed(
     suite, gate = suite_of(request.config), gate_of(request.config)
 
     @contextmanager
+    def simulate(case: Case) -> Iterator[Timed]:
+        client = suite.simulator.client(case.target)
+        with checks_of(request.config).noting(case) as passed:
+            with client.opened(case, client.device, selected_batches, evidence_path(request.node)):
+                yield Timed(client, lambda: client.ask(RunAsIfTimed()))
+            passed.append(client.ask(GetSimulation()))
+
+    @contextmanager
     def measure(case: Case) -> Iterator[Timed]:
         device = suite.machine.device_for(case.target)
-        assert device, "a case without its device is skipped at collection"
+        assert device, "a case without its device is simulated, or skipped at collection"
         record_of = partial(bare_record, request.node.name, conditions_of(case, device, suite.timing))
+
+        def samples() -> Measurement | None:
+            take = partial(suite.worker.ask, TakeSamples())
+            if not benchmark.enabled:
+                return None
+            return middle_attempt(take, lambda taken: gate.judge.judge(record_of(taken)), as_middle_of=_as_middle_of)
+
         with suite.worker.opened(case, device, selected_batches, evidence_path(request.node)):
-            kernel = Timed(suite.worker, lambda taken: gate.judge.judge(record_of(taken)), benchmark.enabled)
+            kernel = Timed(suite.worker, samples)
             yield kernel
             profile = suite.worker.timed_call() if benchmark.cprofile else None
         if measurement := kernel.measurement:
@@ -81,7 +93,7 @@ def timed(
             record = replace(record_of(measurement), kernel=kernel_result(case, measurement, metrics))
             store_record(benchmark, record, profile)
 
-    return measure
+    return lambda case: simulate(case) if suite.simulates(case) else measure(case)
 
 
 @pytest.fixture

@@ -79,7 +79,7 @@ class Gate:
         self.started = 0  # cases
         self._has_finished = False
         self._warnings: list[str] = []
-        self.compiler_changes: list[CompilerChange] | None = None  # None if nothing was compiled
+        self.compiler_changes: list[CompilerChange] = []
         self.saved: list[Path] = []
         self.complaints: list[str] = []  # each makes the run fail
         uses_storage = self.is_comparing or self._to.accepted or self._to.history
@@ -202,8 +202,8 @@ class Gate:
         doubt = doubt_about(self.verdicts.values(), len(self.run.disturbed))
         if doubt and self._config.option.fail_inconclusive:
             self.complaints.append(doubt)
-        # Without a GPU, --benchmark-save stores compiler figures, and --benchmark-json keeps how they changed.
-        wants_times = self._to.history or (self._to.any and (self.compiler_changes is None or not self.saved))
+        # Without a GPU, --benchmark-save stores compiler figures, and --benchmark-json keeps what the checks found.
+        wants_times = self._to.history or (self._to.any and not (suite_of(self._config).has_simulated and self.saved))
         if wants_times and not self.run.records:
             self.complaints.append("no time was saved, since no case was both right and timed")
         if self.complaints and session.exitstatus == pytest.ExitCode.OK:
@@ -228,7 +228,7 @@ class Gate:
             run, machine = self.as_run(), suite_of(self._config).machine
             self._warnings = warnings_about(run, self.judge.bases)
             run.notes = [*(f"ERROR: {complaint}" for complaint in suite_of(self._config).faults), *self._warnings]
-            if not (self.run.records or self.run.failures or self.compiler_changes is not None):
+            if not (self.run.records or self.run.failures or suite_of(self._config).has_simulated):
                 return
             saved, complaints = self._to.save(run, (machine.gpu or machine.cpu).key)
             self.saved += saved
@@ -240,7 +240,7 @@ class Gate:
         run.commit_info = Commit(commit.get("id"), commit.get("time"), commit.get("dirty"))
         run.gone, run.reasons = list(self._gone_reasons), run.reasons | self._gone_reasons
         run.failures = run.failures | dict.fromkeys(run.gone, "lost")
-        run.bases, run.compiler_changes = [base.label for base in self.judge.bases], self.compiler_changes or []
+        run.bases, run.compiler_changes = [base.label for base in self.judge.bases], self.compiler_changes
         run.machine_info.packages |= package_versions()
         run.machine_info.backends = self._backends
         for device, metrics in self._ceilings.items():

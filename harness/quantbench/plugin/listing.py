@@ -21,7 +21,7 @@ class Listing:
     devices: dict[Case, Device]  # of the cases that can be timed here, in order
     cases: list[Case]  # with those that cannot
     timing: Timing
-    absent_devices: list[str]  # why they cannot
+    thin_fronts: list[str]  # why they cannot
 
 
 def list_selected(arguments: Sequence[str], kernels: Sequence[Declaration]) -> Listing:

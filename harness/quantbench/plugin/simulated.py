@@ -1,27 +1,30 @@
-"""The cases of bench/test_triton.py, which compile and interpret a target's kernels and need no GPU."""
+"""What the simulated GPU found, and the cases of bench/test_triton.py, which only it runs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
-from quantbench.errors import InputError, KernelFault, Unsupported
+from quantbench.errors import InputError, KernelFault, NotSimulated, Unsupported
 from quantbench.kernels.targets import CPU
 from quantbench.phrases import counted
 from quantbench.plugin.failures import evidence_path
 from quantbench.plugin.gating import gate_of
 from quantbench.plugin.suite import Suite, parameters_of, suite_of
-from quantbench.report.compiler_table import CompiledCase, compiler_sheet, interpreter_sheet
+from quantbench.report.compiler_table import CompiledCase, compiler_sheet
 from quantbench.report.sheet import Sheet
+from quantbench.report.simulation_table import SimulatedCase, simulation_sheets
 from quantbench.results.record import Record
 from quantbench.runner.cases.case import Case
-from quantbench.runner.offline.small_cases import SmallCase, SmallChecks, list_small_cases
-from quantbench.runner.offline.stored_figures import compiler_changes, figures_path, read_figures, update_figures
+from quantbench.runner.simulated.requests import Simulation
+from quantbench.runner.simulated.small_cases import SmallCase, SmallChecks, list_small_cases
+from quantbench.runner.simulated.stored_figures import compiler_changes, figures_path, read_figures, update_figures
 from quantbench.simulator.compiler_figures import Figures, faults, spill_faults
 
-_CHECKS = pytest.StashKey["OfflineChecks"]()
+_CHECKS = pytest.StashKey["SimulatedChecks"]()
 
 
 class Build(NamedTuple):
@@ -42,43 +45,44 @@ def _compile_cases(suite: Suite) -> list[Case]:
 
 
 # A test's parameter -> its cases
-OFFLINE_CASES: dict[str, Callable[[Suite], Sequence[Case]]] = {
+UNTIMED_CASES: dict[str, Callable[[Suite], Sequence[Case]]] = {
     "compile_case": _compile_cases,
     "small_case": lambda suite: list_small_cases(_compile_cases(suite)),
 }
 
 
-def offline_case_of(item: pytest.Item) -> Case | None:
-    found = (parameters_of(item).get(name) for name in OFFLINE_CASES)
+def untimed_case_of(item: pytest.Item) -> Case | None:
+    found = (parameters_of(item).get(name) for name in UNTIMED_CASES)
     return next((case for case in found if isinstance(case, Case)), None)
 
 
-def checks_of(config: pytest.Config) -> "OfflineChecks":
+def checks_of(config: pytest.Config) -> "SimulatedChecks":
     return config.stash[_CHECKS]
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.stash[_CHECKS] = OfflineChecks(config)
-    config.pluginmanager.register(config.stash[_CHECKS], "quantbench-offline")
+    config.stash[_CHECKS] = SimulatedChecks(config)
+    config.pluginmanager.register(config.stash[_CHECKS], "quantbench-simulated")
 
 
 @pytest.fixture
-def offline(request: pytest.FixtureRequest) -> "OfflineChecks":
+def simulator(request: pytest.FixtureRequest) -> "SimulatedChecks":
     checks = checks_of(request.config)
     checks.evidence = evidence_path(request.node)
     return checks
 
 
-class OfflineChecks:
+class SimulatedChecks:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self.evidence: str | None = None  # for the case in hand
         self._compiled: dict[Build, list[CompiledCase]] = {}
-        self._interpreted: dict[SmallCase, float | str] = {}
+        self._simulated: list[SimulatedCase] = []
         self._stored: dict[Build, dict[str, list[Figures]]] = {}  # as they were before this run
 
     def compile(self, case: Case) -> None:
-        compiled = suite_of(self._config).offline_workers.compile(case)
+        compiled = suite_of(self._config).simulator.compile(case)
+        suite_of(self._config).has_simulated = True
         build = Build(case.target, compiled.version, compiled.compiler)
         if build not in self._stored:
             self._stored[build] = read_figures(self._path(build))
@@ -95,33 +99,44 @@ class OfflineChecks:
         if found or spills:
             raise KernelFault("\n".join(found + spills))
 
-    def interpret(self, case: SmallCase) -> None:
+    def check(self, case: SmallCase) -> None:
+        with self.noting(case) as passed:
+            passed += self._small_checks.check(case, self.evidence)
+
+    @contextmanager
+    def noting(self, case: Case) -> Iterator[list[Simulation]]:
+        """For the summary. The block adds what passed to the list."""
+        passed: list[Simulation] = []
+        is_small = isinstance(case, SmallCase)
+        form = case.operation.synthetic_request(case.problem) if is_small else case.problem.request
+        noted = SimulatedCase(case.target, case.kernel.name, case.kernel.label, form, is_small)
+        self._simulated.append(noted)
+        suite_of(self._config).has_simulated = True
         try:
-            self._interpreted[case] = self._small_checks.check(case, self.evidence)
-        except Exception as error:
-            self._interpreted[case] = "skipped" if isinstance(error, Unsupported) else "failed"
+            yield passed
+        except Unsupported as refusal:
+            noted.outcome = "not run" if isinstance(refusal, NotSimulated) else "refused"
             raise
+        noted.outcome, noted.rel_error = "passed", max(simulation.rel_error for simulation in passed)
+        for simulation in passed:
+            noted.lines.merge(simulation.lines)
 
     def sheets(self, timed: Sequence[Record]) -> list[Sheet]:
         sheets = []
-        targets = [build.target for build in self._compiled] + [case.target for case in self._interpreted]
+        targets = [build.target for build in self._compiled] + [case.target for case in self._simulated]
         for target in dict.fromkeys(targets):
             builds = {build: own for build, own in self._compiled.items() if build.target == target}
             for build, own in builds.items():
                 title = f"Compiled for {target} by {build.compiler} {build.version}"
                 sheets.append(compiler_sheet(title, own, self._stored[build], self._path(build).name))
-            compiled = [outcome for own in builds.values() for outcome in own]
-            if outcomes := {case: outcome for case, outcome in self._interpreted.items() if case.target == target}:
-                sheets.append(interpreter_sheet(f"Interpreted for {target}, on small and ragged shapes", outcomes))
-            wrong = {case.kernel.name for case, outcome in outcomes.items() if outcome == "failed"}
-            counts = (
-                len({one.case.kernel.name for one in compiled if one.passed}),
-                len({case.kernel.name for case, outcome in outcomes.items() if outcome != "skipped"} - wrong),
-                len({record.result.kernel for record in timed if record.result.target == target}),
-            )
-            sheets.append(
-                Sheet(f"{target}: {counted(counts[0], 'kernel')} compiled, {counts[1]} interpreted, {counts[2]} timed")
-            )
+            simulated = [case for case in self._simulated if case.target == target]
+            sheets += simulation_sheets(target, simulated, self._config.invocation_params.dir)
+            compiled = {one.case.kernel.name for own in builds.values() for one in own if one.passed}
+            passed = {case.kernel for case in simulated if case.outcome == "passed"}
+            failed = {case.kernel for case in simulated if case.outcome == "failed"}
+            with_times = {record.result.kernel for record in timed if record.result.target == target}
+            counts = f"{len(passed - failed)} simulated, {len(with_times)} timed"
+            sheets.append(Sheet(f"{target}: {counted(len(compiled), 'kernel')} compiled, {counts}"))
         return sheets
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
@@ -129,7 +144,7 @@ class OfflineChecks:
         for build, compiled in self._compiled.items():
             stored = self._stored[build]
             known = ((one.case, stored[one.case.id], one.launches) for one in compiled if one.case.id in stored)
-            gate.compiler_changes = (gate.compiler_changes or []) + compiler_changes(known)
+            gate.compiler_changes += compiler_changes(known)
             sound = {one.case.id: one.launches for one in compiled if one.is_sound}
             if sound and gate.is_accepting and gate.has_run_to_the_end(session):
                 try:
@@ -140,7 +155,7 @@ class OfflineChecks:
 
     @cached_property
     def _small_checks(self) -> SmallChecks:
-        return SmallChecks(suite_of(self._config).offline_workers)
+        return SmallChecks(suite_of(self._config).simulator)
 
     def _path(self, build: Build) -> Path:
         return figures_path(gate_of(self._config).storage, *build)

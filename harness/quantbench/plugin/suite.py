@@ -15,13 +15,13 @@ from quantbench.errors import InputError
 from quantbench.files.resources import BENCH
 from quantbench.formats.splits import MAX_WORLD
 from quantbench.kernels.registry import Declaration, load_kernels
-from quantbench.kernels.targets import CPU, TARGETS
+from quantbench.kernels.targets import CPU, SIMULATED_TARGETS, TARGETS
 from quantbench.operations import DEFAULT_OPERATION, OPERATIONS, operation_named
 from quantbench.plugin import options
 from quantbench.runner.cases.case import Case
 from quantbench.runner.cases.matrix import DEFAULT_BATCHES, Selection, is_named, list_cases
 from quantbench.runner.devices import Machine, cpu_device, gpu_device
-from quantbench.runner.offline.client import OfflineClient
+from quantbench.runner.simulated.client import Simulator
 from quantbench.runner.suite.client import SuiteClient
 from quantbench.runner.worker.library import KernelFiles
 
@@ -58,6 +58,7 @@ class Suite:
         self._config = config
         self.timing = options.timing(config)
         self.faults: list[str] = []  # that belong to no one case. They fail the run, and are saved with it
+        self.has_simulated = False  # or compiled, either of which leaves something to save
 
     @cached_property
     def machine(self) -> Machine:
@@ -80,13 +81,19 @@ class Suite:
         if not self.kernel_files:
             return load_kernels()
         absent = [target for target in self.named_targets if not self.machine.device_for(target)]
-        return self.offline_workers.declarations(absent[0]) if absent else self.worker.declarations()
+        return (self.simulator.client(absent[0]) if absent else self.worker).declarations()
 
     @cached_property
-    def offline_workers(self) -> OfflineClient:
-        workers = OfflineClient(KernelFiles.of(self.kernel_files), self._config.option.case_timeout)
-        self._config.add_cleanup(workers.close)
-        return workers
+    def simulator(self) -> Simulator:
+        simulator = Simulator(KernelFiles.of(self.kernel_files), self._config.option.case_timeout, self.timing.eager)
+        simulator.complaints = self.faults
+        self._config.add_cleanup(simulator.close)
+        return simulator
+
+    def simulates(self, case: Case) -> bool:
+        """Whether it runs on the simulated GPU. Kernels of closed libraries, such as cuBLAS, have no PTX to run."""
+        is_absent = case.target in SIMULATED_TARGETS and not self.machine.device_for(case.target)
+        return is_absent and bool(case.kernel.backend.compiler)
 
     @cached_property
     def operations(self) -> list[str]:

@@ -14,8 +14,8 @@ from quantbench.kernels.registry import load_kernels
 from quantbench.phrases import counted
 from quantbench.plugin.failed_cases import failure_sheet, only_first_failures
 from quantbench.plugin.gating import Gate, gate_of
-from quantbench.plugin.offline import checks_of, offline_case_of
 from quantbench.plugin.sections import count_lines, fitted, is_verbose, show
+from quantbench.plugin.simulated import checks_of, untimed_case_of
 from quantbench.plugin.suite import case_of, suite_of
 from quantbench.report.attribution_table import attribution_sheets
 from quantbench.report.callable_table import callable_sheets
@@ -29,7 +29,7 @@ from quantbench.results.failures import FailedKernels, left_out_notes, trusted
 from quantbench.results.record import Record, kernel_records
 from quantbench.results.saved_run import COMPILER, write_run
 from quantbench.runner.cases.matrix import able_kernels
-from quantbench.runner.offline.small_cases import SmallCase
+from quantbench.runner.simulated.small_cases import SmallCase
 
 _MOST_CASES_WITH_ROWS = 40
 _CONCLUSION_LINES, _LEAST_VERDICT_LINES, _SWEEP_LINES, _CHECK_LINES = 49, 14, 16, 48
@@ -61,7 +61,7 @@ class Terminal:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if (case := case_of(item) or offline_case_of(item)) and report.skipped and isinstance(report.longrepr, tuple):
+        if (case := case_of(item) or untimed_case_of(item)) and report.skipped and isinstance(report.longrepr, tuple):
             self._skipped[report.longrepr[2].removeprefix("Skipped: ")][case.kernel.name] += 1
         return report
 
@@ -82,7 +82,7 @@ class Terminal:
         show(terminalreporter, "cases", cases + callable_sheets(gate.run.records))
         checks = checks_of(self._config).sheets(timed)
         checks = checks if is_verbose(self._config) else fitted(checks, _CHECK_LINES)
-        show(terminalreporter, "compiled and interpreted", checks)
+        show(terminalreporter, "compiled and simulated", checks)
         left_out = self._left_out_lines() if timed and not self._config.option.keyword else []
         show(terminalreporter, "skipped", [Sheet(notes=self._skip_lines() + left_out + self._absent_lines())])
         show(terminalreporter, "checkpoints", [Sheet(notes=self._checkpoint_lines())])
@@ -190,6 +190,6 @@ class Terminal:
 def _heading(item: pytest.Item) -> str | None:
     if case := case_of(item):
         return f"{case.target} {case.problem.model.name} tp{case.problem.world} {case.problem.site.key}"
-    if case := offline_case_of(item):
-        return f"{case.target} {'interpreting' if isinstance(case, SmallCase) else 'compiling'}"
+    if case := untimed_case_of(item):
+        return f"{case.target} {'small cases' if isinstance(case, SmallCase) else 'compiling'}"
     return None

@@ -1,4 +1,4 @@
-"""What was compiled and interpreted, and how the compiler's figures differ from the stored ones."""
+"""What was compiled, and how the compiler's figures differ from the stored ones."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,6 @@ from quantbench.phrases import counted
 from quantbench.report.sheet import Sheet
 from quantbench.results.record import grouped
 from quantbench.runner.cases.case import Case
-from quantbench.runner.offline.small_cases import SmallCase
 from quantbench.simulator.compiler_figures import Figures
 
 
@@ -75,14 +74,3 @@ def _changes(compiled: Sequence[CompiledCase], stored: Mapping[str, list[Figures
         batches = ", ".join(map(str, dict.fromkeys(case.rows for case in cases)))
         lines.append(f"{kernel}, {counted(len(cases), 'case')} at M={batches}: {old} became {new}")
     return lines
-
-
-def interpreter_sheet(title: str, outcomes: Mapping[SmallCase, float | str]) -> Sheet:
-    """From each case's relative error, or "failed" or "skipped"."""
-    rows = []
-    for names, cases in grouped(outcomes, lambda case: (case.kernel.label, case.request)).items():
-        own = [outcomes[case] for case in cases]
-        errors = [outcome for outcome in own if not isinstance(outcome, str)]
-        error = "FAILED" if "failed" in own else f"{max(errors):.0e}" if errors else "-"
-        rows.append([*names, f"{len(errors)} of {len(own)}", own.count("skipped") or "-", error])
-    return Sheet(title, ["<kernel", "<format", "cases passed", "skipped", "kernel error"], rows)

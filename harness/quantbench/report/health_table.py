@@ -12,7 +12,9 @@ def health_sheets(report: Mapping[str, Any]) -> list[Sheet]:
         note = device["obstacle"] or f"baselines in {device['baselines']}"
         lines.append(f"{device['name']}: target {device['target'] or 'none'}, {note}")
     if len(report["devices"]) == 1:
-        lines.append("torch finds no GPU. `pytest -m sm120`, or any other target, still compiles and interprets.")
+        lines.append(
+            "torch finds no GPU. `pytest -m sm120`, or any other target, checks its kernels on a simulated one."
+        )
     lines.append(", ".join(f"{name} {version}" for name, version in report["versions"].items()))
     lines.append(f"A bare run times the {report['target']} cases.")
     rows = [[kernel["name"], kernel["status"], kernel["reason"]] for kernel in report["kernels"]]

@@ -129,7 +129,7 @@ class CaseLoader:
         except Exception:
             # A fault is reported by whichever call comes next, and by every call after it.
             try:
-                if device.is_gpu:
+                if device.has_streams:
                     torch.cuda.synchronize()
             except RuntimeError as fault:
                 raise DeviceLost(

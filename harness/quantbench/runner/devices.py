@@ -25,6 +25,7 @@ class Device:
     cache_bytes: int  # the last level
     place: str  # as torch names it
     obstacle: str | None = None  # why nothing can run on it
+    is_simulated: bool = False
 
     @property
     def torch_device(self) -> torch.device:
@@ -33,6 +34,11 @@ class Device:
     @property
     def is_gpu(self) -> bool:
         return self.target != CPU
+
+    @property
+    def has_streams(self) -> bool:
+        """All GPUs but one that is simulated on CPU tensors."""
+        return self.is_gpu and not (self.is_simulated and self.place == "cpu")
 
     @property
     def key(self) -> str:

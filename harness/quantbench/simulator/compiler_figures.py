@@ -1,7 +1,9 @@
 """What the compiler made of one launch, and the faults that shows."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from quantbench.operations.operation import Tiling
 
@@ -15,6 +17,7 @@ SHARED_LIMITS = {
     "sm120": 99 * 1024,
     "gfx1201": 64 * 1024,
 }
+_MOST_TOKENS, _COLUMN_RANGE, _DEPTH = 64, (16, 256), 256
 
 
 @dataclass(frozen=True)
@@ -38,11 +41,26 @@ class Launch:
     config: dict[str, str]  # its autotune settings, if it has any
 
 
+class GridLaunch(NamedTuple):
+    """C++ names no tile, so its grid stands for one."""
+
+    figures: Figures
+    grid: Sequence[int]
+    largest_tensor: int
+    compiler: str  # "NVRTC" for a `cuda_kernel`, and "CUDA" for what came through CUDA's own API
+
+    def tiled_for(self, shape: Sequence[int]) -> Launch:
+        """A guess from the output's shape: the grid's longest side is taken to cut its columns."""
+        share = 1 << (math.ceil(shape[-1] / max(self.grid)) - 1).bit_length()
+        tiling = Tiling(min(shape[0], _MOST_TOKENS), min(max(share, _COLUMN_RANGE[0]), _COLUMN_RANGE[1]), _DEPTH)
+        return Launch(self.figures, tiling, self.largest_tensor, {})
+
+
 @dataclass(frozen=True)
 class Compiled:
     launches: list[Launch]
     dropped_configs: int
-    compiler: str  # "Triton", or "NVRTC" if any launch is CUDA C++
+    compiler: str  # "Triton", unless any launch is of C++
     version: str
 
     @property

@@ -1,59 +1,143 @@
-"""Sending launches to the PTX executor: CUDA's always, and Triton's where its interpreter cannot run them."""
+"""The simulated GPU: it takes every launch, notes it or runs it, and keeps the first fault."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+import ctypes
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from quantbench.errors import KernelFault
-from quantbench.simulator.ptx import Allocation, UndefinedResult, execute
-from quantbench.simulator.triton_arguments import triton_launch
+from quantbench.errors import KernelFault, NotSimulated, Unsupported
+from quantbench.kernels.nvrtc.launch import Argument
+from quantbench.simulator.compiler_figures import GridLaunch
+from quantbench.simulator.coverage import SourceLines
+from quantbench.simulator.ptx import Allocation, UndefinedResult, describe, execute
+from quantbench.simulator.ptx.areas import Find
+
+Work = Callable[[], object]
 
 
-class PtxLaunches:
-    """A kernel may spoil scratch that nothing reads. So within a case, a spoiled tensor is judged by the output."""
+@dataclass(frozen=True)
+class PtxLaunch:
+    ptx: str
+    entry: str
+    grid: Sequence[int]
+    block: Sequence[int]
+    arguments: Sequence[Argument | bytes]
+    shared_bytes: int = 0
+    cluster: Sequence[int] = (1, 1, 1)
+    names: Sequence[str] = ()  # of the arguments
+    views: Sequence[Allocation] = ()  # that bound a raw pointer into them, before its allocation does
 
-    def __init__(self) -> None:
-        self.count, self._is_in_a_case = 0, False
-        self._spoiled: list[UndefinedResult] = []
 
-    def run(self, *launch: Any, **options: Any) -> None:
-        self.count += 1
+class SimulatedGpu:
+    """On its own, it runs each launch at once on CPU tensors. A subclass makes host code believe in it."""
+
+    place = "cpu"  # of its tensors, as torch names it
+
+    def __init__(self, target: str) -> None:
+        self.target = target
+        self.is_executing = True  # or launches are only compiled
+        self.begin_case()
+
+    def begin_case(self) -> None:
+        self.launch_count, self.lines = 0, SourceLines()
+        self.seen: list[GridLaunch] = []  # the launches of C++
+        self.first_doubt: UndefinedResult | None = None
+        self._fault: BaseException | None = None
+        # A kernel may spoil scratch that nothing reads, so spoiled bytes are judged by the call's output.
+        self._spoiled: list[tuple[Allocation, bytes, UndefinedResult]] = []
+        self._inputs: list[Allocation] = []
+
+    def host_code(self) -> AbstractContextManager[object]:
+        """Around a kernel's own Python."""
+        return nullcontext()
+
+    def allocation_at(self, address: int) -> Allocation | None:
+        return None
+
+    def enqueue(self, work: Work) -> None:
+        """On the current stream."""
+        work()
+
+    def launch(self, launch: PtxLaunch, enqueue: Callable[[Work], None] | None = None) -> None:
+        for name, argument in zip(_names_of(launch), launch.arguments, strict=False):
+            if self.place != "cpu" and isinstance(argument, Tensor) and argument.is_cpu and not argument.is_pinned():
+                kernel = describe(launch.ptx, launch.entry).name
+                raise KernelFault(f"{name} of {kernel} is on the CPU: move it to the GPU")
+        if self.is_executing:
+            find = partial(self._view_or_allocation, [*launch.views, *self._inputs])
+            (enqueue or self.enqueue)(partial(self._execute, launch, find))
+
+    def call(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """One call of a prepared kernel."""
+        self._spoiled = []
+        self._inputs = [Allocation(tensor.data_ptr(), tensor.nbytes) for tensor in inputs]
         try:
-            with torch._C.DisableTorchFunction():  # our own tensors need not pass for a GPU's
-                execute(*launch, **options)
-        except UndefinedResult as error:
-            if not self._is_in_a_case:
-                raise
-            self._spoiled.append(error)
-
-    def require_defined(self, output: object) -> None:
-        for error in self._spoiled:
-            if isinstance(output, Tensor) and any(_is_within(spoiled, output) for spoiled in error.spoiled):
-                self._spoiled = []
+            with self.host_code():
+                output = function(*inputs)
+        finally:
+            self._inputs = []
+        self.require_no_fault()
+        for spoiled, contents, error in self._spoiled:
+            if _is_within(spoiled, output) and ctypes.string_at(*spoiled) == contents:
+                self.first_doubt = None
                 raise error
+        return output
+
+    def keep_fault(self, fault: BaseException) -> None:
+        """Host code may ignore an error, or catch it."""
+        self._fault = self._fault or fault
+
+    def require_no_fault(self) -> None:
+        """As on a GPU, nothing runs after one."""
+        if self._fault:
+            raise self._fault
+
+    def raise_fault(self) -> None:
+        """And forget it."""
+        fault, self._fault = self._fault, None
+        if fault:
+            raise fault from None
 
     @contextmanager
-    def of_a_case(self) -> Iterator[None]:
-        self.count, self._spoiled, self._is_in_a_case = 0, [], True
+    def keeping_faults(self) -> Iterator[None]:
+        """Around our own work for a launch, where a refusal means that we cannot run it."""
         try:
             yield
         except KernelFault as fault:
-            if not self._spoiled:
-                raise
-            raise KernelFault(f"{fault}\nThis may be the cause:\n{self._spoiled[0]}") from None
-        finally:
-            self._is_in_a_case = False
+            self.keep_fault(fault)
+            raise
+        except Unsupported as refusal:
+            self.keep_fault(gap := NotSimulated(str(refusal)))
+            raise gap from None
 
-    def run_triton(self, compiled: Any, grid: Any, given: Mapping[str, object]) -> None:
-        """`given` has every parameter of the function, in order."""
-        blocks, block, arguments, names, cluster, find = triton_launch(compiled, grid, given)
-        if all(blocks):
-            ptx, shared = compiled.asm["ptx"], compiled.metadata.shared
-            self.run(ptx, compiled.name, blocks, block, arguments, shared, cluster, names, find)
+    def _execute(self, launch: PtxLaunch, find: Find) -> None:
+        self.launch_count += 1
+        code, sizes = (launch.ptx, launch.entry), (launch.grid, launch.block)
+        follows = find if self.place != "cpu" or launch.views else None
+        with self.keeping_faults(), torch._C.DisableTorchFunction():  # our own tensors need not pass for a GPU's
+            try:
+                self.lines.add(
+                    execute(*code, *sizes, launch.arguments, launch.shared_bytes, launch.cluster, launch.names, follows)
+                )
+            except UndefinedResult as error:
+                self.first_doubt = self.first_doubt or error
+                self._spoiled += [(spoiled, ctypes.string_at(*spoiled), error) for spoiled in error.spoiled]
+
+    def _view_or_allocation(self, views: Sequence[Allocation], address: int) -> Allocation | None:
+        """Of views that overlap, the one that starts last."""
+        holding = (view for view in views if 0 <= address - view.start < view.size)
+        return max(holding, default=None) or self.allocation_at(address)
 
 
-def _is_within(spoiled: Allocation, output: Tensor) -> bool:
-    return output.is_contiguous() and 0 <= spoiled.start - output.data_ptr() <= output.nbytes - spoiled.size
+def _names_of(launch: PtxLaunch) -> Sequence[str]:
+    return launch.names or [f"argument {place + 1}" for place in range(len(launch.arguments))]
+
+
+def _is_within(spoiled: Allocation, output: object) -> bool:
+    if not (isinstance(output, Tensor) and output.is_contiguous()):
+        return False
+    return 0 <= spoiled.start - output.data_ptr() <= output.nbytes - spoiled.size

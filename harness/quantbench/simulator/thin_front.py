@@ -1,5 +1,6 @@
-"""Letting host code that was written for a GPU run without one: on CPU tensors, with its questions answered."""
+"""The simulated GPU on a build of torch that has no CUDA: CPU tensors pass for its own, and it answers questions."""
 
+import ctypes
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -11,12 +12,20 @@ import triton
 from torch.overrides import TorchFunctionMode
 from triton.backends.compiler import GPUTarget
 
+from quantbench.errors import NotSimulated
 from quantbench.kernels.triton.settings import SETTINGS
 from quantbench.simulator.compiler_figures import SHARED_LIMITS
+from quantbench.simulator.extensions import NEEDS_THE_CUDA_BUILD, refuse_cuda_extensions
+from quantbench.simulator.gpu import SimulatedGpu
 
-# Tried in this order. Where a library packs weights in torch for a CPU, that is far quicker than to interpret it.
-HONEST, PRETENDED = torch.device("cpu", 0), torch.device("cuda", 0)
-
+_CLAIMED = torch.device("cuda", 0)
+_CLAIMS: dict[object, object] = {
+    torch.Tensor.device.__get__: _CLAIMED,
+    torch.Tensor.is_cuda.__get__: True,  # type: ignore[attr-defined]
+    torch.Tensor.is_cpu.__get__: False,  # type: ignore[attr-defined]
+    torch.Tensor.get_device: 0,
+}
+_UNWRITTEN = (torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty)
 _WARP = 32
 
 
@@ -34,6 +43,29 @@ class _Properties(dict):
         raise Unanswered(f"it asks for {name}")
 
 
+class ThinGpu(SimulatedGpu):
+    """It patches torch and Triton, for the rest of this process's life."""
+
+    def __init__(self, target: str) -> None:
+        super().__init__(target)
+        triton.runtime.driver.set_active(absent_driver(target))
+        _answer_for_torch(target)
+        refuse_cuda_extensions(NEEDS_THE_CUDA_BUILD)
+        torch.compile = _refusing_compile  # type: ignore[assignment]
+
+    def host_code(self) -> "CpuAsGpu":
+        return CpuAsGpu()
+
+
+def _refusing_compile(function: object = None, **_: object) -> Callable[..., object]:
+    """Only the call is refused, since a library may compile what the kernel never calls."""
+
+    def refuse(*_: object, **__: object) -> None:
+        raise NotSimulated(f"torch.compile {NEEDS_THE_CUDA_BUILD}")
+
+    return refuse if function else _refusing_compile
+
+
 def absent_driver(target: str) -> Any:
     """Stands in for Triton's driver. It describes the target's usual card, and can launch nothing."""
     kind, architecture = ("hip", target) if target.startswith("gfx") else ("cuda", int(target[2:]))
@@ -47,15 +79,13 @@ def absent_driver(target: str) -> Any:
         get_current_target=lambda: GPUTarget(kind, architecture, _WARP),
         get_current_device=lambda: target,  # Triton keeps compiled kernels apart by this
         get_current_stream=lambda device=None: 0,
-        get_active_torch_device=lambda: torch.device("cpu"),
+        get_active_torch_device=lambda: _CLAIMED,
         get_device_capability=lambda device=None: _capability(target),
         utils=_Answers(get_device_properties=lambda device: properties),
     )
 
 
-def stand_in_for(target: str) -> None:
-    """For the rest of this process's life."""
-    triton.runtime.driver.set_active(absent_driver(target))
+def _answer_for_torch(target: str) -> None:
     major, minor = _capability(target)
     properties = _Answers(
         name=target,
@@ -98,24 +128,21 @@ def _answering(answer: object, original: Callable[..., Any]) -> Callable[..., An
 
 
 class CpuAsGpu(TorchFunctionMode):
-    """`device="cuda"` and `.cuda()` give CPU tensors. `.is_cuda` is true of them, and `.device` is `claimed`."""
-
-    def __init__(self, claimed: torch.device = HONEST) -> None:
-        super().__init__()
-        self._claimed = claimed
+    """`device="cuda"` and `.cuda()` give CPU tensors, and those say that they are on `cuda:0`."""
 
     def __torch_function__(
         self, function: Callable, types: object, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
-        if function == torch.Tensor.is_cuda.__get__:  # type: ignore[attr-defined]
-            return True
-        if function == torch.Tensor.device.__get__ and args[0].is_cpu:
-            return self._claimed
+        if function in _CLAIMS and args[0].is_cpu:
+            return _CLAIMS[function]
         if function is torch.Tensor.cuda:
             return args[0]
         if function is torch.device:
             return function(*args, **kwargs or {})
-        return function(*map(_on_cpu, args), **{name: _on_cpu(value) for name, value in (kwargs or {}).items()})
+        result = function(*map(_on_cpu, args), **{name: _on_cpu(value) for name, value in (kwargs or {}).items()})
+        if function in _UNWRITTEN and result.is_cpu:  # NaN in every float type, so an output that nothing writes shows
+            ctypes.memset(result.data_ptr(), 0xFF, result.untyped_storage().nbytes())
+        return result
 
 
 def _on_cpu(value: object) -> object:

@@ -2,30 +2,22 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from quantbench.errors import Unsupported
 from quantbench.kernels.nvrtc.launch import Argument
-from quantbench.simulator.ptx.areas import Allocation, Find
+from quantbench.simulator.gpu import PtxLaunch
+from quantbench.simulator.ptx import Allocation
 from quantbench.simulator.ptx.tensor_maps import ELEMENT_CODES, encode_tiled
 
 _WARP = 32
 _TF32 = 11  # a CUtensorMapDataType
 
 
-class TritonCall(NamedTuple):
-    blocks: tuple[int, ...]
-    block: tuple[int, ...]
-    arguments: list[Argument | bytes]
-    names: list[str]
-    cluster: tuple[int, ...]
-    find: Find | None  # knows the tensors of its tensor maps, if it has any
-
-
-def triton_launch(compiled: Any, grid: Any, given: Mapping[str, object]) -> TritonCall:
+def triton_launch(compiled: Any, grid: Any, given: Mapping[str, object]) -> PtxLaunch:
     """`given` has every parameter of the function, in order. A grid with no blocks is returned as it is."""
     metadata = compiled.metadata
     programs = (*map(int, grid(given) if callable(grid) else grid), 1, 1)[:3]
@@ -45,15 +37,12 @@ def triton_launch(compiled: Any, grid: Any, given: Mapping[str, object]) -> Trit
         passed |= {f"{name}.shape[{axis}]": np.int32(size) for axis, size in enumerate(value.shape)}
         passed |= {f"{name}.strides[{axis}]": np.int64(stride) for axis, stride in enumerate(value.strides)}
     scratch_bytes = prod(blocks) * metadata.global_scratch_size
-    scratch = torch.zeros(scratch_bytes, dtype=torch.uint8, device="cpu") if scratch_bytes else None
+    scratch = torch.zeros(scratch_bytes, dtype=torch.uint8, device="cuda") if scratch_bytes else None
     passed |= {"Triton's global scratch": scratch, "Triton's profile scratch": None}
 
-    def find(address: int) -> Allocation | None:
-        """Of views that overlap, the one that starts there."""
-        return max((view for view in mapped if 0 <= address - view.start < view.size), default=None)
-
-    block, cluster = (_WARP * metadata.num_warps, 1, 1), (metadata.num_ctas, 1, 1)
-    return TritonCall(blocks, block, list(passed.values()), list(passed), cluster, find if mapped else None)
+    code, block = (compiled.asm["ptx"], compiled.name), (_WARP * metadata.num_warps, 1, 1)
+    cluster = metadata.num_ctas, 1, 1
+    return PtxLaunch(*code, blocks, block, list(passed.values()), metadata.shared, cluster, list(passed), mapped)
 
 
 def _flattened(names: Sequence[str], values: Sequence[Any], kinds: Sequence[Any]) -> Iterator[tuple[str, Any, str]]:

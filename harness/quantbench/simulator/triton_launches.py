@@ -1,4 +1,4 @@
-"""Recording a kernel's Triton launches, and compiling each for a target that need not be present.
+"""Launches of Triton and Gluon on the simulated GPU, and what the compiler made of them.
 
 The launch goes through Triton's own path up to the compiler, so constants, warps, stages and alignment hints are those
 that a device would get.
@@ -9,7 +9,7 @@ import random
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +23,8 @@ from triton.runtime.jit import JITFunction
 from quantbench.errors import KernelFault, first_line
 from quantbench.operations.operation import Tiling
 from quantbench.simulator.compiler_figures import SHARED_LIMITS, Figures, Launch
+from quantbench.simulator.gpu import SimulatedGpu
+from quantbench.simulator.triton_arguments import triton_launch
 
 _PTX_MMA = re.compile(r"\b(?:mma\.sync|mma\.sp|wmma\.mma|wgmma\.mma_async|tcgen05\.mma)[\w.:]*")
 _AMD_MMA = re.compile(r"\bv_(?:wmma|mfma)\w*")
@@ -44,30 +46,30 @@ class Preference:
         return unlike + random.Random(f"{self.seed} {config}").random()
 
 
-class Recorder:
-    """From its creation on, every launch in this process is compiled and noted. Only `execute` may run it."""
+class TritonLauncher:
+    """From its creation on, every launch in this process is compiled, noted and sent to the simulated GPU."""
 
-    def __init__(self, target: str, execute: Callable[[Any, Any, dict[str, object]], None] | None = None) -> None:
+    def __init__(self, gpu: SimulatedGpu) -> None:
         self.preference = Preference()
         self.launches: list[Launch] = []
         self.dropped: list[str] = []  # why, for each autotune config that a device would pass over
-        self._target = target
+        self._gpu, self._target = gpu, gpu.target
         self._known: dict[str, tuple[Figures, Tiling]] = {}
         self._config: dict[str, str] = {}  # of the launch in hand
         run, tune = JITFunction.run, Autotuner.run
 
-        def compile_only(function: JITFunction, *arguments: Any, grid: Any, warmup: bool, **options: Any) -> Any:
+        def launch(function: JITFunction, *arguments: Any, grid: Any, warmup: bool, **options: Any) -> Any:
             compiled = run(function, *arguments, grid=grid, warmup=True, **options)
             if compiled.hash not in self._known:
-                self._known[compiled.hash] = read_figures(compiled), read_tiling(compiled.asm["ttir"])
+                tiling = read_tiling(compiled.asm["ttir" if "ttir" in compiled.asm else "ttgir"])  # Gluon starts there
+                self._known[compiled.hash] = read_figures(compiled), tiling
             largest = largest_tensor((*arguments, *options.values()))
             self.launches.append(Launch(*self._known[compiled.hash], largest, self._config))
-            if execute and not (warmup or self._config):
-                bound = function.signature.bind(
-                    *arguments, **{n: options[n] for n in function.arg_names if n in options}
-                )
-                bound.apply_defaults()
-                execute(compiled, grid, bound.arguments)
+            if gpu.is_executing and not (warmup or self._config):
+                self._require_fit(self.launches[-1])
+                named = {name: options[name] for name in function.arg_names if name in options}
+                (bound := function.signature.bind(*arguments, **named)).apply_defaults()
+                self._send(compiled, grid, bound.arguments)
             return compiled
 
         def try_config(tuner: Autotuner, *arguments: Any, config: Any, **options: Any) -> list[float]:
@@ -92,10 +94,18 @@ class Recorder:
             if len(self.launches) > before + 1:
                 self.launches.pop()  # the chosen config, which is there already
             elif len(tuner.configs) > 1:
-                raise KernelFault(f"no autotune config of {tuner.base_fn.__name__} fits {target}: {self.dropped[-1]}")
+                raise KernelFault(
+                    f"no autotune config of {tuner.base_fn.__name__} fits {gpu.target}: {self.dropped[-1]}"
+                )
             return compiled
 
-        JITFunction.run, Autotuner._bench, Autotuner.run = compile_only, try_config, tune_anew
+        JITFunction.run, Autotuner._bench, Autotuner.run = launch, try_config, tune_anew
+
+    def _send(self, compiled: Any, grid: Any, given: Mapping[str, object]) -> None:
+        with self._gpu.keeping_faults():
+            launch = triton_launch(compiled, grid, given)
+        if all(launch.grid):
+            self._gpu.launch(launch)
 
     def _require_fit(self, launch: Launch) -> None:
         if launch.figures.shared_bytes > SHARED_LIMITS[self._target]:

@@ -11,8 +11,8 @@ from quantbench.results.run import CompilerChange
 from quantbench.runner.ab.pairing import Pairing
 from quantbench.runner.ab.sides import Side
 from quantbench.runner.cases.case import Case
-from quantbench.runner.offline.client import OfflineClient
-from quantbench.runner.offline.stored_figures import compiler_changes
+from quantbench.runner.simulated.client import Simulator
+from quantbench.runner.simulated.stored_figures import compiler_changes
 
 
 def compare_compiled(
@@ -20,7 +20,7 @@ def compare_compiled(
 ) -> list[CompilerChange]:
     """A case that does not compile on both sides is left out: timing it, or the suite, says why."""
     compilable = [case for case in cases if case.target != CPU and case.kernel.backend.compiler]
-    base, head = (OfflineClient(side, timeout) for side in sides)
+    base, head = (Simulator(side, timeout) for side in sides)
     found = []
     with closing(base), closing(head):
         for case in tracked(compilable, "compiling both sides"):

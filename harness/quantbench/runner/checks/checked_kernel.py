@@ -33,6 +33,9 @@ class CheckedKernel:
         self.copies = copies
         self._operands = operands
         self._first, self._timed, *self._after = (trial.on(device.torch_device) for trial in trials)
+        if device.is_simulated:  # no cache is to be kept cold, so each variation runs once and not in every replay
+            self._after[-1:-1] = self._timed.variations
+            self._timed = replace(self._timed, variations=())
         self._device = device
         self._timing = timing
         self.rel_error = 0.0  # the largest so far

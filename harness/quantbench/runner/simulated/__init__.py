@@ -1,1 +1,1 @@
-"""What can be proved about a Triton kernel without a GPU: that it compiles well, and that it is right."""
+"""Cases on the simulated GPU: the suite's own steps, and also compiling and the small ragged cases."""

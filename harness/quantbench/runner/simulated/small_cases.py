@@ -1,4 +1,4 @@
-"""The cases that are interpreted: each operation's fixed small problems, and those that follow a kernel's tiles."""
+"""Cases with the ragged edges that real shapes lack: each operation's fixed ones, and those of a kernel's tiles."""
 
 import math
 from collections import defaultdict
@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from quantbench.checkpoints.model import open_model
-from quantbench.errors import KernelFault, Unsupported
+from quantbench.errors import KernelFault, NotSimulated, Unsupported
 from quantbench.operations.operation import Problem, SmallProblem
 from quantbench.runner.cases.case import Case
-from quantbench.runner.offline.client import InterpreterGap, OfflineClient
+from quantbench.runner.simulated.client import Simulator
+from quantbench.runner.simulated.requests import Simulation
 from quantbench.simulator.compiler_figures import Launch
 
 
@@ -49,39 +50,38 @@ def list_small_cases(cases: Sequence[Case]) -> list[SmallCase]:
 
 
 class SmallChecks:
-    def __init__(self, client: OfflineClient) -> None:
-        self._client = client
-        self._errors: dict[object, float] = {}  # several M often come to the same sizes
+    def __init__(self, simulator: Simulator) -> None:
+        self._simulator = simulator
+        self._passed: dict[object, Simulation] = {}  # several M often come to the same sizes
 
-    def check(self, case: SmallCase, evidence: str | None) -> float:
-        """The largest relative L2 error."""
+    def check(self, case: SmallCase, evidence: str | None) -> list[Simulation]:
         if not case.like:
-            return self._interpret(case, evidence)
+            return [self._simulate(case, evidence)]
         real, launch = self._product_of(case)
         tiling = launch.tiling
         if real.rows > tiling.rows:  # the rows may be the tile's other side
             tiling = replace(tiling, rows=tiling.columns)
         problems = [real.problem, *case.like]
-        errors, refusals = [], []
+        passed, refusals = [], []
         for choices in case.operation.tiled_problems(problems, real.rows, tiling):
             for small in choices:
                 try:
-                    errors.append(self._across_tiles(real, small, launch, evidence))
+                    passed.append(self._across_tiles(real, small, launch, evidence))
                     break
-                except InterpreterGap:
+                except NotSimulated:
                     raise
                 except Unsupported as refusal:
                     refusals.append(refusal)
-        if not errors:
+        if not passed:
             raise refusals[-1]
-        return max(errors)
+        return passed
 
     def _product_of(self, case: SmallCase) -> tuple[Case, Launch]:
         """The launch that reads the weights, with its largest tiles, on the first problem that the kernel takes."""
         for problem in case.like:
             real = Case(case.target, problem, case.kernel, case.batch)
             try:
-                launches = self._client.compile(real).launches
+                launches = self._simulator.compile(real).launches
             except Unsupported:
                 if problem is case.like[-1]:
                     raise
@@ -89,18 +89,18 @@ class SmallChecks:
                 break
         return real, max(launches, key=lambda launch: (launch.largest_tensor, math.prod(vars(launch.tiling).values())))
 
-    def _across_tiles(self, real: Case, small: SmallProblem, launch: Launch, evidence: str | None) -> float:
+    def _across_tiles(self, real: Case, small: SmallProblem, launch: Launch, evidence: str | None) -> Simulation:
         case = SmallCase.of(real, small)
         batch = launch.figures if small.is_for_any_batch else small.batch
         key = case.target, case.kernel, case.request, small.model, small.options, batch, str(launch.config)
-        if key not in self._errors:
+        if key not in self._passed:
             try:
-                self._errors[key] = self._interpret(case, evidence, launch.config)
+                self._passed[key] = self._simulate(case, evidence, launch.config)
             except KernelFault as fault:
                 raise KernelFault(f"on {case.label}, {fault}") from None
-        return self._errors[key]
+        return self._passed[key]
 
-    def _interpret(self, case: SmallCase, evidence: str | None, config: dict[str, str] | None = None) -> float:
+    def _simulate(self, case: SmallCase, evidence: str | None, config: dict[str, str] | None = None) -> Simulation:
         if not case.kernel.takes(case.target, case.problem.settings):
             raise Unsupported(f"this size gives {case.problem.settings}, which it does not declare")
-        return self._client.interpret(case, evidence, config)
+        return self._simulator.check_small_case(case, evidence, config)

@@ -33,13 +33,21 @@ _MEMORY_FAULTS = (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT)
 class SuiteClient:
     """One long-lived worker, started again when it is lost. `in_process` runs the same steps here instead."""
 
-    def __init__(self, files: Sequence[Path], timing: Timing, case_timeout: float, in_process: bool = False) -> None:
+    def __init__(
+        self,
+        files: Sequence[Path],
+        timing: Timing,
+        case_timeout: float,
+        in_process: bool = False,
+        process: WorkerProcess | None = None,
+    ) -> None:
         self._timing, self._timeout = timing, case_timeout + timing.max_seconds
         self.complaints: list[str] = []  # of faults that belong to no one case
         if in_process:
             os.environ.update(stand_ins_for_unwritable_caches())
         self._worker_here = SuiteWorker(KernelLibrary(KernelFiles.of(files))) if in_process else None
-        self._process = WorkerProcess("the kernel's process", f"{__package__}.worker", KernelFiles.of(files), echo=True)
+        module = f"{__package__}.worker"
+        self._process = process or WorkerProcess("the kernel's process", module, KernelFiles.of(files), echo=True)
         self._environment: dict[str, str] = {}
         self._case: Case | None = None  # the last that was opened
         self._asked: list[Request] = []  # about that case
@@ -64,7 +72,7 @@ class SuiteClient:
             raise
         self.ask(CloseCase())
 
-    def ask(self, request: Request[SuiteWorker, Reply]) -> Reply:
+    def ask(self, request: Request[Any, Reply]) -> Reply:
         """About the case that was opened last."""
         assert self._case
         kernel = self._case.kernel
@@ -88,7 +96,7 @@ class SuiteClient:
     def close(self) -> None:
         self._process.close()
 
-    def _ask_once(self, request: Request[SuiteWorker, Reply]) -> Reply:
+    def _ask_once(self, request: Request[Any, Reply]) -> Reply:
         if self._worker_here:
             return self._worker_here.handle(request)
         if not self._process.is_running:

@@ -12,7 +12,6 @@ from quantbench.runner.timing.timers import Timing
 from quantbench.runner.worker.messages import Request
 
 if TYPE_CHECKING:
-    from quantbench.runner.offline.worker import OfflineWorker
     from quantbench.runner.suite.worker import SuiteWorker
 
 SETUP_TIMEOUT = 3600.0  # for our own work, such as loading a checkpoint
@@ -28,20 +27,20 @@ class Start(Request[object, None]):
 
 
 @dataclass(frozen=True)
-class ListKernels(Request["SuiteWorker | OfflineWorker", list[Declaration]]):
+class ListKernels(Request["SuiteWorker", list[Declaration]]):
     least_timeout = _IMPORT_TIMEOUT
 
-    def run(self, worker: "SuiteWorker | OfflineWorker") -> list[Declaration]:
+    def run(self, worker: "SuiteWorker") -> list[Declaration]:
         return worker.list_kernels()
 
 
 @dataclass(frozen=True)
-class LoadKernel(Request["SuiteWorker | OfflineWorker", None]):
+class LoadKernel(Request["SuiteWorker", None]):
     least_timeout = _IMPORT_TIMEOUT
     key: str
     is_built_in: bool
 
-    def run(self, worker: "SuiteWorker | OfflineWorker") -> None:
+    def run(self, worker: "SuiteWorker") -> None:
         worker.load_kernel(self.key, self.is_built_in)
 
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from typing import Self
 
 from quantbench.errors import CoresBusy
-from quantbench.kernels.registry import Declaration
+from quantbench.kernels.registry import Call, Declaration
 from quantbench.runner.case_loader import CaseLoader
 from quantbench.runner.checks.evidence import saving_evidence
 from quantbench.runner.devices import Device, torch_threads
@@ -59,7 +59,7 @@ class SuiteWorker(Worker):
     def prepare(self, evidence: str | None) -> None:
         self._evidence = evidence
         self._opened.enter_context(self._library.running(self._kernel))
-        prepared = self._loader.prepared(self._case, self._kernel.prepare, self._device)
+        prepared = self._loader.prepared(self._case, self._preparing, self._device)
         self._checked = self._opened.enter_context(prepared)
 
     def check_before_timing(self) -> None:
@@ -123,6 +123,9 @@ class SuiteWorker(Worker):
             self._loader.release()
         _walk_the_heap()
         return all(map(_is_busy_while_asleep, _IDLE_PAUSES))
+
+    def _preparing(self, operands: object, target: str) -> Call:
+        return self._kernel.prepare(operands, target)
 
 
 def _is_busy_while_asleep(seconds: float) -> bool:

@@ -252,7 +252,7 @@ def make_timer(
     variations: Sequence[Inputs] = (),
 ) -> Timer:
     """`inputs` and their variations are on the device, and become the timer's buffers."""
-    if device.is_gpu:
+    if device.has_streams:
         return CudaTimer(copies, inputs, stamp, variations, timing.eager)
     return CpuTimer(copies, inputs, stamp, variations, timing.threads)
 

@@ -7,12 +7,14 @@ from contextlib import contextmanager
 from traceback import walk_stack
 from types import FrameType
 
-# Modules and functions below which no kernel runs, by the start of their full names.
+# Modules and functions below which no kernel can hang, by the start of their full names.
 _COMPILERS = (
     "cutlass.base_dsl.compiler.",  # CuTe DSL
     "flashinfer.jit.",
     "quantbench.kernels.nvrtc.compiler.compile",
     "quantbench.kernels.cpp.",
+    "quantbench.simulator.ptx.",  # which ends an endless loop itself
+    "tilelang.engine.",
     "torch._dynamo.convert_frame._compile",
     "torch.cuda._utils._nvrtc_compile",
     "torch.utils.cpp_extension.",

@@ -6,14 +6,23 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, ClassVar, Generic, TypeVar
 
-from quantbench.errors import CoresBusy, DeviceLost, InputError, InterpreterError, KernelFault, Unsupported
+from quantbench.errors import (
+    CoresBusy,
+    DeviceLost,
+    InputError,
+    InterpreterError,
+    KernelFault,
+    NotSimulated,
+    Unsupported,
+)
 
 AnyWorker = TypeVar("AnyWorker", contravariant=True)
 Reply = TypeVar("Reply")
 
 # A worker sends one of these in the place of a reply, and its client raises it. Each stands before its base class.
 ERRORS: dict[str, type[Exception]] = {
-    kind.__name__: kind for kind in (DeviceLost, InterpreterError, CoresBusy, Unsupported, KernelFault, InputError)
+    kind.__name__: kind
+    for kind in (DeviceLost, InterpreterError, CoresBusy, NotSimulated, Unsupported, KernelFault, InputError)
 }
 
 

@@ -12,6 +12,7 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import InterpreterError
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
+from quantbench.simulator.gpu import SimulatedGpu
 from quantbench.simulator.interpreter.bounds import ORIGIN, TensorBounds
 from quantbench.simulator.interpreter.mends import MENDS, active_addresses, wrap
 from quantbench.simulator.triton_launches import Preference, settings_of
@@ -32,8 +33,8 @@ _POINTER_STEPS = ("addptr", "splat", "broadcast", "expand_dims", "reshape", "tra
 class Interpreter:
     """Mends this process's interpreter, counts its launches, and stops a kernel that leaves its tensors."""
 
-    def __init__(self) -> None:
-        self.launches = 0
+    def __init__(self, gpu: SimulatedGpu) -> None:
+        self._gpu = gpu
         self.preference = Preference()
         self._ruled_out: list[Mapping[str, str]] = []
         self._bounds = TensorBounds({})
@@ -69,7 +70,7 @@ class Interpreter:
         return math.inf if settings in self._ruled_out else self.preference.rank(settings)
 
     def _launch(self, original: Any, executor: Any, *arguments: Any, **options: Any) -> None:
-        self.launches += 1
+        self._gpu.launch_count += 1
         self._patched.clear()
         with torch._C.DisableTorchFunction():  # our own tensors need not pass for a GPU's
             self._bounds = TensorBounds(dict(zip(executor.arg_names, arguments, strict=False)) | options)
