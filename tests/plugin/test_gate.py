@@ -333,7 +333,7 @@ def test_a_first_night_saves_its_run_and_is_still_red(project):
         ([], {"ACCUMULATE": "split"}, "accumulate float32 there and split here"),
         (["--hot"], {}, "cache cold there and hot here"),
         ([], {"NAME": "mine_renamed"}, "all new"),
-        (["-n", "2"], {}, "xdist switches timing off"),
+        (["-n", "2"], {}, "timed CPU cases would disturb each other"),
         (["--benchmark-disable"], {}, "nothing to compare"),
         (["-k", "no_such_case"], {}, "nothing was compared"),
         (["bench/test_sharding.py"], {}, "was taken as the name of a baseline"),

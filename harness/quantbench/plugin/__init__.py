@@ -15,5 +15,6 @@ _MODULES = (
     "onnx_cases",
     "serving_cases",
     "terminal",
+    "spreading",
 )
 pytest_plugins = [f"{__name__}.{name}" for name in _MODULES]

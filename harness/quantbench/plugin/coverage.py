@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from quantbench.plugin.failed_cases import in_collected_order
 from quantbench.plugin.gating import FINISHED, gate_of
+from quantbench.plugin.options import is_xdist_worker
 from quantbench.plugin.simulated import untimed_case_of
 from quantbench.plugin.suite import case_of, parameters_of, suite_of, uses
 
@@ -23,6 +25,7 @@ class Coverage:
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
+        self._reports: list[pytest.TestReport] = []
         self._is_checked: dict[str, bool] = {}  # by kernel, of those from files
         self._skipped: list[bool] = []
         self._not_run: dict[str, str] = {}  # kernel -> its first such case, and why
@@ -40,8 +43,10 @@ class Coverage:
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if not hasattr(report, "quantbench_case") or (report.passed and report.when != "call"):
-            return
+        if hasattr(report, "quantbench_case") and (report.when == "call" or not report.passed):
+            self._reports.append(report)
+
+    def _count(self, report: pytest.TestReport) -> None:
         if hasattr(report, "quantbench_not_run"):
             self._not_run.setdefault(*report.quantbench_not_run)
         kernel, checks_accuracy = report.quantbench_case
@@ -53,10 +58,12 @@ class Coverage:
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         option, suite = self._config.option, suite_of(self._config)
-        if option.allow_unchecked or not self._skipped or hasattr(self._config, "workerinput"):
+        if option.allow_unchecked or not self._reports or is_xdist_worker(self._config):
             return
         if gate_of(self._config).complaints or session.exitstatus not in FINISHED:
             return
+        for report in in_collected_order(session, self._reports):
+            self._count(report)
         if self._not_run:
             first = next(iter(self._not_run.values()))  # the summary of skips has the others
             suite.faults.append(f"not wholly checked: {', '.join(self._not_run)}. {first}. {_ADVICE}")

@@ -1,6 +1,6 @@
 """A wrong kernel fails in every case, for one reason. The summary says so once."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 
 import pytest
@@ -18,6 +18,12 @@ def case_reports(reporter: pytest.TerminalReporter, *outcomes: str) -> list[pyte
     """Of the suite's cases, which plugin/coverage.py marks, and of no other test."""
     reports = (report for outcome in outcomes for report in reporter.stats.get(outcome, ()))
     return [report for report in reports if hasattr(report, "quantbench_case")]
+
+
+def in_collected_order(session: pytest.Session, reports: Iterable[pytest.TestReport]) -> list[pytest.TestReport]:
+    """Under -n they arrive in any order."""
+    places = {item.nodeid: place for place, item in enumerate(session.items)}
+    return sorted(reports, key=lambda report: places.get(report.nodeid, -1))
 
 
 def _name(report: pytest.TestReport) -> str:

@@ -13,6 +13,7 @@ from quantbench.files.resources import BENCH
 from quantbench.files.saving import oldest_first
 from quantbench.operations import operation_options
 from quantbench.phrases import counted
+from quantbench.plugin.options import is_xdist_worker
 from quantbench.runner.checks.evidence import is_evidence
 
 _MOST_BYTES = 2**30  # a wrong kernel fails in every case, each with a whole layer
@@ -22,7 +23,8 @@ _REPEATED = ("--model", "--kernel-file", "--op", "--tp", "--shape", "--format", 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.stash[_FILES] = FailureFiles(config.invocation_params.dir / config.option.failures.expanduser())
-    config.pluginmanager.register(config.stash[_FILES], "quantbench-failure-files")
+    if not is_xdist_worker(config):  # the controller makes room for all
+        config.pluginmanager.register(config.stash[_FILES], "quantbench-failure-files")
 
 
 def evidence_path(item: pytest.Item) -> str | None:

@@ -7,8 +7,7 @@ import pytest
 
 from quantbench.checkpoints.architectures.decoder import built_in_models
 from quantbench.errors import InputError
-from quantbench.files.resources import BENCH
-from quantbench.plugin.options import collected_paths
+from quantbench.plugin.options import is_timing
 from quantbench.results.gate.limits import FILE_NAME
 from quantbench.results.gate.storage import Destinations
 
@@ -33,12 +32,8 @@ def _refuse_conflicts(config: pytest.Config, is_saving: bool) -> None:
     for name in ("--benchmark-compare-fail", "--fail-inconclusive"):
         if config.getoption(name) and not option.benchmark_compare:
             raise InputError(f"{name} compares nothing on its own: add --benchmark-compare")
-    is_disabled = option.benchmark_skip or (option.benchmark_disable and not option.benchmark_enable)
-    needs_times = option.benchmark_compare or is_saving
-    if is_disabled and needs_times:
+    if (option.benchmark_compare or is_saving) and not is_timing(config):
         raise InputError("with timing off there is nothing to compare or save: drop --benchmark-disable or -skip")
-    if getattr(option, "dist", "no") != "no" and (needs_times or (not is_disabled and _runs_suite(config))):
-        raise InputError("xdist switches timing off: drop -n, or add --benchmark-disable to check accuracy alone")
     if option.benchmark_histogram and not (find_spec("pygal") and find_spec("pygaljs")):
         raise InputError("--benchmark-histogram needs pygal: pip install 'pytest-benchmark[histogram]'")
 
@@ -50,7 +45,3 @@ def _storage(config: pytest.Config) -> Path:
     if "://" in given.removeprefix("file://"):
         raise InputError("--benchmark-storage must be a folder: quantbench keeps its baselines in files")
     return Path(given.removeprefix("file://")).expanduser()
-
-
-def _runs_suite(config: pytest.Config) -> bool:
-    return any(path.is_relative_to(BENCH) or BENCH.is_relative_to(path) for path in collected_paths(config))

@@ -4,7 +4,6 @@ import json
 from collections.abc import Generator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from operator import attrgetter
 from pathlib import Path
 
 import pytest
@@ -15,7 +14,7 @@ from quantbench.files.saving import unfinished_saves
 from quantbench.files.schema import WrongField
 from quantbench.plugin.failed_cases import TO_REPLAY, failure_message
 from quantbench.plugin.gate_options import destinations
-from quantbench.plugin.options import as_usage_error
+from quantbench.plugin.options import as_usage_error, is_xdist_worker
 from quantbench.plugin.scope import scope_of
 from quantbench.plugin.suite import case_of, suite_of, target_of, uses
 from quantbench.results.conditions import Conditions
@@ -71,8 +70,6 @@ class Gate:
         self.judge = Judge(Baseline([]), History([]), Tolerances())
         self.run = Run(complete=False)  # so far. `as_run` completes it
         self.verdicts: dict[str, Verdict] = {}
-        self._ceilings: dict[Device, CaseMetrics] = {}  # the highest of each device
-        self._backends: dict[str, dict[str, str]] = {}
         self.gone: list[GoneCase] = []
         self.unasked: list[str] = []
         self._gone_reasons: dict[str, str] = {}  # of those that fail the run
@@ -94,17 +91,26 @@ class Gate:
         return failed_kernels(self.run.failures, suite_of(self._config).faults)
 
     def has_run_to_the_end(self, session: pytest.Session) -> bool:
-        """Neither interrupted, nor stopped early by -x."""
-        is_cut_short = (session.shouldfail or session.shouldstop) and self.started < len(session.items)
-        return session.exitstatus in FINISHED and not is_cut_short
+        """Neither interrupted, nor stopped early by -x or for want of workers."""
+        return session.exitstatus in FINISHED and self.started >= len(session.items)
 
     def pytest_runtest_logstart(self) -> None:
         self.started += 1
 
     def note_metrics(self, case: Case, device: Device, metrics: CaseMetrics) -> None:
-        self._ceilings[device] = max(metrics, self._ceilings.get(device, metrics), key=attrgetter("ceiling_gbps"))
-        if case.kernel.backend.name not in self._backends:
-            self._backends |= backend_versions([case.kernel])
+        findings = suite_of(self._config).findings
+        findings.metrics.append((device, metrics))
+        if case.kernel.backend.name not in findings.backends:
+            findings.backends |= backend_versions([case.kernel])
+
+    def give_verdict(self, record: Record) -> None:
+        if self.is_comparing:
+            record.verdict = self.verdicts[record.name] = self.judge.judge(record)
+
+    @property
+    def _ceilings(self) -> dict[Device, CaseMetrics]:
+        """The highest of each device."""
+        return dict(sorted(suite_of(self._config).findings.metrics, key=lambda pair: pair[1].ceiling_gbps))
 
     def pytest_sessionstart(self) -> None:
         handler = ExitStack()
@@ -125,7 +131,7 @@ class Gate:
                 continue
             if not (device := suite.machine.device_for(target_of(item))):
                 absent[target_of(item)] = None
-                self._note_failure(item, "lost", suite.machine.why_not(target_of(item)))
+                self.note_failure(item, "lost", suite.machine.why_not(target_of(item)))
             elif (case := case_of(item)) and not case.problem.refusal():
                 conditions[item.name] = conditions_of(case, device, suite.timing)
             else:
@@ -166,10 +172,9 @@ class Gate:
                 f"its result cannot be kept, since {error}: docs/reference/reports.md lists our fields", pytrace=False
             )
         self.run.records.append(record)
-        if self.is_comparing:
-            record.verdict = self.verdicts[item.name] = self.judge.judge(record)
-            if record.verdict.complaint:
-                pytest.fail(record.verdict.complaint, pytrace=False)
+        self.give_verdict(record)
+        if record.verdict and record.verdict.complaint:
+            pytest.fail(record.verdict.complaint, pytrace=False)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
@@ -181,18 +186,17 @@ class Gate:
             report.outcome, report.when = "failed", "call"
             report.longrepr = f"the baseline has this case, and it now skips ({reason.removeprefix('Skipped: ')})"
             vars(report).pop("wasxfail", None)
-            self._note_failure(item, "lost", report.longrepr)
+            self.note_failure(item, "lost", report.longrepr)
         elif report.failed and item.name not in self.verdicts:
-            self._note_failure(item, "failed", failure_message(report).partition(TO_REPLAY)[0])
-            if not uses(item, "benchmark"):
-                self.run.untimed_checks.append(item.name)
+            self.note_failure(item, "failed", failure_message(report).partition(TO_REPLAY)[0])
         elif report.skipped:
             self.run.skipped.append(item.name)
         return report
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if self._config.option.collectonly or session.exitstatus == pytest.ExitCode.USAGE_ERROR:
+        is_idle = self._config.option.collectonly or is_xdist_worker(self._config)
+        if is_idle or session.exitstatus == pytest.ExitCode.USAGE_ERROR:
             return
         self.save(self.has_run_to_the_end(session))
         self.complaints[:0] = suite_of(self._config).faults
@@ -210,8 +214,8 @@ class Gate:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def save(self, is_complete: bool) -> None:
-        """Once, with the records so far."""
-        if self._has_finished:
+        """Once, with the records so far. Under -n, only the controller saves."""
+        if self._has_finished or is_xdist_worker(self._config):
             return
         self._has_finished, self.run.complete = True, is_complete
         # At the end, because a ceiling rises when a kernel outruns it and the probes then do better.
@@ -242,16 +246,18 @@ class Gate:
         run.failures = run.failures | dict.fromkeys(run.gone, "lost")
         run.bases, run.compiler_changes = [base.label for base in self.judge.bases], self.compiler_changes
         run.machine_info.packages |= package_versions()
-        run.machine_info.backends = self._backends
+        run.machine_info.backends = suite_of(self._config).findings.backends
         for device, metrics in self._ceilings.items():
             run.machine_info.devices[device.key] = DeviceInfo(
                 device.name, device.target, device.cache_bytes, metrics.ceiling_gbps, metrics.ceiling_probe
             )
         return run
 
-    def _note_failure(self, item: pytest.Item, failure: Failure, message: str) -> None:
+    def note_failure(self, item: pytest.Item, failure: Failure, message: str) -> None:
         """Of a case that left no time. It is saved, so that no report hides it."""
         self.run.failures[item.name], self.run.reasons[item.name] = failure, as_reason(message)
+        if failure == "failed" and not uses(item, "benchmark"):
+            self.run.untimed_checks.append(item.name)
 
     def _load_baseline(self, conditions: Mapping[str, Conditions]) -> None:
         devices = list(dict.fromkeys(str(here.device) for here in conditions.values()))

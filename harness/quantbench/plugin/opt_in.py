@@ -20,6 +20,10 @@ def is_named(config: pytest.Config, marker: str) -> bool:
     return marker in re.findall(r"\w+", config.getoption("markexpr"))
 
 
+def is_opt_in(item: pytest.Item) -> bool:
+    return any(map(item.get_closest_marker, _MARKERS))
+
+
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     unnamed = [marker for marker in _MARKERS if not is_named(config, marker)]
     left_out = {item for item in items if any(map(item.get_closest_marker, unnamed))}

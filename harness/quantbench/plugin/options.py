@@ -119,6 +119,15 @@ def is_in_process(config: pytest.Config) -> bool:
     return any(config.getoption(name, False) for name in ("in_process", "usepdb", "trace", "benchmark_cprofile"))
 
 
+def is_timing(config: pytest.Config) -> bool:
+    option = config.option
+    return not (option.benchmark_skip or (option.benchmark_disable and not option.benchmark_enable))
+
+
+def is_xdist_worker(config: pytest.Config) -> bool:
+    return hasattr(config, "workerinput")
+
+
 def timing(config: pytest.Config) -> Timing:
     threads = numbers(config, "--threads", usable_cores())
     if len(threads) != 1:

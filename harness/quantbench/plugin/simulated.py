@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,12 +17,12 @@ from quantbench.plugin.suite import Suite, parameters_of, suite_of
 from quantbench.report.compiler_table import CompiledCase, compiler_sheet
 from quantbench.report.sheet import Sheet
 from quantbench.report.simulation_table import SimulatedCase, simulation_sheets
-from quantbench.results.record import Record
+from quantbench.results.record import Record, grouped
 from quantbench.runner.cases.case import Case
 from quantbench.runner.simulated.requests import Simulation
 from quantbench.runner.simulated.small_cases import SmallCase, SmallChecks, list_small_cases
 from quantbench.runner.simulated.stored_figures import compiler_changes, figures_path, read_figures, update_figures
-from quantbench.simulator.compiler_figures import Figures, faults, spill_faults
+from quantbench.simulator.compiler_figures import faults, spill_faults
 
 _CHECKS = pytest.StashKey["SimulatedChecks"]()
 
@@ -76,26 +76,29 @@ class SimulatedChecks:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self.evidence: str | None = None  # for the case in hand
-        self._compiled: dict[Build, list[CompiledCase]] = {}
-        self._simulated: list[SimulatedCase] = []
-        self._stored: dict[Build, dict[str, list[Figures]]] = {}  # as they were before this run
+        self._stored = cache(lambda build: read_figures(self._path(build)))  # as they were before this run
+
+    @property
+    def _compiled(self) -> dict[Build, list[CompiledCase]]:
+        compiled = suite_of(self._config).findings.compiled
+        return grouped(compiled, lambda one: Build(one.target, one.version, one.compiler))
+
+    @property
+    def _simulated(self) -> list[SimulatedCase]:
+        return suite_of(self._config).findings.simulated
 
     def compile(self, case: Case) -> None:
         compiled = suite_of(self._config).simulator.compile(case)
-        suite_of(self._config).has_simulated = True
         build = Build(case.target, compiled.version, compiled.compiler)
-        if build not in self._stored:
-            self._stored[build] = read_figures(self._path(build))
-        launches, stored = compiled.figures, self._stored[build].get(case.id)
+        launches, stored = compiled.figures, self._stored(build).get(case.id)
         found, spills = faults(launches, case.target, case.kernel.mma.get(case.target)), []
         if case.kernel.is_built_in:
             found += spill_faults(launches, [])
         elif stored:
             spills = spill_faults(launches, stored)
-        outcome = CompiledCase(
-            case, launches, compiled.dropped_configs, passed=not (found or spills), is_sound=not found
-        )
-        self._compiled.setdefault(build, []).append(outcome)
+        names, figures = (case.id, case.kernel, case.rows, *build), (launches, compiled.dropped_configs)
+        outcome = CompiledCase(*names, *figures, passed=not (found or spills), is_sound=not found)
+        suite_of(self._config).findings.compiled.append(outcome)
         if found or spills:
             raise KernelFault("\n".join(found + spills))
 
@@ -111,7 +114,6 @@ class SimulatedChecks:
         form = case.operation.synthetic_request(case.problem) if is_small else case.problem.request
         noted = SimulatedCase(case.target, case.kernel.name, case.kernel.label, form, is_small)
         self._simulated.append(noted)
-        suite_of(self._config).has_simulated = True
         try:
             yield passed
         except Unsupported as refusal:
@@ -128,10 +130,10 @@ class SimulatedChecks:
             builds = {build: own for build, own in self._compiled.items() if build.target == target}
             for build, own in builds.items():
                 title = f"Compiled for {target} by {build.compiler} {build.version}"
-                sheets.append(compiler_sheet(title, own, self._stored[build], self._path(build).name))
+                sheets.append(compiler_sheet(title, own, self._stored(build), self._path(build).name))
             simulated = [case for case in self._simulated if case.target == target]
             sheets += simulation_sheets(target, simulated, self._config.invocation_params.dir)
-            compiled = {one.case.kernel.name for own in builds.values() for one in own if one.passed}
+            compiled = {one.kernel.name for own in builds.values() for one in own if one.passed}
             passed = {case.kernel for case in simulated if case.outcome == "passed"}
             failed = {case.kernel for case in simulated if case.outcome == "failed"}
             with_times = {record.result.kernel for record in timed if record.result.target == target}
@@ -142,10 +144,10 @@ class SimulatedChecks:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         gate = gate_of(self._config)
         for build, compiled in self._compiled.items():
-            stored = self._stored[build]
-            known = ((one.case, stored[one.case.id], one.launches) for one in compiled if one.case.id in stored)
+            stored = self._stored(build)
+            known = ((one.target, one.kernel, stored[one.id], one.launches) for one in compiled if one.id in stored)
             gate.compiler_changes += compiler_changes(known)
-            sound = {one.case.id: one.launches for one in compiled if one.is_sound}
+            sound = {one.id: one.launches for one in compiled if one.is_sound}
             if sound and gate.is_accepting and gate.has_run_to_the_end(session):
                 try:
                     update_figures(self._path(build), sound)

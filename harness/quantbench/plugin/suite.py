@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +19,7 @@ from quantbench.kernels.registry import Declaration, load_kernels
 from quantbench.kernels.targets import CPU, SIMULATED_TARGETS, TARGETS
 from quantbench.operations import DEFAULT_OPERATION, OPERATIONS, operation_named
 from quantbench.plugin import options
+from quantbench.plugin.findings import Findings
 from quantbench.runner.cases.case import Case
 from quantbench.runner.cases.matrix import DEFAULT_BATCHES, Selection, is_named, list_cases
 from quantbench.runner.devices import Machine, cpu_device, gpu_device
@@ -57,8 +59,19 @@ class Suite:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self.timing = options.timing(config)
-        self.faults: list[str] = []  # that belong to no one case. They fail the run, and are saved with it
-        self.has_simulated = False  # or compiled, either of which leaves something to save
+        self.findings = Findings()
+        self.faults = self.findings.faults
+        self._processes = ExitStack()
+        config.add_cleanup(self.close)
+
+    @property
+    def has_simulated(self) -> bool:
+        """Or compiled, either of which leaves something to save."""
+        return bool(self.findings.simulated or self.findings.compiled)
+
+    def close(self) -> None:
+        """End the processes that kernels run in."""
+        self._processes.close()
 
     @cached_property
     def machine(self) -> Machine:
@@ -73,8 +86,7 @@ class Suite:
         config = self._config
         worker = SuiteClient(self.kernel_files, self.timing, config.option.case_timeout, options.is_in_process(config))
         worker.complaints = self.faults
-        config.add_cleanup(worker.close)
-        return worker
+        return self._processes.enter_context(closing(worker))
 
     @cached_property
     def kernels(self) -> Sequence[Declaration]:
@@ -87,8 +99,7 @@ class Suite:
     def simulator(self) -> Simulator:
         simulator = Simulator(KernelFiles.of(self.kernel_files), self._config.option.case_timeout, self.timing.eager)
         simulator.complaints = self.faults
-        self._config.add_cleanup(simulator.close)
-        return simulator
+        return self._processes.enter_context(closing(simulator))
 
     def simulates(self, case: Case) -> bool:
         """Whether it runs on the simulated GPU. Kernels of closed libraries, such as cuBLAS, have no PTX to run."""

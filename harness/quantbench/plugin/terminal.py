@@ -2,7 +2,6 @@
 
 import re
 import shlex
-from collections import Counter, defaultdict
 from collections.abc import Generator
 from contextlib import nullcontext, suppress
 from pathlib import Path
@@ -26,7 +25,7 @@ from quantbench.report.step_table import operation_step_sheets
 from quantbench.report.sweep_table import sweep_sheets
 from quantbench.report.verdict_table import gone_sheets, verdict_sheets
 from quantbench.results.failures import FailedKernels, left_out_notes, trusted
-from quantbench.results.record import Record, kernel_records
+from quantbench.results.record import Record, grouped, kernel_records
 from quantbench.results.saved_run import COMPILER, write_run
 from quantbench.runner.cases.matrix import able_kernels
 from quantbench.runner.simulated.small_cases import SmallCase
@@ -44,7 +43,6 @@ class Terminal:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._heading = ""
-        self._skipped: dict[str, Counter[str]] = defaultdict(Counter)  # reason -> kernel -> cases
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
@@ -62,7 +60,8 @@ class Terminal:
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if (case := case_of(item) or untimed_case_of(item)) and report.skipped and isinstance(report.longrepr, tuple):
-            self._skipped[report.longrepr[2].removeprefix("Skipped: ")][case.kernel.name] += 1
+            reason = report.longrepr[2].removeprefix("Skipped: ")
+            suite_of(self._config).findings.skips.append((reason, case.kernel.name))
         return report
 
     @pytest.hookimpl(wrapper=True)
@@ -139,8 +138,8 @@ class Terminal:
 
     def _skip_lines(self) -> list[str]:
         return [
-            f"{counted(kernels.total(), 'case')} of {', '.join(kernels)}: {reason}"
-            for reason, kernels in self._skipped.items()
+            f"{counted(len(skips), 'case')} of {', '.join(dict.fromkeys(kernel for _, kernel in skips))}: {reason}"
+            for reason, skips in grouped(suite_of(self._config).findings.skips, lambda skip: skip[0]).items()
         ]
 
     def _checkpoint_lines(self) -> list[str]:

@@ -14,6 +14,8 @@ from threadpoolctl import threadpool_limits
 
 from quantbench.kernels.targets import CPU, target_of
 
+OWN_CORES = "QUANTBENCH_OWN_CORES"  # set for each worker of `pytest -n`
+
 _ASSUMED_CACHE_BYTES = 128 * 2**20  # where the system does not say: too large only costs time
 
 
@@ -49,6 +51,11 @@ class Device:
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def own_cores() -> int:
+    """For our own work, such as references. Other workers may have the rest."""
+    return int(os.environ.get(OWN_CORES) or usable_cores())
 
 
 @contextmanager

@@ -26,5 +26,6 @@ def compare_compiled(
         for case in tracked(compilable, "compiling both sides"):
             if rival := pairing.rival_of(case):
                 with suppress(KernelFault, Unsupported, InputError):
-                    found.append((case, base.compile(replace(case, kernel=rival)).figures, head.compile(case).figures))
+                    before, after = base.compile(replace(case, kernel=rival)), head.compile(case)
+                    found.append((case.target, case.kernel, before.figures, after.figures))
     return compiler_changes(found)

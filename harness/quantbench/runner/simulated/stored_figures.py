@@ -9,9 +9,9 @@ from pathlib import Path
 from quantbench.files.saving import write_atomically
 from quantbench.files.schema import read_as
 from quantbench.files.versioned import VERSION_FIELD, Fields, FileFormat
+from quantbench.kernels.registry import Declaration
 from quantbench.results.run import CompilerChange
 from quantbench.results.saved_run import COMPILER
-from quantbench.runner.cases.case import Case
 from quantbench.simulator.compiler_figures import Figures, worst_by_function
 
 
@@ -23,14 +23,16 @@ def _figures_in(stored: Fields) -> dict[str, list[Figures]]:
 FIGURES_FILE = FileFormat(_figures_in, "is damaged")
 
 
-def compiler_changes(cases: Iterable[tuple[Case, Sequence[Figures], Sequence[Figures]]]) -> list[CompilerChange]:
-    """From each case's figures before and after."""
+def compiler_changes(
+    cases: Iterable[tuple[str, Declaration, Sequence[Figures], Sequence[Figures]]],
+) -> list[CompilerChange]:
+    """From each case's target and kernel, and its figures before and after."""
     counts: Counter[tuple[str, str, str, tuple[int, ...], tuple[int, ...]]] = Counter()
-    for case, before, after in cases:
+    for target, declared, before, after in cases:
         old = worst_by_function(before)
         for function, usage in worst_by_function(after).items():
             if usage != (earlier := old.get(function, (0, 0, 0))):
-                counts[case.target, case.kernel.key, function, earlier, usage] += 1
+                counts[target, declared.key, function, earlier, usage] += 1
     changes = []
     for (target, kernel, function, earlier, usage), count in counts.items():
         registers, spills, shared = map(list, zip(earlier, usage, strict=True))

@@ -11,7 +11,7 @@ from quantbench.errors import KernelFault, first_line
 from quantbench.files.cache import stand_ins_for_unwritable_caches
 from quantbench.kernels.registry import Declaration
 from quantbench.runner.cases.case import Case
-from quantbench.runner.devices import Device, usable_cores
+from quantbench.runner.devices import Device, own_cores
 from quantbench.runner.suite.requests import (
     CloseCase,
     ListKernels,
@@ -61,7 +61,7 @@ class SuiteClient:
         """Prepares the case's kernel. Inside, `ask` for its checks and samples, and afterwards for its metrics."""
         self._clear_up_before(case)
         self.ask(LoadKernel(case.kernel.key, case.kernel.is_built_in))
-        self.ask(SetUpCase(case.address, device, self._timing, list(batches), usable_cores()))
+        self.ask(SetUpCase(case.address, device, self._timing, list(batches), own_cores()))
         self.ask(PrepareKernel(evidence))
         try:
             yield
