@@ -1,5 +1,6 @@
 """Turning the matrix into pytest items, and our exceptions into outcomes."""
 
+import shlex
 from collections.abc import Generator
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from quantbench.operations import DEFAULT_OPERATION
 from quantbench.plugin import options
 from quantbench.plugin.coverage import WAS_NOT_RUN
 from quantbench.plugin.failed_cases import TO_REPLAY
-from quantbench.plugin.failures import replay_command
+from quantbench.plugin.failures import replay_words
 from quantbench.plugin.gating import gate_of
 from quantbench.plugin.rank_cases import mlp_cases, mlp_refusal
 from quantbench.plugin.samples import CLOCK
@@ -135,6 +136,6 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
             item.session.shouldfail = "the GPU was lost, so the run stops; the results so far are kept"
             gate_of(item.config).save(is_complete=False)  # now, since even freeing a tensor can abort the process
         is_case = case_of(item) or untimed_case_of(item) or "mlp_case" in parameters_of(item)
-        replay = TO_REPLAY + replay_command(item) if is_case and isinstance(error, KernelFault) else ""
+        replay = TO_REPLAY + shlex.join(replay_words(item)) if is_case and isinstance(error, KernelFault) else ""
         outcome = pytest.fail.Exception(f"{error}{replay}", pytrace=False)
     raise outcome

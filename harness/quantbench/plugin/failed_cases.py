@@ -2,12 +2,14 @@
 
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
 from quantbench.phrases import counted
 from quantbench.report.sheet import Sheet
 from quantbench.results.record import grouped
+from quantbench.runner.worker.child import PACKAGE
 
 TO_REPLAY = "\nto replay it: "
 
@@ -66,6 +68,12 @@ def failure_sheet(reporter: pytest.TerminalReporter, judged: Collection[str]) ->
 def failure_message(report: pytest.TestReport) -> str:
     message = getattr(getattr(report.longrepr, "reprcrash", None), "message", None) or str(report.longrepr)
     return message.strip().removeprefix("Failed: ")
+
+
+def failure_place(report: pytest.TestReport) -> str:
+    """Where a test's own code raised. For a kernel's fault, that would only be a line of ours."""
+    crash = getattr(report.longrepr, "reprcrash", None)
+    return f"{crash.path}:{crash.lineno}" if crash and not Path(crash.path).is_relative_to(PACKAGE) else ""
 
 
 def _cause(report: pytest.TestReport) -> str:

@@ -2,8 +2,8 @@
 
 import os
 import re
-import shlex
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from quantbench.files.saving import oldest_first
 from quantbench.operations import operation_options
 from quantbench.phrases import counted
 from quantbench.plugin.options import is_xdist_worker
+from quantbench.plugin.suite import case_of
 from quantbench.runner.checks.evidence import is_evidence
 
 _MOST_BYTES = 2**30  # a wrong kernel fails in every case, each with a whole layer
@@ -71,12 +72,15 @@ class FailureFiles:
         return sum(status.st_size for _, status in files if status.st_mtime >= self._started) > _MOST_BYTES
 
 
-def replay_command(item: pytest.Item) -> str:
+def replay_words(item: pytest.Item, gate_options: Sequence[str] = ()) -> list[str]:
     """Inputs and weights are seeded, so the same options give the same failure."""
     config, option = item.config, item.config.option
     words = ["quantbench", "run"] if option.noconftest else ["pytest"]
-    if not (option.noconftest and item.path.is_relative_to(BENCH)):
-        words.append(os.path.relpath(item.path, config.invocation_params.dir))
+    is_in_bench = item.path.is_relative_to(BENCH)
+    is_users = not (is_in_bench or case_of(item))  # whose name may be more than -k can parse
+    if not (option.noconftest and is_in_bench):
+        node = "".join(item.nodeid.partition("::")[1:]) if is_users else ""
+        words.append(os.path.relpath(item.path, config.invocation_params.dir) + node)
     words += [f"{name}={value}" for name in _REPEATED for value in config.getoption(name)]
     words += [flag for flag in ("--hot", "--eager") if config.getoption(flag)]
     for own in operation_options():
@@ -86,4 +90,4 @@ def replay_command(item: pytest.Item) -> str:
         words.append(f"--threads={option.threads}")
     if option.markexpr:
         words += ["-m", option.markexpr]
-    return shlex.join([*words, "-k", item.name])
+    return [*words, *gate_options, *([] if is_users else ["-k", item.name])]

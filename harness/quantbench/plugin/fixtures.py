@@ -65,7 +65,7 @@ def timed(
     @contextmanager
     def simulate(case: Case) -> Iterator[Timed]:
         client = suite.simulator.client(case.target)
-        with checks_of(request.config).noting(case) as passed:
+        with checks_of(request.config).noting(request.node, case) as passed:
             with client.opened(case, client.device, selected_batches, evidence_path(request.node)):
                 yield Timed(client, lambda: client.ask(RunAsIfTimed()))
             passed.append(client.ask(GetSimulation()))

@@ -4,6 +4,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from pytest_benchmark.utils import PercentageRegressionCheck
 
 from quantbench.checkpoints.architectures.decoder import built_in_models
 from quantbench.errors import InputError
@@ -23,6 +24,20 @@ def destinations(config: pytest.Config) -> Destinations:
     inputs = [*models, *option.kernel_file, option.limits or places.storage / FILE_NAME, option.benchmark_compare]
     places.require_writable(Path(given) for given in inputs if isinstance(given, str | Path))
     return places
+
+
+def comparing_options(config: pytest.Config) -> list[str]:
+    """As they would be typed to get the same verdict again."""
+    option, storage = config.option, _storage(config)
+    if not (wanted := option.benchmark_compare):
+        return []
+    words = [f"--benchmark-compare={wanted}" if isinstance(wanted, str) else "--benchmark-compare"]
+    if storage != (config.invocation_params.dir if option.noconftest else config.rootpath) / "baselines":
+        words.append(f"--benchmark-storage={storage}")
+    for check in option.benchmark_compare_fail or []:
+        unit = "%" if isinstance(check, PercentageRegressionCheck) else ""
+        words.append(f"--benchmark-compare-fail={check.field}:{check.threshold}{unit}")
+    return words + ([f"--limits={option.limits}"] if option.limits else [])
 
 
 def _refuse_conflicts(config: pytest.Config, is_saving: bool) -> None:

@@ -12,12 +12,14 @@ from quantbench.errors import InputError
 from quantbench.files.interrupts import terminating_gently, uninterrupted
 from quantbench.files.saving import unfinished_saves
 from quantbench.files.schema import WrongField
-from quantbench.plugin.failed_cases import TO_REPLAY, failure_message
-from quantbench.plugin.gate_options import destinations
+from quantbench.plugin.failed_cases import TO_REPLAY, failure_message, failure_place
+from quantbench.plugin.failures import replay_words
+from quantbench.plugin.gate_options import comparing_options, destinations
 from quantbench.plugin.options import as_usage_error, is_xdist_worker
 from quantbench.plugin.scope import scope_of
 from quantbench.plugin.suite import case_of, suite_of, target_of, uses
 from quantbench.results.conditions import Conditions
+from quantbench.results.failure_details import fault_line_in, shared_command
 from quantbench.results.failures import FailedKernels, failed_kernels
 from quantbench.results.gate.baseline import Baseline, accepted_runs, explain_no_baseline, named_runs
 from quantbench.results.gate.gone import GoneCase, accepted_baseline, complaint_about, gone_cases, unasked_cases
@@ -63,7 +65,7 @@ class Gate:
         self._config = config
         self._wanted: bool | str = option.benchmark_compare or False
         self._checks = option.benchmark_compare_fail or []
-        self._to = destinations(config)
+        self._to, self._comparing_options = destinations(config), comparing_options(config)
         self.storage = self._to.storage
         self.is_comparing, self.is_accepting = bool(self._wanted), bool(self._to.accepted)
 
@@ -174,6 +176,7 @@ class Gate:
         self.run.records.append(record)
         self.give_verdict(record)
         if record.verdict and record.verdict.complaint:
+            self._note_replay(item, self._comparing_options)
             pytest.fail(record.verdict.complaint, pytrace=False)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -188,7 +191,7 @@ class Gate:
             vars(report).pop("wasxfail", None)
             self.note_failure(item, "lost", report.longrepr)
         elif report.failed and item.name not in self.verdicts:
-            self.note_failure(item, "failed", failure_message(report).partition(TO_REPLAY)[0])
+            self.note_failure(item, "failed", failure_message(report).partition(TO_REPLAY)[0], failure_place(report))
         elif report.skipped:
             self.run.skipped.append(item.name)
         return report
@@ -245,6 +248,8 @@ class Gate:
         run.gone, run.reasons = list(self._gone_reasons), run.reasons | self._gone_reasons
         run.failures = run.failures | dict.fromkeys(run.gone, "lost")
         run.bases, run.compiler_changes = [base.label for base in self.judge.bases], self.compiler_changes
+        by_target = grouped(suite_of(self._config).findings.simulated, lambda case: case.target)
+        run.simulated = {target: {case.name: case.outcome for case in own} for target, own in by_target.items()}
         run.machine_info.packages |= package_versions()
         run.machine_info.backends = suite_of(self._config).findings.backends
         for device, metrics in self._ceilings.items():
@@ -253,11 +258,18 @@ class Gate:
             )
         return run
 
-    def note_failure(self, item: pytest.Item, failure: Failure, message: str) -> None:
+    def note_failure(self, item: pytest.Item, failure: Failure, message: str, place: str = "") -> None:
         """Of a case that left no time. It is saved, so that no report hides it."""
         self.run.failures[item.name], self.run.reasons[item.name] = failure, as_reason(message)
         if failure == "failed" and not uses(item, "benchmark"):
             self.run.untimed_checks.append(item.name)
+        if line := fault_line_in(f"{message}\n{place}", self._config.invocation_params.dir):
+            self.run.fault_lines[item.name] = line
+        self._note_replay(item, self._comparing_options if failure == "lost" else [])
+
+    def _note_replay(self, item: pytest.Item, gate_options: list[str]) -> None:
+        words = replay_words(item, gate_options)
+        self.run.replays[item.name] = shared_command(words, self._config.invocation_params.dir)
 
     def _load_baseline(self, conditions: Mapping[str, Conditions]) -> None:
         devices = list(dict.fromkeys(str(here.device) for here in conditions.values()))

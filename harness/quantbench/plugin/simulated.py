@@ -68,14 +68,15 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.fixture
 def simulator(request: pytest.FixtureRequest) -> "SimulatedChecks":
     checks = checks_of(request.config)
-    checks.evidence = evidence_path(request.node)
+    checks.item = request.node
     return checks
 
 
 class SimulatedChecks:
+    item: pytest.Item  # in hand, if it has the fixture
+
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self.evidence: str | None = None  # for the case in hand
         self._stored = cache(lambda build: read_figures(self._path(build)))  # as they were before this run
 
     @property
@@ -103,16 +104,16 @@ class SimulatedChecks:
             raise KernelFault("\n".join(found + spills))
 
     def check(self, case: SmallCase) -> None:
-        with self.noting(case) as passed:
-            passed += self._small_checks.check(case, self.evidence)
+        with self.noting(self.item, case) as passed:
+            passed += self._small_checks.check(case, evidence_path(self.item))
 
     @contextmanager
-    def noting(self, case: Case) -> Iterator[list[Simulation]]:
+    def noting(self, item: pytest.Item, case: Case) -> Iterator[list[Simulation]]:
         """For the summary. The block adds what passed to the list."""
         passed: list[Simulation] = []
         is_small = isinstance(case, SmallCase)
         form = case.operation.synthetic_request(case.problem) if is_small else case.problem.request
-        noted = SimulatedCase(case.target, case.kernel.name, case.kernel.label, form, is_small)
+        noted = SimulatedCase(item.name, case.target, case.kernel.name, case.kernel.label, form, is_small)
         self._simulated.append(noted)
         try:
             yield passed

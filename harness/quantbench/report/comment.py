@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 from quantbench.phrases import counted, duration
 from quantbench.report.sheet import Sheet, none_worse, times
 from quantbench.report.step_table import change_sheets
-from quantbench.report.verdict_table import failure_lines
 from quantbench.results.failures import left_out_notes, trusted
 from quantbench.results.gate.timeline import Timeline
 from quantbench.results.record import Record, short_name
@@ -20,10 +19,10 @@ _MOST_CASES, _MOST_UNCHANGED, _MOST_STEPS, _MOST_FUNCTIONS = 12, 3, 6, 12
 
 def comment_sheets(timeline: Timeline) -> list[Sheet]:
     steps = change_sheets(step_changes(trusted(timeline.newest, timeline.failed_kernels)), _MOST_STEPS)
-    return [_cases(timeline), *steps, *compiler_change_sheets(timeline.runs[-1].compiler_changes)]
+    return [*_cases(timeline), *steps, *compiler_change_sheets(timeline.runs[-1].compiler_changes)]
 
 
-def _cases(timeline: Timeline) -> Sheet:
+def _cases(timeline: Timeline) -> list[Sheet]:
     untimed = [(Verdict(how), name, None) for name, how in timeline.failures.items()]
     timed = [(record.verdict or Verdict("new"), record.name, record) for record in timeline.newest]
     cases = sorted(untimed + timed, key=lambda case: (case[0].rank[0], not case[0].changes, case[0].rank[1]))
@@ -32,13 +31,16 @@ def _cases(timeline: Timeline) -> Sheet:
     title = [f"{count} {wording}" for wording, count in Counter(verdict.wording for verdict in verdicts).items()]
     if doubt := doubt_about(verdicts):
         title.insert(len(title) if verdicts[0].has_failed else 0, "mostly inconclusive")
-    if not compared:
+    is_only_simulated = bool(timeline.simulated) and not timed
+    title += _simulated_counts(timeline)
+    if is_only_simulated:
+        title.append("nothing was timed")
+    elif not compared:
         title.insert(0, "nothing was compared")
 
     notable = sum(verdict.wording not in ("same", "new") for verdict in verdicts)
     shown = cases[: min(max(notable, min(compared, _MOST_UNCHANGED)), _MOST_CASES)]
     notes = [doubt] if doubt else []
-    notes += failure_lines([name for _, name, _ in shown if name in timeline.reasons], timeline.reasons)
     notes += arithmetic_notes(timeline.newest) + left_out_notes(timeline.newest, timeline.failed_kernels)
     if 0 < len(shown) < len(cases):
         notes.append(f"{counted(len(cases) - len(shown), 'more case')}, none worse than these")
@@ -47,11 +49,34 @@ def _cases(timeline: Timeline) -> Sheet:
     if any(verdict.machine not in (None, 1) for verdict, _, _ in shown):
         notes.append("time / base has the machine's state taken out, and the two times do not")
     notes += [*_provenance(timeline), *timeline.notes]
-    if not compared:
+    if not (compared or is_only_simulated):
         notes.append("give an earlier run too, or save one with `ab --save` or under --benchmark-compare")
     reach = "interval" if any(verdict.low for verdict in verdicts) else "fails past"
     headers = ["<verdict", "<case", "time", "time / base", reach, "base time"]
-    return Sheet(f"Kernels: {', '.join(title)}", headers, [_row(*case) for case in shown], notes)
+    columns = 2 if is_only_simulated else len(headers)
+    table = Sheet(f"Kernels: {', '.join(title)}", headers[:columns], [_row(*case)[:columns] for case in shown], notes)
+    return [table, *(_failure(timeline, name, verdict) for verdict, name, _ in shown if verdict.has_failed)]
+
+
+def _simulated_counts(timeline: Timeline) -> list[str]:
+    """What keeps the run from being green comes first."""
+    counts = Counter(pair for name, pair in timeline.simulated.items() if name not in timeline.failures)
+    not_run = sum(count for (_, outcome), count in counts.items() if outcome == "not run")
+    parts = [f"{not_run} could not be run"] if not_run else []
+    if counts and not timeline.runs[-1].complete:
+        parts.append("interrupted")
+    elif counts and not (not_run or timeline.failures) and any(note.startswith("ERROR") for note in timeline.notes):
+        parts.append("the run failed")
+    passed = {target: count for (target, outcome), count in counts.items() if outcome == "passed"}
+    return parts + [f"{counted(count, 'case')} right on a simulated {target}" for target, count in passed.items()]
+
+
+def _failure(timeline: Timeline, name: str, verdict: Verdict) -> Sheet:
+    """Why, where, and how to see it again."""
+    run = timeline.last_word_on(name)
+    reason = (verdict.complaint or run.reasons.get(name, "")).partition("\n")[0]
+    verbatim = [str(line) for line in (run.fault_lines.get(name), run.replays.get(name)) if line]
+    return Sheet(notes=[f"{name}: {reason or verdict.wording}"], verbatim=verbatim) if reason or verbatim else Sheet()
 
 
 def _row(verdict: Verdict, name: str, record: Record | None) -> list[str]:

@@ -5,20 +5,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
-from typing import Literal
 
 from quantbench.report.sheet import Sheet
+from quantbench.results.run import SimulatedOutcome
 from quantbench.simulator.coverage import SourceLines
 
 
 @dataclass
 class SimulatedCase:
+    name: str  # its test's
     target: str
     kernel: str
     label: str  # the kernel, with what it declares
     format: str
     is_small: bool
-    outcome: Literal["passed", "failed", "refused", "not run"] = "failed"
+    outcome: SimulatedOutcome = "failed"
     rel_error: float = 0
     lines: SourceLines = field(default_factory=SourceLines)
 

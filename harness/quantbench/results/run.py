@@ -10,6 +10,7 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import Any, Literal
 
 from quantbench.files.schema import WrongField, read_as
+from quantbench.results.failure_details import FaultLine
 from quantbench.results.record import Record
 from quantbench.results.scope import RunScope
 
@@ -17,6 +18,7 @@ _PACKAGES = ("torch", "triton", "onnxruntime", "transformers", "nvidia-modelopt"
 _MOST_REASON_CHARACTERS = 2000
 
 Failure = Literal["wrong", "lost", "failed"]
+SimulatedOutcome = Literal["passed", "failed", "refused", "not run"]
 
 
 def installed_versions(packages: Iterable[str]) -> dict[str, str]:
@@ -89,6 +91,9 @@ class Run:
     reasons: dict[str, str] = field(default_factory=dict)  # why each of them failed
     untimed_checks: list[str] = field(default_factory=list)  # those of them that never have one
     gone: list[str] = field(default_factory=list)  # those of them that only the baseline or the base has
+    fault_lines: dict[str, FaultLine] = field(default_factory=dict)  # of those whose reason points at one
+    replays: dict[str, str] = field(default_factory=dict)  # the command for each of them, and for each slower case
+    simulated: dict[str, dict[str, SimulatedOutcome]] = field(default_factory=dict)  # by target, and by case
     skipped: list[str] = field(default_factory=list)
     disturbed: list[str] = field(default_factory=list)  # right, but other processes left them no true time
     notes: list[str] = field(default_factory=list)

@@ -15,7 +15,7 @@ from quantbench.results.gate.limits import Tolerances
 from quantbench.results.gate.noise import Observation, Series
 from quantbench.results.gate.warnings import warnings_about
 from quantbench.results.record import Record
-from quantbench.results.run import Failure, Run
+from quantbench.results.run import Failure, Run, SimulatedOutcome
 
 _TYPICAL_NOISE = 0.05
 
@@ -56,18 +56,28 @@ class Timeline:
         """Those that no later run has put right."""
         found: dict[str, Failure] = {}
         mended_by: dict[str, set[str]] = {}  # a check that has no time is put right by a later run of the same cases
+        only_simulated: set[str] = set()  # what failed on a device is not put right by a simulated pass
         for run in self.runs:
             timed = {record.name for record in run.records}
-            found = {name: how for name, how in found.items() if not mended_by[name] & timed} | run.failures
+            outcomes = {name: outcome for own in run.simulated.values() for name, outcome in own.items()}
+            mended = timed | {name for name in only_simulated if outcomes.get(name) == "passed"}
+            found = {name: how for name, how in found.items() if not mended_by[name] & mended} | run.failures
+            only_simulated = (only_simulated - run.failures.keys()) | (run.failures.keys() & outcomes.keys())
             never_timed = {*run.untimed_checks, *run.gone}
             mended_by |= {name: {name, *timed} if name in never_timed else {name} for name in run.failures}
         return found
 
     @cached_property
-    def reasons(self) -> dict[str, str]:
-        """Of those failures, where their runs say."""
-        newest = {name: run.reasons.get(name) for run in self.runs for name in run.failures}
-        return {name: reason for name, reason in newest.items() if reason and name in self.failures}
+    def simulated(self) -> dict[str, tuple[str, SimulatedOutcome]]:
+        """Each case's target, and its newest outcome on the simulated GPU."""
+        by_target = (pair for run in self.runs for pair in run.simulated.items())
+        return {name: (target, outcome) for target, own in by_target for name, outcome in own.items()}
+
+    def last_word_on(self, name: str) -> Run:
+        """The newest run in which that case failed, or else was timed."""
+        if name in self.failures:
+            return next(run for run in reversed(self.runs) if name in run.failures)
+        return self.runs[max(max(own) for (case, _), own in self._by_case.items() if case == name)]
 
     @cached_property
     def histories(self) -> list[tuple[Record, list[Point]]]:
