@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-import subprocess
 
 import numpy as np
 import pytest
@@ -16,6 +15,7 @@ from quantbench.runner.ab.intervals import DecisionRule, estimate_ratio
 from quantbench.runner.ab.pairing import Pairing
 from quantbench.runner.ab.sides import resolve_sides
 from quantbench.runner.cases.matrix import Selection, list_cases
+from support.repositories import commit_all, git
 from support.samples import ROOT, TINY_LLAMA, write_json
 
 KERNELS = """
@@ -36,16 +36,6 @@ def mine(layer):
 
     return call
 """
-
-
-def git(folder, *arguments):
-    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
-    return subprocess.run(["git", *identity, *arguments], cwd=folder, check=True, capture_output=True, text=True).stdout
-
-
-def commit_all(folder):
-    for step in (["init", "-q"], ["add", "-A"], ["commit", "-qm", "first"]):
-        git(folder, *step)
 
 
 @pytest.fixture

@@ -1,9 +1,11 @@
 """`quantbench ab`: the check for a pull request."""
 
 import json
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -11,7 +13,14 @@ from quantbench.cli.compare import FailInconclusive
 from quantbench.errors import InputError
 from quantbench.runner.worker.parent import CASE_TIMEOUT, require_timeout
 
+if TYPE_CHECKING:
+    from quantbench.plugin.listing import Listing
+    from quantbench.runner.ab.pairing import Pairing
+    from quantbench.runner.ab.results import PairedResult
+    from quantbench.runner.simulated.client import Simulator
+
 Repeated = Annotated[list[str] | None, typer.Option(help="As in the suite; repeatable.")]
+_LEAST_EFFECT = "5%"
 _MOST_SECONDS = 600
 
 
@@ -28,11 +37,11 @@ def ab(
     context: Repeated = None,
     expert_parallel: Annotated[bool, typer.Option("--expert-parallel", help="As in the suite.")] = False,
     keyword: Annotated[str, typer.Option("-k", help="Select cases by name, as in pytest.")] = "",
-    marker: Annotated[str, typer.Option("-m", help="The target, such as sm120.")] = "",
+    marker: Annotated[str, typer.Option("-m", help="The target, such as sm120. With no such GPU: simulated.")] = "",
     threads: Annotated[str, typer.Option(help="CPU threads for kernels.")] = "1",
     hot: Annotated[bool, typer.Option("--hot", help="Leave the weights in cache.")] = False,
     eager: Annotated[bool, typer.Option("--eager", help="On a GPU, launch from Python.")] = False,
-    least_effect: Annotated[str, typer.Option(help="A smaller change counts as the same.")] = "5%",
+    least_effect: Annotated[str, typer.Option(help="A smaller change counts as the same.")] = _LEAST_EFFECT,
     seconds: Annotated[float, typer.Option(help="The cap on a case's turns in the first round.")] = 1.0,
     case_timeout: Annotated[float, typer.Option(help="Seconds after which a kernel has hung.")] = CASE_TIMEOUT,
     allow_unchecked: Annotated[bool, typer.Option("--allow-unchecked", help="Pass an unchecked or gone case.")] = False,
@@ -60,46 +69,65 @@ def ab(
         "shape": shape,
         "op": op,
         "context": context,
-        "threads": [threads],
+        "threads": [threads] if threads != "1" else [],
     }
-    arguments = [f"--{name}={value}" for name, values in repeated.items() for value in values or []]
+    options = [f"--{name}={value}" for name, values in repeated.items() for value in values or []]
     flags = {"--hot": hot, "--eager": eager, "--expert-parallel": expert_parallel}
-    arguments += ["-k", keyword, "-m", marker, *(flag for flag, is_set in flags.items() if is_set)]
+    options += [flag for flag, is_set in flags.items() if is_set] + (["-m", marker] if marker else [])
+    arguments = [*options, "-k", keyword]
 
-    with scratch_folder() as scratch:
+    with scratch_folder() as scratch, ExitStack() as stack:
         sides = resolve_sides(base, head, kernel_file or [], scratch)
         with started_workers(sides) as processes:
             from quantbench.runner.ab.client import AbClient
 
             client = AbClient(sides, processes, case_timeout)  # the sides load their kernels during these imports
-            from quantbench.plugin.listing import list_selected
+            from quantbench.plugin.listing import absent_targets, list_selected
             from quantbench.report.paired_table import paired_sheets
             from quantbench.report.rendering import as_text
-            from quantbench.runner.ab.compiling import compare_compiled
             from quantbench.runner.ab.pairing import Pairing
             from quantbench.runner.ab.rounds import Rounds
+            from quantbench.runner.simulated.client import Simulator
 
-            pairing = Pairing(*client.declarations())
+            simulators = [stack.enter_context(closing(Simulator(side, case_timeout, eager))) for side in sides]
+            if absent := absent_targets(marker, keyword):  # a kernel's file may ask for its GPU as it is loaded
+                client.restart()
+                pairing = Pairing(*(simulator.client(absent[0]).declarations() for simulator in simulators))
+            else:
+                pairing = Pairing(*client.declarations())
             listing = list_selected(arguments, pairing.head)
             gone = []
             if pairing.dropped() and not allow_unchecked:
                 gone = pairing.gone_cases(list_selected(arguments, pairing.of_either_side()).cases, listing.cases)
             rounds = Rounds(client, pairing, listing.devices, listing.timing, effect)
-            result = rounds.run(seconds, listing.thin_fronts)
+            result = rounds.run(seconds, listing.uncompared)
         if result.is_complete:
-            try:
-                result = replace(result, compiler_changes=compare_compiled(sides, pairing, listing.cases, case_timeout))
-            except KeyboardInterrupt:  # the times are still to be saved
-                complaints = [*result.complaints, "it was interrupted while compiling"]
-                result = replace(result, complaints=complaints, is_complete=False)
-    if gone:
-        result = result.failing_on(gone)
-    if result.unchecked and not allow_unchecked:
-        complaint = f"never checked for accuracy: {', '.join(result.unchecked)}. Add --allow-unchecked if that is meant"
-        result = replace(result, complaints=[*result.complaints, complaint])
-    if fail_inconclusive and (doubt := doubt_about(paired.verdict for paired in result.cases)):
-        result = replace(result, complaints=[*result.complaints, doubt])
-    typer.echo(json.dumps(result.as_json(), indent=2) if as_json else as_text(paired_sheets(result)))
-    if save:
-        result.save(save)
+            result = _with_simulated_checks(result, simulators, pairing, listing)
+        if gone:
+            result = result.failing_on(gone)
+        if result.unchecked and not allow_unchecked:
+            result = result.complaining(f"{result.unchecked}. Add --allow-unchecked if that is meant")
+        if fail_inconclusive and (doubt := doubt_about(paired.verdict for paired in result.cases)):
+            result = result.complaining(doubt)
+        typer.echo(json.dumps(result.as_json(), indent=2) if as_json else as_text(paired_sheets(result)))
+        if save:  # while a revision's files are there, for the lines that failures point at
+            own = [f"--kernel-file={path}" for path in kernel_file or []]
+            own += [f"--least-effect={least_effect}"] if least_effect != _LEAST_EFFECT else []
+            result.save(save, ["quantbench", "ab", base, *([head] if head else []), *own, *options])
     raise typer.Exit(int(result.has_failed))
+
+
+def _with_simulated_checks(
+    result: "PairedResult", simulators: Sequence["Simulator"], pairing: "Pairing", listing: "Listing"
+) -> "PairedResult":
+    from quantbench.runner.ab.compiling import compare_compiled
+    from quantbench.runner.ab.simulating import simulated_pairs
+
+    try:
+        for pair in simulated_pairs(simulators, pairing, listing.simulated):
+            result = replace(result, simulated=[*result.simulated, pair])
+        result = replace(result, compiler_changes=compare_compiled(simulators, pairing, listing.cases))
+    except KeyboardInterrupt:  # what was found is still to be saved
+        result = replace(result, is_complete=False).complaining("it was interrupted while simulating or compiling")
+    targets = dict.fromkeys(case.target for case in listing.simulated)
+    return replace(result, gone=[*result.gone, *pairing.gone(targets)]).complaining(*simulators[-1].complaints)

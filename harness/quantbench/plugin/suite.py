@@ -55,6 +55,14 @@ def target_of(item: pytest.Item) -> str:
     return next((mark.name for mark in item.iter_markers() if mark.name in TARGETS), unmarked)
 
 
+def targets_named(markexpr: str, keyword: str) -> list[str]:
+    """In -m or -k."""
+    marked, named = (re.findall(r"\w+", expression) for expression in (markexpr, keyword))
+    if unknown := [word for word in marked if re.fullmatch(r"(?i)(sm|gfx)_?\d+", word) and word not in TARGETS]:
+        raise InputError(f"there is no target {unknown[0]!r}: choose from {', '.join(TARGETS)}")
+    return [target for target in TARGETS if target in marked + named]
+
+
 class Suite:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
@@ -103,8 +111,10 @@ class Suite:
 
     def simulates(self, case: Case) -> bool:
         """Whether it runs on the simulated GPU. Kernels of closed libraries, such as cuBLAS, have no PTX to run."""
-        is_absent = case.target in SIMULATED_TARGETS and not self.machine.device_for(case.target)
-        return is_absent and bool(case.kernel.backend.compiler)
+        return self.simulates_target(case.target) and bool(case.kernel.backend.compiler)
+
+    def simulates_target(self, target: str) -> bool:
+        return target in SIMULATED_TARGETS and not self.machine.device_for(target)
 
     @cached_property
     def operations(self) -> list[str]:
@@ -119,11 +129,7 @@ class Suite:
 
     @cached_property
     def named_targets(self) -> list[str]:
-        """Those in -m or -k."""
-        marked, named = (re.findall(r"\w+", self._config.getoption(name)) for name in ("markexpr", "keyword"))
-        if unknown := [word for word in marked if re.fullmatch(r"(?i)(sm|gfx)_?\d+", word) and word not in TARGETS]:
-            raise InputError(f"there is no target {unknown[0]!r}: choose from {', '.join(TARGETS)}")
-        return [target for target in TARGETS if target in marked + named]
+        return targets_named(self._config.option.markexpr, self._config.option.keyword)
 
     @cached_property
     def models(self) -> list[Model]:

@@ -1,4 +1,4 @@
-"""What `ab` found: a verdict for each case, and a record for each that was timed."""
+"""What `ab` found: a verdict for each case, a record for each that was timed, and what was only simulated."""
 
 import statistics
 from collections.abc import Sequence
@@ -10,14 +10,16 @@ from typing import Any, Final
 from quantbench.kernels.registry import Declaration
 from quantbench.phrases import counted
 from quantbench.results.conditions import Conditions
+from quantbench.results.failure_details import fault_line_in, shared_command
 from quantbench.results.failures import failed_kernels, trusted
-from quantbench.results.record import Record
-from quantbench.results.run import Commit, CompilerChange, Run, as_reason
+from quantbench.results.record import Record, grouped
+from quantbench.results.run import Commit, CompilerChange, Failure, Run, as_reason
 from quantbench.results.saved_run import save_run
 from quantbench.results.steps import StepChange, step_changes
 from quantbench.results.verdict import Verdict
 from quantbench.runner.ab.intervals import DecisionRule
 from quantbench.runner.ab.sides import Side
+from quantbench.runner.ab.simulating import SimulatedPair
 from quantbench.runner.cases.case import Case
 from quantbench.runner.recording import CaseMetrics, backend_versions, bare_record, kernel_result
 from quantbench.runner.timing.sampling import Measurement
@@ -65,6 +67,7 @@ class PairedResult:
     is_complete: bool
     compiler_changes: Sequence[CompilerChange] = ()
     gone_cases: Sequence[Case] = ()  # the base's, which were selected
+    simulated: Sequence[SimulatedPair] = ()
 
     @cached_property
     def records(self) -> list[Record]:
@@ -77,37 +80,78 @@ class PairedResult:
         return step_changes(trusted(self.records, failed))
 
     @property
-    def has_failed(self) -> bool:
-        return bool(self.complaints) or not self.records or any(paired.verdict.has_failed for paired in self.cases)
+    def has_failed_case(self) -> bool:
+        return any(paired.verdict.has_failed for paired in self.cases) or any(pair.failure for pair in self.simulated)
 
     @property
-    def unchecked(self) -> list[str]:
-        """The kernels from files that skipped every case."""
-        ran = {paired.case.kernel.name for paired in self.cases if paired.verdict.outcome != "skipped"}
-        return sorted({paired.case.kernel.name for paired in self.cases if not paired.case.kernel.is_built_in} - ran)
+    def is_empty(self) -> bool:
+        return not (self.records or any(pair.head.outcome == "passed" for pair in self.simulated))
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.complaints) or self.is_empty or self.has_failed_case
+
+    @property
+    def unchecked(self) -> str | None:
+        """A sentence, if a launch of HEAD could not be run, or a kernel from a file skipped every case."""
+        if not_run := [pair for pair in self.simulated if pair.head.outcome == "not run"]:
+            names = ", ".join(dict.fromkeys(pair.case.kernel.name for pair in not_run))
+            return f"not wholly checked: {names}. In {not_run[0].case.id}, {not_run[0].head.reason}"
+        cases = [(paired.case.kernel, paired.verdict.outcome == "skipped") for paired in self.cases]
+        cases += [(pair.case.kernel, pair.is_skipped) for pair in self.simulated]
+        ran = {kernel.name for kernel, is_skipped in cases if not is_skipped}
+        idle = sorted({kernel.name for kernel, _ in cases if not kernel.is_built_in} - ran)
+        return f"never checked for accuracy: {', '.join(idle)}" if idle else None
+
+    @property
+    def base_notes(self) -> list[str]:
+        """Of the simulated cases that the base got wrong, or that could not be run there. They fail nothing."""
+        notes = []
+        for outcome, what in (("failed", "is wrong"), ("not run", "could not be run")):
+            own = [(pair.case, pair.base) for pair in self.simulated if pair.base and pair.base.outcome == outcome]
+            for (case, base), *others in grouped(own, lambda one: one[0].kernel.key).values():
+                where = case.id + (f" and {counted(len(others), 'more case')}" if others else "")
+                notes.append(f"the base {what} in {where}: {base.reason.splitlines()[0]}")
+        return notes
+
+    def complaining(self, *complaints: str) -> "PairedResult":
+        return replace(self, complaints=[*self.complaints, *complaints])
 
     def failing_on(self, gone_cases: Sequence[Case]) -> "PairedResult":
         complaint = (
             f"the base has {counted(len(gone_cases), 'selected case')} that HEAD cannot run: "
             "restore the kernel or its format, or add --allow-unchecked if that is meant"
         )
-        return replace(self, gone_cases=gone_cases, complaints=[*self.complaints, complaint])
+        return replace(self, gone_cases=gone_cases).complaining(complaint)
 
-    def save(self, path: Path) -> None:
-        """A case that is wrong has no time, so it is kept by its name and its reason."""
-        notes = [*self.complaints, *(f"only the base has {kernel}" for kernel in self.gone)]
-        run = Run.of(self.records, notes=notes, complete=self.is_complete)
-        for paired in self.cases:
-            if paired.verdict.outcome in _FAILURES:
-                run.failures[paired.case.name] = paired.verdict.outcome
-                run.reasons[paired.case.name] = as_reason(paired.verdict.complaint or "")
-        for case in self.gone_cases:
-            run.failures[case.name], run.reasons[case.name] = "lost", "HEAD has no such kernel or format"
-            run.gone.append(case.name)
+    def save(self, path: Path, command: Sequence[str]) -> None:
+        """A case that is wrong has no time, so it is kept by its name and its reason. `command` lacks only -k."""
+        notes = [f"ERROR: {complaint}" for complaint in self.complaints] + self.base_notes
+        notes += [f"only the base has {kernel}" for kernel in self.gone]
+        run, here = Run.of(self.records, notes=list(map(as_reason, notes)), complete=self.is_complete), Path.cwd()
+        roots = [side.own_copy(here) for side in (self.head, self.base) if side.foreign_root]
+        for case, failure, reason in self._failures():
+            run.failures[case.name], run.reasons[case.name] = failure, as_reason(reason)
+            if line := fault_line_in(reason, next((root for root in roots if str(root) in reason), here)):
+                run.fault_lines[case.name] = line
+        slower = (paired.case.name for paired in self.cases if paired.verdict.has_failed)
+        run.replays = {name: shared_command([*command, "-k", name], here) for name in (*run.failures, *slower)}
+        by_target = grouped(self.simulated, lambda pair: pair.case.target)
+        run.simulated = {target: {one.case.name: one.head.outcome for one in own} for target, own in by_target.items()}
+        run.gone = [case.name for case in self.gone_cases]
         run.commit_info, run.compiler_changes = _commit(self.head), list(self.compiler_changes)
         run.bases = [f"{Path(self.base.label).name} at {_commit(self.base)}"]
         run.machine_info.backends = backend_versions(paired.case.kernel for paired in self.cases)
         save_run(path, run)
+
+    def _failures(self) -> list[tuple[Case, Failure, str]]:
+        """Of the cases that left no time, each with its reason."""
+        found: list[tuple[Case, Failure, str]] = []
+        for paired in self.cases:
+            verdict = paired.verdict
+            found += [(paired.case, kind, verdict.complaint or "") for kind in _FAILURES if verdict.outcome == kind]
+        found += [(pair.case, pair.failure, pair.head.reason) for pair in self.simulated if pair.failure]
+        return found + [(case, "lost", "HEAD has no such kernel or format") for case in self.gone_cases]
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -117,6 +161,10 @@ class PairedResult:
             "cases": [
                 *({"name": case.id, **Verdict("lost").as_stored()} for case in self.gone_cases),
                 *({"name": paired.case.id, **paired.verdict.as_stored()} for paired in self.cases),
+            ],
+            "simulated": [
+                {"name": pair.case.id, "base": pair.base and asdict(pair.base), "head": asdict(pair.head)}
+                for pair in self.simulated
             ],
             "steps": list(map(asdict, self.steps)),
             "compiler_changes": list(map(asdict, self.compiler_changes)),

@@ -17,6 +17,8 @@ from typing import Any
 
 from quantbench import errors
 from quantbench.kernels.backends import BACKENDS, OUTSIDE
+from quantbench.kernels.nvrtc.driver import Gpu
+from quantbench.kernels.nvrtc.kernel import CudaKernel
 from quantbench.kernels.registry import Call, Declaration, Kernel
 from quantbench.results.migrations import backend_of
 from quantbench.runner.ab.sides import Side
@@ -45,6 +47,7 @@ class SideLibrary(KernelLibrary):
     def running(self, kernel: Kernel) -> Iterator[None]:
         with super().running(kernel), self._active():
             yield
+        self._require_own_modules()
 
     def load_backend(self, kernel: Kernel) -> None:
         with self._active():  # so that the native core is built from the side's own source
@@ -66,7 +69,7 @@ class SideLibrary(KernelLibrary):
         self._kernels = [_adopt(kernel) for kernel in theirs if side.package or not kernel.is_built_in]
         self._settings |= {kernel.file: settings for kernel in self._kernels if not kernel.is_built_in}
         self._unloaded.clear()
-        self.require_own_modules()
+        self._require_own_modules()
 
     @contextmanager
     def _active(self) -> Iterator[None]:
@@ -80,7 +83,7 @@ class SideLibrary(KernelLibrary):
         finally:
             self._swap()
 
-    def require_own_modules(self) -> None:
+    def _require_own_modules(self) -> None:
         """An editable install would have a revision time the working tree's code, and find no difference."""
         if not (foreign := self._side.foreign_root):
             return
@@ -109,6 +112,9 @@ class SideLibrary(KernelLibrary):
         for module in (sys.modules[_NAME], importlib.import_module(errors.__name__)):
             for name in ("InputError", "Unsupported", "KernelFault"):
                 setattr(module, name, getattr(errors, name))
+        # Its `CudaKernel` is a class of its own, in a module that has moved between revisions.
+        if not isinstance(CudaKernel.launcher, Gpu) and (theirs := getattr(sys.modules[_NAME], "cuda_kernel", None)):
+            sys.modules[theirs.__module__].CudaKernel.launcher = CudaKernel.launcher
 
 
 def _adopt(theirs: Any) -> Kernel:

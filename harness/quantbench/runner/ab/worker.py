@@ -19,8 +19,6 @@ _TURN_SECONDS = 0.003  # short enough that the other side meets the same machine
 
 
 class AbWorker(SuiteWorker):
-    _library: SideLibrary
-
     def check_before_timing(self) -> None:
         super().check_before_timing()
         self._busy_seconds: list[float] = []  # of each turn
@@ -40,7 +38,6 @@ class AbWorker(SuiteWorker):
 
     def close_case(self) -> None:
         super().close_case()
-        self._library.require_own_modules()
         # The later turns only, since the idle threads of the set-up spin for a moment.
         busy, wall = (sum(turns[len(turns) // 2 :]) for turns in (self._busy_seconds, self._wall_seconds))
         if not self._device.is_gpu and is_over_threads(busy, wall, self._loader.timing.threads):
