@@ -9,6 +9,7 @@ _MODULES = (
     "opt_in",
     "rank_cases",
     "collection",
+    "simulated_callables",
     "fixtures",
     "callable_fixtures",
     "language_cases",

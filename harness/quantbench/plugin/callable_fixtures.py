@@ -9,6 +9,8 @@ import pytest
 import torch
 from torch import Tensor
 
+from quantbench.plugin.simulated import checks_of
+from quantbench.plugin.simulated_callables import callable_case, simulated_gpu_of
 from quantbench.plugin.suite import suite_of, target_of
 from quantbench.results.details import CallableResult
 from quantbench.results.record import Record
@@ -39,10 +41,13 @@ def time_call(request: pytest.FixtureRequest) -> Callable[..., Measurement]:
 def checked_benchmark(
     request: pytest.FixtureRequest, gated: Callable[..., Record], benchmark: Any
 ) -> Callable[..., Measurement | None]:
-    """`checked_benchmark(function, inputs, reference)` checks every call, times it cold, and gates the time."""
-    suite = suite_of(request.config)
+    """`checked_benchmark(function, inputs, reference)` checks every call, times it cold, and gates the time.
+
+    On a simulated GPU it only checks.
+    """
+    suite, gpu = suite_of(request.config), simulated_gpu_of(request.node)
     device = suite.machine.device_for(target_of(request.node))
-    assert device, "`gated` skips a test whose device is absent"
+    benchmark.disabled = benchmark.disabled or bool(gpu)
 
     def run(
         function: Callable[..., Any],
@@ -59,12 +64,16 @@ def checked_benchmark(
         dtype = dtype or (accuracy.coarsest(*floats) if floats else None)
         errors: list[float] = []
 
+        def check(output: object) -> float:
+            return accuracy.assert_accurate(output, expected, dtype=dtype, terms=terms, accumulate=accumulate)
+
         def sample() -> float:
             seconds, output = timer.sample()
-            errors.append(accuracy.assert_accurate(output, expected, dtype=dtype, terms=terms, accumulate=accumulate))
+            errors.append(check(output))
             return seconds
 
         def measure() -> Record:
+            assert device
             conditions = replace(
                 suite.timing.conditions(device),
                 workload=", ".join(f"{_name(tensor.dtype)} {list(tensor.shape)}" for tensor in tensors),
@@ -76,10 +85,15 @@ def checked_benchmark(
             return replace(record, kind="callable", callable=CallableResult(max(errors)))
 
         with torch.no_grad(), kernel_threads(suite.timing.threads):
-            copies = (
-                value.to(device.torch_device, copy=True) if isinstance(value, Tensor) else value for value in given
-            )
-            expected = reference(*copies)
+            place = device.place if device else "cpu"
+            expected = reference(*(one.to(place, copy=True) if isinstance(one, Tensor) else one for one in given))
+            if gpu:
+                from quantbench.runner.api.simulated_calls import check_calls  # which imports Triton
+
+                with checks_of(request.config).noting_as(callable_case(request.node)) as passed:
+                    passed.append(check_calls(gpu, function, given, check))
+                return None
+            assert device, "`gated` skips a test whose device is neither there nor simulated"
             timer = timing.CallTimer(function, given, device, suite.timing)
             sample()
             if not benchmark.enabled:

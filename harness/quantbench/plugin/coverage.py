@@ -37,9 +37,10 @@ class Coverage:
         if case or uses(item, "gated"):
             kernel = case.kernel.name if case and not case.kernel.is_built_in else None
             vars(report)["quantbench_case"] = kernel, "compile_case" not in parameters_of(item)
-            if case and item.stash.get(WAS_NOT_RUN, False) and isinstance(report.longrepr, tuple):
+            if item.stash.get(WAS_NOT_RUN, False) and isinstance(report.longrepr, tuple):
+                what, where = (case.kernel.name, case.id) if case else (item.name.partition("[")[0], item.name)
                 cause = report.longrepr[2].removeprefix("Skipped: ")
-                vars(report)["quantbench_not_run"] = case.kernel.name, f"In {case.id}, {cause}"
+                vars(report)["quantbench_not_run"] = what, f"In {where}, {cause}"
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:

@@ -14,6 +14,7 @@ from quantbench.plugin.failures import evidence_path
 from quantbench.plugin.gating import gate_of
 from quantbench.plugin.samples import store_record
 from quantbench.plugin.simulated import checks_of
+from quantbench.plugin.simulated_callables import simulated_gpu_of
 from quantbench.plugin.suite import case_of, suite_of, target_of
 from quantbench.results.gate.retries import middle_attempt
 from quantbench.results.record import MachineState, Record
@@ -100,10 +101,13 @@ def timed(
 def gated(request: pytest.FixtureRequest, benchmark: Any) -> Callable[[Callable[[], Record]], Record]:
     """`gated(measure)` sends a model's or a server's record through the gate. A suspect is measured again."""
     suite, gate, target = suite_of(request.config), gate_of(request.config), target_of(request.node)
-    if not (device := suite.machine.device_for(target)):
+    device = suite.machine.device_for(target)
+    if not (device or simulated_gpu_of(request.node)):
         pytest.skip(suite.machine.why_not(target))
 
     def measure_here(measure: Callable[[], Record]) -> Record:
+        if not device:
+            pytest.skip(suite.machine.why_not(target))
         # A server may be on another machine, of which this one's state says nothing. A callable has its own.
         if device.is_gpu or request.node.get_closest_marker("serving") or "checked_benchmark" in request.fixturenames:
             record = measure()

@@ -1,7 +1,7 @@
 """What the simulated GPU found, and the cases of bench/test_triton.py, which only it runs."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -107,17 +107,21 @@ class SimulatedChecks:
         with self.noting(self.item, case) as passed:
             passed += self._small_checks.check(case, evidence_path(self.item))
 
-    @contextmanager
-    def noting(self, item: pytest.Item, case: Case) -> Iterator[list[Simulation]]:
-        """For the summary. The block adds what passed to the list."""
-        passed: list[Simulation] = []
+    def noting(self, item: pytest.Item, case: Case) -> AbstractContextManager[list[Simulation]]:
         is_small = isinstance(case, SmallCase)
         form = case.operation.synthetic_request(case.problem) if is_small else case.problem.request
-        noted = SimulatedCase(item.name, case.target, case.kernel.name, case.kernel.label, form, is_small)
+        return self.noting_as(
+            SimulatedCase(item.name, case.target, case.kernel.name, case.kernel.label, form, is_small)
+        )
+
+    @contextmanager
+    def noting_as(self, noted: SimulatedCase) -> Iterator[list[Simulation]]:
+        """For the summary. The block adds what passed to the list."""
+        passed: list[Simulation] = []
         self._simulated.append(noted)
         try:
             yield passed
-        except Unsupported as refusal:
+        except (Unsupported, pytest.skip.Exception) as refusal:
             noted.outcome = "not run" if isinstance(refusal, NotSimulated) else "refused"
             raise
         noted.outcome, noted.rel_error = "passed", max(simulation.rel_error for simulation in passed)

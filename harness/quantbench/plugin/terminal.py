@@ -15,6 +15,7 @@ from quantbench.plugin.failed_cases import failure_sheet, only_first_failures
 from quantbench.plugin.gating import Gate, gate_of
 from quantbench.plugin.sections import count_lines, fitted, is_verbose, show
 from quantbench.plugin.simulated import checks_of, untimed_case_of
+from quantbench.plugin.simulated_callables import callable_case, simulated_gpu_of
 from quantbench.plugin.suite import case_of, suite_of
 from quantbench.report.attribution_table import attribution_sheets
 from quantbench.report.callable_table import callable_sheets
@@ -59,9 +60,11 @@ class Terminal:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if (case := case_of(item) or untimed_case_of(item)) and report.skipped and isinstance(report.longrepr, tuple):
+        case = case_of(item) or untimed_case_of(item)
+        if (case or simulated_gpu_of(item)) and report.skipped and isinstance(report.longrepr, tuple):
             reason = report.longrepr[2].removeprefix("Skipped: ")
-            suite_of(self._config).findings.skips.append((reason, case.kernel.name))
+            kernel = case.kernel.name if case else callable_case(item).kernel
+            suite_of(self._config).findings.skips.append((reason, kernel))
         return report
 
     @pytest.hookimpl(wrapper=True)
