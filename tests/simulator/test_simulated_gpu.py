@@ -83,6 +83,9 @@ def extension(outcomes_of):
         ("default_stream", "failure", "wrong result before timing"),
         ("synchronizes", "failure", "cannot be captured in a CUDA graph"),
         ("unknown", "skipped", "the simulated GPU lacks cudaDeviceReset"),
+        ("cublas", "passed", ""),
+        ("cublas_stride", "failure", "a matrix for cuBLAS of 32894 bytes passes the end of a tensor of 32768"),
+        ("cublas_symbol", "failure", "a copy of 8 bytes passes the end of a tensor of 8"),
     ],
 )
 def test_an_extension_runs_with_its_host_code(extension, fault, outcome, message):

@@ -1,4 +1,4 @@
-"""An outsider's torch extension, with a kernel for each fault of extension/product.cu."""
+"""An outsider's torch extension, with a kernel for each fault of the sources in extension/."""
 
 from pathlib import Path
 
@@ -8,6 +8,7 @@ from torch.utils.cpp_extension import load
 import quantbench
 
 FAULTS = ["none", "overrun", "empty_grid", "long_memset", "no_opt_in", "default_stream", "synchronizes", "unknown"]
+FAULTS += ["cublas", "cublas_stride", "cublas_symbol"]
 sources = sorted(map(str, Path(__file__).with_name("extension").iterdir()))
 load("planted", sources, extra_cuda_cflags=["-U__CUDA_NO_HALF_CONVERSIONS__"], is_python_module=False)
 

@@ -49,6 +49,8 @@ def execute(
         for index, ((variable, _), held) in enumerate(variables)
     ]
     constants = pass_arguments(kernel.name, kernel.program, arguments, names, areas, find)
+    for offset, held in kernel.constants_by_offset.items():
+        constants[offset : offset + len(held)] = held
     return kernel.reach(_run(kernel, dimensions, shared_bytes, constants, areas, find))
 
 
@@ -93,13 +95,14 @@ def _run(
         *(len(reached), len(values), len(areas), len(shared), len(constants), rounded_up(program.local_bytes, 16)),
         *(grid, block, cluster, PATIENCE, PATIENCE_SECONDS, _address(reached), Follow(follow), Report(report)),
     )
-    fault, doubt = Finding(), Finding()
+    fault, doubt, before = Finding(), Finding(), [held[:] for held in kernel.variables]
     core().qb_execute(ctypes.byref(launch), ctypes.byref(fault), ctypes.byref(doubt))
     if fault.kind or doubt.kind:
         explainer = Explainer(kernel.name, program, kernel.files, grid, areas, shared, find is not None)
         if not fault.kind:
             raise explainer.undefined_result(doubt, [areas[index] for index in changes])
-        kernel.reset()
+        for held, saved in zip(kernel.variables, before, strict=True):  # or a half-done count would fail later cases
+            held[:] = saved
         raise explainer.fault(fault, doubt)
     return reached.tobytes()
 

@@ -7,10 +7,13 @@ from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from math import prod
 
+from quantbench.errors import Unsupported
 from quantbench.simulator.ptx.faults import is_of_the_kernel, readable
 from quantbench.simulator.ptx.library import assemble
-from quantbench.simulator.ptx.syntax import Line, parse
+from quantbench.simulator.ptx.program import initial_bytes
+from quantbench.simulator.ptx.syntax import Line, parse, variable
 from quantbench.simulator.ptx.translating import translate
+from quantbench.simulator.ptx.types import Unknown
 
 _MOST_THREADS = 1024
 
@@ -32,18 +35,17 @@ class EntryDescription:
 
 
 class LoadedKernel:
-    """Its __device__ variables keep their values from one launch to the next, as on a GPU."""
-
     def __init__(self, ptx: str, entry: str) -> None:
         module = parse(ptx)
         self.name, self.files, self.program = readable(entry), module.files, translate(module, entry)
         self.directives = module.functions[entry].directives
         self.most_threads = prod(self.declared("reqntid") or self.declared("maxntid") or [_MOST_THREADS])
         self.code, self.operands = assemble(self.program.instructions)
-        self.reset()
-
-    def reset(self) -> None:
-        self.variables = [array("B", initial) for _, initial in self.program.global_variables]
+        self.variables = [_memory(ptx, variable.name, initial) for variable, initial in self.program.global_variables]
+        self.constants_by_offset = {
+            offset: _memory(ptx, variable.name, initial_bytes(variable))
+            for variable, offset in self.program.constant_variables
+        }
 
     def declared(self, directive: str) -> tuple[int, ...] | None:
         found = re.search(rf"\.{directive}\s+([\d, \t]+)", self.directives)
@@ -77,3 +79,17 @@ def describe(ptx: str, entry: str) -> EntryDescription:
     sizes = [parameter.size for parameter, _ in kernel.program.parameters]
     static_bytes = sum(variable.size for variable, _ in kernel.program.shared_variables)
     return EntryDescription(kernel.name, sizes, static_bytes, kernel.most_threads)
+
+
+def variable_memory(ptx: str, name: str) -> array:
+    """The bytes of a __device__ or __constant__ variable, for host code to read and write."""
+    try:
+        return _memory(ptx, name, initial_bytes(variable(parse(ptx).variables[name])))
+    except (KeyError, Unknown):
+        raise Unsupported(f"the PTX executor does not know the variable {readable(name)}") from None
+
+
+@cache
+def _memory(ptx: str, name: str, initial: bytes) -> array:
+    """All entries of a module share a variable, and it keeps its value from one launch to the next."""
+    return array("B", initial)

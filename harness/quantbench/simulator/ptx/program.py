@@ -82,6 +82,7 @@ class Program:
     parameters: list[Placed] = field(default_factory=list)
     shared_variables: list[Placed] = field(default_factory=list)
     global_variables: list[tuple[Variable, bytes]] = field(default_factory=list)
+    constant_variables: list[Placed] = field(default_factory=list)
     constants: bytearray = field(default_factory=bytearray)
     local_bytes: int = 0
     shared_end: int = 1024  # so that a null pointer is a fault
@@ -103,9 +104,10 @@ class Program:
 
     def place(self, variable: Variable) -> Symbol:
         if variable.space == "const":
-            return Symbol(Space.CONSTANT, self.constant(self._add_constant(variable)))
+            self.constant_variables.append(Placed(variable, self._add_constant(variable)))
+            return Symbol(Space.CONSTANT, self.constant(self.constant_variables[-1].offset))
         if variable.space == "global":
-            self.global_variables.append((variable, _initial_bytes(variable)))
+            self.global_variables.append((variable, initial_bytes(variable)))
             return Symbol(Space.GLOBAL, self.constant(start_of(FIRST_REGION + len(self.global_variables) - 1)))
         if variable.space != "shared":  # what one function passes to another is local too
             offset = rounded_up(self.local_bytes, variable.alignment)
@@ -120,11 +122,11 @@ class Program:
 
     def _add_constant(self, variable: Variable) -> int:
         offset = rounded_up(len(self.constants), variable.alignment)
-        self.constants += bytes(offset - len(self.constants)) + _initial_bytes(variable)
+        self.constants += bytes(offset - len(self.constants)) + initial_bytes(variable)
         return offset
 
 
-def _initial_bytes(variable: Variable) -> bytes:
+def initial_bytes(variable: Variable) -> bytes:
     bits = max(variable.type.whole.bits, 8)
     if "{" in variable.initial.strip()[1:]:
         raise Unknown(variable.initial)

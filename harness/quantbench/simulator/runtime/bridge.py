@@ -19,9 +19,11 @@ from quantbench.simulator.extensions import use_toolkit
 from quantbench.simulator.gpu import PtxLaunch, SimulatedGpu, Work
 from quantbench.simulator.ptx import Allocation, describe
 from quantbench.simulator.ptx.faults import readable
+from quantbench.simulator.ptx.loading import variable_memory
 from quantbench.simulator.ptx.tensor_maps import encode_tiled
 from quantbench.simulator.runtime.aten import divert_operators
 from quantbench.simulator.runtime.attributes import DEFAULT_SHARED_BYTES, device_attributes, resident_blocks
+from quantbench.simulator.runtime.cublas import BlasMatrix, product
 from quantbench.simulator.runtime.images import DeviceCode, code_in, image_at
 from quantbench.simulator.runtime.library import cuda_wheel, stand_in
 
@@ -45,6 +47,7 @@ class RuntimeGpu(SimulatedGpu):
         self._graphs: dict[int, list[Work]] = {}
         self._modules: dict[int, bytes] = {}
         self._shared_limits: dict[tuple[int, int], int] = {}
+        self._variables: set[Allocation] = set()  # whose addresses host code has
         self._code = cache(self._read_code)
         library.qb_find.restype, library.qb_find.argtypes = ctypes.c_uint64, [ctypes.c_uint64, ctypes.c_void_p]
         for attribute, value in device_attributes(target).items():
@@ -65,7 +68,9 @@ class RuntimeGpu(SimulatedGpu):
 
     def allocation_at(self, address: int) -> Allocation | None:
         size = ctypes.c_size_t()
-        return Allocation(start, size.value) if (start := self._library.qb_find(address, ctypes.byref(size))) else None
+        if start := self._library.qb_find(address, ctypes.byref(size)):
+            return Allocation(start, size.value)
+        return next((found for found in self._variables if 0 <= address - found.start < found.size), None)
 
     def raise_fault(self) -> None:
         if self._fault:
@@ -116,6 +121,17 @@ class RuntimeGpu(SimulatedGpu):
         self._require_room("a memset", size, to)
         self._on_stream(is_captured, partial(ctypes.memset, to, byte, size))
 
+    def _on_product(self, is_captured: int, fields: int, compute_type: int, alpha: int, beta: int) -> None:
+        a, b, c = map(BlasMatrix._make, (ctypes.c_int64 * len(BlasMatrix._fields) * 3).from_address(fields))
+        for matrix in (a, b, c):
+            self._require_room("a matrix for cuBLAS", matrix.nbytes, matrix.address)
+        self._on_stream(is_captured, product(a, b, c, compute_type, alpha, beta))
+
+    def _on_variable(self, image: int, name: int, to: int) -> None:
+        binary = self._binary(image, name)
+        self._variables.add(found := Allocation(*variable_memory(binary.ptx, binary.entry).buffer_info()))
+        ctypes.c_void_p.from_address(to).value = found.start
+
     def _require_room(self, what: str, size: int, *addresses: int) -> None:
         for address in addresses:
             found = self._view_or_allocation(self._inputs, address)
@@ -142,7 +158,7 @@ class RuntimeGpu(SimulatedGpu):
 
     def _binary(self, image: int, name: int) -> Binary:
         if not name:
-            raise NotSimulated("a kernel was launched that nothing registered with the simulated GPU")
+            raise NotSimulated("a kernel or a variable is used that nothing registered with the simulated GPU")
         entry, code = ctypes.string_at(name).decode(), self._code(image)
         if not code.ptx:
             raise NotSimulated(f"{readable(entry)} comes with no PTX for {self.target}: build it with -lineinfo")

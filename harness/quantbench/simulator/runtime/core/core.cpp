@@ -20,15 +20,9 @@ uintptr_t qb_find(uintptr_t address, size_t* size) {
     if (found == state.allocations.begin() || (--found, address > found->first + found->second.size)) return 0;
     return answer(size, found->second.size), found->first;
 }
-
-// torch makes a handle wherever an extension asks for one. cuBLAS's products have no PTX, and fail by name.
-int cublasCreate_v2(void** handle) { return new_handle(handle); }
-int cublasDestroy_v2() { return 0; }
-int cublasSetStream_v2() { return 0; }
-int cublasSetWorkspace_v2() { return 0; }
-int cublasSetMathMode() { return 0; }
 }
 
+#include "cublas.h"
 #include "runtime.h"
 // After it, since the driver's functions call the runtime's.
 #include "driver.h"

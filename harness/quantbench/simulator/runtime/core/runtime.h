@@ -93,6 +93,26 @@ RUNTIME(cudaMemcpy, (void* to, const void* from, size_t size, cudaMemcpyKind), s
 RUNTIME(cudaMemsetAsync, (void* to, int byte, size_t size, cudaStream_t stream), ask("fill", is_captured(stream), to, byte, size))
 RUNTIME(cudaMemset, (void* to, int byte, size_t size), cudaMemsetAsync(to, byte, size, nullptr))
 
+// __device__ and __constant__ variables
+RUNTIME(cudaGetSymbolAddress, (void** address, const void* symbol), ask_about(symbol, "variable", address))
+
+cudaError_t cudaMemcpyToSymbolAsync(const void* symbol, const void* from, size_t size, size_t offset, cudaMemcpyKind kind, cudaStream_t stream) {
+    char* start;
+    if (const cudaError_t error = cudaGetSymbolAddress((void**)&start, symbol)) return error;
+    return cudaMemcpyAsync(start + offset, from, size, kind, stream);
+}
+
+cudaError_t cudaMemcpyFromSymbolAsync(void* to, const void* symbol, size_t size, size_t offset, cudaMemcpyKind kind, cudaStream_t stream) {
+    char* start;
+    if (const cudaError_t error = cudaGetSymbolAddress((void**)&start, symbol)) return error;
+    return cudaMemcpyAsync(to, start + offset, size, kind, stream);
+}
+
+RUNTIME(cudaMemcpyToSymbol, (const void* symbol, const void* from, size_t size, size_t offset, cudaMemcpyKind kind),
+        state.graph ? synchronize(true) : cudaMemcpyToSymbolAsync(symbol, from, size, offset, kind, nullptr))
+RUNTIME(cudaMemcpyFromSymbol, (void* to, const void* symbol, size_t size, size_t offset, cudaMemcpyKind kind),
+        state.graph ? synchronize(true) : cudaMemcpyFromSymbolAsync(to, symbol, size, offset, kind, nullptr))
+
 // Streams and events
 RUNTIME(cudaDeviceSynchronize, (), synchronize(state.graph))
 RUNTIME(cudaStreamSynchronize, (cudaStream_t stream), synchronize(is_captured(stream)))
@@ -175,12 +195,13 @@ extern "C" {
 void** __cudaRegisterFatBinary(void* wrapper) { return (void**)wrapper; }
 void __cudaRegisterFatBinaryEnd(void**) {}
 void __cudaUnregisterFatBinary(void**) {}
-void __cudaRegisterVar() {}
 
 void __cudaRegisterFunction(void** image, const char* stub, char*, const char* name) {
     const Lock lock(state.mutex);
     state.functions[stub] = {image, name};
 }
+
+void __cudaRegisterVar(void** image, const char* shadow, char*, const char* name) { __cudaRegisterFunction(image, shadow, nullptr, name); }
 
 unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared, void* stream) {
     return configurations.push_back({grid, block, shared, stream}), 0;

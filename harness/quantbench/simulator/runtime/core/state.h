@@ -37,10 +37,11 @@ struct Event {
 struct State {
     std::mutex mutex;  // never held while Python runs
     std::map<uintptr_t, Allocation> allocations;
-    std::unordered_map<const void*, Function> functions;  // by the address of the host's stub, or by handle
+    std::unordered_map<const void*, Function> functions;  // and variables: by the address that the host has for it, or by handle
     std::unordered_map<int, int> attributes;
     std::map<i64, int> graph_handles;  // the graph itself, and each instance
     std::set<const void*> captured_streams;
+    std::map<const void*, const void*> cublas_streams;  // by handle
     std::string name, message;
     size_t memory = 0;
     int (*python)(const char*, const i64*) = nullptr;
