@@ -53,8 +53,8 @@ def product(a, b, out, depth, B_BY_ROWS: tl.constexpr, SPECIALIZES: tl.constexpr
         ("sm90", torch.float32, torch.float32, False, {}, "k8.f32.tf32.tf32"),
         ("sm90", torch.float8_e4m3fn, torch.float32, False, {}, "k32.f32.e4m3.e4m3"),
         ("sm90", torch.int8, torch.int32, False, {}, "k32.s32.s8.s8"),
-        ("sm90", torch.float16, torch.float32, False, {"num_ctas": 2}, "barrier.cluster"),
-        ("sm120", torch.float8_e4m3fn, torch.float32, True, {}, "ldmatrix.sync.aligned.m16n16"),
+        ("sm90", torch.float16, torch.float32, True, {"num_ctas": 2}, "%cluster"),
+        ("sm120", torch.float8_e4m3fn, torch.float32, True, {}, "m16n8k32.row.col.f32.e4m3"),
         ("sm120", torch.float16, torch.float32, False, {"specializes": True}, "setmaxnreg"),
     ],
 )

@@ -58,7 +58,7 @@ def test_one_thread_may_release_a_stage_for_its_warpgroup():
         (
             "few_arrivals",
             "wait for data",
-            "deadlocks: it waits here at an mbarrier that lacks 1 arrival",
+            "an mbarrier that lacks 1 arrival and 0 bytes",
             "wait for room",
         ),
         ("no_sync", "wait for data", "initializes, with no barrier in between", "init"),

@@ -8,7 +8,7 @@ using Barrier = unsigned long long;
 #define ARRIVE(barrier) PTX("mbarrier.arrive.shared.b64 _, [%0]", AT(barrier))
 #define EXPECT(barrier, bytes) PTX("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1", AT(barrier), "r"(bytes))
 #define WAIT(barrier, parity) \
-    PTX("{.reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again;}", AT(barrier), "r"(parity))
+    asm volatile("{.reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again;}" ::AT(barrier), "r"(parity) : "memory")
 #define LOAD(to, from, bytes, barrier) \
     PTX("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3]", AT(to), "l"(from), "r"(bytes), AT(barrier))
 #define CLUSTER_SYNC() PTX("barrier.cluster.arrive.relaxed; barrier.cluster.wait")

@@ -1,7 +1,7 @@
 """From a kernel's PTX to its Program. Every call is inlined."""
 
 from quantbench.errors import InputError, Unsupported
-from quantbench.simulator.ptx import instructions  # noqa: F401 - importing it registers the translations
+from quantbench.simulator.ptx.instructions.wgmma import let_pairs_move_before_their_wait  # and every translation
 from quantbench.simulator.ptx.lowering import FLOAT_TRANSLATIONS, TRANSLATIONS, Label, Lowering, SymbolTable
 from quantbench.simulator.ptx.program import GUARD_NEGATED, Instruction, Program, Symbol
 from quantbench.simulator.ptx.registers import share_registers
@@ -23,6 +23,7 @@ def translate(module: PtxModule, entry: str) -> Program:
     symbols = {parameter.name: translator.program.place_parameter(parameter) for parameter in parameters}
     translator.inline(entry, symbols, ())
     translator.program.instructions.append(Instruction("exit", (), Statement("exit", ())))
+    let_pairs_move_before_their_wait(translator.program)
     share_registers(translator.program)
     return translator.program
 

@@ -12,6 +12,8 @@
 
 constexpr u32 WRAPPED = 0x7FD37E00, GROUP_BITS = 0x1FF;  // a NaN as float32, and as two float16
 
+inline bool is_wrapped(u64 value) { return (u32(value) & ~GROUP_BITS) == WRAPPED; }
+
 // The mode.
 enum WgmmaOption { A_IN_REGISTERS = 1, A_TRANSPOSED = 2, B_TRANSPOSED = 4, NEGATED = 8 };
 
@@ -145,7 +147,7 @@ inline void columns_of_a(const Step& s, const Warpgroup& group, int depth, Sixte
 
 // Sets each lane of a register of D to update(lane, its sum so far), wrapped.
 template <class F> void accumulate(u64* __restrict lanes, bool keeps, u32 wrapping, F update) {
-    const int shift = (u32(lanes[0]) & ~GROUP_BITS) == WRAPPED ? 32 : 0;
+    const int shift = is_wrapped(lanes[0]) ? 32 : 0;
     const u32 kept = -u32(keeps);
     for (int lane = 0; lane < 32; lane++) lanes[lane] = u64(update(lane, u32(lanes[lane] >> shift) & kept)) << 32 | wrapping;
 }
@@ -196,6 +198,10 @@ HANDLER(wgmma) {
     }
 }
 
+// Taking a pair of float16 apart, and putting it together, are copies too.
+INTEGER(half_of_sums, is_wrapped(a) ? (a >> 32 >> b & 0xFFFF) << 32 | u32(a) : a >> b)
+INTEGER(pair_of_sums, is_wrapped(as[lane]) && is_wrapped(raw_b) ? as[lane] | raw_b >> 32 << 48 : a | raw_b << 16)
+
 HANDLER(commit_wgmma) {
     if (!gather_whole_warp(s)) return;
     Warpgroup& group = warpgroup_of(s);
@@ -211,7 +217,7 @@ HANDLER(await_wgmma) {
     for (; own.groups.size() > size_t(s.in.mode); own.groups.pop_front()) join(s.warp.clock, own.groups.front());
     for (Register& each : s.warp.registers) {
         const u32 wrapping = each.lanes[0];
-        if ((wrapping & ~GROUP_BITS) != WRAPPED || u32(each.lanes[31]) != wrapping) continue;
+        if (!is_wrapped(wrapping) || u32(each.lanes[31]) != wrapping) continue;
         if (((own.committed - wrapping) & GROUP_BITS) <= u32(s.in.mode)) continue;
         for (u64& lane : each.lanes) lane >>= 32;
     }

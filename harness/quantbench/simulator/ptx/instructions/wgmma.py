@@ -1,12 +1,24 @@
 """A warpgroup's asynchronous product."""
 
+import re
+
 from quantbench.simulator.ptx.lowering import Lowering, translates
-from quantbench.simulator.ptx.program import DISCARDED, STAYS_FINITE
+from quantbench.simulator.ptx.program import DISCARDED, STAYS_FINITE, Program
 from quantbench.simulator.ptx.types import PRED, U32, U64, integer
 
 # The mode of wgmma.h.
 _A_IN_REGISTERS, _A_TRANSPOSED, _B_TRANSPOSED, _NEGATED = 1, 2, 4, 8
 _ELEMENTS = ("f16", "bf16", "tf32", "e4m3", "e5m2", "s8", "u8")
+_MOVES_A_PAIR = re.compile(r"\bmov\.b32[^{]*\{[^,]*,[^,]*\}")
+_ON_SUMS = {"shr": "half_of_sums", "concatenate": "pair_of_sums"}
+
+
+def let_pairs_move_before_their_wait(program: Program) -> None:
+    """Triton unpacks float16 sums that are still in flight, and leaves it to ptxas to take that out."""
+    if any(product.handler == "wgmma" and product.types[0].bits == 16 for product in program.instructions):
+        for move in program.instructions:
+            if move.handler in _ON_SUMS and _MOVES_A_PAIR.search(move.statement.text):
+                move.handler = _ON_SUMS[move.handler]
 
 
 @translates("wgmma")
