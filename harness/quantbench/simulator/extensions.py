@@ -32,7 +32,7 @@ def refuse_cuda_extensions(reason: str) -> None:
             raise InputError(f"the CUDA extension {name} {reason}")
         return build(name, sources, *arguments, **options)
 
-    cpp_extension._jit_compile = build_without_cuda  # type: ignore[assignment]
+    cpp_extension._jit_compile = build_without_cuda
 
 
 def _toolkit(wheel: Path) -> str | None:

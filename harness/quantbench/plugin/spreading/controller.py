@@ -39,7 +39,7 @@ class SpreadController:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> bool:
         """xdist's would collect nothing. The scope, the baseline and the summary need the cases."""
-        self._items = {item.nodeid: item for item in session.perform_collect()}  # type: ignore[misc]
+        self._items = {item.nodeid: item for item in session.perform_collect()}
         suite_of(self._config).close()  # whatever listed the kernels
         return True
 

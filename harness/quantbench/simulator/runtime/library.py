@@ -9,8 +9,8 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from quantbench.files.cache import cached_file
-from quantbench.files.saving import cache_folder, staging_beside
+from quantbench.files.cache import cache_folder, cached_file
+from quantbench.files.saving import staging_beside
 from quantbench.kernels.cpp import build
 
 _HEADERS = ("cuda.h", "cuda_runtime_api.h", "cublas_api.h", "cublasLt.h")
