@@ -17,12 +17,16 @@ MOST_BYTES = 256 * 2**20
 _OURS = "QUANTBENCH_CACHE_DIR"
 
 
+def cache_folder() -> Path:
+    return Path(stand_ins_for_unwritable_caches().get(_OURS) or _folders()[_OURS])
+
+
 def cached_file(name: str, recipe: object, build: Callable[[Path], object]) -> Path:
     """The file that `build(path)` writes. It is built again if it is damaged, or if the recipe's repr has changed.
 
     A `name` such as "core.so" is kept as core-RECIPE-CONTENTS.so, with a digest of each.
     """
-    folder = Path(stand_ins_for_unwritable_caches().get(_OURS) or _folders()[_OURS])
+    folder = cache_folder()
     stem, suffix = f"{Path(name).stem}-{_digest(repr(recipe).encode())}", Path(name).suffix
     for path in folder.glob(f"{escape(stem)}-*{suffix}"):
         with suppress(OSError):  # another process may have removed it
