@@ -1,6 +1,8 @@
 // cuBLAS has no PTX. Its plain products are left to cublas.py, and every other function fails by name.
 #pragma once
 
+#include <library_types.h>
+
 #include "state.h"
 
 using Handle = const void*;
