@@ -82,6 +82,15 @@ def outcomes_of(tmp_path_factory):
 
 
 @pytest.fixture
+def card():
+    """The simulated GPU that this process takes for a real one."""
+    from sitecustomize import CARD
+
+    CARD.reset()
+    return CARD
+
+
+@pytest.fixture
 def suite(command, tmp_path):
     """Run the kernel cases briefly, with baselines under tmp_path. A tiny model is the default."""
     tiny = write_json(tmp_path / "tiny.json", TINY_LLAMA)

@@ -1,11 +1,10 @@
 """quantbench.cuda_kernel: compiling, the cache, and what is refused before a launch."""
 
-import ctypes
 import re
+import struct
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,10 +17,10 @@ from quantbench.kernels.nvrtc.compiler import Nvrtc
 from quantbench.kernels.nvrtc.headers import STANDARD_HEADERS
 from quantbench.kernels.nvrtc.kernel import CudaKernel
 from quantbench.kernels.registry import Kernel
+from quantbench.runner.devices import Device
 from quantbench.runner.simulated.stored_figures import read_figures
 from quantbench.runner.timing.bare_read import bare_reads
 from support.absent_gpu import NotingLauncher
-from support.fake_cuda import FAKE_GPU
 from support.samples import ROOT
 
 SCALE = """
@@ -224,47 +223,21 @@ def test_without_the_bindings_there_is_no_bare_read(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
     monkeypatch.setattr(driver, "_driver", driver._driver.__wrapped__)
     monkeypatch.setitem(sys.modules, "cuda.bindings.driver", None)
-    assert bare_reads(FAKE_GPU, 2**20) == {}
+    assert bare_reads(Device("sm90", "fake", "sm90", 2**20, "cpu"), 2**20) == {}
 
 
-def test_the_driver_gets_each_arguments_bytes(written, monkeypatch):
-    """The bindings' structures are real. The GPU and its launch are fakes."""
-    bindings, seen = driver._driver(), []
-
-    def fake_launch(config, function, addresses, extra):
-        assert int(function) == 7, "loaded in the primary context"
-        pointers = (ctypes.c_void_p * 5).from_address(addresses)
-        kinds = ctypes.c_uint64, ctypes.c_int32, ctypes.c_float, ctypes.c_int64, ctypes.c_bool
-        seen.extend(kind.from_address(pointer).value for kind, pointer in zip(kinds, pointers, strict=True))
-        seen.extend([config.gridDimY, config.sharedMemBytes, config.attrs[0].value.clusterDim.y, config.numAttrs])
-        return (bindings.CUresult.CUDA_SUCCESS,)
-
-    monkeypatch.setattr(bindings, "cuLaunchKernelEx", fake_launch)
-    contexts, success = [bindings.CUcontext(0)], bindings.CUresult.CUDA_SUCCESS
-    for name, fake in {
-        "cuCtxGetCurrent": lambda: contexts[-1],
-        "cuDeviceGet": bindings.CUdevice,
-        "cuDevicePrimaryCtxRetain": lambda device: bindings.CUcontext(7),
-        "cuCtxSetCurrent": contexts.append,
-        "cuModuleLoadData": lambda image: bindings.CUmodule(int(contexts[-1])),
-        "cuModuleGetFunction": lambda module, name: bindings.CUfunction(int(module)),
-        "cuFuncGetAttribute": lambda attribute, function: 400,
-        "cuFuncSetAttribute": lambda function, attribute, value: None,
-    }.items():
-        monkeypatch.setattr(bindings, name, lambda *arguments, fake=fake: (success, fake(*arguments)))
-    monkeypatch.setattr(driver, "_loaded", driver._loaded.__wrapped__)
-    properties = SimpleNamespace(shared_memory_per_block_optin=416)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
-    monkeypatch.setattr(driver.Gpu, "architecture", lambda _: "sm90")
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(cuda_stream=0))
+@pytest.mark.cuda_build
+@pytest.mark.card
+def test_the_driver_gets_each_arguments_bytes(written, card, monkeypatch):
+    sent = []
+    monkeypatch.setattr(card, "launch", lambda launch, enqueue: sent.append(launch))
     written()((1, 4), 32, (None, -3, 0.5, np.int64(2**40), True), shared_mem=16, cluster=(1, 2), overlap=True)
-    assert seen == [0, -3, 0.5, 2**40, True, 4, 16, 2, 2]
+    assert b"".join(sent[0].arguments) == struct.pack("=Qifq?", 0, -3, 0.5, 2**40, True)
+    assert (sent[0].grid, sent[0].cluster, sent[0].shared_bytes) == ([1, 4, 1], [1, 2, 1], 16)
     with pytest.raises(KernelFault, match="argument 1 of scale is on cpu"):
         written()(1, 32, GOOD)
-    with pytest.raises(KernelFault, match="this GPU has room for 16"):
-        written()(1, 32, GOOD, shared_mem=17)
-    assert len(contexts) == 2
+    with pytest.raises(KernelFault, match=f"this GPU has room for {99 * 1024 - 400}"):
+        written()(1, 32, GOOD, shared_mem=99 * 1024 - 399)
 
 
 def test_a_kernel_that_overlaps_must_say_so(written):

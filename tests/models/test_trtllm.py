@@ -162,9 +162,9 @@ def test_the_sm120_case_on_a_fake_gpu(command, saved, tmp_path):
     )
     (package / "llmapi.py").write_text("KvCacheConfig = dict")
     paths = os.pathsep.join(map(str, [ROOT / "harness", ROOT / "tests", package.parent]))
-    options = ["-p", "support.fake_gpu_plugin", "-p", "no:cacheprovider", f"--benchmark-json={tmp_path / 'run.json'}"]
+    options = ["-p", "support.several_gpus", "-p", "no:cacheprovider", f"--benchmark-json={tmp_path / 'run.json'}"]
     case = ["bench/test_language_models.py", "-m", "models and sm120", f"--lm-export={saved}"]
-    outcome = command("-m", "pytest", *case, *options, PYTHONPATH=paths)
+    outcome = command("-m", "pytest", *case, *options, PYTHONPATH=paths, GPUS="Fake", CUDA_VISIBLE_DEVICES="0")
     assert outcome.code == 0, outcome.output
     (record,) = read_records(tmp_path / "run.json")
     assert (record["extra_info"]["method"], record["extra_info"]["device"]) == ("trtllm", "sm120-fake")

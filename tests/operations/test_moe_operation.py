@@ -25,7 +25,6 @@ from quantbench.operations.trial import Arithmetic
 from quantbench.runner.cases.matrix import Selection, list_cases
 from quantbench.runner.checks.trials import draw_trials
 from support.checking import BRIEF, as_kernel, built_in, check_and_time
-from support.fake_cuda import FAKE_GPU, FakeCuda
 from support.moe_zoo import BY_EXPERT, MOE, plain_loop, problem_of, small_experts
 from support.samples import FAKE_SMALL_CACHE_CPU, ROOT, relative_error, write_checkpoint, write_json
 
@@ -280,32 +279,6 @@ def test_each_sample_has_new_routing_on_cold_experts_and_bytes_count_those_that_
         for expert in hit:
             assert read - last_read.get((layer, expert), -(2**40)) >= 4 * device.cache_bytes
             last_read[layer, expert], read = read, read + expert_bytes
-
-
-def test_on_a_fake_gpu_one_graph_holds_every_routing_and_each_is_checked(monkeypatch):
-    cuda, loaded = FakeCuda(monkeypatch), small_experts(experts=8, top_k=2, hidden=32, width=32)
-    device = replace(FAKE_GPU, cache_bytes=loaded.stored_bytes // 7)  # two copies
-    timed = loaded.draw(Draw(1, "outliers"), FP32)
-    routings = [ids.tolist() for _, ids, _ in (timed, *loaded.variations(timed))]
-
-    def on_the_gpu(layer, wrong_on=None):
-        loop = plain_loop(layer)
-
-        def call(x, ids, weights):
-            y = torch.zeros_like(x)
-            cuda.launch(ids, 0.05, lambda: y.copy_(loop(x, ids, weights) * (ids.tolist() != wrong_on)))
-            return y
-
-        return call
-
-    def on_the_last_routing(layer):
-        return on_the_gpu(layer, routings[-1])
-
-    samples = check_and_time(as_kernel(on_the_gpu, torch.float32), loaded, 1, device)[1]
-    assert samples == pytest.approx([50e-6] * len(samples))
-    with pytest.raises(KernelFault, match="wrong result while warming up"):
-        check_and_time(as_kernel(on_the_last_routing, torch.float32), loaded, 1, device)
-    assert [ids.tolist() for ids in cuda.log[-9:-1]] == [routing for routing in routings for _ in range(2)]
 
 
 @pytest.mark.parametrize("options", [(), BY_EXPERT])

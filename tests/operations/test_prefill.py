@@ -15,11 +15,9 @@ from quantbench.runner.case_loader import CaseLoader
 from quantbench.runner.cases.case import Case
 from quantbench.runner.checks.accuracy import check_output
 from quantbench.runner.checks.trials import draw_trials
-from quantbench.runner.timing import compute, timers
+from quantbench.runner.timing import compute
 from quantbench.runner.timing.compute import ComputeCeilings, compute_types
-from quantbench.runner.timing.timers import Copies, Timing, make_timer
 from support.checking import BRIEF, as_kernel, check_and_time
-from support.fake_cuda import FAKE_GPU, FakeCuda
 from support.samples import FAKE_SMALL_CACHE_CPU, make_layer, read_records
 
 LAYER = make_layer("int4", 64, 24, 8)
@@ -93,21 +91,6 @@ def test_a_round_m_is_also_checked_with_a_ragged_edge():
         prepared.check_before_timing()
         with pytest.raises(KernelFault, match="at M=509"):
             loader.check_ragged(case, prepared)
-
-
-@pytest.mark.parametrize("hot", [False, True])
-def test_a_graph_keeps_only_so_many_large_outputs(monkeypatch, hot):
-    cuda = FakeCuda(monkeypatch)
-    monkeypatch.setattr(timers, "_MOST_OUTPUT_BYTES", 3 * 400)
-
-    def prepare(number):
-        return lambda x: cuda.launch("product", 0.05) or torch.full((100,), float(number))
-
-    timer = make_timer(FAKE_GPU, Copies(prepare, 2**19, FAKE_GPU, hot), (torch.zeros(1, 64),), Timing())
-    for _ in range(5):
-        cuda.log.clear()
-        seconds, output = timer.sample()
-        assert (seconds, cuda.log.count("product"), output[0]) == (pytest.approx(50e-6), 3, timer.sampled_copy)
 
 
 @pytest.mark.parametrize(

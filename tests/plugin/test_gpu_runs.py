@@ -1,8 +1,7 @@
-"""What the suite does when it has a GPU, against a fake one. Every time here is made up, and stays in tmp_path."""
+"""What the suite does when it has a GPU, against a made-up one. Every time here is made up, and stays in tmp_path."""
 
 import json
 import sys
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -10,58 +9,64 @@ import torch
 
 from quantbench.kernels.registry import load_kernels
 from quantbench.results.record import MachineState
-from quantbench.runner.devices import Machine, gpu_device
+from quantbench.runner.devices import Device, Machine, gpu_device
 from quantbench.runner.doctor import kernel_status
 from quantbench.runner.timing.clocks import read_clocks, summarize
-from support.fake_cuda import FAKE_GPU
 from support.samples import FAKE_SMALL_CACHE_CPU, ROOT
+
+CARD = {"PYTHONPATH": f"{ROOT / 'harness'}:{ROOT / 'tests' / 'support' / 'with_a_card'}"}
+ON_THE_CARD = f"--kernel-file={ROOT / 'tests' / 'support' / 'planted_on_the_card.py'}"
 
 
 @pytest.fixture
-def on_fake_gpu(suite):
+def on_the_card(suite):
     def run(*arguments, target="sm120", **variables):
-        fake = ["-p", "support.fake_gpu_plugin", f"--kernel-file={ROOT / 'tests' / 'support' / 'fake_gpu_plugin.py'}"]
-        selection = ["-m", target, "-k", "on_the_fake" if target == "sm120" else "cublas", "--shape=mlp_down"]
-        return suite(*fake, *selection, *arguments, **variables)
+        selection = ["-m", target, "-k", "on_the_card" if target == "sm120" else "cublas", "--shape=128x32"]
+        return suite(ON_THE_CARD, *selection, *arguments, models=(), **CARD, **variables)
 
     return run
 
 
 def saved_batches(tmp_path):
-    (path,) = tmp_path.glob("baselines/sm120-fake/*.json")
+    (path,) = tmp_path.glob("baselines/sm120-simulated-sm120/*.json")
     return [record["extra_info"]["M"] for record in json.loads(path.read_text())["benchmarks"]]
 
 
-def test_unchanged_passes_and_three_times_slower_fails(on_fake_gpu):
-    first = on_fake_gpu("--benchmark-save=first", "--batch=1", "--in-process")
+@pytest.mark.cuda_build
+def test_unchanged_passes_and_three_times_slower_fails(on_the_card):
+    first = on_the_card("--benchmark-save=first", "--batch=1", "--in-process")
     assert "cuda-graph timer, cold cache" in first.output
     assert "SM clock 1500 to 1500 MHz, 1 case throttled by power cap" in first.output
-    assert on_fake_gpu("--benchmark-compare", "--batch=1", "--in-process").code == 0
-    slower = on_fake_gpu("--benchmark-compare", "--batch=1", "--in-process", MS="0.15")
+    assert on_the_card("--benchmark-compare", "--batch=1", "--in-process").code == 0
+    slower = on_the_card("--benchmark-compare", "--batch=1", "--in-process", LAUNCHES="3")
     assert (slower.code, "slower than 0001_first.json: 3.00x" in slower.output) == (1, True)
-    assert (
-        "timer cuda-graph there and cuda-eager here"
-        in on_fake_gpu("--benchmark-compare", "--eager", "--in-process").error_line()
-    )
+    line = on_the_card("--benchmark-compare", "--batch=1", "--eager", "--in-process").error_line()
+    assert "timer cuda-graph there and cuda-eager here" in line
 
 
-def test_another_targets_gpu_times_nothing(on_fake_gpu):
-    line = on_fake_gpu("--benchmark-compare", target="sm100").error_line()
+@pytest.mark.cuda_build
+def test_another_targets_gpu_times_nothing(on_the_card):
+    line = on_the_card("--benchmark-compare", "--in-process", target="sm100").error_line()
     assert "no sm100 GPU" in line
-    assert "this machine's is Fake (sm120)" in line
+    assert "this machine's is Simulated sm120 (sm120)" in line
 
 
-def test_out_of_memory_fails_one_case_and_the_run_goes_on(on_fake_gpu, tmp_path):
-    outcome = on_fake_gpu("--benchmark-save=x", FAULT="memory")
-    assert (outcome.code, "out of GPU memory (CUDA out of memory" in outcome.output) == (1, True)
-    assert saved_batches(tmp_path) == [1, 8, 64]
+@pytest.mark.cuda_build
+@pytest.mark.parametrize(
+    ("fault", "message"), [("memory", "out of GPU memory"), ("illegal access", "the kernel faulted on the GPU")]
+)
+def test_a_fault_on_the_gpu_fails_one_case_and_the_run_goes_on(on_the_card, tmp_path, fault, message):
+    outcome = on_the_card("--benchmark-save=x", "--batch=1,16,32", FAULT=fault)
+    assert (outcome.code, message in outcome.output) == (1, True), outcome.output
+    assert "1 failed, 2 passed" in outcome.output
+    assert saved_batches(tmp_path) == [1, 32]
 
 
-def test_a_fault_on_the_gpu_fails_one_case_and_the_run_goes_on_in_a_new_process(on_fake_gpu, tmp_path):
-    outcome = on_fake_gpu("--benchmark-save=x", FAULT="illegal access")
-    assert (outcome.code, "the kernel faulted on the GPU (CUDA error: an illegal" in outcome.output) == (1, True)
-    assert "1 failed, 3 passed" in outcome.output
-    assert saved_batches(tmp_path) == [1, 8, 64]
+@pytest.mark.cuda_build
+def test_doctor_runs_the_kernels_of_the_card(command):
+    outcome = command("-m", "quantbench", "doctor", "--json", ON_THE_CARD, **CARD)
+    statuses = {kernel["name"]: kernel["status"] for kernel in json.loads(outcome.output)["kernels"]}
+    assert (outcome.code, statuses["on_the_card"], statuses["cuda_int4"]) == (0, "runs", "runs"), outcome.output
 
 
 def test_clocks_come_from_a_fake_nvml_by_uuid(monkeypatch):
@@ -74,7 +79,7 @@ def test_clocks_come_from_a_fake_nvml_by_uuid(monkeypatch):
     monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", {"GPU-abc": "handle"}.__getitem__)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetClockInfo", lambda handle, kind: next(speeds[kind]))
     monkeypatch.setattr(pynvml, "nvmlDeviceGetCurrentClocksEventReasons", lambda handle: next(reasons))
-    device = replace(FAKE_GPU, place="cuda:0")
+    device = Device("sm90", "fake", "sm90", 2**20, "cuda:0")
     summary = summarize(read_clocks(device) + read_clocks(device))
     assert summary == MachineState(sm_mhz=1400, memory_mhz=9000, throttled_by=["thermal"])
     monkeypatch.setitem(sys.modules, "pynvml", None)

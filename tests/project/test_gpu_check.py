@@ -1,8 +1,10 @@
-"""`make gpu-check` and the bare read, as far as they go without a GPU. Every time here comes from a fake clock."""
+"""`make gpu-check` and the bare read, as far as they go without a GPU. Every time here is made up."""
 
+import ctypes
 import importlib
 import subprocess
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -15,13 +17,9 @@ from quantbench.kernels.targets import GPU_TARGETS
 from quantbench.plugin.listing import list_selected
 from quantbench.report.case_table import case_sheets
 from quantbench.results.saved_run import read_run
-from quantbench.runner.devices import Device
+from quantbench.runner.devices import gpu_device
 from quantbench.runner.timing import bandwidth, bare_read
-from support.absent_gpu import NotingLauncher, stand_in
-from support.fake_cuda import FAKE_GPU, FakeCuda
 from support.samples import ROOT
-
-TINY_CACHE_GPU = Device("sm90", "fake", "sm90", 2**10, "cpu")
 
 
 @pytest.fixture
@@ -30,17 +28,15 @@ def experiment(monkeypatch):
     return importlib.import_module
 
 
-def on_a_fake_clock(monkeypatch, milliseconds, executes=True):
-    """Launches run on the PTX executor, and take `milliseconds(launch)` on the fake GPU."""
-    cuda = FakeCuda(monkeypatch)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(multi_processor_count=1))
+@pytest.fixture
+def one_processor(monkeypatch):
+    card = SimpleNamespace(name="made up", major=12, minor=0, L2_cache_size=2**20, multi_processor_count=1)
+    card.shared_memory_per_block_optin = 99 * 1024
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
 
-    class Timed(NotingLauncher):
-        def run(self, launch):
-            super().run(launch)
-            cuda.launch(launch.name, milliseconds(launch))
 
-    return stand_in(monkeypatch, "sm90", executes, Timed)
+def with_a_cache_of(size):
+    return replace(gpu_device(), cache_bytes=size)
 
 
 def test_without_a_gpu_it_says_so_in_one_line(experiment, monkeypatch):
@@ -129,42 +125,49 @@ def sweeping(experiment, monkeypatch):
     return module
 
 
-@pytest.mark.slow
-def test_the_sweep_finds_a_tiling_that_beats_the_rule(sweeping, monkeypatch):
-    on_a_fake_clock(monkeypatch, lambda launch: launch.block[0] * 1e-5)
+@pytest.mark.cuda_build
+@pytest.mark.card
+def test_the_sweep_finds_a_tiling_that_beats_the_rule(sweeping, card):
+    card.milliseconds_of = lambda launch: launch.block[0] * 1e-5
     layers = {(128, 32): 100}
-    times = sweeping.sweep(TINY_CACHE_GPU, layers, [1], seconds=600)
+    times = sweeping.sweep(with_a_cache_of(2**10), layers, [1], seconds=600)
     assert sweeping.as_csv(times).split()[1:] == ["128,32,1,0,1,4,1,3,1,1.280", "128,32,1,0,1,2,8,3,1,5.120"]
     assert sweeping.summary(times, layers).splitlines()[-1].split() == ["1", "0.51", "0.13", "4.000", "2"]
-    assert [len(own) for own in sweeping.sweep(TINY_CACHE_GPU, layers, [1], seconds=0).values()] == [1]
+    assert [len(own) for own in sweeping.sweep(with_a_cache_of(2**10), layers, [1], seconds=0).values()] == [1]
 
 
-@pytest.mark.slow
-def test_the_sweep_stops_at_a_wrong_tiling(sweeping, monkeypatch):
-    on_a_fake_clock(monkeypatch, lambda launch: 1e-3, executes=False)
+@pytest.mark.cuda_build
+@pytest.mark.card
+def test_the_sweep_stops_at_a_wrong_tiling(sweeping, card, monkeypatch):
+    monkeypatch.setattr(card, "is_executing", False)
     monkeypatch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)
     with pytest.raises(KernelFault, match="is wrong at M=1"):
-        sweeping.sweep(TINY_CACHE_GPU, {(128, 32): 1}, [1], seconds=600)
+        sweeping.sweep(with_a_cache_of(2**10), {(128, 32): 1}, [1], seconds=600)
 
 
+@pytest.mark.cuda_build
+@pytest.mark.card
 @pytest.mark.parametrize("way", [0, 1])
-def test_a_bare_read_loads_its_last_piece_and_no_more(monkeypatch, way):
+def test_a_bare_read_loads_its_last_piece_and_no_more(card, one_processor, way):
     """It writes only when all that a thread has read mixes to one number. The executor fails a stray load."""
-    executor = on_a_fake_clock(monkeypatch, lambda launch: 0)
-    values = torch.zeros(4 * (5 * 2048 + 3), dtype=torch.int32)
+    values = torch.zeros(4 * (5 * 2048 + 3), dtype=torch.int32, device="cuda")
     values[-1] = 0x5EED5EED
-    list(bare_read.bare_reads(FAKE_GPU, values.nbytes).values())[way](values)
-    assert executor.seen[0].grid == ((4, 6)[way], 1, 1)
-    assert executor.seen[0].arguments[1].item() == 0x5EED5EED
+    read = list(bare_read.bare_reads(gpu_device(), values.nbytes).values())[way]
+    read(values)
+    (launch,) = card.launches
+    assert launch.grid == [(4, 6)[way], 1, 1]
+    assert ctypes.c_int.from_address(int.from_bytes(launch.arguments[1], "little")).value == 0x5EED5EED
 
 
-def test_a_bare_read_is_timed_cold_and_the_faster_grid_counts(monkeypatch):
-    size = 2**20
-    launcher = on_a_fake_clock(monkeypatch, lambda launch: 0.002 if launch.grid[0] == 4 else 0.003, executes=False)
-    assert bare_read.bare_read_seconds.__wrapped__(FAKE_GPU, size - 5) == pytest.approx(2e-6)
-    assert len({launch.arguments[0].data_ptr() for launch in launcher.seen if launch.grid[0] == 4}) == 4
-    assert {launch.arguments[0].nbytes for launch in launcher.seen} == {size}
-    assert "read.cu x4" in bandwidth._probes(FAKE_GPU, size)
+@pytest.mark.cuda_build
+@pytest.mark.card
+def test_a_bare_read_is_timed_cold_and_the_faster_grid_counts(card, one_processor):
+    size, device = 2**20, with_a_cache_of(2**20)
+    card.milliseconds_of = lambda launch: 0.002 if launch.grid[0] == 4 else 0.003
+    assert bare_read.bare_read_seconds.__wrapped__(device, size - 5) == pytest.approx(2e-6)
+    read = {int.from_bytes(launch.arguments[0], "little") for launch in card.launches if launch.grid[0] == 4}
+    assert len(read) == 4
+    assert "read.cu x4" in bandwidth._probes(device, size)
 
 
 def test_the_table_sets_a_case_against_its_bare_read():

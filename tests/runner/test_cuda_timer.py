@@ -17,7 +17,7 @@ from support.checking import BRIEF, as_kernel, check_and_time
 from support.moe_zoo import gating, small_experts
 from support.samples import make_layer
 
-pytestmark = [pytest.mark.cuda_build, pytest.mark.usefixtures("card")]
+pytestmark = [pytest.mark.cuda_build, pytest.mark.card, pytest.mark.usefixtures("card")]
 
 ONE_CALL = pytest.approx(KERNEL_MS * 1e-3)
 LAYER = make_layer("int4", 128, 16)  # of a little over 1 KiB

@@ -10,75 +10,13 @@ from quantbench.errors import KernelFault
 from quantbench.operations.linear.operands import LinearOperands
 from quantbench.plugin.samples import CLOCK, store_samples
 from quantbench.runner.devices import gpu_device
-from quantbench.runner.timing import timers
 from quantbench.runner.timing.bandwidth import BandwidthCeiling
 from quantbench.runner.timing.sampling import collect
-from quantbench.runner.timing.timers import Copies, Timing, make_timer, prepare_copies
+from quantbench.runner.timing.timers import Timing, make_timer, prepare_copies
 from support.checking import BRIEF, as_kernel, check_and_time
-from support.fake_cuda import FAKE_GPU, LAUNCH_MS, FakeCuda
 from support.samples import FAKE_SMALL_CACHE_CPU, make_layer
 
 X = (torch.zeros(2, 64),)
-
-
-@pytest.fixture
-def cuda(monkeypatch):
-    return FakeCuda(monkeypatch)
-
-
-def fake_timer(cuda, weight_bytes, **settings):
-    def prepare(number):
-        return lambda x: cuda.launch(f"copy{number}", 0.05)
-
-    timing = Timing(**settings)
-    timer = make_timer(FAKE_GPU, Copies(prepare, weight_bytes, FAKE_GPU, timing.hot), X, timing)
-    cuda.log.clear()
-    return timer
-
-
-def test_a_graph_runs_every_copy_between_two_events_without_launch_cost(cuda):
-    assert fake_timer(cuda, weight_bytes=2**20).sample()[0] == pytest.approx(50e-6)
-    assert cuda.log == ["hold", "event", "copy0", "copy1", "copy2", "copy3", "event"]
-
-
-def test_eager_timing_includes_the_launch(cuda):
-    assert fake_timer(cuda, weight_bytes=2**20, eager=True).sample()[0] == pytest.approx(50e-6 + LAUNCH_MS * 1e-3)
-
-
-def test_a_small_layer_is_flushed_outside_the_events(cuda, monkeypatch):
-    monkeypatch.setattr(timers, "_evictor", lambda device: lambda: cuda.run("flush", 9.0))
-    assert fake_timer(cuda, weight_bytes=2**10).sample()[0] == pytest.approx(50e-6)
-    assert cuda.log == ["flush", "hold", "event", "copy0", "event"]
-
-
-def test_hot_timing_repeats_one_copy(cuda):
-    assert fake_timer(cuda, weight_bytes=2**10, hot=True).sample()[0] == pytest.approx(50e-6)
-    assert set(cuda.log) == {"hold", "event", "copy0"}
-
-
-def fake_gpu_kernel(cuda, side_stream=False, syncs=False):
-    def prepare(layer):
-        weight = layer.dequantize()
-
-        def call(x):
-            y = torch.zeros(len(x), len(weight))
-            cuda.launch("product", 0.05, lambda: y.copy_(x @ weight.T), side_stream)
-            if syncs:
-                torch.cuda.synchronize()
-            return y
-
-        return call
-
-    return as_kernel(prepare, torch.float32)
-
-
-def test_the_graph_itself_is_what_gets_checked(cuda):
-    layer = make_layer("int4", 128, 16)
-    assert check_and_time(fake_gpu_kernel(cuda), layer, 4, FAKE_GPU)[1] == pytest.approx([50e-6] * 12)
-    with pytest.raises(KernelFault, match="wrong result before timing"):
-        check_and_time(fake_gpu_kernel(cuda, side_stream=True), layer, 4, FAKE_GPU)
-    with pytest.raises(KernelFault, match=r"cannot be captured.*--eager"):
-        check_and_time(fake_gpu_kernel(cuda, syncs=True), layer, 4, FAKE_GPU)
 
 
 def test_cpu_copies_take_turns_on_memory_and_inputs_of_their_own():

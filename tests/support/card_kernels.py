@@ -1,8 +1,4 @@
-"""Kernels for the card of made_up_card.py, and a kernel file. LAUNCHES and FAULT, in the environment, change one."""
-
-import os
-
-import torch
+"""Kernels for the card of made_up_card.py."""
 
 import quantbench
 

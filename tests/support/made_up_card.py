@@ -26,6 +26,7 @@ class MadeUpCard(RuntimeGpu):
 
     def reset(self):
         self.begin_case()
+        self._library.qb_set_fault(0)
         self.log, self.launches = [], []  # all that the device did, by name; the launches among that
         self.milliseconds_of = lambda launch: KERNEL_MS
 

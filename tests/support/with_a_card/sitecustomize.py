@@ -5,7 +5,7 @@ from pathlib import Path
 
 from quantbench.simulator.runtime.library import stand_in
 
-if "-m" in sys.orig_argv or "forkserver" in sys.orig_argv[-1]:  # a library's own scripts need no torch
+if "-m" in sys.orig_argv:  # a library's own scripts need no torch
     stand_in("sm120")
     sys.path.append(str(Path(__file__).parents[2]))
     from support.made_up_card import MadeUpCard

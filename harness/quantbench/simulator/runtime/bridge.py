@@ -3,6 +3,7 @@
 import atexit
 import ctypes
 import inspect
+import time
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
@@ -72,6 +73,10 @@ class RuntimeGpu(SimulatedGpu):
             return Allocation(start, size.value)
         return next((found for found in self._variables if 0 <= address - found.start < found.size), None)
 
+    def event_milliseconds(self) -> float:
+        """The host's clock, since a library that tunes itself wants some answer."""
+        return time.monotonic() * 1e3
+
     def raise_fault(self) -> None:
         if self._fault:
             self._library.qb_set_fault(0)
@@ -99,6 +104,9 @@ class RuntimeGpu(SimulatedGpu):
 
     def _on_export_table(self) -> None:
         raise NotSimulated("a library has a CUDA runtime of its own linked in: link it with -cudart shared")
+
+    def _on_event(self, to: int) -> None:
+        ctypes.c_double.from_address(to).value = self.event_milliseconds()
 
     def _on_capture(self, graph: int) -> None:
         self._recording = self._graphs[graph] = []

@@ -1,8 +1,6 @@
 // CUDA's runtime API.
 #pragma once
 
-#include <chrono>
-
 #include "state.h"
 
 // The device
@@ -131,8 +129,8 @@ RUNTIME(cudaEventElapsedTime, (float* to, cudaEvent_t start, cudaEvent_t end), a
 RUNTIME(cudaEventRecordWithFlags, (cudaEvent_t event, cudaStream_t stream, unsigned), cudaEventRecord(event, stream))
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
-    const std::chrono::duration<double, std::milli> now = std::chrono::steady_clock::now().time_since_epoch();
-    return answer((Event*)event, Event{now.count(), is_captured(stream) ? state.graph : 0});
+    ((Event*)event)->graph = is_captured(stream) ? state.graph : 0;
+    return ask("event", &((Event*)event)->milliseconds);
 }
 
 // Graphs. One is captured at a time. A stream joins the capture by waiting for one that is in it, and the work of any

@@ -30,8 +30,8 @@ struct Allocation {
 };
 
 struct Event {
-    double milliseconds = 0;  // of the host's clock
-    i64 graph = 0;            // that its stream was captured in
+    double milliseconds = 0;
+    i64 graph = 0;  // that its stream was captured in
 };
 
 struct State {
