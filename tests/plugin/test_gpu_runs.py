@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +12,10 @@ from quantbench.kernels.registry import load_kernels
 from quantbench.results.record import MachineState
 from quantbench.runner.devices import Device, Machine, gpu_device
 from quantbench.runner.doctor import kernel_status
+from quantbench.runner.suite.client import SuiteClient
 from quantbench.runner.timing.clocks import read_clocks, summarize
+from quantbench.runner.timing.timers import Timing
+from support.checking import built_in
 from support.samples import FAKE_SMALL_CACHE_CPU, ROOT
 
 CARD = {"PYTHONPATH": f"{ROOT / 'harness'}:{ROOT / 'tests' / 'support' / 'with_a_card'}"}
@@ -20,8 +24,8 @@ ON_THE_CARD = f"--kernel-file={ROOT / 'tests' / 'support' / 'planted_on_the_card
 
 @pytest.fixture
 def on_the_card(suite):
-    def run(*arguments, target="sm120", **variables):
-        selection = ["-m", target, "-k", "on_the_card" if target == "sm120" else "cublas", "--shape=128x32"]
+    def run(*arguments, **variables):
+        selection = ["-m", "sm120", "-k", "on_the_card", "--shape=128x32"]
         return suite(ON_THE_CARD, *selection, *arguments, models=(), **CARD, **variables)
 
     return run
@@ -45,8 +49,8 @@ def test_unchanged_passes_and_three_times_slower_fails(on_the_card):
 
 
 @pytest.mark.cuda_build
-def test_another_targets_gpu_times_nothing(on_the_card):
-    line = on_the_card("--benchmark-compare", "--in-process", target="sm100").error_line()
+def test_another_targets_gpu_times_nothing(suite):
+    line = suite("--benchmark-compare", "-m", "sm100", "-k", "cublas", **CARD).error_line()
     assert "no sm100 GPU" in line
     assert "this machine's is Simulated sm120 (sm120)" in line
 
@@ -63,10 +67,15 @@ def test_a_fault_on_the_gpu_fails_one_case_and_the_run_goes_on(on_the_card, tmp_
 
 
 @pytest.mark.cuda_build
-def test_doctor_runs_the_kernels_of_the_card(command):
-    outcome = command("-m", "quantbench", "doctor", "--json", ON_THE_CARD, **CARD)
-    statuses = {kernel["name"]: kernel["status"] for kernel in json.loads(outcome.output)["kernels"]}
-    assert (outcome.code, statuses["on_the_card"], statuses["cuda_int4"]) == (0, "runs", "runs"), outcome.output
+@pytest.mark.card
+@pytest.mark.parametrize("name", ["cuda_int4", "triton_int4", "torch_decode_cublas"])
+def test_doctor_runs_a_kernel_of_the_card(card, name):
+    client = SuiteClient([], Timing(hot=True, eager=True), 60, in_process=True)
+    status = kernel_status(
+        Machine(FAKE_SMALL_CACHE_CPU, gpu_device()), replace(built_in(name), formats=("int4",)), client
+    )
+    assert status == {"status": "runs", "reason": ""}
+    assert bool(card.launches) == (name != "torch_decode_cublas")
 
 
 def test_clocks_come_from_a_fake_nvml_by_uuid(monkeypatch):

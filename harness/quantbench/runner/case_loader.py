@@ -122,11 +122,13 @@ class CaseLoader:
     def explaining_gpu_faults(self, device: Device) -> Iterator[None]:
         try:
             yield
-        except torch.OutOfMemoryError as error:
-            self._copies.clear()
-            torch.cuda.empty_cache()
-            raise KernelFault(f"out of GPU memory ({first_line(error)}): free the card, or try a larger --tp") from None
-        except Exception:
+        except Exception as error:
+            # Only torch's caching allocator raises the first.
+            if isinstance(error, torch.OutOfMemoryError) or str(error).startswith("CUDA error: out of memory"):
+                self._copies.clear()
+                torch.cuda.empty_cache()
+                cause = first_line(error)
+                raise KernelFault(f"out of GPU memory ({cause}): free the card, or try a larger --tp") from None
             # A fault is reported by whichever call comes next, and by every call after it.
             try:
                 if device.has_streams:
