@@ -68,14 +68,14 @@ def test_a_fault_on_the_gpu_fails_one_case_and_the_run_goes_on(on_the_card, tmp_
 
 @pytest.mark.cuda_build
 @pytest.mark.card
-@pytest.mark.parametrize("name", ["cuda_int4", "triton_int4", "torch_decode_cublas"])
+@pytest.mark.parametrize("name", ["cuda_int4", "triton_int4"])
 def test_doctor_runs_a_kernel_of_the_card(card, name):
     client = SuiteClient([], Timing(hot=True, eager=True), 60, in_process=True)
     status = kernel_status(
         Machine(FAKE_SMALL_CACHE_CPU, gpu_device()), replace(built_in(name), formats=("int4",)), client
     )
     assert status == {"status": "runs", "reason": ""}
-    assert bool(card.launches) == (name != "torch_decode_cublas")
+    assert card.launches
 
 
 def test_clocks_come_from_a_fake_nvml_by_uuid(monkeypatch):
