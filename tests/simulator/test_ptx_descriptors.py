@@ -4,7 +4,6 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from quantbench.simulator.ptx_launches import PtxLaunches
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
@@ -13,7 +12,9 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDes
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from quantbench.errors import KernelFault
-from quantbench.simulator.thin_front import absent_driver
+from quantbench.simulator.gpu import SimulatedGpu
+from quantbench.simulator.thin_front import CpuAsGpu, absent_driver
+from quantbench.simulator.triton_arguments import triton_launch
 
 M, N, K = 150, 80, 336
 
@@ -23,7 +24,10 @@ def launch(monkeypatch):
     def launch(target, function, grid, *arguments, **options):
         monkeypatch.setattr(triton.runtime.driver, "_active", absent_driver(target))
         compiled = function.run(*arguments, grid=grid, warmup=True, **options)
-        PtxLaunches().run_triton(compiled, grid, dict(zip(function.arg_names, arguments, strict=True)))
+        with CpuAsGpu():
+            ready = triton_launch(compiled, grid, dict(zip(function.arg_names, arguments, strict=True)))
+        (gpu := SimulatedGpu(target)).launch(ready)
+        assert gpu.first_doubt is None
         return compiled.asm["ptx"]
 
     return launch
