@@ -3,6 +3,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 CUDA_VENV ?= .venv-cuda
 CUDA_TORCH := torch==2.14.1
+NVCC := $(if $(shell command -v nvcc),,"cuda-toolkit[nvcc,cccl,crt,nvvm]==13.0.*")
 IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist=loadfile --benchmark-disable
 unexport PYTHONDONTWRITEBYTECODE  # the tests start hundreds of processes, which would each compile the package
 TARGET_CHECKS := check-sm70 check-sm120 check-other-targets
@@ -53,9 +54,10 @@ $(READY): pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
-# What a user gets: no extra, and the Triton and NVRTC that torch asks for.
+# What a user gets: no extra, and the Triton and NVRTC that torch asks for. Extensions need ninja and nvcc.
 $(CUDA_VENV)/.installed: pyproject.toml constraints.txt Makefile
 	test -x $(CUDA_VENV)/bin/pip || $(PYTHON) -m venv $(CUDA_VENV)
 	grep -vE '^(torch|triton|nvidia-cuda-.*)==' constraints.txt > $(CUDA_VENV)/constraints.txt
-	$(CUDA_VENV)/bin/pip install --quiet --constraint $(CUDA_VENV)/constraints.txt $(CUDA_TORCH) --editable .
+	$(CUDA_VENV)/bin/pip install --quiet --constraint $(CUDA_VENV)/constraints.txt $(CUDA_TORCH) --editable . \
+		ninja $(NVCC)
 	touch $@

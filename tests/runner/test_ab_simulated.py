@@ -83,7 +83,7 @@ def test_a_wrong_or_lost_head_fails_with_its_line_and_its_replay(ab, command):
 def test_a_launch_of_head_that_was_not_run_is_never_green(ab):
     outcome, comment = ab("-k", "kept or unknown")
     assert "not wholly checked: unknown. In sm120-" in outcome.error_line()
-    assert "`pmevent 1`" in outcome.output
+    assert "`pmevent 1`" in " ".join(outcome.output.split())
     assert comment.startswith("### Kernels: 1 could not be run, 1 case right")
     assert "/tree/" not in comment
 
