@@ -91,7 +91,7 @@ def _run(
         changes[area] = first, end
 
     launch = CoreLaunch(
-        *map(_address, (kernel.code, kernel.operands, values, regions, shared_regions, constants)),
+        *map(_address, (kernel.code, kernel.lanewise, kernel.operands, values, regions, shared_regions, constants)),
         *(len(reached), len(values), len(areas), len(shared), len(constants), rounded_up(program.local_bytes, 16)),
         *(grid, block, cluster, PATIENCE, PATIENCE_SECONDS, _address(reached), Follow(follow), Report(report)),
     )

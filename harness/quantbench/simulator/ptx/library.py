@@ -11,6 +11,7 @@ from quantbench.kernels.cpp import FOR_THIS_CPU, Signatures, load_library
 from quantbench.simulator.ptx.program import Instruction
 
 _INSTRUCTION = struct.Struct("QqiiiHBB24s")
+_LANEWISE = struct.Struct("Q4I?7x")
 _EXACT_FLOATS = ("-ffp-contract=off", "-frounding-math")
 
 
@@ -24,7 +25,8 @@ Report = CFUNCTYPE(None, c_int64, c_int64, c_int64)
 
 class CoreLaunch(ctypes.Structure):
     _fields_ = (
-        *((name, c_void_p) for name in ("code", "operands", "initial_values", "regions", "shared", "constants")),
+        *((name, c_void_p) for name in ("code", "lanewise", "operands", "initial_values")),
+        *((name, c_void_p) for name in ("regions", "shared", "constants")),
         ("instruction_count", c_int64),
         *((name, c_int64) for name in ("registers", "region_count", "shared_count", "constant_bytes", "local_bytes")),
         *((name, c_int64 * 3) for name in ("grid", "block", "cluster")),
@@ -44,6 +46,7 @@ class Finding(ctypes.Structure):
 
 _SIGNATURES: Signatures = {
     "qb_handler": (c_void_p, [c_char_p]),
+    "qb_lanewise_handler": (c_void_p, [c_char_p]),
     "qb_execute": (c_bool, [POINTER(CoreLaunch), POINTER(Finding), POINTER(Finding)]),
 }
 
@@ -58,15 +61,24 @@ def _handler(name: str) -> int:
     return core().qb_handler(name.encode())
 
 
-def assemble(instructions: list[Instruction]) -> tuple[array, array]:
-    """The code, and the operands that it indexes."""
-    code, operands = array("B"), array("i")
+@cache
+def _lanewise_handler(name: str | None) -> int:
+    return core().qb_lanewise_handler(name.encode()) if name else 0
+
+
+def assemble(instructions: list[Instruction]) -> tuple[array, array, array]:
+    """The code, its lanewise form, and the operands that it indexes."""
+    code, lanewise, operands = array("B"), array("B"), array("i")
     for instruction in instructions:
         types = b"".join([of_type.packed for of_type in instruction.types])
         handler, first_operand = _handler(instruction.handler), len(operands)
         settings = instruction.mode, instruction.flags, instruction.count, instruction.rounding
         packed = _INSTRUCTION.pack(handler, instruction.offset, instruction.guard, first_operand, *settings, types)
         code.frombytes(packed)
+        faster = _lanewise_handler(instruction.lanewise)
+        lanewise.frombytes(
+            _LANEWISE.pack(faster, *(*instruction.operands, 0, 0, 0, 0)[:4], faster and not instruction.guard)
+        )
         operands.extend(instruction.operands)
     operands.extend([0] * 8)  # a handler may look up operands that it does not use
-    return code, operands
+    return code, lanewise, operands

@@ -40,7 +40,7 @@ class LoadedKernel:
         self.name, self.files, self.program = readable(entry), module.files, translate(module, entry)
         self.directives = module.functions[entry].directives
         self.most_threads = prod(self.declared("reqntid") or self.declared("maxntid") or [_MOST_THREADS])
-        self.code, self.operands = assemble(self.program.instructions)
+        self.code, self.lanewise, self.operands = assemble(self.program.instructions)
         self.variables = [_memory(ptx, variable.name, initial) for variable, initial in self.program.global_variables]
         self.constants_by_offset = {
             offset: _memory(ptx, variable.name, initial_bytes(variable))

@@ -14,7 +14,7 @@ from quantbench.simulator.ptx.program import (
     Symbol,
 )
 from quantbench.simulator.ptx.syntax import PtxScope, Statement, variable
-from quantbench.simulator.ptx.types import PRED, TYPES, U64, Type, Unknown, integer, literal
+from quantbench.simulator.ptx.types import PRED, TYPES, U32, U64, Type, Unknown, integer, literal
 
 _OPCODE = r"cp(?:\.reduce)?\.async\.(?:bulk|mbarrier)|st\.async|tensormap\.\w+|[a-z\d]+"
 _PARTS = re.compile(rf"(?:@\s*(!?)\s*([%$\w]+)\s+)?({_OPCODE})((?:\s*\.[\w:]+)*)(.*)", re.S)
@@ -40,11 +40,12 @@ class SymbolTable:
         if name in self.known:
             return self.known[name]
         scope = self._scope
-        is_predicate = scope.registers.get(name, scope.registers.get(name.rstrip("0123456789") + "<"))
-        if is_predicate is not None:
+        if declared := scope.registers.get(name, scope.registers.get(name.rstrip("0123456789") + "<")):
             self.known[name] = register = self._program.register()
-            if is_predicate:
+            if declared == "pred":
                 self._program.predicates.add(register)
+            if TYPES.get(declared, U64).whole.bits <= 32:
+                self._program.narrow.add(register)
         elif name in scope.variables:
             self.known[name] = self._program.place(variable(scope.variables[name]))
         else:
@@ -158,12 +159,13 @@ class Lowering:
 
     def value(self, handler: str, types: Type | Sequence[Type], *sources: int, **fields: Any) -> int:
         """A step on the way, in a register of its own."""
-        result = self.program.register()
+        self.program.temporaries.add(result := self.program.register())
         self.emit(handler, types, result, *sources, **fields)
         return result
 
     def elements(self, register: int, bits: int, count: int) -> list[int]:
-        return [self.value("shr", U64, register, self.constant(bits * index)) for index in range(count)]
+        whole = U32 if bits * count <= 32 else U64
+        return [self.value("shr", whole, register, self.constant(bits * index)) for index in range(count)]
 
     def pack(self, result: int, bits: int, elements: list[int]) -> None:
         """The first is the lowest."""

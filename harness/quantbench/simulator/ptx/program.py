@@ -15,6 +15,7 @@ FIRST_REGION = 256
 GUARD_NEGATED, FLUSHES, SATURATES, RELU, STAYS_FINITE, KEEPS_NAN, TO_INTEGER, ORDERS, POLLS, TRANSPOSED = (
     1 << bit for bit in range(10)
 )
+NARROW = 1024
 ROUNDINGS = ("rn", "rz", "rm", "rp", "rna")
 
 DISCARDED = 0  # a register
@@ -62,6 +63,7 @@ class Instruction:
     offset: int = 0
     count: int = 1
     rounding: int = 0
+    lanewise: str | None = None  # a faster handler
 
 
 class Symbol(NamedTuple):
@@ -79,6 +81,8 @@ class Program:
     instructions: list[Instruction] = field(default_factory=list)
     initial_values: list[int] = field(default_factory=lambda: [0] * len(SPECIAL_REGISTERS))
     predicates: set[int] = field(default_factory=set)  # registers
+    narrow: set[int] = field(default_factory=set)  # registers that are declared with 32 bits or fewer
+    temporaries: set[int] = field(default_factory=set)  # registers within the translation of one statement
     parameters: list[Placed] = field(default_factory=list)
     shared_variables: list[Placed] = field(default_factory=list)
     global_variables: list[tuple[Variable, bytes]] = field(default_factory=list)

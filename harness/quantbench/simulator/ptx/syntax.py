@@ -48,7 +48,7 @@ class Variable:
 @dataclass
 class PtxScope:
     items: "list[Statement | PtxScope | str]" = field(default_factory=list)  # a str is a label
-    registers: dict[str, bool] = field(default_factory=dict)  # whether each is a predicate; %r<12> is under "%r<"
+    registers: dict[str, str] = field(default_factory=dict)  # the type of each; %r<12> is under "%r<"
     variables: dict[str, str] = field(default_factory=dict)  # declarations, by name
     jump_tables: dict[str, list[str]] = field(default_factory=dict)
 
@@ -104,8 +104,10 @@ def _listed(text: str | None) -> list[str]:
 
 def _add_statement(scope: PtxScope, text: str, lines: tuple[Line, ...]) -> None:
     if text.startswith(".reg"):
-        for name in _listed(re.sub(r"^(\s*\.\w+)+", "", text)):
-            scope.registers[re.sub(r"\s*<.*", "<", name)] = ".pred" in text
+        words = re.match(r"(?:\s*\.(\w+))+", text)
+        assert words
+        for name in _listed(text[words.end() :]):
+            scope.registers[re.sub(r"\s*<.*", "<", name)] = words[1]
     elif text.startswith(".branchtargets"):
         scope.jump_tables[str(scope.items.pop())] = _listed(text.removeprefix(".branchtargets"))
     elif text.startswith((".pragma", ".callprototype")) or not text:

@@ -2,9 +2,11 @@
 
 from quantbench.errors import InputError, Unsupported
 from quantbench.simulator.ptx.instructions.wgmma import let_pairs_move_before_their_wait  # and every translation
+from quantbench.simulator.ptx.lanewise import choose_lanewise_handlers
 from quantbench.simulator.ptx.lowering import FLOAT_TRANSLATIONS, TRANSLATIONS, Label, Lowering, SymbolTable
 from quantbench.simulator.ptx.program import GUARD_NEGATED, Instruction, Program, Symbol
 from quantbench.simulator.ptx.registers import share_registers
+from quantbench.simulator.ptx.repeated_loads import merge_repeated_loads
 from quantbench.simulator.ptx.syntax import Function, Line, PtxModule, PtxScope, Statement, variable
 from quantbench.simulator.ptx.types import FLOATS, Unknown
 
@@ -24,6 +26,8 @@ def translate(module: PtxModule, entry: str) -> Program:
     translator.inline(entry, symbols, ())
     translator.program.instructions.append(Instruction("exit", (), Statement("exit", ())))
     let_pairs_move_before_their_wait(translator.program)
+    merge_repeated_loads(translator.program)
+    choose_lanewise_handlers(translator.program)
     share_registers(translator.program)
     return translator.program
 

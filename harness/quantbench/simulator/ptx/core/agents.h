@@ -67,7 +67,7 @@ inline Warp& engage(Step& s, int lane, Warp*& agent) {
         const size_t index = s.warp.clock.size();
         if (index == MOST_CLOCKS) throw s.finding("too many mbarriers", lane);
         agent = &agents_of(s).warps.emplace_back();
-        agent->index = index;
+        agent->index = index, agent->is_an_agent = true;
         for (Block& block : s.cluster().blocks)
             for (Warp& warp : block.warps) warp.clock.resize(index + 1);
     }

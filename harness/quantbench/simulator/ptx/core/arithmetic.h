@@ -1,4 +1,4 @@
-// Instructions that each lane does alone, on registers. Operand 0 is the result.
+// Instructions that each lane does alone, on registers. Operand 0 is the result. lanewise.h has faster forms.
 #pragma once
 
 #include <cfenv>
@@ -9,13 +9,13 @@
 #define INTEGER(name, result)                                                                       \
     HANDLER(name) {                                                                                 \
         const Type type = s.type();                                                                 \
-        u64 *d = s[0], *as = s[1], *bs = s[2], *cs = s[3], *es = s[4];                              \
+        const Register d = s[0], as = s[1], bs = s[2], cs = s[3], es = s[4];                        \
         [[maybe_unused]] const int mode = s.in.mode;                                                \
-        s.each([=](int lane) {                                                                      \
+        FOR_LANES(lane, s.lanes) {                                                                  \
             [[maybe_unused]] const u64 a = type.extend(as[lane]), raw_b = bs[lane];                 \
             [[maybe_unused]] const u64 b = type.extend(raw_b), c = cs[lane], e = es[lane];          \
-            d[lane] = (result);                                                                     \
-        });                                                                                         \
+            d[lane] = u64(result);                                                                  \
+        }                                                                                           \
     }
 
 using u128 = unsigned __int128;
@@ -138,7 +138,7 @@ inline u64 write_float(const Step& s, Type type, double value, bool may_flush = 
 inline void on_floats(Step& s, int inputs, double (*function)(const Step&, double, double, double)) {
     const Type type = s.type();
     const HostRounding rounding(s);
-    u64 *d = s[0], *sources[] = {s[1], s[2], s[3]};
+    const Register d = s[0], sources[] = {s[1], s[2], s[3]};
     FOR_LANES(lane, s.lanes) {
         u64 result = 0;
         for (int shift = 0; shift < s.in.count * type.bits; shift += type.bits) {
@@ -178,28 +178,6 @@ FLOAT(cos, 1, std::cos(a))
 FLOAT(lg2, 1, std::log2(a))
 FLOAT(ex2, 1, std::exp2(a))
 FLOAT(tanh, 1, std::tanh(a))
-
-// The commonest instruction by far: one float32, rounded to nearest, with no modifier.
-HANDLER(plain_fma) {
-    u64 *d = s[0], *a = s[1], *b = s[2], *c = s[3];
-    s.each([=](int lane) {
-        auto value = [=](u64* of) { return bit_cast<float>(u32(of[lane])); };
-        const float result = std::fma(value(a), value(b), value(c));
-        d[lane] = result == result ? bit_cast<u32>(result) : 0x7FFFFFFF;
-    });
-}
-
-// Likewise for the 16-bit types, with which weights are decoded.
-HANDLER(half_fma) {
-    Register result{};
-    for (int shift = 0; shift < 16 * s.in.count; shift += 16) {
-        double values[3][32];
-        for (int i = 0; i < 3; i++) decode_lanes(s.type(), s[1 + i], shift, values[i]);
-        for (int lane = 0; lane < 32; lane++) values[0][lane] = add_to_odd(values[0][lane] * values[1][lane], values[2][lane]);
-        encode_lanes(s.type(), values[0], shift, result.lanes);
-    }
-    s.each([&, d = s[0]](int lane) { d[lane] = result.lanes[lane]; });
-}
 
 HANDLER(float_compare) {
     FOR_LANES(lane, s.lanes) {

@@ -93,7 +93,10 @@ HANDLER(send_values) {
     FOR_LANES(lane, s.lanes) {
         u8 bytes[24];
         const int size = s.in.count * s.type().bytes();
-        for (int i = 0; i < s.in.count; i++) memcpy(bytes + i * s.type().bytes(), &s[4 + i][lane], 8);
+        for (int i = 0; i < s.in.count; i++) {
+            const u64 value = s[4 + i][lane];
+            memcpy(bytes + i * s.type().bytes(), &value, 8);
+        }
         deliver(s, lane, size, [&](Step& agent, u32 to) { write_shared(agent, 0, find_shared(agent, 0, to, size), bytes); });
     }
 }

@@ -1,7 +1,7 @@
 // Branches, barriers, and the instructions that the lanes of a warp do together.
 #pragma once
 
-#include "memory.h"
+#include "transfers.h"
 
 HANDLER(branch) {
     s.send(s.lanes, s.in.mode);
@@ -50,7 +50,7 @@ HANDLER(barrier) {
     if (id >= 16 || threads % 32) throw s.finding("operand", s.first_lane());
     if (warp.at_barrier && warp.barrier != int(id)) throw s.finding("deadlock", s.first_lane());
     if (!warp.at_barrier) warp.votes = 0;
-    FOR_LANES(lane, s.lanes) warp.votes += s[2][lane] & 1;
+    warp.votes += __builtin_popcount(s.lanes & true_lanes(s[2].low));
     warp.barrier = id, warp.barrier_threads = threads, warp.only_arrives = s.in.mode;
     warp.at_barrier |= s.lanes;
     s.send(s.lanes, s.pc + 1);
@@ -102,12 +102,13 @@ HANDLER(exit) {
 }
 
 // Parks the lanes whose members are not all here. Whether any are left to go on.
-inline bool gather(Step& s, const u64* members, u32 elsewhere = 0) {
+inline bool gather(Step& s, const Lanes* members, u32 elsewhere = 0) {
     const u32 absent = s.warp.live & ~(s.lanes | elsewhere);
-    u32 waiting = 0;
-    FOR_LANES(lane, s.lanes) {
-        if (members && !(members[lane] >> lane & 1)) throw s.finding("not a member", lane);
-        if ((members ? members[lane] : ALL_LANES) & absent) waiting |= 1u << lane;
+    u32 waiting = absent ? s.lanes : 0;
+    if (members) {
+        const u32 strangers = s.lanes & lanes_where([&](int part) { return (members->parts[part] >> LANE_NUMBERS.parts[part] & 1) == 0; });
+        if (strangers) throw s.finding("not a member", __builtin_ctz(strangers));
+        if (absent) waiting &= lanes_where([&](int part) { return (members->parts[part] & absent) != 0; });
     }
     s.send(waiting, s.pc);
     s.warp.parked |= waiting, s.lanes &= ~waiting;
@@ -119,9 +120,9 @@ inline bool gather(Step& s, const u64* members, u32 elsewhere = 0) {
 HANDLER(syncwarp) {
     Warp& warp = s.warp;
     warp.at_syncwarp &= ~s.lanes;
-    gather(s, s[0], warp.at_syncwarp);
+    gather(s, &s[0].low, warp.at_syncwarp);
     u32 met = 0;
-    FOR_LANES(lane, s.lanes) met |= s[0][lane] & warp.at_syncwarp;
+    if (warp.at_syncwarp) FOR_LANES(lane, s.lanes) met |= s[0][lane] & warp.at_syncwarp;
     FOR_LANES(lane, met) warp.pcs[lane]++;
     warp.parked &= ~met, warp.at_syncwarp = (warp.at_syncwarp & ~met) | s.diverted;
     if (met) s.send(s.lanes, s.pc + 1);
@@ -133,39 +134,37 @@ enum Shuffle { FROM_BELOW, FROM_ABOVE, BUTTERFLY, INDEXED };
 
 // d, whether the source was in range, a, b, c, members. What an absent lane gives is undefined: here, a NaN.
 HANDLER(shuffle) {
-    if (!gather(s, s[5])) return;
-    Register values;
-    memcpy(values.lanes, s[2], sizeof values);
-    FOR_LANES(each, s.lanes) {
-        const int lane = each, b = s[3][lane] & 31, clamp = s[4][lane] & 31, segment = s[4][lane] >> 8 & 31;
-        const int first = lane & segment, bound = first | (clamp & ~segment);
-        const int choices[] = {lane - b, lane + b, lane ^ b, first | (b & ~segment)};
-        const bool is_in_range = s.in.mode == FROM_BELOW ? choices[FROM_BELOW] >= bound : choices[s.in.mode] <= bound;
-        const int source = is_in_range ? choices[s.in.mode] : lane;
-        s[0][lane] = s.lanes >> source & 1 ? values.lanes[source] : ~0ull, s[1][lane] = is_in_range;
+    if (!gather(s, &s[5].low)) return;
+    const Lanes &values = s[2].low, &bs = s[3].low, &cs = s[4].low;
+    Lanes sources, are_in_range, results;
+    FOR_PARTS(part) {
+        const Ints lane = Ints(LANE_NUMBERS.parts[part]), b = Ints(bs.parts[part]) & 31, c = Ints(cs.parts[part]);
+        const Ints segment = c >> 8 & 31, first = lane & segment, bound = first | (c & 31 & ~segment);
+        const Ints choices[] = {lane - b, lane + b, lane ^ b, first | (b & ~segment)}, choice = choices[s.in.mode];
+        const Ints is_in_range = s.in.mode == FROM_BELOW ? choice >= bound : choice <= bound;
+        sources.parts[part] = Words(is_in_range ? choice : lane), are_in_range.parts[part] = Words(is_in_range & 1);
     }
+    UNROLLED for (int lane = 0; lane < 32; lane++) results[lane] = values[sources[lane]];
+    assign(s[0].low, s.lanes, [&](int part) { return results.parts[part] | ((splat(s.lanes) >> sources.parts[part] & 1) - 1); });
+    copy(s[1].low, s.lanes, are_in_range);
 }
 
 // d, a, members. `fold` gives a lane its result from the values of its members.
 template <class F> void across_members(Step& s, F fold) {
-    if (!gather(s, s[2])) return;
-    Register results;
-    const u64 *values = s[1], *members = s[2];
-    FOR_LANES(lane, s.lanes) results.lanes[lane] = fold(values, u32(members[lane]) & s.lanes, lane);
-    FOR_LANES(lane, s.lanes) s[0][lane] = results.lanes[lane];
+    if (!gather(s, &s[2].low)) return;
+    u64 results[32];
+    const Register values = s[1], members = s[2];
+    FOR_LANES(lane, s.lanes) results[lane] = fold(values, members.low[lane] & s.lanes, lane);
+    FOR_LANES(lane, s.lanes) s[0][lane] = results[lane];
 }
 
 HANDLER(ballot) {
-    across_members(s, [](const u64* values, u32 members, int) {
-        u64 votes = 0;
-        FOR_LANES(other, members) votes |= (values[other] & 1) << other;
-        return votes;
-    });
+    across_members(s, [votes = true_lanes(s[1].low)](Register, u32 members, int) { return votes & members; });
 }
 
 // With a mode, the members if all agree and otherwise none.
 HANDLER(match) {
-    across_members(s, [&](const u64* values, u32 members, int lane) {
+    across_members(s, [&](Register values, u32 members, int lane) {
         u32 alike = 0;
         FOR_LANES(other, members) alike |= u32(!s.type().extend(values[other] ^ values[lane])) << other;
         return s.in.mode && alike != members ? 0 : alike;
@@ -174,7 +173,7 @@ HANDLER(match) {
 
 #define REDUCTION(name, result)                                                      \
     HANDLER(reduce_##name) {                                                         \
-        across_members(s, [type = s.type()](const u64* values, u32 members, int) {   \
+        across_members(s, [type = s.type()](Register values, u32 members, int) {     \
             u64 a = type.extend(values[__builtin_ctz(members)]);                     \
             FOR_LANES(other, members & (members - 1)) {                              \
                 const u64 b = type.extend(values[other]);                            \

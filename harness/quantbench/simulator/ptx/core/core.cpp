@@ -67,11 +67,9 @@ struct Experiment {
 
 extern "C" {
 
-Handler qb_handler(const char* name) {
-    const Named* each = Named::first;
-    while (each && strcmp(each->name, name)) each = each->next;
-    return each ? each->handler : nullptr;
-}
+Handler qb_handler(const char* name) { return Named<Handler>::find(name); }
+
+LanewiseHandler qb_lanewise_handler(const char* name) { return Named<LanewiseHandler>::find(name); }
 
 // It reports what the launch changed, or what a doubt changes: nothing, if that leads to a fault. With a fault, the
 // doubt is only the first one. Returns whether the launch used an address on the host.

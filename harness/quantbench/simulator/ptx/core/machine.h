@@ -8,10 +8,7 @@
 #include <vector>
 
 #include "journal.h"
-
-constexpr u32 ALL_LANES = ~0u;
-
-#define FOR_LANES(lane, mask) for (u32 rest_ = (mask), lane; rest_ && (lane = __builtin_ctz(rest_), true); rest_ &= rest_ - 1)
+#include "vectors.h"
 
 // Bits 40 and up of a generic address say what it points into. Each starts in the middle of its range, so that an
 // address on either side of a tensor still names it.
@@ -23,6 +20,7 @@ enum Flag : u16 {
     ORDERS = 128,  // a volatile, acquiring or releasing access
     POLLS = 256,   // a load that passes by L1, as one that waits for another block must
     TRANSPOSED = 512,
+    NARROW = 1024,  // nothing reads the high halves of a load's results
 };
 
 struct Step;
@@ -38,6 +36,16 @@ struct Instruction {
     Type types[4];
 };
 
+// An instruction as lanewise.h runs it, if it does. The arrays hold the low and the high half of each register.
+struct Lanewise;
+using LanewiseHandler = bool (*)(const Lanewise&, const Instruction&, Lanes* low, Lanes* high);
+
+struct Lanewise {
+    LanewiseHandler run;
+    u32 d, a, b, c;
+    bool is_unguarded;  // and has a handler
+};
+
 struct Region {  // a tensor, a __device__ variable or a __shared__ one
     u8* data;
     u64 address;
@@ -46,6 +54,7 @@ struct Region {  // a tensor, a __device__ variable or a __shared__ one
 
 struct Launch {
     const Instruction* code;
+    const Lanewise* lanewise;  // by pc
     const int* operands;
     const u64* initial_values;  // [registers]
     const Region *regions, *shared_variables;
@@ -79,11 +88,60 @@ struct Access {
 };
 
 struct Chunk {
-    u8 values[16] = {}, previous[16] = {};
-    u16 declared = 0, written = 0, has_previous = 0;
+    u8 previous[16];
+    u16 written = 0, has_previous = 0;
+    bool is_used = false;
     std::vector<Access> writes, reads;
+};
 
-    void clear() { memset(values, 0, 16), declared = written = has_previous = 0, writes.clear(), reads.clear(); }
+// For history.h. A byte's mark is one of these, or an index into SharedMemory::entries.
+using Mark = u16;
+enum : Mark { UNDECLARED, UNWRITTEN, IN_CHUNK, FIRST_ENTRY };
+
+struct WarpAccess {
+    u32 lanes, time;
+    int pc;
+    u16 warp;
+    u8 size;
+    bool writes, is_of_an_agent;
+};
+
+struct LaneAccesses { Lanes offsets, serials; };
+
+struct Entry {
+    u32 turn, replaced_in;  // in which `successor` was found, and in which a write was found to be in order
+    u16 access;             // in the log
+    Mark earlier, write;    // the next entry of its list, and the first that is a write; or 0
+    Mark successor;         // the mark after the access in hand, or 0 if that is left to shared.h
+};
+
+struct SharedMemory {
+    std::vector<u8> values;
+    std::vector<Mark> marks;
+    std::vector<Chunk> chunks;
+    std::vector<u32> used_chunks;
+    std::vector<WarpAccess> log;
+    std::vector<LaneAccesses> lane_log;  // at least as long
+    std::unique_ptr<Entry[]> entries;
+    u32 entry_count = 0, turn = 0;
+
+    Chunk& use_chunk(u32 index) {
+        if (!chunks[index].is_used) chunks[index].is_used = true, used_chunks.push_back(index);
+        return chunks[index];
+    }
+
+    void clear_log() { log.clear(), entry_count = FIRST_ENTRY, turn = 0, std::fill_n(entries.get(), FIRST_ENTRY, Entry{}); }
+
+    void reset(const std::vector<Mark>& initial) {
+        for (u32 index : used_chunks) {
+            Chunk& chunk = chunks[index];
+            chunk.written = chunk.has_previous = chunk.is_used = 0, chunk.writes.clear(), chunk.reads.clear();
+        }
+        used_chunks.clear(), marks = initial, values.assign(marks.size(), 0), chunks.resize(marks.size() / 16);
+        if (marks.empty()) return;
+        if (!entries) entries.reset(new Entry[1 << 16]);
+        clear_log();
+    }
 };
 
 // A vector clock. Each warp counts its own synchronizations, and knows up to which count every other warp's accesses
@@ -98,15 +156,31 @@ inline void join(Clock& into, const Clock& from) {
 struct Block;
 struct Cluster;
 struct Agents;
-struct Register { u64 lanes[32]; };
 struct Copy { Chunk* chunk; u32 group; };
+
+// A register's halves lie apart, so that most instructions touch only the low one.
+struct Register {
+    Lanes &low, &high;
+
+    struct Lane {
+        u32 &low, &high;
+
+        operator u64() const { return u64(high) << 32 | low; }
+        void operator=(u64 value) { low = value, high = value >> 32; }
+        void operator=(const Lane& other) { *this = u64(other); }
+    };
+
+    Lane operator[](int lane) const { return {low[lane], high[lane]}; }
+};
 
 struct Warp {
     Block* block;
     int index;  // within the cluster
-    std::vector<Register> registers;
+    bool is_an_agent = false;
+    std::vector<Lanes> registers;  // the low halves, then the high ones
+    Lanes *low, *high;
     std::vector<u8> local;  // [32, local_bytes]
-    int pcs[32] = {};
+    Lanes pcs = {};
     Clock clock;
 
     // Masks of lanes.
@@ -122,11 +196,14 @@ struct Warp {
     int barrier = 0, barrier_threads = 0, votes = 0;
     bool only_arrives = false, has_arrived = false;
 
-    u32 reads[32] = {}, groups[32] = {};
+    Lanes reads = {}, groups = {};
     std::vector<Copy> copies[32];  // in flight
+    u32 copying = 0;               // lanes that may have some
+    std::vector<u32> logged_copies;  // likewise, in its block's log
     Clock handed_over;             // when those that an mbarrier tracks are over
 
     u32 runnable() const { return live & ~(parked | at_barrier | at_cluster_barrier | spinning | asleep | yielded); }
+    void add_copy(int lane, Copy copy) { copies[lane].push_back(copy), copying |= 1u << lane; }
     void synchronize() { clock[index]++; }
     void release(Clock& into) { synchronize(), join(into, clock); }
 };
@@ -141,7 +218,7 @@ struct Block {
     i64 index;  // within the grid
     int live_warps;
     std::vector<Warp> warps;
-    std::vector<Chunk> shared;
+    SharedMemory shared;
     Barrier barriers[16];
     Clock exited;
 };
@@ -218,7 +295,11 @@ struct Step {
     u32 lanes;
     u32 diverted = 0;  // lanes that do not simply go on to the next instruction
 
-    u64* operator[](int operand) const { return warp.registers[run.launch.operands[in.first_operand + operand]].lanes; }
+    Register operator[](int operand) const {
+        const int index = run.launch.operands[in.first_operand + operand];
+        return {warp.low[index], warp.high[index]};
+    }
+
     Type type(int which = 0) const { return in.types[which]; }
     bool has(Flag flag) const { return in.flags & flag; }
     Block& block() const { return *warp.block; }
@@ -229,17 +310,8 @@ struct Step {
     void poll() { warp.polled |= lanes, warp.last_poll = pc; }
 
     void send(u32 mask, int to) {
-        FOR_LANES(lane, mask) warp.pcs[lane] = to;
+        if (mask) fill(warp.pcs, mask, to);
         diverted |= mask;
-    }
-
-    template <class F> void each(F body) const {
-        if (lanes != ALL_LANES) {
-            FOR_LANES(lane, lanes) body(lane);
-            return;
-        }
-#pragma GCC ivdep
-        for (int lane = 0; lane < 32; lane++) body(lane);
     }
 
     Finding finding(const char* kind, int lane, u64 address = 0, i64 size = 0) const {
@@ -248,15 +320,21 @@ struct Step {
 };
 
 // Handlers register themselves under the names that the Python side emits.
-struct Named {
+template <class Function> struct Named {
     const char* name;
-    Handler handler;
+    Function handler;
     const Named* next;
     static inline const Named* first = nullptr;
-    Named(const char* name, Handler handler) : name(name), handler(handler), next(first) { first = this; }
+    Named(const char* name, Function handler) : name(name), handler(handler), next(first) { first = this; }
+
+    static Function find(const char* name) {
+        const Named* named = first;
+        while (named && strcmp(named->name, name)) named = named->next;
+        return named ? named->handler : nullptr;
+    }
 };
 
-#define HANDLER(name)                                      \
-    static void run_##name(Step&);                         \
-    static const Named named_##name(#name, run_##name);    \
+#define HANDLER(name)                                               \
+    static void run_##name(Step&);                                  \
+    static const Named<Handler> named_##name(#name, run_##name);    \
     static void run_##name(Step& s)

@@ -13,68 +13,139 @@ inline bool gather_whole_warp(Step& s) {
     return gather(s, nullptr);
 }
 
-// Where in an 8 x 8 matrix of 16-bit elements half `i` of a lane's register lies.
-inline u16& element_of(u16 (&matrix)[8][8], int lane, int i, bool is_transposed) {
-    const int row = lane / 4, column = lane % 4 * 2 + i;
-    return is_transposed ? matrix[column][row] : matrix[row][column];
-}
-
-inline void distribute(u16 (&matrix)[8][8], u64* to, bool is_transposed) {
-    for (int lane = 0; lane < 32; lane++)
-        to[lane] = element_of(matrix, lane, 0, is_transposed) | u64(element_of(matrix, lane, 1, is_transposed)) << 16;
-}
-
-inline void collect(u16 (&matrix)[8][8], const u64* from, bool is_transposed) {
-    for (int lane = 0; lane < 32; lane++)
-        for (int i = 0; i < 2; i++) element_of(matrix, lane, i, is_transposed) = from[lane] >> 16 * i;
+// An 8 x 8 matrix of 16-bit elements. A register that holds it has its rows one after the other.
+inline void transpose(Lanes& matrix) {
+    using Row = u16 __attribute__((vector_size(16)));
+    Row rows[8], mixed[8];
+    memcpy(rows, &matrix, sizeof rows);
+    UNROLLED for (int round = 0; round < 3; round++) {
+        UNROLLED for (int i = 0; i < 4; i++) {
+            const Row a = rows[i], b = rows[i + 4];
+            mixed[2 * i] = SHUFFLE(a, b, 0, 8, 1, 9, 2, 10, 3, 11), mixed[2 * i + 1] = SHUFFLE(a, b, 4, 12, 5, 13, 6, 14, 7, 15);
+        }
+        UNROLLED for (int i = 0; i < 8; i++) rows[i] = mixed[i];
+    }
+    memcpy(&matrix, rows, sizeof rows);
 }
 
 // Lane 8 j + r gives the address of row r of matrix j.
 HANDLER(load_matrix) {
     if (!gather_whole_warp(s)) return;
-    u16 matrices[4][8][8];
-    for (int lane = 0; lane < 8 * s.in.count; lane++) read_memory(s, lane, (u8*)matrices[lane / 8][lane % 8], 16);
-    for (int j = 0; j < s.in.count; j++) distribute(matrices[j], s[1 + j], s.has(TRANSPOSED));
+    Places places;
+    Payload payload;
+    read_lanes(s, low_bits(8 * s.in.count), 16, places, payload);
+    for (int j = 0; j < s.in.count; j++) {
+        Lanes& matrix = s[1 + j].low;
+        UNROLLED for (int row = 0; row < 8; row++) memcpy(matrix.words + 4 * row, places.of(8 * j + row), 16);
+        if (s.has(TRANSPOSED)) transpose(matrix);
+    }
     s.warp.synchronize();
 }
 
 HANDLER(store_matrix) {
     if (!gather_whole_warp(s)) return;
-    u16 matrices[4][8][8];
-    for (int j = 0; j < s.in.count; j++) collect(matrices[j], s[1 + j], s.has(TRANSPOSED));
-    for (int lane = 0; lane < 8 * s.in.count; lane++) write_memory(s, lane, (u8*)matrices[lane / 8][lane % 8], 16);
+    Lanes matrices[4];
+    for (int j = 0; j < s.in.count; j++) {
+        copy(matrices[j], ALL_LANES, s[1 + j].low);
+        if (s.has(TRANSPOSED)) transpose(matrices[j]);
+    }
+    write_lanes(s, low_bits(8 * s.in.count), 16, (const u8*)matrices);
     s.warp.synchronize();
 }
 
 HANDLER(transpose_matrix) {
     if (!gather_whole_warp(s)) return;
-    u16 matrix[8][8];
-    collect(matrix, s[1], false);
-    distribute(matrix, s[0], true);
+    copy(s[0].low, ALL_LANES, s[1].low);
+    transpose(s[0].low);
 }
 
-// Consecutive operands, each a register of packed elements.
+// The packed elements of a register, as [elements, lanes].
+template <class Format> INLINE void unpack(Format format, int bits, const Lanes& packed, double (*to)[32]) {
+    for (int shift = 0; shift < 32; shift += bits, to++) {
+        Lanes values;
+        FOR_PARTS(part) values.parts[part] = Words(format.decode(packed.parts[part] >> shift));
+        UNROLLED for (int lane = 0; lane < 32; lane += 4) *(FourDoubles*)(*to + lane) = doubles_at(values.floats + lane);
+    }
+}
+
+// Consecutive operands, each a register of packed elements. The arrays are [elements, lanes], and aligned.
 struct Fragment {
     const Step& s;
     Type type;
     int first, elements;  // in each lane
 
-    int per_register() const { return 32 / type.bits; }
-    int end() const { return first + elements / per_register(); }
+    int per_register() const { return 32 >> __builtin_ctz(type.bits); }
+    int registers() const { return elements * type.bits / 32; }
+    int end() const { return first + registers(); }
 
-    void read(double (*to)[32]) const {  // [elements, lanes]
-        for (int i = 0, operand = first; i < elements; operand++)
-            for (int shift = 0; shift < 32; shift += type.bits) decode_lanes(type, s[operand], shift, to[i++]);
+    // From `instead` of its registers, if given.
+    OUT_OF_LINE void read(double (*to)[32], const Lanes* instead = nullptr) const {
+        if (!type.exponent && type.bits == 32) {
+            for (int i = 0; i < elements; i++) std::copy_n((const int*)s[first + i].low.words, 32, to[i]);
+            return;
+        }
+        with_decoder(type, [&](auto format) {
+            for (int i = 0; i < registers(); i++) unpack(format, type.bits, instead ? instead[i] : s[first + i].low, to + i * per_register());
+        });
     }
 
-    void write(const double (*from)[32]) const {
-        for (int i = 0, operand = first; i < elements; operand++)
-            for (int shift = 0; shift < 32; shift += type.bits, i++) {
-                if (type.exponent) encode_lanes(type, from[i], shift, s[operand]);
-                else FOR_LANES(lane, ALL_LANES) s[operand][lane] = i64(s.has(STAYS_FINITE) ? std::clamp(from[i][lane], -0x1p31, 0x1p31 - 1) : from[i][lane]);
+    OUT_OF_LINE void write(const double (*from)[32]) const {
+        for (int operand = first; operand < end(); operand++, from += per_register()) {
+            Lanes& to = s[operand].low;
+            if (type.mantissa == 23) {
+                UNROLLED for (int lane = 0; lane < 32; lane += 4) {
+                    const FourFloats values = __builtin_convertvector(*(const FourDoubles*)(*from + lane), FourFloats);
+                    *(FourFloats*)(to.floats + lane) = values == values ? values : bit_cast<float>(0x7FFFFFFF);
+                }
+            } else if (type.exponent) {
+                for (int lane = 0; lane < 32; lane++) to[lane] = type.encode_nearest(from[0][lane]) | type.encode_nearest(from[1][lane]) << 16;
+            } else {
+                for (int lane = 0; lane < 32; lane++) to[lane] = i64(s.has(STAYS_FINITE) ? std::clamp(from[0][lane], -0x1p31, 0x1p31 - 1) : from[0][lane]);
             }
+        }
     }
 };
+
+// Lane 4 n + t of a register of B goes to 8 t + 4 (n % 2) + n / 2, so that a row's even and odd columns are each a vector.
+INLINE void arrange_by_rows(const Lanes& from, Lanes& to) {
+#if HAS_AVX2
+    const __m256* const rows = (const __m256*)from.parts;
+    const __m256 left[] = {_mm256_unpacklo_ps(rows[0], rows[1]), _mm256_unpacklo_ps(rows[2], rows[3])};
+    const __m256 right[] = {_mm256_unpackhi_ps(rows[0], rows[1]), _mm256_unpackhi_ps(rows[2], rows[3])};
+    to.parts[0] = Words(_mm256_shuffle_ps(left[0], left[1], 0x44)), to.parts[1] = Words(_mm256_shuffle_ps(left[0], left[1], 0xEE));
+    to.parts[2] = Words(_mm256_shuffle_ps(right[0], right[1], 0x44)), to.parts[3] = Words(_mm256_shuffle_ps(right[0], right[1], 0xEE));
+#else
+    for (int i = 0; i < 32; i++) to[i] = from[4 * (i % 4 * 2 + i / 4 % 2) + i / 8];
+#endif
+}
+
+// For A and then B, the operands from `first` are the register of scales, its first byte, and which threads of each quad
+// supply it. The arrays are as in `mma`.
+OUT_OF_LINE void apply_scales(const Step& s, int first, int run, double (*left)[32], double (*right)[32]) {
+    static thread_local double values[2][256];  // of ue8m0 and ue4m3
+    double* const value_of = values[s.type(3).mantissa > 0];
+    if (!value_of[1]) for (int code = 0; code < 256; code++) value_of[code] = s.type(3).decode(code);
+    const Lanes &of_a = s[first].low, &a_bytes = s[first + 1].low, &of_b = s[first + 3].low, &b_bytes = s[first + 4].low;
+    const int a_thread = (s[first + 2].low[0] & 1) * 2, b_thread = s[first + 5].low[0] & 3;
+    for (int depth = 0; depth < 2; depth++) {
+        const int blocks[] = {depth * s.in.count / 2, (2 * depth + 1) * s.in.count / 4};  // of t < 2, and of the others
+        auto scale = [&](const Lanes& scales, const Lanes& bytes, int lane, int t) { return value_of[u8(scales[lane] >> 8 * ((bytes[lane] + blocks[t / 2]) & 3))]; };
+        auto multiply = [&](double (*elements)[32], int lane, FourDoubles factors) {
+            for (int j = 0; j < run; j++) *(FourDoubles*)(elements[j] + lane) *= factors;
+        };
+        for (int row = 0; row < 16; row++) {
+            const int lane = row % 8 * 4 + a_thread + row / 8;
+            const double near = scale(of_a, a_bytes, lane, 0), far = scale(of_a, a_bytes, lane, 2);
+            multiply(left + (2 * depth + row / 8) * run, row % 8 * 4, FourDoubles{near, near, far, far});
+        }
+        for (int t = 0; t < 4; t += 2)
+            for (int odd = 0; odd < 2; odd++) {
+                auto of_column = [&](int pair) { return scale(of_b, b_bytes, (2 * pair + odd) * 4 + b_thread, t); };
+                const FourDoubles factors{of_column(0), of_column(1), of_column(2), of_column(3)};
+                multiply(right + depth * run, 8 * t + 4 * odd, factors), multiply(right + depth * run, 8 * t + 8 + 4 * odd, factors);
+            }
+    }
+}
 
 // The types are those of D, A, B and C, except that C's gives way to that of the scales, if there are any. The mode
 // is k, the offset m, and the count the number of scales along k. The sum is rounded once.
@@ -83,51 +154,27 @@ HANDLER(mma) {
     const int m = s.in.offset, k = s.in.mode, scales = s.in.count;
     const Fragment d{s, s.type(0), 0, m / 4}, a{s, s.type(1), d.end(), m * k / 32}, b{s, s.type(2), a.end(), k / 4};
     const Fragment c{s, s.type(scales ? 0 : 3), b.end(), m / 4};
-    const int run = a.per_register();
-    double held[32][32], left[16][64], right[64][8];
+    const int run = a.per_register(), halves = m / 8;
+    alignas(64) double left[32][32], right[16][32], sums[4][32];  // [elements, lanes]
 
-    a.read(held);
-    for (int column = 0, i = 0; column < k; column += 4 * run)
-        for (int top = 0; top < m; top += 8)
-            for (int j = 0; j < run; j++, i++)
-#pragma GCC unroll 32
-                for (int lane = 0; lane < 32; lane++) left[top + lane / 4][column + lane % 4 * run + j] = held[i][lane];
-    b.read(held);
-    for (int row = 0, i = 0; row < k; row += 4 * run)
-        for (int j = 0; j < run; j++, i++)
-#pragma GCC unroll 32
-            for (int lane = 0; lane < 32; lane++) right[row + lane % 4 * run + j][lane / 4] = held[i][lane];
+    Lanes by_rows[4];
+    for (int i = 0; i < b.registers(); i++) arrange_by_rows(s[b.first + i].low, by_rows[i]);
+    a.read(left), b.read(right, by_rows), c.read(sums);
+    if (scales) apply_scales(s, c.end(), run, left, right);
 
-    // For A and then B: the register of scales, its first byte, and which threads of each quad supply it.
-    auto scale = [&](int operand, int lane, int block) {
-        return s.type(3).decode(s[operand][lane] >> 8 * ((s[operand + 1][lane] + block) & 3));
-    };
-    for (int block = 0; block < scales; block++) {
-        const int of_a = c.end(), of_b = of_a + 3, first = block * k / scales, end = first + k / scales;
-        for (int row = 0; row < 16; row++) {
-            const double factor = scale(of_a, row % 8 * 4 + (s[of_a + 2][0] & 1) * 2 + row / 8, block);
-            for (int i = first; i < end; i++) left[row][i] *= factor;
+    for (int half = 0; half < halves; half++)
+        for (int first = 0; first < 32; first += 16) {  // the lanes of four rows
+            FourDoubles totals[4][2] = {};
+            for (int depth = 0; depth < b.registers(); depth++) {
+                const double *of_a = left[(depth * halves + half) * run] + first, *of_b = right[depth * run];
+                for (int j = 0; j < run; j++, of_a += 32, of_b += 32)
+                    UNROLLED for (int t = 0; t < 4; t++)
+                        UNROLLED for (int i = 0; i < 8; i++)
+                            totals[i / 2][i % 2] = add_product(totals[i / 2][i % 2], of_a[i / 2 * 4 + t], ((const FourDoubles*)of_b)[2 * t + i % 2]);
+            }
+            UNROLLED for (int i = 0; i < 8; i++) *(FourDoubles*)(sums[2 * half + i % 2] + first + i / 2 * 4) += totals[i / 2][i % 2];
         }
-        for (int column = 0; column < 8; column++) {
-            const double factor = scale(of_b, column * 4 + (s[of_b + 2][0] & 3), block);
-            for (int i = first; i < end; i++) right[i][column] *= factor;
-        }
-    }
-
-    c.read(held);
-    using Row = double __attribute__((vector_size(32)));
-    for (int top = 0; top < m; top += 4) {
-        Row sums[4][2] = {}, halves[2];
-        for (int i = 0; i < k; i++) {
-            memcpy(halves, right[i], sizeof halves);
-#pragma GCC unroll 8
-            for (int j = 0; j < 8; j++) sums[j / 2][j % 2] += left[top + j / 2][i] * halves[j % 2];
-        }
-        for (int row = top; row < top + 4; row++)
-            for (int column = 0; column < 8; column++)
-                held[row / 8 * 2 + column % 2][row % 8 * 4 + column / 2] += sums[row - top][column / 4][column % 4];
-    }
-    d.write(held);
+    d.write(sums);
 }
 
 // Volta's m8n8k4 is four products. Lanes 4 p to 4 p + 3 hold rows 0 to 3 of product p, and the lanes 16 higher rows 4
@@ -136,7 +183,7 @@ HANDLER(volta_mma) {
     if (!gather_whole_warp(s)) return;
     const Fragment d{s, s.type(0), 0, 8}, a{s, s.type(1), d.end(), 4}, b{s, s.type(2), a.end(), 4};
     const Fragment c{s, s.type(3), b.end(), 8};
-    double held[8][32], sides[2][4][8][4], sums[4][8][8];  // sides: [A or B, product, row of A or column of B, k]
+    alignas(64) double held[8][32], sides[2][4][8][4], sums[4][8][8];  // sides: [A or B, product, row of A or column of B, k]
 
     for (int side = 0; side < 2; side++) {
         (side ? b : a).read(held);

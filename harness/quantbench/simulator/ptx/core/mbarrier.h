@@ -26,11 +26,10 @@ inline Mbarrier& find_mbarrier(Step& s, int lane, u32 address) {
 
 // Looks a barrier up once for the lanes that name it in a row.
 template <class F> void for_mbarriers(Step& s, F visit) {
-    const u64* addresses = s[1];
+    const Lanes& addresses = s[1].low;
     for (u32 rest = s.lanes; rest;) {
         const int first = __builtin_ctz(rest);
-        u32 alike = 0;
-        FOR_LANES(lane, rest) alike |= u32(u32(addresses[lane]) == u32(addresses[first])) << lane;
+        const u32 alike = rest & lanes_where([&](int part) { return addresses.parts[part] == addresses[first]; });
         visit(find_mbarrier(s, first, addresses[first]), alike);
         rest &= ~alike;
     }
@@ -116,6 +115,7 @@ HANDLER(mbarrier_track_copies) {
         s.warp.release(barrier.arriving);
         join(barrier.arriving, s.warp.handed_over);
         learn(s.warp.handed_over, agent, barrier.time);
+        settle_logged_copies(s.warp, 0, [=](const LaneAccesses&) { return lanes; });
         FOR_LANES(lane, lanes) {
             for (const Copy& copy : s.warp.copies[lane])
                 for (Access& write : copy.chunk->writes)
@@ -137,7 +137,7 @@ inline bool time_out_waits(const Run& run, Cluster& cluster) {
         for (Warp* warp : barrier.sleepers) {
             if (!warp->asleep) continue;
             const int lane = __builtin_ctz(warp->asleep), thread = cluster.thread_in_block(32 * warp->index + lane);
-            const Finding wait{"mbarrier deadlock", warp->pcs[lane], warp->block->index, thread, u64(barrier.pending), barrier.bytes};
+            const Finding wait{"mbarrier deadlock", int(warp->pcs[lane]), warp->block->index, thread, u64(barrier.pending), barrier.bytes};
             waits.insert(barrier.bytes ? waits.begin() : waits.end(), wait);
             warp->timed_out = warp->asleep, warp->asleep = 0;
         }

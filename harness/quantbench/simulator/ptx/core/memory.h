@@ -1,4 +1,4 @@
-// Loads, stores, atomics and cp.async. Operand 0 is the address, and the mode is its Space.
+// One lane's way into memory, with all its checks, and atomics. Operand 0 is the address, and the mode is its Space.
 #pragma once
 
 #include "arithmetic.h"
@@ -17,7 +17,7 @@ inline bool holds(u64 start, i64 length, u64 address, int size) {
 }
 
 // A table of pointers holds addresses on the host.
-inline Region region_on_host(Run& run, u64 address, int size) {
+OUT_OF_LINE Region region_on_host(Run& run, u64 address, int size) {
     run.memory.uses_host_addresses = true;
     for (const Region& region : run.memory.regions)
         if (holds(u64(region.data), region.size, address, size)) return {region.data, u64(region.data), region.size};
@@ -35,19 +35,27 @@ inline u64 as_on_host(Run& run, u64 value) {
     return u64(region.data) + (value - region.address);
 }
 
-// Anywhere but in shared memory.
-inline u8* find_bytes(Step& s, int lane, int space, u64 address, int size, int alignment, bool writes) {
+// Anywhere but in shared memory. Local memory is that of lane 0, which the other lanes' follows.
+INLINE Region region_at(Step& s, int space, u64 address, int size, bool writes) {
     const Launch& launch = s.run.launch;
     const u64 into = address >> 40;
-    Region found{};
-    if (into - FIRST_REGION < u64(launch.region_count)) found = launch.regions[into - FIRST_REGION];
-    else if (into == LOCAL && space != GLOBAL) found = {s.warp.local.data() + lane * launch.local_bytes, start_of(LOCAL), launch.local_bytes};
-    else if (into == CONSTANT && space != GLOBAL && !writes) found = {launch.constants, start_of(CONSTANT), launch.constant_bytes};
-    else found = region_on_host(s.run, address, size);
+    if (into - FIRST_REGION < u64(launch.region_count)) return launch.regions[into - FIRST_REGION];
+    if (into == LOCAL && space != GLOBAL) return {s.warp.local.data(), start_of(LOCAL), launch.local_bytes};
+    if (into == CONSTANT && space != GLOBAL && !writes) return {launch.constants, start_of(CONSTANT), launch.constant_bytes};
+    return region_on_host(s.run, address, size);
+}
+
+inline void will_write(Step& s, const u8* bytes, int size) {
+    if (s.run.memory.will_write(bytes, size)) s.cluster().instructions = 0, s.run.has_news = true;
+}
+
+OUT_OF_LINE u8* find_bytes(Step& s, int lane, int space, u64 address, int size, int alignment, bool writes) {
+    const Region found = region_at(s, space, address, size, writes);
+    const bool is_local = found.address == start_of(LOCAL);
     if (!holds(found.address, found.size, address, size)) throw s.finding("stray", lane, address, size);
     if (address & (alignment - 1)) throw s.finding("misaligned", lane, address, alignment);
-    u8* const bytes = found.data + (address - found.address);
-    if (writes && into != LOCAL && s.run.memory.will_write(bytes, size)) s.cluster().instructions = 0, s.run.has_news = true;
+    u8* const bytes = found.data + (address - found.address) + (is_local ? lane * found.size : 0);
+    if (writes && !is_local) will_write(s, bytes, size);
     return bytes;
 }
 
@@ -80,36 +88,6 @@ struct Fenced {
 };
 
 HANDLER(fence) { fence(s); }
-
-HANDLER(load) {
-    const Fenced fenced(s);
-    const Type type = s.type();
-    u8 bytes[32][40];  // [lane]. Each element is taken as 8 bytes, and then cut down.
-    FOR_LANES(lane, s.lanes) read_memory(s, lane, bytes[lane], s.in.count * type.bytes());
-    for (int i = 0; i < s.in.count; i++) {
-        u64* const to = s[1 + i];
-        FOR_LANES(lane, s.lanes) {
-            memcpy(&to[lane], bytes[lane] + i * type.bytes(), 8);
-            to[lane] = type.extend(to[lane]);
-        }
-    }
-    if (s.has(ORDERS) || s.has(POLLS)) s.poll();
-}
-
-HANDLER(store) {
-    const Fenced fenced(s);
-    u8 bytes[32][40];
-    for (int i = 0, size = s.type().bytes(); i < s.in.count; i++) {
-        const u64* const from = s[1 + i];
-        for (int lane = 0; lane < 32; lane++) memcpy(bytes[lane] + i * size, &from[lane], 8);
-        if (size < 8) continue;
-        FOR_LANES(lane, s.lanes) {
-            const u64 into = address_of(s, lane) >> 40, value = into == SHARED || into == LOCAL ? from[lane] : as_on_host(s.run, from[lane]);
-            memcpy(bytes[lane] + i * size, &value, 8);
-        }
-    }
-    FOR_LANES(lane, s.lanes) write_memory(s, lane, bytes[lane], s.in.count * s.type().bytes());
-}
 
 // address, then `count` each of the results, the bs and the cs.
 inline void atomically(Step& s, u64 (*update)(const Step&, Type, u64, u64, u64)) {
@@ -159,24 +137,6 @@ ATOMIC(cas, a == b ? c : a)
 FLOAT_ATOMIC(add, a + b)
 FLOAT_ATOMIC(min, extreme(s, a, b, true))
 FLOAT_ATOMIC(max, extreme(s, a, b, false))
-
-// to, from, and how many of the `count` bytes are read. The rest are zero.
-HANDLER(copy_async) {
-    FOR_LANES(lane, s.lanes) {
-        u8 bytes[16] = {};
-        const u32 size = s[2][lane];
-        if (size > s.in.count) throw s.finding("operand", lane);
-        if (size) memcpy(bytes, find_bytes(s, lane, GLOBAL, s[1][lane], size, s.in.count, false), size);
-        write_memory(s, lane, bytes, s.in.count, Write::ASYNCHRONOUS);
-    }
-}
-
-HANDLER(commit_copies) { FOR_LANES(lane, s.lanes) s.warp.groups[lane]++; }
-
-HANDLER(await_copies) {
-    FOR_LANES(lane, s.lanes) land_copies(s, lane, s[0][lane]);
-    join(s.warp.clock, s.warp.handed_over);
-}
 
 // d, an address in shared memory, and the rank of the block whose copy of it is wanted.
 HANDLER(map_to_block) {

@@ -118,14 +118,3 @@ inline double add_to_odd(double a, double b) {
     const u64 away = 1 - 2 * ((bit_cast<u64>(error) ^ code) >> 63);
     return bit_cast<double>(code + choose(std::abs(error) > 0, away & ((code & 1) - 1), 0));  // not if it is a NaN
 }
-
-// The elements at bit `shift` of the 32 lanes of a register.
-inline void decode_lanes(const Type type, const u64* __restrict from, u64 shift, double* __restrict to) {
-    if (type.exponent) for (int lane = 0; lane < 32; lane++) to[lane] = type.decode_narrow(from[lane] >> shift);
-    else for (int lane = 0; lane < 32; lane++) to[lane] = int(type.extend(from[lane] >> shift));
-}
-
-inline void encode_lanes(const Type type, const double* __restrict from, u64 shift, u64* __restrict to) {
-    const u64 kept = low_bits(shift);
-    for (int lane = 0; lane < 32; lane++) to[lane] = (to[lane] & kept) | type.encode_nearest(from[lane]) << shift;
-}

@@ -7,6 +7,7 @@
 
 #include "bulk.h"
 #include "byte_matrices.h"
+#include "lanewise.h"
 #include "wgmma.h"
 
 constexpr i64 MOST_RESIDENT_WARPS = 64 * 256;  // more than any GPU holds
@@ -21,15 +22,15 @@ inline std::array<i64, 3> coordinates(i64 index, const i64 (&sizes)[3]) {
 }
 
 // Memory that is kept from one block to the next, since fresh memory costs more than most blocks' instructions.
-template <class Element, size_t MOST> struct Spares {
-    std::vector<std::vector<Element>> kept;
+template <class Memory, size_t MOST> struct Spares {
+    std::vector<Memory> kept;
 
-    void keep(std::vector<Element>& used) { if (kept.size() < MOST) kept.push_back(std::move(used)); }
-    void reuse(std::vector<Element>& into) { if (!kept.empty()) into = std::move(kept.back()), kept.pop_back(); }
+    void keep(Memory& used) { if (kept.size() < MOST) kept.push_back(std::move(used)); }
+    void reuse(Memory& into) { if (!kept.empty()) into = std::move(kept.back()), kept.pop_back(); }
 };
 
-static thread_local Spares<Register, 128> spare_registers;
-static thread_local Spares<Chunk, 16> spare_shared;
+static thread_local Spares<std::vector<Lanes>, 128> spare_registers;
+static thread_local Spares<SharedMemory, 16> spare_shared;
 
 class Scheduler {
     Run& run;
@@ -39,9 +40,17 @@ class Scheduler {
     std::list<Cluster> resident;
     std::vector<u8> reached_in_vain = std::vector<u8>(launch.instruction_count);  // by a run on altered values
     u8* const reached = run.is_first() ? launch.reached : reached_in_vain.data();
+    std::vector<Mark> initial_marks;
 
 public:
-    explicit Scheduler(Run& run) : run(run) {}
+    explicit Scheduler(Run& run) : run(run) {
+        for (i64 i = 0; i < launch.shared_variable_count; i++) {
+            const Region& variable = launch.shared_variables[i];
+            if (!variable.size) continue;
+            initial_marks.resize(std::max<size_t>(initial_marks.size(), (variable.address + variable.size + 15) / 16 * 16), UNDECLARED);
+            std::fill_n(initial_marks.begin() + variable.address, variable.size, UNWRITTEN);
+        }
+    }
 
     void finish() {
         for (i64 started = 0, round = 0; started < product_of(clusters) || !resident.empty(); round++) {
@@ -77,20 +86,9 @@ private:
             }
             block.cluster = &cluster, block.live_warps = warps_per_block;
             block.index = special[BLOCK] + launch.grid[0] * (special[BLOCK + 1] + launch.grid[1] * special[BLOCK + 2]);
-            declare_shared(block);
+            spare_shared.reuse(block.shared), block.shared.reset(initial_marks);
             block.warps.resize(warps_per_block);
             for (int warp = 0; warp < warps_per_block; warp++) start_warp(block, warp, special);
-        }
-    }
-
-    void declare_shared(Block& block) {
-        spare_shared.reuse(block.shared);
-        for (Chunk& chunk : block.shared) chunk.clear();
-        for (i64 i = 0; i < launch.shared_variable_count; i++) {
-            const Region& variable = launch.shared_variables[i];  // each from the start of a chunk
-            block.shared.resize(std::max<size_t>(block.shared.size(), (variable.address + variable.size + 15) / 16));
-            for (i64 byte = 0; byte < variable.size; byte += 16)
-                block.shared[(variable.address + byte) / 16].declared = low_bits(variable.size - byte);
         }
     }
 
@@ -101,13 +99,17 @@ private:
         warp.clock.resize(block.cluster->blocks.size() * warps_per_block);
         warp.local.assign(32 * launch.local_bytes, 0xFF);
         spare_registers.reuse(warp.registers);
-        warp.registers.resize(launch.registers);
-        for (i64 i = 0; i < launch.registers; i++)
-            std::fill_n(warp.registers[i].lanes, 32, i < WARP ? special[i] : launch.initial_values[i]);
+        warp.registers.resize(2 * launch.registers);
+        warp.low = warp.registers.data(), warp.high = warp.low + launch.registers;
+        for (i64 i = 0; i < launch.registers; i++) {
+            const u64 value = i < WARP ? special[i] : i == WARP ? index : launch.initial_values[i];
+            fill(warp.low[i], ALL_LANES, value), fill(warp.high[i], ALL_LANES, value >> 32);
+        }
+        warp.low[LANE] = LANE_NUMBERS;
+        auto thread = coordinates(32 * index, launch.block);
         for (int lane = 0; lane < 32; lane++) {
-            const auto thread = coordinates(32 * index + lane, launch.block);
-            for (int axis = 0; axis < 3; axis++) warp.registers[THREAD + axis].lanes[lane] = thread[axis];
-            warp.registers[LANE].lanes[lane] = lane, warp.registers[WARP].lanes[lane] = index;
+            for (int axis = 0; axis < 3; axis++) warp.low[THREAD + axis][lane] = thread[axis];
+            for (int axis = 0; axis < 3 && ++thread[axis] == launch.block[axis]; axis++) thread[axis] = 0;
         }
     }
 
@@ -135,29 +137,53 @@ private:
 
     // Until the lanes part, or catch up with others.
     void run_stretch(Warp& warp) {
-        int pc = INT_MAX, others_pc = INT_MAX;
-        u32 active = 0;
-        FOR_LANES(lane, warp.runnable()) pc = std::min(pc, warp.pcs[lane]);
-        FOR_LANES(lane, warp.runnable() | warp.parked) {
-            if (warp.pcs[lane] == pc) active |= 1u << lane;
-            else if (warp.pcs[lane] > pc) others_pc = std::min(others_pc, warp.pcs[lane]);
+        const u32 runnable = warp.runnable(), present = runnable | warp.parked;
+        int pc = warp.pcs[__builtin_ctz(runnable)], others_pc = INT_MAX;
+        auto lanes_at = [&](u32 pc) { return present & lanes_where([&](int part) { return warp.pcs.parts[part] == pc; }); };
+        u32 active = lanes_at(pc);
+        if (active != present) {
+            FOR_LANES(lane, runnable & ~active) pc = std::min<int>(pc, warp.pcs[lane]);
+            active = lanes_at(pc);
+            FOR_LANES(lane, present & ~active) if (int(warp.pcs[lane]) > pc) others_pc = std::min<int>(others_pc, warp.pcs[lane]);
         }
         warp.parked &= ~active;
         u32 diverted = 0;
         for (; !diverted && pc < others_pc; pc++) {
+            const int first = pc;
+            if (active == warp.live) pc = run_lanewise(warp, pc);
+            run.instructions += pc + 1 - first, warp.block->cluster->instructions += pc + 1 - first;
             const Instruction& in = launch.code[pc];
             Step step{run, warp, in, pc, in.guard ? active & guard_of(warp, in) : active};
-            run.instructions++, warp.block->cluster->instructions++;
-            if (step.lanes) reached[pc] = true, in.run(step);
+            if (!step.lanes) continue;
+            reached[pc] = true;
+            if (!(launch.lanewise[pc].run && run_for_some_lanes(step))) in.run(step);
             diverted = step.diverted;
         }
-        FOR_LANES(lane, active & ~diverted) warp.pcs[lane] = pc;
+        fill(warp.pcs, active & ~diverted, pc);
+    }
+
+    // Returns the pc of the first instruction that needs more. A program ends with one.
+    INLINE int run_lanewise(Warp& warp, int pc) {
+        const Lanewise* step = launch.lanewise + pc;
+        const Instruction* in = launch.code + pc;
+        Lanes *const low = warp.low, *const high = warp.high;
+        u8* is_reached = reached + pc;
+        while (step->is_unguarded && step->run(*step, *in, low, high)) step++, in++, *is_reached++ = true;
+        return is_reached - reached;
+    }
+
+    // All lanes compute, and the others get their values back.
+    static bool run_for_some_lanes(const Step& s) {
+        const Lanewise& step = s.run.launch.lanewise[s.pc];
+        Lanes &low = s.warp.low[step.d], &high = s.warp.high[step.d], before[2];
+        copy(before[0], ALL_LANES, low), copy(before[1], ALL_LANES, high);
+        if (!step.run(step, s.in, s.warp.low, s.warp.high)) return false;
+        copy(low, ~s.lanes, before[0]), copy(high, ~s.lanes, before[1]);
+        return true;
     }
 
     static u32 guard_of(const Warp& warp, const Instruction& in) {
-        u64 holds = 0;
-        for (u64 lane = 0; lane < 32; lane++) holds |= (warp.registers[in.guard].lanes[lane] & 1) << lane;
-        return in.flags & GUARD_NEGATED ? ~holds : holds;
+        return true_lanes(warp.low[in.guard]) ^ (in.flags & GUARD_NEGATED ? ALL_LANES : 0);
     }
 
     static Finding finding_at(const char* kind, const Warp& warp, u32 lanes, int pc) {

@@ -5,10 +5,7 @@
 // discard them. So a doubt is only noted here. core.cpp decides whether it matters.
 #pragma once
 
-#include "machine.h"
-
-constexpr u32 IN_FLIGHT = ~0u;
-constexpr size_t MOST_READS = 256;  // remembered for a chunk
+#include "history.h"
 
 // The usual sizes are spelled out, since a call costs more than the bytes.
 inline void copy_bytes(void* to, const void* from, int size) {
@@ -20,10 +17,12 @@ inline bool are_equal(const void* a, const void* b, int size) {
 }
 
 struct SharedPlace {
-    Chunk& chunk;
+    Block& block;
     u32 address;
     int size;
 
+    Chunk& chunk() const { return block.shared.chunks[address / 16]; }
+    u8* values() const { return block.shared.values.data() + address / 16 * 16; }  // of the chunk
     int first() const { return address % 16; }
     u16 bytes() const { return low_bits(size) << first(); }
 };
@@ -36,9 +35,11 @@ inline SharedPlace find_shared(Step& s, int lane, u32 address, int size) {
     Block& block = rank ? s.cluster().blocks[rank - 1] : s.block();
     address = offset;
     if (!block.live_warps) throw fault("exited");
-    if (offset / 16 >= block.shared.size() || size > 16) throw fault("stray");
-    const SharedPlace place{block.shared[offset / 16], offset, size};
-    if (place.bytes() & ~place.chunk.declared) throw fault("stray");
+    if (offset >= block.shared.marks.size() || size > 16) throw fault("stray");
+    const SharedPlace place{block, offset, size};
+    const Mark* const marks = block.shared.marks.data() + offset;
+    const int last = std::min<int>(size, 16 - offset % 16) - 1;  // a variable starts a chunk, so this byte tells
+    if (marks[last] == UNDECLARED) throw fault("stray");
     if (offset & (size - 1)) throw fault("misaligned");
     return place;
 }
@@ -48,24 +49,16 @@ inline bool comes_before(const Access& access, const Step& s, int lane, bool is_
     return (is_ordered | (is_atomic & access.is_atomic)) & (access.time != IN_FLIGHT);
 }
 
-inline Access& add_access(std::vector<Access>& to, const Step& s, int lane, u16 bytes, bool is_atomic, u32 serial) {
-    return to.emplace_back() = {u16(s.thread(lane)), bytes, 0, is_atomic, s.warp.clock[s.warp.index] + 1, serial, s.pc};
+inline Access access_by(const Step& s, int lane, u16 bytes, bool is_atomic, u32 serial) {
+    return {u16(s.thread(lane)), bytes, 0, is_atomic, s.warp.clock[s.warp.index] + 1, serial, s.pc};
 }
 
 inline int thread_in_block(const Step& s, const Access& access) { return s.cluster().thread_in_block(access.thread); }
 
-// Visits each, and drops those that are then left with no bytes.
-template <class F> void revise(std::vector<Access>& accesses, F visit) {
-    for (size_t i = accesses.size(); i--;) {
-        visit(accesses[i]);
-        if (!(accesses[i].bytes | accesses[i].contested)) accesses[i] = accesses.back(), accesses.pop_back();
-    }
-}
-
 // Keeps what was there. Whether anything changed.
 inline bool replace_bytes(const SharedPlace& place, const u8* from) {
-    Chunk& chunk = place.chunk;
-    u8* const to = chunk.values + place.first();
+    Chunk& chunk = place.chunk();
+    u8* const to = place.values() + place.first();
     if (!(place.bytes() & ~chunk.written) && are_equal(to, from, place.size)) return false;
     copy_bytes(chunk.previous + place.first(), to, place.size), copy_bytes(to, from, place.size);
     chunk.has_previous |= place.bytes() & chunk.written, chunk.written |= place.bytes();
@@ -81,8 +74,8 @@ inline void note_race(Step& s, const Finding& race) {
 
 inline void note_doubt(Step& s, int lane, const SharedPlace& place, u16 doubtful) {
     Finding doubt = s.finding("unwritten", lane, start_of(SHARED) + place.address, place.size);
-    if (doubtful & ~place.chunk.written) s.run.doubts.unwritten.try_emplace(s.pc, doubt);
-    for (const Access& write : place.chunk.writes) {
+    if (doubtful & ~place.chunk().written) s.run.doubts.unwritten.try_emplace(s.pc, doubt);
+    for (const Access& write : place.chunk().writes) {
         if (!((write.bytes | write.contested) & doubtful)) continue;
         doubt.kind = write.time == IN_FLIGHT ? "in flight" : write.contested & doubtful ? "contested" : "race";
         doubt.other_pc = write.pc, doubt.other_thread = thread_in_block(s, write);
@@ -91,7 +84,7 @@ inline void note_doubt(Step& s, int lane, const SharedPlace& place, u16 doubtful
 }
 
 inline void alter_read(Step& s, int lane, const SharedPlace& place, u16 doubtful, u32 serial, u8* to) {
-    const Chunk& chunk = place.chunk;
+    const Chunk& chunk = place.chunk();
     const Alteration& alteration = s.run.alteration;
     doubtful &= alteration.is_of_races ? chunk.written : ~chunk.written;
     FOR_LANES(i, doubtful) to[i - place.first()] = chunk.has_previous >> i & 1 ? chunk.previous[i] : alteration.filler;
@@ -103,8 +96,8 @@ inline void alter_read(Step& s, int lane, const SharedPlace& place, u16 doubtful
     FOR_LANES(i, late->second.bytes & place.bytes() & ~doubtful) to[i - place.first()] = late->second.values[i];
 }
 
-inline void read_shared(Step& s, int lane, const SharedPlace& place, u8* to, bool is_atomic = false) {
-    Chunk& chunk = place.chunk;
+OUT_OF_LINE void read_shared(Step& s, int lane, const SharedPlace& place, u8* to, bool is_atomic = false) {
+    Chunk& chunk = detailed_chunk(place.block, place.address / 16);
     u16 settled = 0, contested = 0;
     for (const Access& write : chunk.writes) {
         settled |= comes_before(write, s, lane, is_atomic) ? write.bytes : 0;
@@ -112,19 +105,18 @@ inline void read_shared(Step& s, int lane, const SharedPlace& place, u8* to, boo
     }
     const u16 doubtful = place.bytes() & (~settled | contested);
     const u32 serial = s.warp.reads[lane]++;
-    copy_bytes(to, chunk.values + place.first(), place.size);
+    copy_bytes(to, place.values() + place.first(), place.size);
     if (doubtful && s.run.is_first()) note_doubt(s, lane, place, doubtful);
     if (s.run.alters(s.pc)) alter_read(s, lane, place, doubtful, serial, to);
     if (!s.run.is_first() || is_atomic) return;
-    if (chunk.reads.size() == MOST_READS) chunk.reads.erase(chunk.reads.begin(), chunk.reads.begin() + MOST_READS / 2);
-    add_access(chunk.reads, s, lane, place.bytes(), false, serial);
+    record_read(chunk, access_by(s, lane, place.bytes(), false, serial));
 }
 
 // The read has already happened, so it is noted for the next run.
 inline void note_late_write(Step& s, int lane, const SharedPlace& place, const Access& read, u16 raced) {
     LateWrite& late = s.run.doubts.late_writes[{s.cluster().blocks[0].index, read.thread, read.serial}];
     late.pc = read.pc, late.bytes |= raced;
-    FOR_LANES(i, raced) late.values[i] = place.chunk.values[i];
+    FOR_LANES(i, raced) late.values[i] = place.values()[i];
     const Finding write = s.finding("race", lane, start_of(SHARED) + place.address, place.size);
     const Block& readers = s.cluster().blocks[s.cluster().answerable(read.thread) / 32 / s.block().warps.size()];
     const Finding doubt{write.kind, read.pc, readers.index, thread_in_block(s, read), write.address, write.size, s.pc, write.thread};
@@ -134,8 +126,8 @@ inline void note_late_write(Step& s, int lane, const SharedPlace& place, const A
 enum class Write { PLAIN, ATOMIC, ASYNCHRONOUS };
 
 // A write of the value that is there races with nothing. The earlier writers stay on record, and any of them will do.
-inline void write_shared(Step& s, int lane, const SharedPlace& place, const u8* from, Write how = Write::PLAIN) {
-    Chunk& chunk = place.chunk;
+OUT_OF_LINE void write_shared(Step& s, int lane, const SharedPlace& place, const u8* from, Write how = Write::PLAIN) {
+    Chunk& chunk = detailed_chunk(place.block, place.address / 16);
     const bool is_atomic = how == Write::ATOMIC;
     const u16 bytes = place.bytes(), changed = replace_bytes(place, from) ? bytes : 0;
     u16 settled = 0;
@@ -152,19 +144,22 @@ inline void write_shared(Step& s, int lane, const SharedPlace& place, const u8* 
         write.bytes &= ~changed;
     });
     if (settled == place.bytes()) return;
-    Access& write = add_access(chunk.writes, s, lane, bytes & ~settled, is_atomic, s.warp.groups[lane]);
+    Access& write = chunk.writes.emplace_back(access_by(s, lane, bytes & ~settled, is_atomic, s.warp.groups[lane]));
     if (how != Write::ASYNCHRONOUS) return;
     write.time = IN_FLIGHT;
-    s.warp.copies[lane].push_back({&chunk, s.warp.groups[lane]});
+    s.warp.add_copy(lane, {&chunk, s.warp.groups[lane]});
 }
 
 // All but the `pending` latest groups of a thread's cp.async become its own ordinary writes.
 inline void land_copies(Step& s, int lane, u32 pending) {
     std::vector<Copy>& copies = s.warp.copies[lane];
-    auto copy = copies.begin();
-    for (; copy != copies.end() && copy->group + pending < s.warp.groups[lane]; ++copy)
-        for (Access& write : copy->chunk->writes)
-            if (write.time == IN_FLIGHT && write.thread == s.thread(lane) && write.serial == copy->group)
+    auto lands = [&](const Copy& copy) {
+        if (copy.group + pending >= s.warp.groups[lane]) return false;
+        for (Access& write : copy.chunk->writes)
+            if (write.time == IN_FLIGHT && write.thread == s.thread(lane) && write.serial == copy.group)
                 write.time = s.warp.clock[s.warp.index] + 1;
-    copies.erase(copies.begin(), copy);
+        return true;
+    };
+    copies.erase(std::remove_if(copies.begin(), copies.end(), lands), copies.end());
+    if (copies.empty()) s.warp.copying &= ~(1u << lane);
 }

@@ -146,10 +146,11 @@ inline void columns_of_a(const Step& s, const Warpgroup& group, int depth, Sixte
 }
 
 // Sets each lane of a register of D to update(lane, its sum so far), wrapped.
-template <class F> void accumulate(u64* __restrict lanes, bool keeps, u32 wrapping, F update) {
-    const int shift = is_wrapped(lanes[0]) ? 32 : 0;
+template <class F> void accumulate(Register d, bool keeps, u32 wrapping, F update) {
+    const Lanes sums = is_wrapped(d.low[0]) ? d.high : d.low;
     const u32 kept = -u32(keeps);
-    for (int lane = 0; lane < 32; lane++) lanes[lane] = u64(update(lane, u32(lanes[lane] >> shift) & kept)) << 32 | wrapping;
+    for (int lane = 0; lane < 32; lane++) d.high[lane] = update(lane, sums[lane] & kept);
+    fill(d.low, ALL_LANES, wrapping);
 }
 
 // Nothing, whether D is kept, B's descriptor, A's descriptor or four registers, and D. The offset is n. The types are
@@ -215,10 +216,9 @@ HANDLER(await_wgmma) {
     auto& own = warpgroup_of(s).warps[place_in_warpgroup(s)];
     if (own.groups.size() <= size_t(s.in.mode)) return;
     for (; own.groups.size() > size_t(s.in.mode); own.groups.pop_front()) join(s.warp.clock, own.groups.front());
-    for (Register& each : s.warp.registers) {
-        const u32 wrapping = each.lanes[0];
-        if (!is_wrapped(wrapping) || u32(each.lanes[31]) != wrapping) continue;
-        if (((own.committed - wrapping) & GROUP_BITS) <= u32(s.in.mode)) continue;
-        for (u64& lane : each.lanes) lane >>= 32;
+    for (i64 i = 0; i < s.run.launch.registers; i++) {
+        const u32 wrapping = s.warp.low[i][0];
+        if (!is_wrapped(wrapping) || s.warp.low[i][31] != wrapping) continue;
+        if (((own.committed - wrapping) & GROUP_BITS) > u32(s.in.mode)) copy(s.warp.low[i], ALL_LANES, s.warp.high[i]);
     }
 }

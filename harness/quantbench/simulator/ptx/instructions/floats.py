@@ -30,10 +30,7 @@ def _multiply_and_add(op: Lowering) -> None:
         c = [op.constant(0 if ROUNDINGS[rounding] == "rm" else of_type.signs)]
     elif not c:
         a, b, c = b, op.constant(of_type.ones | (of_type.signs if op.opcode == "sub" else 0)), [a]
-    handler = (
-        "fma" if flags or rounding else "plain_fma" if of_type == F32 else "half_fma" if of_type.bits == 16 else "fma"
-    )
-    op.emit(handler, of_type, result, a, b, *c, flags=flags, rounding=rounding, count=of_type.count)
+    op.emit("fma", of_type, result, a, b, *c, flags=flags, rounding=rounding, count=of_type.count)
 
 
 @translates("div", "rcp", "sqrt", floats=True)

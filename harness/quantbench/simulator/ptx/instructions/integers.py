@@ -40,7 +40,7 @@ def _move(op: Lowering) -> None:
         else:
             whole = op.source(source, of_type)
             for index, part in enumerate(parts):
-                op.emit("shr", U64, op.target(part), whole, op.constant(bits * index))
+                op.emit("shr", U64 if of_type.bits > 32 else U32, op.target(part), whole, op.constant(bits * index))
     elif source.startswith("%lanemask_") and source[10:] in _LANE_MASKS:
         own = op.value("shl", U32, op.constant(1), op.target("%laneid"))
         op.emit("mad", U32, op.target(result), own, *map(op.constant, _LANE_MASKS[source[10:]]))

@@ -18,6 +18,7 @@ def let_pairs_move_before_their_wait(program: Program) -> None:
     if any(product.handler == "wgmma" and product.types[0].bits == 16 for product in program.instructions):
         for move in program.instructions:
             if move.handler in _ON_SUMS and _MOVES_A_PAIR.search(move.statement.text):
+                move.types = (U64,) if move.handler == "shr" else move.types
                 move.handler = _ON_SUMS[move.handler]
 
 
