@@ -8,8 +8,17 @@ _NO_RESULT = ("store", "atomic", "copy_async", "await_copies", "barrier", "syncw
 
 
 def share_registers(program: Program) -> None:
-    """A register that is set and last used with no label in between lends its place to later ones."""
-    labels = sorted(branch.mode for branch in program.instructions if branch.handler == "branch")
+    """A register lends its place to later ones, if nothing jumps in between where it is set and where it is last used."""
+    sources: dict[int, list[int]] = {}  # by label, in order
+    for pc, branch in enumerate(program.instructions):
+        if branch.handler == "branch":
+            sources.setdefault(branch.mode, []).append(pc)
+    labels = sorted(sources)
+
+    def has_one_way_in(start: int, end: int) -> bool:
+        within = range(bisect_right(labels, start), bisect_right(labels, end))
+        return all(start < sources[labels[index]][0] and sources[labels[index]][-1] <= end for index in within)
+
     last_use = {
         register: pc for pc, user in enumerate(program.instructions) for register in (user.guard, *user.operands)
     }
@@ -22,7 +31,7 @@ def share_registers(program: Program) -> None:
             if register in places:
                 continue
             end = last_use[register]
-            is_brief = _sets(instruction, register) and bisect_right(labels, pc) == bisect_right(labels, end)
+            is_brief = _sets(instruction, register) and has_one_way_in(pc, end)
             if is_brief and free:
                 places[register] = free.pop()
             else:

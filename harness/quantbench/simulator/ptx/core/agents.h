@@ -36,7 +36,7 @@ struct BulkStores {
 // An operand of a wgmma, decoded.
 struct WgmmaTile {
     int row_stride, k_stride;
-    float values[256 * 32];
+    alignas(64) float values[256 * 32];
 };
 
 struct Warpgroup {
@@ -44,7 +44,8 @@ struct Warpgroup {
     u32 issued = 0;
     u32 arrived = 0, served = 0;  // masks of its four warps
     Clock finished;               // what comes before the end of the latest product
-    WgmmaTile a, b;
+    WgmmaTile a;
+    alignas(64) float b[256 * 32];  // [n / 8, k, the even columns and then the odd]
     struct { u32 committed = 0; std::deque<Clock> groups; } warps[4];
 };
 
@@ -90,3 +91,46 @@ inline void learn(Clock& clock, const Warp& agent, u32 time) {
 
 // They run this instruction again once they are woken.
 inline void fall_asleep(Step& s, u32 lanes) { s.warp.asleep |= lanes, s.send(lanes, s.pc); }
+
+// An agent's accesses of 16 bytes each, in order. They are made 32 at a time, and the last by `finish`.
+class ChunkAccesses {
+    Step& agent;
+    const bool writes;
+    Lanes offsets;
+    u8* places[32];
+    alignas(64) u8 values[32][16];
+    Block* block = nullptr;
+    u32 count = 0;
+
+public:
+    ChunkAccesses(Step& agent, bool writes) : agent(agent), writes(writes) {}
+
+    void read(u32 address, u8* to) { places[add(address)] = to; }
+    void write(u32 address, const u8* from) { memcpy(values[add(address)], from, 16); }
+
+    OUT_OF_LINE void finish() {
+        if (!count) return;
+        const u32 all = low_bits(count), first_serial = agent.warp.reads[0];
+        auto place = [&](int i) { return SharedPlace{*block, offsets[i], 16}; };
+        JointAccess access(agent, *block, offsets, all, 16);
+        if (writes) {
+            FOR_LANES(i, access.write(values[0], 16, false)) write_shared(agent, 0, place(i), values[i]);
+        } else {
+            Lanes serials;
+            FOR_PARTS(part) serials.parts[part] = LANE_NUMBERS.parts[part] + first_serial;
+            const u32 left = access.read(serials);
+            FOR_LANES(i, all & ~left) memcpy(places[i], place(i).values(), 16);
+            FOR_LANES(i, left) agent.warp.reads[0] = serials[i], read_shared(agent, 0, place(i), places[i]);
+            agent.warp.reads[0] = first_serial + count;
+        }
+        count = 0;
+    }
+
+private:
+    INLINE u32 add(u32 address) {
+        const SharedPlace place = find_shared(agent, 0, address, 16);
+        if (count == 32 || &place.block != block) finish();
+        block = &place.block, offsets[count] = place.address;
+        return count++;
+    }
+};

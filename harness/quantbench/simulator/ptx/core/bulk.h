@@ -67,7 +67,9 @@ HANDLER(bulk_load) {
         const int size = bulk_size(s, lane, 5);
         const u8* const from = size ? find_bytes(s, lane, GLOBAL, s[4][lane], size, 16, false) : nullptr;
         deliver(s, lane, size, [&](Step& agent, u32 to) {
-            for (int at = 0; at < size; at += 16) write_shared(agent, 0, find_shared(agent, 0, to + at, 16), from + at);
+            ChunkAccesses chunks(agent, true);
+            for (int at = 0; at < size; at += 16) chunks.write(to + at, from + at);
+            chunks.finish();
         });
     }
 }
@@ -119,14 +121,16 @@ HANDLER(tensor_load) {
         std::fill_n(blank, box.piece / 2, box.fills_nan() ? 0x7FF7 : 0);  // a NaN in every float type
         const bool rounds = box.element() == TF32 || box.element() == TF32_FLUSHED;
         deliver(s, lane, box.chunks() * box.piece, [&](Step& agent, u32 start) {
+            ChunkAccesses chunks(agent, true);
             box.for_chunks(start, [&](u32 to, i64 offset, int size) {
                 u8 chunk[16];
                 memcpy(chunk, blank, 16);
                 if (size) copy_bytes(chunk, box.data + offset, size);
                 if (rounds) round_to_tf32(chunk);
                 if (box.flips(to)) std::swap_ranges(chunk, chunk + 8, chunk + 8);
-                write_shared(agent, 0, find_shared(agent, 0, to, 16), chunk);
+                chunks.write(to, chunk);
             });
+            chunks.finish();
         });
     }
 }

@@ -27,21 +27,26 @@ template <class F> void revise(std::vector<Access>& accesses, F visit) {
     }
 }
 
-template <int SIZE> INLINE bool are_all(const Mark* marks, Mark mark) {
-#if HAS_AVX2
-    if (SIZE == 16) return _mm256_movemask_epi8(_mm256_cmpeq_epi16(load_as<__m256i>(marks), _mm256_set1_epi16(mark))) == -1;
-#endif
-    if (SIZE < 4) return marks[SIZE - 1] == mark;
-    u64 differences = 0;
-    UNROLLED for (int i = 0; i < SIZE; i += 4) differences |= load_as<u64>(marks + i) ^ mark * 0x0001000100010001ull;
-    return !differences;
-}
+// The marks of SIZE bytes.
+template <int SIZE> struct Marks {
+    using Vector = typename VectorOf<Mark, SIZE>::Type;
+    Vector held;
 
-template <int SIZE> INLINE void set_all(Mark* marks, Mark mark) {
-    typedef Mark Marks __attribute__((vector_size(2 * SIZE)));
-    const Marks all = Marks{} + mark;
-    memcpy(marks, &all, sizeof all);
-}
+    INLINE static Marks at(const Mark* from) { return {load_as<Vector>(from)}; }
+    INLINE static Marks all(Mark mark) { return {Vector{} + mark}; }
+    INLINE void store(Mark* to) const { memcpy(to, &held, sizeof held); }
+
+    INLINE bool operator==(const Marks& other) const {
+#if HAS_AVX2
+        if constexpr (SIZE == 16) return _mm256_movemask_epi8(__m256i(held == other.held)) == -1;
+        if constexpr (SIZE == 8) return _mm_movemask_epi8(__m128i(held == other.held)) == 0xFFFF;
+#endif
+        return !memcmp(&held, &other.held, sizeof held);
+    }
+};
+
+template <int SIZE> INLINE bool are_all(const Mark* marks, Mark mark) { return Marks<SIZE>::at(marks) == Marks<SIZE>::all(mark); }
+template <int SIZE> INLINE void set_all(Mark* marks, Mark mark) { Marks<SIZE>::all(mark).store(marks); }
 
 // `visit(marks, size)` for each stretch of equal marks, with the size as a constant, until one gives false.
 template <int SIZE, class F> INLINE bool all_stretches(Mark* marks, F visit) {
@@ -137,7 +142,7 @@ class JointAccess {
     u32 turn = 0, access = 0;
 
 public:
-    // The offsets of all 32 lanes are aligned, and within the memory.
+    // The offsets of the lanes are aligned, and within the memory.
     JointAccess(Step& s, Block& block, const Lanes& offsets, u32 lanes, int size)
         : s(s), block(block), shared(block.shared), offsets(offsets), lanes(lanes), size(size) {
         if (shared.entry_count > MOST_ENTRIES || shared.log.size() > MOST_ENTRIES) spell_out_all(block);
@@ -199,8 +204,18 @@ private:
             set_all<size>(stretch, entry.successor);
             return true;
         };
+        // Most lanes find what the last one did. No byte has the mark that these start with.
+        Marks<SIZE> before = Marks<SIZE>::all(0xFFFF), after = before;
+        const u32* const places = offsets.words;
         u32 left = 0;
-        FOR_LANES(lane, lanes) if (!all_stretches<SIZE>(marks + offsets[lane], advance)) left |= 1u << lane;
+        FOR_LANES(lane, lanes) {
+            Mark* const own = marks + places[lane];
+            const Marks<SIZE> found = Marks<SIZE>::at(own);
+            if (__builtin_expect(found == before, true)) after.store(own);
+            else if (found == after) continue;
+            else if (all_stretches<SIZE>(own, advance)) before = found, after = Marks<SIZE>::at(own);
+            else left |= 1u << lane;
+        }
         return left;
     }
 

@@ -314,7 +314,7 @@ struct Step {
         diverted |= mask;
     }
 
-    Finding finding(const char* kind, int lane, u64 address = 0, i64 size = 0) const {
+    OUT_OF_LINE Finding finding(const char* kind, int lane, u64 address = 0, i64 size = 0) const {
         return {kind, pc, block().index, cluster().thread_in_block(thread(lane)), address, size};
     }
 };

@@ -8,7 +8,8 @@
 
 #include "control.h"
 
-inline bool gather_whole_warp(Step& s) {
+INLINE bool gather_whole_warp(Step& s) {
+    if (s.lanes == ALL_LANES) return s.warp.synchronize(), true;
     if (s.warp.live != ALL_LANES) throw s.finding("partial warp", s.first_lane());
     return gather(s, nullptr);
 }
@@ -75,7 +76,7 @@ struct Fragment {
     int first, elements;  // in each lane
 
     int per_register() const { return 32 >> __builtin_ctz(type.bits); }
-    int registers() const { return elements * type.bits / 32; }
+    int registers() const { return elements * type.bits >> 5; }
     int end() const { return first + registers(); }
 
     // From `instead` of its registers, if given.
@@ -84,19 +85,16 @@ struct Fragment {
             for (int i = 0; i < elements; i++) std::copy_n((const int*)s[first + i].low.words, 32, to[i]);
             return;
         }
-        with_decoder(type, [&](auto format) {
-            for (int i = 0; i < registers(); i++) unpack(format, type.bits, instead ? instead[i] : s[first + i].low, to + i * per_register());
+        with_decoder(type, [&, bits = type.bits, count = registers(), run = per_register()](auto format) {
+            for (int i = 0; i < count; i++) unpack(format, bits, instead ? instead[i] : s[first + i].low, to + i * run);
         });
     }
 
-    OUT_OF_LINE void write(const double (*from)[32]) const {
+    INLINE void write(const double (*from)[32]) const {
         for (int operand = first; operand < end(); operand++, from += per_register()) {
             Lanes& to = s[operand].low;
             if (type.mantissa == 23) {
-                UNROLLED for (int lane = 0; lane < 32; lane += 4) {
-                    const FourFloats values = __builtin_convertvector(*(const FourDoubles*)(*from + lane), FourFloats);
-                    *(FourFloats*)(to.floats + lane) = values == values ? values : bit_cast<float>(0x7FFFFFFF);
-                }
+                FOR_PARTS(part) to.parts[part] = Single().encode(floats_of((const FourDoubles*)(*from + WIDTH * part)));
             } else if (type.exponent) {
                 for (int lane = 0; lane < 32; lane++) to[lane] = type.encode_nearest(from[0][lane]) | type.encode_nearest(from[1][lane]) << 16;
             } else {
@@ -147,6 +145,26 @@ OUT_OF_LINE void apply_scales(const Step& s, int first, int run, double (*left)[
     }
 }
 
+// One fragment of A mostly serves several products in a row, so the last is kept.
+struct DecodedFragment {
+    alignas(64) double values[32][32];
+    Lanes registers[4];
+    Type type;
+    int count;
+
+    INLINE void update(const Fragment& fragment) {
+        Words differences{};
+        for (int i = 0; i < fragment.registers(); i++) {
+            const Lanes& given = fragment.s[fragment.first + i].low;
+            FOR_PARTS(part) differences |= registers[i].parts[part] ^ given.parts[part];
+            copy(registers[i], ALL_LANES, given);
+        }
+        if (!bits_of(differences != 0) && count == fragment.registers() && !memcmp(&type, &fragment.type, sizeof type)) return;
+        type = fragment.type, count = fragment.registers();
+        fragment.read(values, registers);
+    }
+};
+
 // The types are those of D, A, B and C, except that C's gives way to that of the scales, if there are any. The mode
 // is k, the offset m, and the count the number of scales along k. The sum is rounded once.
 HANDLER(mma) {
@@ -155,25 +173,36 @@ HANDLER(mma) {
     const Fragment d{s, s.type(0), 0, m / 4}, a{s, s.type(1), d.end(), m * k / 32}, b{s, s.type(2), a.end(), k / 4};
     const Fragment c{s, s.type(scales ? 0 : 3), b.end(), m / 4};
     const int run = a.per_register(), halves = m / 8;
-    alignas(64) double left[32][32], right[16][32], sums[4][32];  // [elements, lanes]
+    static thread_local DecodedFragment last_a;
+    DecodedFragment& left = last_a;
+    alignas(64) double right[16][32], sums[4][32];  // [elements, lanes]
 
     Lanes by_rows[4];
     for (int i = 0; i < b.registers(); i++) arrange_by_rows(s[b.first + i].low, by_rows[i]);
-    a.read(left), b.read(right, by_rows), c.read(sums);
-    if (scales) apply_scales(s, c.end(), run, left, right);
+    left.update(a), b.read(right, by_rows);
+    if (scales) apply_scales(s, c.end(), run, left.values, right), left.count = 0;
+    const bool is_single = c.type.mantissa == 23;
+    if (!is_single) c.read(sums);
 
-    for (int half = 0; half < halves; half++)
+    for (int half = 0; half < halves; half++) {
+        const float* const singles[] = {s[c.first + is_single * 2 * half].low.floats, s[c.first + is_single * (2 * half + 1)].low.floats};
         for (int first = 0; first < 32; first += 16) {  // the lanes of four rows
             FourDoubles totals[4][2] = {};
             for (int depth = 0; depth < b.registers(); depth++) {
-                const double *of_a = left[(depth * halves + half) * run] + first, *of_b = right[depth * run];
-                for (int j = 0; j < run; j++, of_a += 32, of_b += 32)
-                    UNROLLED for (int t = 0; t < 4; t++)
-                        UNROLLED for (int i = 0; i < 8; i++)
-                            totals[i / 2][i % 2] = add_product(totals[i / 2][i % 2], of_a[i / 2 * 4 + t], ((const FourDoubles*)of_b)[2 * t + i % 2]);
+                const double* of_a = left.values[(depth * halves + half) * run] + first;
+                const FourDoubles* of_b = (const FourDoubles*)right[depth * run];
+                for (int j = 0; j < run; j++, of_a += 32)
+                    UNROLLED for (int t = 0; t < 4; t++, of_b += 2) {
+                        const FourDoubles columns[] = {held_in_a_register(of_b[0]), held_in_a_register(of_b[1])};
+                        UNROLLED for (int i = 0; i < 8; i++) totals[i / 2][i % 2] = add_product(totals[i / 2][i % 2], of_a[i / 2 * 4 + t], columns[i % 2]);
+                    }
             }
-            UNROLLED for (int i = 0; i < 8; i++) *(FourDoubles*)(sums[2 * half + i % 2] + first + i / 2 * 4) += totals[i / 2][i % 2];
+            UNROLLED for (int i = 0; i < 8; i++) {
+                FourDoubles& sum = *(FourDoubles*)(sums[2 * half + i % 2] + first + i / 2 * 4);
+                sum = (is_single ? doubles_at(singles[i % 2] + first + i / 2 * 4) : sum) + totals[i / 2][i % 2];
+            }
         }
+    }
     d.write(sums);
 }
 

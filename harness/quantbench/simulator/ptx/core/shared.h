@@ -28,10 +28,10 @@ struct SharedPlace {
 };
 
 // The top byte of an address is 0 for the thread's own block, and otherwise 1 + the rank of a block of its cluster.
-inline SharedPlace find_shared(Step& s, int lane, u32 address, int size) {
+INLINE SharedPlace find_shared(Step& s, int lane, u32 address, int size) {
     auto fault = [&](const char* kind) { return s.finding(kind, lane, start_of(SHARED) + int(address), size); };
     const u32 rank = address >> 24, offset = address & 0xFFFFFF;
-    if (rank > s.cluster().blocks.size()) throw fault("stray");
+    if (rank && rank > s.cluster().blocks.size()) throw fault("stray");
     Block& block = rank ? s.cluster().blocks[rank - 1] : s.block();
     address = offset;
     if (!block.live_warps) throw fault("exited");

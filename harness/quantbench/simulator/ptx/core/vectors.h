@@ -26,10 +26,11 @@ constexpr int WIDTH = HAS_AVX2 ? 8 : 4, PARTS = 32 / WIDTH;
 #define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, decltype(a){__VA_ARGS__})
 #endif
 
+template <class Element, int COUNT> struct VectorOf { typedef Element Type __attribute__((vector_size(COUNT * sizeof(Element)))); };
+
 using Words = u32 __attribute__((vector_size(4 * WIDTH)));
 using Ints = int __attribute__((vector_size(4 * WIDTH)));  // or what a comparison gives: -1 where it holds
 using Floats = float __attribute__((vector_size(4 * WIDTH)));
-using FourFloats = float __attribute__((vector_size(16)));
 using FourDoubles = double __attribute__((vector_size(32)));
 
 // 32 bits of each lane.
@@ -106,6 +107,30 @@ INLINE FourDoubles add_product(FourDoubles sum, double a, FourDoubles b) {
     return _mm256_fmadd_pd(_mm256_set1_pd(a), b, sum);
 #else
     return sum + a * b;
+#endif
+}
+
+INLINE Floats add_product(Floats sum, float a, Floats b) {
+#if HAS_AVX2
+    return _mm256_fmadd_ps(_mm256_set1_ps(a), b, sum);
+#else
+    return sum + a * b;
+#endif
+}
+
+// Or GCC may load it again for each use.
+template <class Vector> INLINE Vector held_in_a_register(Vector value) {
+#if HAS_AVX2
+    asm("" : "+x"(value));
+#endif
+    return value;
+}
+
+INLINE Floats floats_of(const FourDoubles* from) {
+#if HAS_AVX2
+    return _mm256_set_m128(_mm256_cvtpd_ps(from[1]), _mm256_cvtpd_ps(from[0]));
+#else
+    return __builtin_convertvector(*from, Floats);
 #endif
 }
 

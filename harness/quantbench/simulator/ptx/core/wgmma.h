@@ -23,27 +23,15 @@ inline Warpgroup& warpgroup_of(const Step& s) {
 
 inline int place_in_warpgroup(const Step& s) { return (&s.warp - s.block().warps.data()) % 4; }
 
-// `count` is a multiple of 32. Every type of A and B is held exactly by a float.
-template <class Code> void decode_codes(const Type type, const Code* __restrict codes, int count, float* __restrict to) {
-    auto for_all = [&](auto decode) {
-        for (int first = 0; first < count; first += 32)
-            for (int i = 0; i < 32; i++) to[first + i] = decode(codes[first + i]);
-    };
-    const int unused = 32 - type.bits, sign = type.is_signed << (type.bits - 1);
-    if (!type.exponent) return for_all([=](int code) { return float((code ^ sign) - sign); });
-    if (type.exponent == 8) return for_all([=, kept = ~0u << type.padding](u32 code) { return bit_cast<float>(code << unused & kept); });
-    const int shift = 23 - type.mantissa, rebias = (127 - type.bias()) << 23, least_normal = 1 << type.mantissa;
-    const int largest = type.largest_code(), infinity = largest + (type.specials == IEEE);
-    const float step = power_of_two(1 - type.bias() - type.mantissa);
-    for_all([=](int code) {
-        const int magnitude = code & ~sign, is_normal = -(magnitude >= least_normal);
-        const int bits = (((magnitude << shift) + rebias) & is_normal) | (bit_cast<int>(magnitude * step) & ~is_normal);
-        const int special = (-(magnitude > largest) & 0x7F800000) | (-(magnitude > infinity) & 0x400000);
-        return bit_cast<float>((magnitude > largest ? special : bits) | u32(code & sign) << unused);
+// `count` is a multiple of 32.
+template <class Code> INLINE void decode_codes(Type type, const Code* codes, int count, float* to) {
+    using Codes = typename VectorOf<Code, WIDTH>::Type;
+    with_decoder(type, [=](auto format) {
+        for (int i = 0; i < count; i += WIDTH) *(Floats*)(to + i) = format.decode(__builtin_convertvector(load_as<Codes>(codes + i), Words));
     });
 }
 
-inline void decode_bytes(Type type, const void* bytes, int size, float* to) {
+OUT_OF_LINE void decode_bytes(Type type, const void* bytes, int size, float* to) {
     if (type.bits == 8) decode_codes(type, (const u8*)bytes, size, to);
     else if (type.bits == 16) decode_codes(type, (const u16*)bytes, size / 2, to);
     else decode_codes(type, (const u32*)bytes, size / 4, to);
@@ -74,18 +62,51 @@ struct MatrixDescriptor {
 // Each 32 bytes deep. They go to the same rows of `tile`, which has `height` in all.
 inline void read_rows(Step& agent, u64 descriptor, bool is_transposed, int first, int end, int height, u8* tile) {
     const MatrixDescriptor matrix(descriptor);
-    auto read = [&](u32 address, int to) { read_shared(agent, 0, find_shared(agent, 0, address, 16), tile + to); };
+    ChunkAccesses chunks(agent, false);
+    auto read = [&](u32 address, int to) { chunks.read(address, tile + to); };
     if (is_transposed)
         for (int k = 0; k < 16; k++)
             for (int row = first; row < end; row += 8) read(matrix.along_rows(row / 8, k), 2 * (k * height + row));
     else
         for (int row = first; row < end; row++)
             for (int half = 0; half < 2; half++) read(matrix.along_k(row, half), 32 * row + 16 * half);
+    chunks.finish();
 }
 
 inline void decode_tile(Type type, const void* bytes, int height, bool is_transposed, WgmmaTile& tile) {
     decode_bytes(type, bytes, 32 * height, tile.values);
     tile.row_stride = is_transposed ? 1 : 256 / type.bits, tile.k_stride = is_transposed ? height : 1;
+}
+
+// As Warpgroup::b has it.
+inline void decode_columns(Type type, const u8* bytes, int n, bool is_transposed, float* to) {
+    const int depth = 256 / type.bits;
+    if (is_transposed) {
+        using Row = u16 __attribute__((vector_size(16)));
+        Row rows[32 * 16];
+        for (int eight = 0; eight < n / 8; eight++)
+            for (int k = 0; k < 16; k++) {
+                const Row row = load_as<Row>(bytes + 2 * (k * n + 8 * eight));
+                rows[16 * eight + k] = SHUFFLE(row, row, 0, 2, 4, 6, 1, 3, 5, 7);
+            }
+        return decode_bytes(type, rows, 32 * n, to);
+    }
+    Lanes offsets;  // of four words of each of 32 columns
+    with_decoder(type, [&](auto format) {
+        for (int first = 0; first < n; first += 32)
+            for (int half = 0; half < 2; half++) {
+                FOR_PARTS(part) {
+                    const Words lane = LANE_NUMBERS.parts[part];
+                    offsets.parts[part] = 32 * (first + lane / 8 * 8 + lane % 4 * 2 + lane / 4 % 2) + 16 * half;
+                }
+                Lanes words[4], *const places[] = {words, words + 1, words + 2, words + 3};
+                gather_words<4>(bytes, offsets, places);
+                for (int i = 0, k = half * depth / 2; i < 4; i++)
+                    for (int shift = 0; shift < 32; shift += type.bits, k++)
+                        FOR_PARTS(part)
+                            *(Floats*)(to + ((first + WIDTH * part) / 8 * depth + k) * 8 + WIDTH * part % 8) = format.decode(words[i].parts[part] >> shift);
+            }
+    });
 }
 
 // Each warp must have waited for its rows of A, and all for B. The end of the product comes after all four began it.
@@ -105,7 +126,7 @@ inline void read_operands(Step& s, Warpgroup& group, int n) {
     if (!(mode & A_IN_REGISTERS)) decode_tile(s.type(1), bytes, 64, mode & A_TRANSPOSED, group.a);
     Step reader = act(s, agent, known_to_all, group.issued);
     read_rows(reader, s[2][0], mode & B_TRANSPOSED, 0, n, n, bytes);
-    decode_tile(s.type(2), bytes, n, mode & B_TRANSPOSED, group.b);
+    decode_columns(s.type(2), bytes, n, mode & B_TRANSPOSED, group.b);
     learn(group.finished, agent, group.issued);
 }
 
@@ -123,34 +144,64 @@ inline bool meet_warpgroup(Step& s, Warpgroup& group, int n) {
     return true;
 }
 
-using SixteenRows = float __attribute__((vector_size(64)));
-
-// [k], with any negation.
-inline void columns_of_a(const Step& s, const Warpgroup& group, int depth, SixteenRows* columns) {
-    float held[16 * 32];
-    const float* from = held;
-    int row_stride = depth, k_stride = 1;
-    if (s.in.mode & A_IN_REGISTERS) {
-        u32 words[16][8];
-        for (int i = 0; i < 4; i++)
-            for (int lane = 0; lane < 32; lane++) words[i % 2 * 8 + lane / 4][i / 2 * 4 + lane % 4] = s[3 + i][lane];
-        alignas(64) u8 bytes[sizeof words];
-        decode_bytes(s.type(1), memcpy(bytes, words, sizeof words), sizeof words, held);
-    } else {
-        row_stride = group.a.row_stride, k_stride = group.a.k_stride;
-        from = group.a.values + 16 * place_in_warpgroup(s) * row_stride;
-    }
+// [k, 16 rows], with any negation.
+inline void columns_of_a(const Step& s, const Warpgroup& group, int depth, float (*columns)[16]) {
     const float sign = s.in.mode & NEGATED ? -1 : 1;
-    for (int k = 0; k < depth; k++)
-        for (int row = 0; row < 16; row++) columns[k][row] = sign * from[row * row_stride + k * k_stride];
+    if (!(s.in.mode & A_IN_REGISTERS)) {
+        const float* const from = group.a.values + 16 * place_in_warpgroup(s) * group.a.row_stride;
+        for (int k = 0; k < depth; k++)
+            UNROLLED for (int row = 0; row < 16; row++) columns[k][row] = sign * from[row * group.a.row_stride + k * group.a.k_stride];
+        return;
+    }
+    const int run = depth / 8;
+    Lanes offsets, words[4], *const places[] = {words, words + 1, words + 2, words + 3}, given[4];
+    for (int i = 0; i < 4; i++) copy(given[i], ALL_LANES, s[3 + i].low);
+    FOR_PARTS(part) offsets.parts[part] = 16 * LANE_NUMBERS.parts[part];
+    gather_words<4>((const u8*)given, offsets, places);  // words[t] is [left or right, row]
+    with_decoder(s.type(1), [&](auto format) {
+        for (int t = 0; t < 4; t++)
+            for (int j = 0; j < run; j++)
+                FOR_PARTS(part)
+                    *(Floats*)(columns[(WIDTH * part / 16 * 4 + t) * run + j] + WIDTH * part % 16) = sign * format.decode(words[t].parts[part] >> j * 32 / run);
+    });
 }
 
-// Sets each lane of a register of D to update(lane, its sum so far), wrapped.
-template <class F> void accumulate(Register d, bool keeps, u32 wrapping, F update) {
-    const Lanes sums = is_wrapped(d.low[0]) ? d.high : d.low;
-    const u32 kept = -u32(keeps);
-    for (int lane = 0; lane < 32; lane++) d.high[lane] = update(lane, sums[lane] & kept);
+// Eight rows of A by eight columns of B, as the lanes hold them: [even or odd column].
+INLINE void multiply_eights(const float* a, const float* b, int depth, Lanes (&sums)[2]) {
+    constexpr int PIECES = 8 / WIDTH;
+    Floats rows[8][PIECES] = {};
+    for (int k = 0; k < depth; k++, a += 16, b += 8)
+        UNROLLED for (int piece = 0; piece < PIECES; piece++) {
+            const Floats columns = held_in_a_register(((const Floats*)b)[piece]);
+            UNROLLED for (int row = 0; row < 8; row++) rows[row][piece] = add_product(rows[row][piece], a[row], columns);
+        }
+    FOR_PARTS(part) {
+#if HAS_AVX2
+        sums[0].parts[part] = Words(_mm256_permute2f128_ps(rows[2 * part][0], rows[2 * part + 1][0], 0x20));
+        sums[1].parts[part] = Words(_mm256_permute2f128_ps(rows[2 * part][0], rows[2 * part + 1][0], 0x31));
+#else
+        sums[0].parts[part] = Words(rows[part][0]), sums[1].parts[part] = Words(rows[part][1]);
+#endif
+    }
+}
+
+// Sets each part of a register of D to update(part, its sums so far), wrapped.
+template <class F> INLINE void accumulate(Register d, bool keeps, u32 wrapping, F update) {
+    const Lanes& sums = is_wrapped(d.low[0]) ? d.high : d.low;
+    FOR_PARTS(part) d.high.parts[part] = Words(update(part, sums.parts[part] & -u32(keeps)));
     fill(d.low, ALL_LANES, wrapping);
+}
+
+// Rounded once.
+OUT_OF_LINE Words add_to_halves(Type type, Words old, const float* even, const float* odd) {
+    for (int i = 0; i < WIDTH; i++)
+        old[i] = type.encode_nearest(type.decode_narrow(old[i]) + even[i]) | type.encode_nearest(type.decode_narrow(old[i] >> 16) + odd[i]) << 16;
+    return old;
+}
+
+INLINE Words add_to_integers(Words old, Floats products, bool saturates) {
+    const Words added = Words(__builtin_convertvector(products, Ints)), sum = old + added;
+    return (Ints((old ^ sum) & (added ^ sum)) < 0) & -int(saturates) ? (old >> 31) + INT_MAX : sum;
 }
 
 // Nothing, whether D is kept, B's descriptor, A's descriptor or four registers, and D. The offset is n. The types are
@@ -159,44 +210,24 @@ HANDLER(wgmma) {
     Warpgroup& group = warpgroup_of(s);
     const int n = s.in.offset, depth = 256 / s.type(1).bits;
     if (!gather_whole_warp(s) || !meet_warpgroup(s, group, n)) return;
-    SixteenRows a[32];
+    alignas(64) float a[32][16];
     columns_of_a(s, group, depth, a);
     const Type type = s.type();
     const bool keeps = s[1][0] & 1, saturates = s.has(STAYS_FINITE);
     const u32 wrapping = WRAPPED | (group.warps[place_in_warpgroup(s)].committed & GROUP_BITS);
-    const int column_stride = group.b.row_stride, k_stride = group.b.k_stride;
-    for (int column = 0, d = s.in.mode & A_IN_REGISTERS ? 7 : 4; column < n; column += 8) {
-        SixteenRows sums[8] = {};
-        const float* b = group.b.values + column * column_stride;
-        for (int k = 0; k < depth; k++, b += k_stride)
-#pragma GCC unroll 8
-            for (int j = 0; j < 8; j++) sums[j] += a[k] * b[j * column_stride];
-        float by_column[8][16], held[2][2][32];  // held: [upper or lower rows, even or odd column, lane]
-        memcpy(by_column, sums, sizeof sums);
-        for (int half = 0; half < 2; half++)
-            for (int odd = 0; odd < 2; odd++)
-                for (int row = 0; row < 8; row++)
-#pragma GCC unroll 4
-                    for (int t = 0; t < 4; t++) held[half][odd][4 * row + t] = by_column[2 * t + odd][8 * half + row];
-        for (const auto& pair : held) {
-            if (type.bits == 16) {
-                accumulate(s[d++], keeps, wrapping, [&](int lane, u32 old) {
-                    auto sum = [&](int odd) { return type.encode_nearest(type.decode_narrow(old >> 16 * odd) + pair[odd][lane]); };
-                    return u32(sum(0) | sum(1) << 16);
-                });
-                continue;
-            }
-            for (const auto& added : pair) {
-                auto as_floats = [&](int lane, u32 old) { return bit_cast<u32>(bit_cast<float>(old) + added[lane]); };
-                auto as_integers = [&](int lane, int old) {
-                    const i64 sum = i64(old) + int(added[lane]);
-                    return u32(saturates ? std::clamp<i64>(sum, INT_MIN, INT_MAX) : sum);
-                };
+    for (int column = 0, d = s.in.mode & A_IN_REGISTERS ? 7 : 4; column < n; column += 8)
+        for (int top = 0; top < 16; top += 8) {
+            Lanes sums[2];
+            multiply_eights(a[0] + top, group.b + column * depth, depth, sums);
+            auto as_halves = [&](int part, Words old) { return add_to_halves(type, old, sums[0].floats + WIDTH * part, sums[1].floats + WIDTH * part); };
+            if (type.bits == 16) accumulate(s[d++], keeps, wrapping, as_halves);
+            else UNROLLED for (int odd = 0; odd < 2; odd++) {
+                auto as_floats = [&](int part, Words old) { return Floats(old) + Floats(sums[odd].parts[part]); };
+                auto as_integers = [&](int part, Words old) { return add_to_integers(old, Floats(sums[odd].parts[part]), saturates); };
                 if (type.exponent) accumulate(s[d++], keeps, wrapping, as_floats);
                 else accumulate(s[d++], keeps, wrapping, as_integers);
             }
         }
-    }
 }
 
 // Taking a pair of float16 apart, and putting it together, are copies too.
