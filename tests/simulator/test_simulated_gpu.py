@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import pytest
 import torch
@@ -45,6 +46,13 @@ def test_the_lines_that_no_case_reached_are_named(planted):
     source = (SUPPORT / "planted_at_real_size.py").read_text().splitlines()
     expected = [number for number, line in enumerate(source, 1) if re.search("# (folded away|compiled, and)", line)]
     assert f"planted_at_real_size.py: {expected[0]}, {expected[1]}\n" in planted[1].output
+
+
+def test_a_copy_of_a_file_is_named_by_its_own_path(planted, outcomes_of, tmp_path):
+    copy = shutil.copy(SUPPORT / "planted_at_real_size.py", tmp_path / "copied.py")
+    selection = "-m", "sm120", "--shape=128x4096", "--batch=16", "-k", "planted_sound"
+    output = outcomes_of(f"--kernel-file={copy}", *selection, **REAL)[1].output
+    assert ("copied.py: " in output, "planted_at_real_size.py: " in output) == (True, False), output
 
 
 def test_a_launch_that_was_not_run_is_never_green_and_no_time_is_shown(outcomes_of, tmp_path):

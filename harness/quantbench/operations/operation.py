@@ -60,7 +60,7 @@ class Problem:
 
 @dataclass(frozen=True)
 class SmallProblem:
-    """A size that is small enough to interpret."""
+    """A small size with ragged edges, which real shapes lack."""
 
     label: str  # in the case's id
     model: str  # for `open_model`. Its first site is taken

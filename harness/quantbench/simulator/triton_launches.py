@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 import triton
+from triton.compiler import ASTSource
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import OutOfResources, PTXASError
@@ -56,7 +57,9 @@ class TritonLauncher:
         self._gpu, self._target = gpu, gpu.target
         self._known: dict[str, tuple[Figures, Tiling]] = {}
         self._config: dict[str, str] = {}  # of the launch in hand
-        run, tune = JITFunction.run, Autotuner.run
+        run, tune, digest = JITFunction.run, Autotuner.run, ASTSource.hash
+        # Triton's cache ignores a file's path, so a fault would name whichever copy of it was compiled first.
+        ASTSource.hash = lambda source: digest(source) + source.fn.fn.__code__.co_filename
 
         def launch(function: JITFunction, *arguments: Any, grid: Any, warmup: bool, **options: Any) -> Any:
             compiled = run(function, *arguments, grid=grid, warmup=True, **options)

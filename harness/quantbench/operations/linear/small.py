@@ -1,4 +1,4 @@
-"""The layers that kernels are interpreted on: small, since the interpreter is slow, and awkward on purpose."""
+"""Small layers that are awkward on purpose, for the simulated GPU."""
 
 from collections.abc import Iterable
 from dataclasses import replace

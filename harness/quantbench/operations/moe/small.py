@@ -1,4 +1,4 @@
-"""The layers that kernels are interpreted on: small, since that is slow, and awkward on purpose."""
+"""Small layers that are awkward on purpose, for the simulated GPU."""
 
 import math
 from dataclasses import replace

@@ -96,6 +96,8 @@ class CheckedKernel:
 
     @cached_property
     def _buffers(self) -> GuardedInputs:
+        if self._device.is_simulated:  # its warm-up is then the same launch as the first check, and is run once
+            return GuardedInputs(self._first.inputs, self._device.torch_device)
         # They start with values that no trial has, so that a graph which replays nothing is wrong at once.
         unseen = tuple(tensor.flip(-1) if tensor.is_floating_point() else tensor for tensor in self._first.inputs)
         return GuardedInputs(unseen, self._device.torch_device)
@@ -104,7 +106,9 @@ class CheckedKernel:
     def timer(self) -> Timer:
         buffers, place = self._buffers.tensors, self._device.torch_device
         varied = [(buffers[0], *GuardedInputs(trial.inputs[1:], place).tensors) for trial in self._timed.variations]
-        return make_timer(self._device, self.copies, buffers, self._timing, self._operands.stamp, varied)
+        # A stamp keeps a kernel from remembering its answer. That gains nothing where nothing is timed.
+        stamp = (lambda *_: None) if self._device.is_simulated else self._operands.stamp
+        return make_timer(self._device, self.copies, buffers, self._timing, stamp, varied)
 
     def _go_through_variations(self) -> None:
         """On every copy if there is time, so that no timed call is the first to reach a part of the operands."""
