@@ -27,7 +27,7 @@ test-slow: $(READY)
 	.ci/install-chromium
 	$(IN_PARALLEL) tests -m slow $(ARGS)
 
-test-targets: $(READY)  # compiles and interprets the GPU kernels; needs no GPU
+test-targets: $(READY)  # compiles and simulates the GPU kernels; needs no GPU
 	OMP_NUM_THREADS=1 $(MAKE) --jobs=3 --output-sync $(TARGET_CHECKS)
 
 check-sm70:  # of the slow cases that follow a kernel's tiles, one M for each target

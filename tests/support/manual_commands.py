@@ -32,7 +32,7 @@ NOT_RUN = {
 _SUITE = r"^(pytest|quantbench (run|ab))\b"
 _SHORTENED = [
     (r"^make ", "--dry-run"),  # CI runs these targets itself
-    # These take minutes. `make test-targets` compiles and interprets, and the other markers have tests of their own.
+    # These take minutes. `make test-targets` compiles and simulates, and the other markers have tests of their own.
     (
         r"^pytest (?!.*--kernel-file=mine_cuda)(?!.*--benchmark-json).*-m '?(sm|gfx|ranks|models -k language)",
         "--collect-only",
