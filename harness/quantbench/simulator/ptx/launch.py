@@ -8,9 +8,20 @@ from math import prod
 from quantbench.errors import KernelFault
 from quantbench.formats.schemes import rounded_up
 from quantbench.kernels.nvrtc.launch import Argument
+from quantbench.simulator.ptx import repeats
 from quantbench.simulator.ptx.areas import Area, Find, pass_arguments
 from quantbench.simulator.ptx.faults import Explainer, readable
-from quantbench.simulator.ptx.library import CoreLaunch, Finding, Follow, Region, Report, core
+from quantbench.simulator.ptx.library import (
+    CoreLaunch,
+    Effects,
+    Finding,
+    Follow,
+    Keep,
+    Region,
+    Report,
+    core,
+    regions_of,
+)
 from quantbench.simulator.ptx.loading import LoadedKernel, Reach, load
 from quantbench.simulator.ptx.program import FIRST_REGION, OF_A_LAUNCH, OF_A_THREAD, start_of
 
@@ -51,7 +62,13 @@ def execute(
     constants = pass_arguments(kernel.name, kernel.program, arguments, names, areas, find)
     for offset, held in kernel.constants_by_offset.items():
         constants[offset : offset + len(held)] = held
-    return kernel.reach(_run(kernel, dimensions, shared_bytes, constants, areas, find))
+    key = repeats.key_of(areas, dimensions, shared_bytes, constants.tobytes(), entry, ptx)
+    if reach := repeats.replay(key, areas, find):
+        return reach
+    reach, followed, trace = _run(kernel, dimensions, shared_bytes, constants, areas, find)
+    if trace:
+        repeats.remember(key, areas, followed, trace, reach)
+    return reach
 
 
 def _run(
@@ -61,8 +78,7 @@ def _run(
     constants: array,
     areas: list[Area],
     find: Find | None,
-) -> bytes:
-    """By pc, whether a lane executed it."""
+) -> tuple[Reach, list[repeats.Followed], repeats.Trace | None]:
     program, (grid, block, cluster) = kernel.program, dimensions
     dynamic_start = rounded_up(program.shared_end, 1024)
     shared = [
@@ -79,21 +95,29 @@ def _run(
     regions, shared_regions = _regions(areas), _regions(shared)
     reached, areas = array("B", bytes(len(program.instructions))), list(areas)
     changes: dict[int, tuple[int, int]] = {}
+    followed: list[repeats.Followed] = []
+    trace: repeats.Trace | None = None
 
     def follow(address: int, region: "ctypes._Pointer[Region]") -> bool:
         if not (find and (found := find(address))):
             return False
         areas.append(Area("an allocation that a stored pointer leads to", found.start, found.size, found.start))
+        followed.append((address, found))
         region[0] = Region(found.start, found.start, found.size)
         return True
 
     def report(area: int, first: int, end: int) -> None:
         changes[area] = first, end
 
+    def keep(effects: "ctypes._Pointer[Effects]") -> None:
+        nonlocal trace
+        trace = repeats.Trace(effects[0], len(areas))
+
     launch = CoreLaunch(
         *map(_address, (kernel.code, kernel.lanewise, kernel.operands, values, regions, shared_regions, constants)),
         *(len(reached), len(values), len(areas), len(shared), len(constants), rounded_up(program.local_bytes, 16)),
         *(grid, block, cluster, PATIENCE, PATIENCE_SECONDS, _address(reached), Follow(follow), Report(report)),
+        *(Keep(keep), repeats.LEAST_INSTRUCTIONS),
     )
     fault, doubt, before = Finding(), Finding(), [held[:] for held in kernel.variables]
     core().qb_execute(ctypes.byref(launch), ctypes.byref(fault), ctypes.byref(doubt))
@@ -104,7 +128,7 @@ def _run(
         for held, saved in zip(kernel.variables, before, strict=True):  # or a half-done count would fail later cases
             held[:] = saved
         raise explainer.fault(fault, doubt)
-    return reached.tobytes()
+    return kernel.reach(reached.tobytes()), followed, trace
 
 
 def _address(buffer: array) -> int:
@@ -112,7 +136,7 @@ def _address(buffer: array) -> int:
 
 
 def _regions(areas: list[Area]) -> array:
-    return array("B", b"".join(Region(area.data, area.address, area.size) for area in areas))
+    return array("B", regions_of((area.data, area.address, area.size) for area in areas))
 
 
 def _check_dimensions(kernel: LoadedKernel, grid: Sizes, block: Sizes, cluster: Sizes) -> None:

@@ -3,6 +3,7 @@
 import ctypes
 import struct
 from array import array
+from collections.abc import Iterable
 from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_int64, c_uint64, c_void_p
 from functools import cache
 from pathlib import Path
@@ -19,6 +20,15 @@ class Region(ctypes.Structure):
     _fields_ = (("data", c_void_p), ("address", c_uint64), ("size", c_int64))
 
 
+class Effects(ctypes.Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("pieces", "before", "after", "was_read")),
+        *((name, c_int64) for name in ("piece_bytes", "value_bytes", "instructions")),
+        ("uses_host_addresses", c_bool),
+    )
+
+
+Keep = CFUNCTYPE(None, POINTER(Effects))
 Follow = CFUNCTYPE(c_bool, c_uint64, POINTER(Region))
 Report = CFUNCTYPE(None, c_int64, c_int64, c_int64)
 
@@ -34,6 +44,8 @@ class CoreLaunch(ctypes.Structure):
         ("reached", c_void_p),
         ("follow", Follow),
         ("report", Report),
+        ("keep", Keep),
+        ("least_instructions", c_int64),
     )
 
 
@@ -47,7 +59,9 @@ class Finding(ctypes.Structure):
 _SIGNATURES: Signatures = {
     "qb_handler": (c_void_p, [c_char_p]),
     "qb_lanewise_handler": (c_void_p, [c_char_p]),
-    "qb_execute": (c_bool, [POINTER(CoreLaunch), POINTER(Finding), POINTER(Finding)]),
+    "qb_write": (None, [c_char_p, c_char_p, c_int64, c_char_p]),
+    "qb_hash": (None, [c_void_p, c_int64, c_char_p, c_void_p]),
+    "qb_execute": (None, [POINTER(CoreLaunch), POINTER(Finding), POINTER(Finding)]),
 }
 
 
@@ -64,6 +78,11 @@ def _handler(name: str) -> int:
 @cache
 def _lanewise_handler(name: str | None) -> int:
     return core().qb_lanewise_handler(name.encode()) if name else 0
+
+
+def regions_of(places: Iterable[tuple[int, int, int]]) -> bytes:
+    """From the fields of each."""
+    return b"".join(Region(*fields) for fields in places)
 
 
 def assemble(instructions: list[Instruction]) -> tuple[array, array, array]:

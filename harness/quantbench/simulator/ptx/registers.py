@@ -8,7 +8,7 @@ _NO_RESULT = ("store", "atomic", "copy_async", "await_copies", "barrier", "syncw
 
 
 def share_registers(program: Program) -> None:
-    """A register lends its place to later ones, if nothing jumps in between where it is set and where it is last used."""
+    """A register lends its place to later ones, if no jump from outside lands between its setting and its last use."""
     sources: dict[int, list[int]] = {}  # by label, in order
     for pc, branch in enumerate(program.instructions):
         if branch.handler == "branch":

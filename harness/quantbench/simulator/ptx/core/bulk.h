@@ -153,6 +153,7 @@ HANDLER(bulk_store) {
     FOR_LANES(lane, s.lanes) {
         const int size = bulk_size(s, lane, 3);
         u8* const to = size ? find_bytes(s, lane, GLOBAL, s[2][lane], size, 16, true) : nullptr;
+        if (size && reduces(s)) find_bytes(s, lane, GLOBAL, s[2][lane], size, 16, false);  // which notes the read
         Step agent = begin_store(s, lane);
         for (int at = 0; at < size; at += 16) {
             u8 chunk[16];

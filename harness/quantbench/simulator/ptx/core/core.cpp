@@ -1,4 +1,5 @@
 // The C interface, and the test of whether a doubtful read matters.
+#include "repeats.h"
 #include "scheduler.h"
 
 namespace {
@@ -11,13 +12,10 @@ using Changes = std::map<i64, Span>;  // by region
 
 Changes changes_since(const Journal& journal, const std::vector<Region>& regions) {
     Changes changes;
-    journal.each_run([&](const u8* at, const u8* values, i64 size) {
-        if (!memcmp(at, values, size)) return;
-        for (size_t i = 0; i < regions.size(); i++) {
-            const i64 offset = u64(at) - u64(regions[i].data), first = std::max<i64>(offset, 0), end = std::min(offset + size, regions[i].size);
-            if (first < end && memcmp(regions[i].data + first, values + (first - offset), end - first))
-                changes.try_emplace(i, Span{first, end}).first->second.end = end;
-        }
+    for_pieces(journal, regions, [&](Piece piece, const u8* values) {
+        const i64 end = piece.offset + piece.size;
+        if (memcmp(regions[piece.region].data + piece.offset, values, piece.size))
+            changes.try_emplace(piece.region, Span{piece.offset, end}).first->second.end = end;
     });
     return changes;
 }
@@ -71,9 +69,12 @@ Handler qb_handler(const char* name) { return Named<Handler>::find(name); }
 
 LanewiseHandler qb_lanewise_handler(const char* name) { return Named<LanewiseHandler>::find(name); }
 
-// It reports what the launch changed, or what a doubt changes: nothing, if that leads to a fault. With a fault, the
-// doubt is only the first one. Returns whether the launch used an address on the host.
-bool qb_execute(const Launch* launch, Finding* fault, Finding* doubt) {
+void qb_write(const Region* regions, const Piece* pieces, i64 bytes, const u8* values) { write_pieces(regions, pieces, bytes, values); }
+
+void qb_hash(const u8* data, i64 size, const u32* key, u64* sums) { hash_blocks(data, size, key, sums); }
+
+// It reports what a doubt changes: nothing, if that leads to a fault. With a fault, the doubt is only the first one.
+void qb_execute(const Launch* launch, Finding* fault, Finding* doubt) {
     GlobalMemory memory{{launch->regions, launch->regions + launch->region_count}};
     Doubts doubts;
     Run run{*launch, memory, doubts};
@@ -82,7 +83,6 @@ bool qb_execute(const Launch* launch, Finding* fault, Finding* doubt) {
     } catch (const Finding& found) {
         *fault = found;
     }
-    Changes changes = changes_since(memory.before, memory.regions);
     const bool has_doubts = !doubts.races.empty() || !doubts.unwritten.empty();
     if (has_doubts && fault->kind) {
         *doubt = (doubts.races.empty() ? doubts.unwritten : doubts.races).begin()->second;
@@ -92,9 +92,9 @@ bool qb_execute(const Launch* launch, Finding* fault, Finding* doubt) {
         Experiment experiment{*launch, memory, doubts};
         *doubt = experiment.culprit(true);
         if (!doubt->kind) *doubt = experiment.culprit(false);
-        if (doubt->kind) changes = experiment.changes;
+        if (doubt->kind) for (const auto& [region, span] : experiment.changes) launch->report(region, span.first, span.end);
+    } else if (!fault->kind && run.instructions >= launch->least_instructions) {
+        hand_over_writes(run);
     }
-    for (const auto& [region, span] : changes) launch->report(region, span.first, span.end);
-    return memory.uses_host_addresses;
 }
 }

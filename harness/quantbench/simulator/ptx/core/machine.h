@@ -52,6 +52,15 @@ struct Region {  // a tensor, a __device__ variable or a __shared__ one
     i64 size;
 };
 
+// Of a launch with no fault and no doubt.
+struct Effects {
+    const struct Piece* pieces;  // that it wrote
+    const u8 *before, *after;    // their bytes, one piece after the other
+    const u8* was_read;          // by region
+    i64 piece_bytes, value_bytes, instructions;
+    bool uses_host_addresses;
+};
+
 struct Launch {
     const Instruction* code;
     const Lanewise* lanewise;  // by pc
@@ -66,6 +75,8 @@ struct Launch {
     u8* reached;                                         // by pc
     bool (*follow)(u64 address, Region* allocation);     // finds the allocation that holds an address on the host
     void (*report)(i64 region, i64 first, i64 end);      // the bytes within which it changed
+    void (*keep)(const Effects*);                        // if it ran at least
+    i64 least_instructions;                              // so many
 };
 
 // A fault, which is thrown, or a doubtful read of shared memory.
@@ -250,6 +261,7 @@ struct Alteration { bool is_of_races = false; int last_pc = -1; u8 filler = 0; }
 // What the runs of a launch share.
 struct GlobalMemory {
     std::vector<Region> regions;  // the launch's, then the allocations that it followed a pointer into
+    std::vector<u8> was_read = std::vector<u8>(regions.size());
     bool uses_host_addresses = false;
     Journal before;                  // of this run
     std::unique_ptr<Journal> after;  // the results of the first run, during later ones

@@ -17,12 +17,15 @@ inline bool holds(u64 start, i64 length, u64 address, int size) {
 }
 
 // A table of pointers holds addresses on the host.
-OUT_OF_LINE Region region_on_host(Run& run, u64 address, int size) {
-    run.memory.uses_host_addresses = true;
-    for (const Region& region : run.memory.regions)
-        if (holds(u64(region.data), region.size, address, size)) return {region.data, u64(region.data), region.size};
+OUT_OF_LINE Region region_on_host(Run& run, u64 address, int size, bool reads) {
+    GlobalMemory& memory = run.memory;
+    memory.uses_host_addresses = true;
+    for (size_t i = 0; i < memory.regions.size(); i++) {
+        const Region& region = memory.regions[i];
+        if (holds(u64(region.data), region.size, address, size)) return memory.was_read[i] |= reads, Region{region.data, u64(region.data), region.size};
+    }
     Region allocation{};
-    if (run.launch.follow(address, &allocation)) run.memory.regions.push_back(allocation);
+    if (run.launch.follow(address, &allocation)) memory.regions.push_back(allocation), memory.was_read.push_back(reads);
     return allocation;
 }
 
@@ -39,10 +42,13 @@ inline u64 as_on_host(Run& run, u64 value) {
 INLINE Region region_at(Step& s, int space, u64 address, int size, bool writes) {
     const Launch& launch = s.run.launch;
     const u64 into = address >> 40;
-    if (into - FIRST_REGION < u64(launch.region_count)) return launch.regions[into - FIRST_REGION];
+    if (into - FIRST_REGION < u64(launch.region_count)) {
+        if (!writes) s.run.memory.was_read[into - FIRST_REGION] = true;
+        return launch.regions[into - FIRST_REGION];
+    }
     if (into == LOCAL && space != GLOBAL) return {s.warp.local.data(), start_of(LOCAL), launch.local_bytes};
     if (into == CONSTANT && space != GLOBAL && !writes) return {launch.constants, start_of(CONSTANT), launch.constant_bytes};
-    return region_on_host(s.run, address, size);
+    return region_on_host(s.run, address, size, !writes);
 }
 
 inline void will_write(Step& s, const u8* bytes, int size) {
