@@ -28,6 +28,7 @@ from quantbench.simulator.ptx.program import FIRST_REGION, OF_A_LAUNCH, OF_A_THR
 # A loop is endless once its cluster has gone this long without writing a new byte of global memory. A tile of
 # 128 x 256 x 17408 takes 18 million warp instructions with no tensor cores.
 PATIENCE, PATIENCE_SECONDS = 200_000_000, 20
+MOST_ENTRIES = 2**16 - 1024  # of core/history.h: its marks have 16 bits, and one access adds up to 513
 _MOST_BLOCKS, _MOST_IN_CLUSTER = (2**31 - 1, 65535, 65535), 16
 
 Sizes = tuple[int, ...]
@@ -116,8 +117,8 @@ def _run(
     launch = CoreLaunch(
         *map(_address, (kernel.code, kernel.lanewise, kernel.operands, values, regions, shared_regions, constants)),
         *(len(reached), len(values), len(areas), len(shared), len(constants), rounded_up(program.local_bytes, 16)),
-        *(grid, block, cluster, PATIENCE, PATIENCE_SECONDS, _address(reached), Follow(follow), Report(report)),
-        *(Keep(keep), repeats.LEAST_INSTRUCTIONS),
+        *(grid, block, cluster, PATIENCE, PATIENCE_SECONDS, MOST_ENTRIES, _address(reached)),
+        *(Follow(follow), Report(report), Keep(keep), repeats.LEAST_INSTRUCTIONS),
     )
     fault, doubt, before = Finding(), Finding(), [held[:] for held in kernel.variables]
     core().qb_execute(ctypes.byref(launch), ctypes.byref(fault), ctypes.byref(doubt))

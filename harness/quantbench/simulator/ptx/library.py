@@ -40,7 +40,7 @@ class CoreLaunch(ctypes.Structure):
         ("instruction_count", c_int64),
         *((name, c_int64) for name in ("registers", "region_count", "shared_count", "constant_bytes", "local_bytes")),
         *((name, c_int64 * 3) for name in ("grid", "block", "cluster")),
-        *((name, c_int64) for name in ("patience", "patience_seconds")),
+        *((name, c_int64) for name in ("patience", "patience_seconds", "most_entries")),
         ("reached", c_void_p),
         ("follow", Follow),
         ("report", Report),
@@ -67,7 +67,9 @@ _SIGNATURES: Signatures = {
 
 @cache
 def core() -> ctypes.CDLL:
-    return load_library(Path(__file__).parent / "core", _SIGNATURES, (*FOR_THIS_CPU, *_EXACT_FLOATS))
+    return load_library(
+        Path(__file__).parent / "core", _SIGNATURES, (*FOR_THIS_CPU, *_EXACT_FLOATS, "-fvisibility=hidden")
+    )
 
 
 @cache

@@ -63,6 +63,7 @@ struct Experiment {
 
 }  // namespace
 
+#pragma GCC visibility push(default)
 extern "C" {
 
 Handler qb_handler(const char* name) { return Named<Handler>::find(name); }

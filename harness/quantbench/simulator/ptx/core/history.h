@@ -11,8 +11,7 @@
 #include "machine.h"
 
 constexpr u32 IN_FLIGHT = ~0u;
-constexpr size_t MOST_READS = 256;                        // remembered for a chunk
-constexpr size_t MOST_ENTRIES = (1 << 16) - 2 * 32 * 16;  // before an access, which may add one for each byte
+constexpr size_t MOST_READS = 256;  // remembered for a chunk
 
 inline void record_read(Chunk& chunk, const Access& read) {
     if (chunk.reads.size() == MOST_READS) chunk.reads.erase(chunk.reads.begin(), chunk.reads.begin() + MOST_READS / 2);
@@ -145,13 +144,13 @@ public:
     // The offsets of the lanes are aligned, and within the memory.
     JointAccess(Step& s, Block& block, const Lanes& offsets, u32 lanes, int size)
         : s(s), block(block), shared(block.shared), offsets(offsets), lanes(lanes), size(size) {
-        if (shared.entry_count > MOST_ENTRIES || shared.log.size() > MOST_ENTRIES) spell_out_all(block);
+        if (std::max<i64>(shared.entry_count, shared.log.size()) > s.run.launch.most_entries) spell_out_all(block);
         turn = ++shared.turn, access = shared.log.size();
     }
 
     // These two return the lanes that are left to shared.h.
     OUT_OF_LINE u32 read(const Lanes& serials) {
-        if (s.run.alteration.is_of_races && s.run.doubts.races.count(s.pc)) return lanes;
+        if (!s.run.launch.most_entries || (s.run.alteration.is_of_races && s.run.doubts.races.count(s.pc))) return lanes;
         const u32 left = with_size(size, [&](auto size) { return mark_reads<size>(); });
         if (s.run.is_first()) log(lanes & ~left, serials, false);
         return left;
@@ -159,6 +158,7 @@ public:
 
     // Lane i has its bytes at `from + i * stride`.
     OUT_OF_LINE u32 write(const u8* from, int stride, bool is_asynchronous) {
+        if (!s.run.launch.most_entries) return lanes;
         log(0, s.warp.groups, true);
         if (is_asynchronous) shared.log[access].time = IN_FLIGHT;
         const u32 left = with_size(size, [&](auto size) { return mark_writes<size>(from, stride); });

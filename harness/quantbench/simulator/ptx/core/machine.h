@@ -72,6 +72,7 @@ struct Launch {
     i64 grid[3], block[3], cluster[3];
     // A cluster is taken to loop forever after this many instructions, or seconds of CPU, with no new byte of output.
     i64 patience, patience_seconds;
+    i64 most_entries;  // in a block's history, before it is spelled out. With 0, none is kept.
     u8* reached;                                         // by pc
     bool (*follow)(u64 address, Region* allocation);     // finds the allocation that holds an address on the host
     void (*report)(i64 region, i64 first, i64 end);      // the bytes within which it changed
