@@ -73,7 +73,7 @@ LANEWISE = [
     *(f"cvt.{a}{m}.{b}{n} D{m}, A{n}" for a in "su" for b in "su" for m in (16, 32, 64) for n in (16, 32, 64)),
     *("cvt.s32.s8 D32, A32", "cvt.u64.u8 D64, A32", "add.sat.s32 D32, A32, B32", "mul24.hi.s32 D32, A32, B32"),
     *("mov.b32 D32, {A16, B16}", "mov.b64 D64, {A32, B32}", "mov.b64 D64, {A16, B16, C16, A16}"),
-    *("mov.b32 {_, D16}, A32", "mov.b64 {_, D32}, A64", "mov.b64 {_, _, D16, _}, A64"),
+    *("mov.b32 {_, D16}, A32", "mov.b64 {_, D32}, A64", "mov.b64 {D32, _}, A64", "mov.b64 {_, _, D16, _}, A64"),
     *(f"lop3.b32 D32, A32, B32, C32, {table}" for table in (0xEA, 0x6A, 0x17, 0xD2)),
     *(f"{name} D32, A32, B32, C32" for name in ("prmt.b32", "prmt.b32.ecl", "bfe.u32", "bfe.s32", "shf.l.wrap.b32")),
     *(f"{name} D32, A32, B32, C32" for name in ("dp4a.s32.u32", "dp2a.hi.u32.s32", "vsub4.s32.s32.s32.sat")),
@@ -166,7 +166,7 @@ def random_accesses(rng):
             * (size > 2),
             f"atom.shared.add.u32 %r1, [%r5+{part}], 1;": size > 2,
         }
-        steps += [place, *rng.choices(list(accesses), accesses.values())]
+        steps += [place, *rng.choices(list(accesses), accesses.values(), k=rng.choice([1, 1, 2]))]
         steps += rng.choices(["bar.sync 0;", "bar.warp.sync -1;", ""], [5, 1, 1])
     filled = "".join(f"st.shared.v4.b32 [%r5+{part}], {{%r3, %r2, %r1, %r0}};" for part in (0, 1024))
     return f"mad.lo.u32 %r5, %tid.x, 16, %r4; {filled if rng.random() < 0.8 else ''} bar.sync 0; {' '.join(steps)}"

@@ -15,6 +15,7 @@ def choose_lanewise_handlers(program: Program) -> None:
     # Until its wait, a wgmma's sum lies in the high half, and `mov` must carry it along.
     has_wgmma = any(instruction.handler == "wgmma" for instruction in program.instructions)
     read_whole: set[int] = set()
+    halves = {program.constant(0): "move", program.constant(32): "high_half"}
 
     def is_narrow(register: int) -> bool:
         return register in program.narrow or (register in program.temporaries and register not in read_whole)
@@ -28,6 +29,8 @@ def choose_lanewise_handlers(program: Program) -> None:
             continue
         is_narrow_result = is_narrow(operands[0]) and not (has_wgmma and (handler, *instruction.types) == ("move", U64))
         instruction.lanewise = _handler_for(instruction, is_narrow_result)
+        if instruction.lanewise == "wide_shr" and is_narrow_result:  # as in taking a pair apart
+            instruction.lanewise = halves.get(operands[2], "wide_shr")
         if instruction.types[-1].whole.bits > 32 or (handler in ("mad", "concatenate") and not is_narrow_result):
             read_whole.update(operands[1:])
 

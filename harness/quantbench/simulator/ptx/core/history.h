@@ -139,6 +139,7 @@ class JointAccess {
     const u32 lanes;
     const int size;
     u32 turn = 0, access = 0;
+    bool has_overlap = false;
 
 public:
     // The offsets of the lanes are aligned, and within the memory.
@@ -169,12 +170,23 @@ public:
 private:
     void log(u32 done, const Lanes& serials, bool writes) {
         const u32 time = s.warp.clock[s.warp.index] + 1;
-        shared.log.push_back({done, time, s.pc, u16(s.warp.index), u8(size), writes, s.warp.is_an_agent});
+        shared.log.push_back({done, time, s.pc, u16(s.warp.index), u8(size), writes, s.warp.is_an_agent, has_overlap});
         if (shared.lane_log.size() == access) shared.lane_log.emplace_back();
         copy(shared.lane_log[access].offsets, ALL_LANES, offsets), copy(shared.lane_log[access].serials, ALL_LANES, serials);
     }
 
-    bool is_ordered(const Entry& entry) const { return shared.log[entry.access].time <= s.warp.clock[shared.log[entry.access].warp]; }
+    INLINE bool is_ordered(const Entry& entry) const {
+        const WarpAccess& other = shared.log[entry.access];
+        return other.time <= s.warp.clock[other.warp] || (other.warp == s.warp.index && is_each_lanes_own(entry.access));
+    }
+
+    // Whether, in an access of this warp, each lane touched the bytes that it touches now, and no other lane did.
+    OUT_OF_LINE bool is_each_lanes_own(u32 earlier) const {
+        const WarpAccess& other = shared.log[earlier];
+        if (earlier == access || other.time == IN_FLIGHT || other.may_overlap || other.size < size) return false;
+        const Lanes& places = shared.lane_log[earlier].offsets;
+        return !(lanes & ~(other.lanes & lanes_where([&](int part) { return places.parts[part] == offsets.parts[part]; })));
+    }
 
     Mark add_entry(Mark earlier, bool writes) {
         const Mark mark = shared.entry_count++;
@@ -197,7 +209,9 @@ private:
     template <int SIZE> u32 mark_reads() {
         const Entry* const entries = shared.entries.get();
         Mark* const marks = shared.marks.data();
-        auto advance = [&, turn = turn](Mark* stretch, auto size) __attribute__((always_inline)) {
+        bool overlaps = false;
+        auto advance = [&, turn = turn, first_new = shared.entry_count](Mark* stretch, auto size) __attribute__((always_inline)) {
+            overlaps |= *stretch >= first_new;
             const Entry& entry = entries[*stretch];
             if (entry.turn != turn) judge_read(*stretch);
             if (!entry.successor) return false;
@@ -212,10 +226,11 @@ private:
             Mark* const own = marks + places[lane];
             const Marks<SIZE> found = Marks<SIZE>::at(own);
             if (__builtin_expect(found == before, true)) after.store(own);
-            else if (found == after) continue;
+            else if (found == after) overlaps = true;
             else if (all_stretches<SIZE>(own, advance)) before = found, after = Marks<SIZE>::at(own);
             else left |= 1u << lane;
         }
+        has_overlap = overlaps;
         return left;
     }
 
@@ -252,7 +267,7 @@ private:
             entry.turn = turn, entry.successor = add_entry(mark, true);
         }
         std::fill_n(marks, size, entry.successor);
-        shared.log[access].lanes |= 1u << lane;
+        shared.log[access].lanes |= 1u << lane, shared.log[access].may_overlap = true;
         return true;
     }
 

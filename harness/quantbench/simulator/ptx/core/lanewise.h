@@ -176,6 +176,8 @@ WIDE(widening_move, widened(type, Extension(type)(a.low)))
 WIDE(widening_mad, word_product(type, a.low, b.low) + c)
 WIDE(widening_concatenate, {a.low, b.low})
 
+LANEWISE(high_half) { return copy(low[step.d], ALL_LANES, high[step.a]), true; }
+
 LANEWISE(mad_high) {
     return on_words(step, low, [type = in.types[0]](Words a, Words b, Words c) { return word_product(type, a, b).high + c; });
 }

@@ -116,6 +116,7 @@ struct WarpAccess {
     u16 warp;
     u8 size;
     bool writes, is_of_an_agent;
+    bool may_overlap;  // two of its lanes
 };
 
 struct LaneAccesses { Lanes offsets, serials; };
