@@ -197,6 +197,19 @@ OWN = "mad.lo.u32 %r5, %tid.x, 4, %r4;"
 OF_OTHER_WARP = "xor.b32 %r5, %tid.x, 32; mad.lo.u32 %r5, %r5, 4, %r4;"
 
 
+@pytest.mark.parametrize("mask", [0xFE, 0xEF])
+def test_a_lane_may_overwrite_what_it_has_read_only_if_no_other_lane_has_too(mask):
+    def body(kept):
+        read = f"and.b32 %r6, %tid.x, {kept}; mad.lo.u32 %r5, %r6, 4, %r4; ld.shared.b32 %r1, [%r5];"
+        write = "setp.eq.u32 %p0, %r6, %tid.x; @%p0 st.shared.b32 [%r5], %r2;"
+        return f"{OWN} st.shared.b32 [%r5], %r0; bar.sync 0; {read} {write}"
+
+    words = random_words(0, 64)
+    assert torch.equal(after(body(0xFF), words)[:, 1], words[:, 0])
+    with pytest.raises(KernelFault, match="no barrier or __syncwarp in between"):
+        after(body(mask), words)
+
+
 def test_a_race_is_found_after_more_reads_than_the_log_holds():
     written = f"{OWN} st.shared.b32 [%r5], %r0; st.shared.b32 [%r5+256], %r0; bar.sync 0; setp.lt.u32 %p0, %tid.x, 32;"
     reads = f"{OF_OTHER_WARP} @%p0 ld.shared.b32 %r1, [%r5]; {repeated(40_000, 'ld.shared.b32 %r2, [%r5+256];')}"
