@@ -4,6 +4,7 @@ import re
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -116,3 +117,22 @@ def test_hints_change_nothing():
         ld.global.L2::cache_hint.b32 %r0, [%tensor], %x;"""
     run_block(body, registers, torch.zeros(16, dtype=torch.uint8), tensor=torch.full((32,), 7, dtype=torch.int32))
     assert registers.unique().tolist() == [7]
+
+
+def count_visits(blocks_in_a_cluster, waits):
+    ptx = cuda_kernel(SOURCE.with_name("canceling.cu"), "canceling").compile("sm120").ptx
+    tiles = torch.zeros(2, 3, 6, 2, dtype=torch.int32)
+    execute(ptx, "canceling", (6, 3, 2), (1, 1, 1), (tiles, np.int32(waits)), cluster=(blocks_in_a_cluster, 1, 1))
+    return tiles.unbind(-1)
+
+
+@pytest.mark.parametrize("blocks_in_a_cluster", [1, 2])
+def test_each_tile_is_either_launched_or_taken_over(blocks_in_a_cluster):
+    visits, taken_over = count_visits(blocks_in_a_cluster, waits=1)
+    assert visits.unique().tolist() == [1]
+    assert 0 < taken_over.sum() < visits.numel() - blocks_in_a_cluster
+
+
+def test_the_answer_to_a_cancel_must_be_waited_for():
+    with pytest.raises(KernelFault, match=r"canceling.cu:\d+: canceling reads shared memory"):
+        count_visits(1, waits=0)

@@ -281,6 +281,7 @@ struct Run {
     Doubts& doubts;
     Alteration alteration;
     i64 instructions = 0, last_progress = 0;
+    i64 started = 0;  // clusters, with those that were canceled
     bool has_filled = false;
     bool has_news = true;  // a cluster has started or written a new byte, since the clock was last read
     u32 loops = 0;

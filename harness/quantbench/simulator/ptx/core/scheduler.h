@@ -21,6 +21,22 @@ inline std::array<i64, 3> coordinates(i64 index, const i64 (&sizes)[3]) {
     return {index % sizes[0], index / sizes[0] % sizes[1], index / sizes[0] / sizes[1]};
 }
 
+// clusterlaunchcontrol.try_cancel, with the operands of a copy into shared memory. It fails now and then though clusters
+// are left, as it may on a GPU, so that both ways of coming by a tile are run. The answer is x + 1, y and z, or zeros.
+HANDLER(cancel_cluster) {
+    constexpr i64 MOST_IN_A_ROW = 8;
+    const auto &grid = s.run.launch.grid, &cluster = s.run.launch.cluster;
+    const i64 clusters[3] = {grid[0] / cluster[0], grid[1] / cluster[1], grid[2] / cluster[2]};
+    FOR_LANES(lane, s.lanes) {
+        u64 answer[2] = {};
+        if (s.run.started < product_of(clusters) && s.run.started % MOST_IN_A_ROW) {
+            const auto [x, y, z] = coordinates(s.run.started++, clusters);
+            answer[0] = u64(x * cluster[0] + 1) | u64(y * cluster[1]) << 32 | u64(z * cluster[2]) << 48;
+        }
+        deliver(s, lane, 16, [&](Step& agent, u32 to) { write_shared(agent, 0, find_shared(agent, 0, to, 16), (const u8*)answer); });
+    }
+}
+
 // Memory that is kept from one block to the next, since fresh memory costs more than most blocks' instructions.
 template <class Memory, size_t MOST> struct Spares {
     std::vector<Memory> kept;
@@ -53,7 +69,8 @@ public:
     }
 
     void finish() {
-        for (i64 started = 0, round = 0; started < product_of(clusters) || !resident.empty(); round++) {
+        i64& started = run.started;
+        for (i64 round = 0; started < product_of(clusters) || !resident.empty(); round++) {
             const i64 before = run.instructions;
             any_polls = false;
             for (auto cluster = resident.begin(); cluster != resident.end();)

@@ -6,7 +6,7 @@ from quantbench.simulator.ptx.instructions.memory import SHARED_SPACES, locate, 
 from quantbench.simulator.ptx.lowering import Lowering, translates
 from quantbench.simulator.ptx.program import DISCARDED, Space, start_of
 from quantbench.simulator.ptx.tensor_maps import AXES, CODES, DIMS, NOT_A_POINTER, STRIDES
-from quantbench.simulator.ptx.types import S32, TYPES, U16, U32, U64, integer
+from quantbench.simulator.ptx.types import PRED, S32, TYPES, U16, U32, U64, integer
 
 # The modes of bulk.h.
 _COPY, _MULTICAST, _FIRST_REDUCTION = range(3)
@@ -92,6 +92,39 @@ def _send_values(op: Lowering) -> None:
     op.emit(
         "send_values", of_type, DISCARDED, pointer(op, to), pointer(op, barrier), DISCARDED, *registers, count=count
     )
+
+
+@translates("clusterlaunchcontrol")
+def _control_launches(op: Lowering) -> None:
+    op.need("b128")
+    if op.take("query_cancel"):
+        return _read_answer(op)
+    for modifier in ("try_cancel", "async", _TO_MBARRIER):
+        op.need(modifier)
+    to, barrier = (pointer(op, text) for text in op.operands(2))
+    op.need("shared::cta")
+    mode = _MULTICAST if op.take("multicast::cluster::all") else _COPY
+    every_block = op.value("shl", U32, op.constant(1), op.source("%cluster_nctarank", U32))
+    op.emit("cancel_cluster", (), DISCARDED, to, barrier, op.value("sub", U32, every_block, op.constant(1)), mode=mode)
+
+
+def _read_answer(op: Lowering) -> None:
+    """A b128 register keeps only its low half. Nothing else reads one, and the answer lies there."""
+    results, given = op.operands(2)
+    answer = op.source(given, U64)
+    if op.take("is_canceled"):
+        op.need("pred")
+        op.emit("move", PRED, op.target(results), op.value("min", U64, answer, op.constant(1)))
+        return
+    op.need("b32")
+    x = op.value("sub", U32, answer, op.constant(1))
+    y, z = (op.value("move", U16, part) for part in op.elements(answer, 16, 4)[2:])
+    by_modifier = {"get_first_ctaid::x": [x], "get_first_ctaid::y": [y], "get_first_ctaid::z": [z]}
+    by_modifier["get_first_ctaid"] = [x, y, z, op.constant(0)]
+    coordinates = by_modifier[op.need(*by_modifier)]
+    op.take("v4")
+    for text, coordinate in zip(op.vector(results, len(coordinates)), coordinates, strict=True):
+        op.emit("move", U32, op.target(text), coordinate)
 
 
 @translates("tensormap.replace")

@@ -29,6 +29,10 @@ def clamp(op: Lowering, result: int, value: int, to: Type) -> None:
 
 @translates("mov")
 def _move(op: Lowering) -> None:
+    if op.take("b128"):  # for clusterlaunchcontrol, which reads only the low half
+        result, halves = op.operands(2)
+        op.emit("move", U64, op.target(result), op.source(op.vector(halves, 2)[0], U64))
+        return
     of_type = op.type("pred", *SCALARS)
     result, source = op.operands(2)
     if "," in result + source:

@@ -54,6 +54,9 @@ def without_hints(op: Lowering, *counts: int) -> list[str]:
 
 @translates("ld", "ldu", "st")
 def _load_or_store(op: Lowering) -> None:
+    if op.opcode == "ld" and op.take("b128"):  # for clusterlaunchcontrol, which reads only the low half
+        op.modifiers += ["v2", "b64"]
+        op.texts[0] = f"{{{op.texts[0]}, _}}"
     of_type, count = op.type(*SCALARS, "b8", "u8", "s8"), int((op.take(*_VECTORS) or "v1")[1:])
     op.require(of_type.bits * count <= 256)
     flags = POLLS if op.has(("cg", "cv")) else 0
