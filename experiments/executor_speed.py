@@ -29,7 +29,6 @@ from quantbench.operations.operation import Problem
 from quantbench.operations.trial import Arithmetic
 from quantbench.runner.api.simulated_calls import simulated_gpu
 from quantbench.simulator import ptx
-from quantbench.simulator.ptx import repeats
 
 ROOT = Path(__file__).parents[1]
 K, N, ROWS = 5120, 17408, 16
@@ -104,7 +103,6 @@ def compare(case, revision, turns):
             side.execute(".entry empty() { ret; }", "empty", (1, 1, 1), (1, 1, 1), ())
         seconds = []
         for _ in range(turns):
-            repeats.forget_all()
             (theirs, expected), (ours, found), (replayed, again) = (timed(side, launches) for side in (*sides, ptx))
             if not all(map(torch.equal, expected * 2, found + again)):
                 sys.exit(f"{case}: the two executors write different bytes")

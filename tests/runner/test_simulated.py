@@ -140,7 +140,7 @@ def test_gemlite_compiles_and_is_right_at_every_m(command, tmp_path):
         "-k",
         "gemlite_int4 or (gemlite and M1-K256)",
         "--shape=1024x512",
-        f"--kernel-file={ROOT / 'tests' / 'support' / 'gemlite_kernels.py'}",
+        f"--kernel-file={ROOT / 'tests' / 'gemlite_kernels.py'}",
     )
     outcome = command("-m", "pytest", "bench/test_triton.py", *selection, f"--benchmark-storage={tmp_path}")
     assert (outcome.code, "12 passed, 3 skipped" in outcome.output) == (0, True), outcome.output

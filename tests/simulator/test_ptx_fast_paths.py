@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from quantbench.errors import KernelFault
-from quantbench.simulator.ptx import execute, launch, library, loading, repeats, translating
+from quantbench.simulator.ptx import execute, launch, library, loading, translating
 
 ONE = (1, 1, 1)
 START = """.entry k(.param .u64 held) { .reg .b32 %r<8>; .reg .b16 %h<4>; .reg .b64 %rd<5>; .reg .pred %p<2>;
@@ -25,7 +25,6 @@ def build(request):
             cached.cache_clear()
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(repeats, "LEAST_INSTRUCTIONS", 2**62)
         if request.param == "any CPU":
             patch.setattr(library, "FOR_THIS_CPU", ())
         unload()

@@ -1,5 +1,6 @@
 """An equal launch is replayed, and one that differs in any way is run."""
 
+import os
 import struct
 
 import numpy as np
@@ -26,12 +27,12 @@ def run(body, a, b, n=0, block=WARP, **options):
 
 
 @pytest.fixture
-def runs(monkeypatch):
+def runs(monkeypatch, tmp_path):
     """Has an item for each launch that was run."""
     made, original = [], launch._run
     monkeypatch.setattr(launch, "_run", lambda *arguments: made.append(None) or original(*arguments))
     monkeypatch.setattr(repeats, "LEAST_INSTRUCTIONS", 0)
-    monkeypatch.setattr(repeats, "_remembered", [])
+    monkeypatch.setattr(repeats, "folder", tmp_path)
     return made
 
 
@@ -77,9 +78,9 @@ def test_every_byte_of_an_input_counts(runs, monkeypatch):
     given, out = torch.zeros(4096 + 67, dtype=torch.uint8), words()
     for _ in range(2):
         run(COPY, given, out)
+    monkeypatch.setattr(repeats, "remember", lambda *_: None)
     for at in range(len(given)):
         given[at] = 128
-        monkeypatch.setattr(repeats, "_remembered", repeats._remembered[:1])
         run(COPY, given, out)
         given[at] = 0
     assert len(runs) == 1 + len(given)
@@ -147,14 +148,29 @@ def test_a_launch_with_a_fault_or_a_doubt_is_not_remembered(runs):
     assert len(runs) == 6
 
 
-@pytest.mark.parametrize(("limit", "value"), [("MOST_LAUNCHES", 2), ("MOST_BYTES", 400)])
-def test_the_least_recently_used_is_forgotten(runs, monkeypatch, limit, value):
-    monkeypatch.setattr(repeats, limit, value)
-    counts = []
-    for n in (1, 2, 1, 3, 1, 2):
+def test_the_least_recently_used_is_forgotten(runs, monkeypatch, tmp_path):
+    run(COPY, words(), words())
+    (size,) = (path.stat().st_size for path in tmp_path.iterdir())
+    monkeypatch.setattr(repeats, "MOST_BYTES", 20 * size)
+    for n in range(1, 25):
+        for path in tmp_path.iterdir():  # a file system's clock is too coarse to order them
+            os.utime(path, (0, path.stat().st_mtime - 1))
         run(COPY, words(), words(), n)
-        counts.append(len(runs))
-    assert counts == [1, 2, 2, 3, 3, 4]
+        run(COPY, words(), words())
+    assert (len(runs), len(list(tmp_path.iterdir()))) == (25, 20)
+    run(COPY, words(), words(), 1)
+    assert len(runs) == 26
+
+
+def test_a_damaged_file_or_another_executor_runs_it_again(runs, monkeypatch, tmp_path):
+    run(COPY, words(), words(), 1)
+    (path,) = tmp_path.iterdir()
+    path.write_bytes(path.read_bytes()[:-1] + b"\x07")
+    run(COPY, words(), out := words(), 1)
+    assert (len(runs), out.tolist()) == (2, list(range(1, 33)))
+    monkeypatch.setattr(repeats, "_executor", lambda: "another")
+    run(COPY, words(), words(), 1)
+    assert len(runs) == 3
 
 
 def test_a_launch_that_is_cheaper_than_its_hash_is_run_again(runs, monkeypatch):

@@ -1,9 +1,9 @@
-"""Where compiled code is kept from run to run."""
+"""Where compiled code and simulated launches are kept from run to run."""
 
 import atexit
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from functools import cache as once
 from glob import escape
@@ -22,23 +22,29 @@ def cache_folder() -> Path:
 
 
 def cached_file(name: str, recipe: object, build: Callable[[Path], object]) -> Path:
-    """The file that `build(path)` writes. It is built again if it is damaged, or if the recipe's repr has changed.
+    """The file that `build(path)` writes. It is built again if it is damaged, or if the recipe's repr has changed."""
+    path = cache_folder() / name
+    return next(intact_files(path, recipe), None) or add_file(path, recipe, build, MOST_BYTES)
 
-    A `name` such as "core.so" is kept as core-RECIPE-CONTENTS.so, with a digest of each.
-    """
-    folder = cache_folder()
-    stem, suffix = f"{Path(name).stem}-{_digest(repr(recipe).encode())}", Path(name).suffix
-    for path in folder.glob(f"{escape(stem)}-*{suffix}"):
+
+def intact_files(plain: Path, recipe: object) -> Iterator[Path]:
+    """Those that `add_file` has kept for this recipe, the last used first. Each counts as used once it is given."""
+    for path, _ in reversed(oldest_first(plain.parent, f"{escape(_stem(plain, recipe))}-*{plain.suffix}")):
         with suppress(OSError):  # another process may have removed it
             if path.stem.endswith(_digest(path.read_bytes())):
                 with suppress(PermissionError):  # another user's
                     os.utime(path)
-                return path
-            path.unlink()
-    with staging_beside(folder / name) as staging:
-        build(built := staging / name)
-        path = built.replace(folder / f"{stem}-{_digest(built.read_bytes())}{suffix}")
-    _remove_least_used(folder, path)
+                yield path
+            else:
+                path.unlink()
+
+
+def add_file(plain: Path, recipe: object, build: Callable[[Path], object], most_bytes: int) -> Path:
+    """A `plain` path such as core.so is kept as core-RECIPE-CONTENTS.so, with a digest of each."""
+    with staging_beside(plain) as staging:
+        build(built := staging / plain.name)
+        path = built.replace(plain.with_stem(f"{_stem(plain, recipe)}-{_digest(built.read_bytes())}"))
+    _remove_least_used(path, most_bytes)
     return path
 
 
@@ -72,13 +78,17 @@ def _temporary_folder() -> Path:
     return until_exit.enter_context(scratch_folder())
 
 
-def _remove_least_used(folder: Path, newest: Path) -> None:
+def _remove_least_used(newest: Path, most_bytes: int) -> None:
     kept = 0
-    for path, status in reversed(oldest_first(folder, f"*-{'[0-9a-f]' * 16}-{'[0-9a-f]' * 16}.*")):
+    for path, status in reversed(oldest_first(newest.parent, f"*-{'[0-9a-f]' * 16}-{'[0-9a-f]' * 16}.*")):
         kept += status.st_size
-        if kept > MOST_BYTES and path != newest:
+        if kept > most_bytes and path != newest:
             with suppress(OSError):
                 path.unlink()
+
+
+def _stem(plain: Path, recipe: object) -> str:
+    return f"{plain.stem}-{_digest(repr(recipe).encode())}"
 
 
 def _digest(data: bytes) -> str:

@@ -9,6 +9,7 @@ import torch
 import triton
 
 from quantbench.errors import InputError, KernelFault, NotSimulated, Unsupported, first_line
+from quantbench.files.cache import cache_folder
 from quantbench.kernels.nvrtc.compiler import nvrtc_for
 from quantbench.kernels.registry import Call, Declaration
 from quantbench.operations.inputs import Draw
@@ -27,6 +28,7 @@ from quantbench.runner.worker.library import KernelFiles, KernelLibrary
 from quantbench.runner.worker.messages import Reply, Request
 from quantbench.simulator.compiler_figures import Compiled
 from quantbench.simulator.cuda_launches import CudaLauncher
+from quantbench.simulator.ptx import repeats
 from quantbench.simulator.runtime.bridge import RuntimeGpu
 from quantbench.simulator.thin_front import ThinGpu
 from quantbench.simulator.triton_launches import Preference, TritonLauncher
@@ -42,6 +44,7 @@ class SimulatedWorker(SuiteWorker):
         kernels, self._device = settings.kernels, settings.device
         self._gpu = (ThinGpu if self._device.place == "cpu" else RuntimeGpu)(str(self._device.target))
         CudaLauncher(self._gpu)
+        repeats.folder = cache_folder() / "launches"
         self._triton: TritonLauncher | Interpreter
         if triton.knobs.runtime.interpret:
             from quantbench.simulator.interpreter import interpreting

@@ -64,12 +64,11 @@ def execute(
     for offset, held in kernel.constants_by_offset.items():
         constants[offset : offset + len(held)] = held
     key = repeats.key_of(areas, dimensions, shared_bytes, constants.tobytes(), entry, ptx)
-    if reach := repeats.replay(key, areas, find):
-        return reach
-    reach, followed, trace = _run(kernel, dimensions, shared_bytes, constants, areas, find)
-    if trace:
-        repeats.remember(key, areas, followed, trace, reach)
-    return reach
+    if not (reached := repeats.replay(key, areas, find)):
+        reached, followed, trace = _run(kernel, dimensions, shared_bytes, constants, areas, find)
+        if trace:
+            repeats.remember(key, areas, followed, trace, reached)
+    return kernel.reach(reached)
 
 
 def _run(
@@ -79,7 +78,8 @@ def _run(
     constants: array,
     areas: list[Area],
     find: Find | None,
-) -> tuple[Reach, list[repeats.Followed], repeats.Trace | None]:
+) -> tuple[bytes, list[repeats.Followed], repeats.Trace | None]:
+    """The bytes say by pc whether a lane executed it."""
     program, (grid, block, cluster) = kernel.program, dimensions
     dynamic_start = rounded_up(program.shared_end, 1024)
     shared = [
@@ -129,7 +129,7 @@ def _run(
         for held, saved in zip(kernel.variables, before, strict=True):  # or a half-done count would fail later cases
             held[:] = saved
         raise explainer.fault(fault, doubt)
-    return kernel.reach(reached.tobytes()), followed, trace
+    return reached.tobytes(), followed, trace
 
 
 def _address(buffer: array) -> int:

@@ -2,21 +2,30 @@
 
 import ctypes
 import hashlib
-import os
+import json
+import random
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from itertools import combinations
+from itertools import combinations, islice
+from pathlib import Path
 
+from quantbench.errors import InputError
+from quantbench.files.cache import add_file, intact_files
+from quantbench.files.schema import as_plain, read_as
 from quantbench.simulator.ptx.areas import Allocation, Area, Find
 from quantbench.simulator.ptx.library import Effects, core, regions_of
-from quantbench.simulator.ptx.loading import Reach
 
-MOST_BYTES, MOST_LAUNCHES = 128 * 2**20, 256  # the least recently used go first
+MOST_BYTES = 2**30  # the least recently used go first
+_MOST_TRIED = 64  # of the launches that differ only in their data
 LEAST_INSTRUCTIONS = 100_000  # of warps. A shorter launch is as quickly run again.
 _MOST_BYTES_AN_INSTRUCTION = 64  # or hashing would take much of what it saves
+_NAME = "launch.bin"
 _BLOCK = 4096  # bytes, as in core/repeats.h
-_KEY = os.urandom(2 * _BLOCK)
+_KEY = random.Random(0).randbytes(2 * _BLOCK)
+
+folder: Path | None = None  # that launches are kept in, from run to run. With none, each is run
 
 Followed = tuple[int, Allocation]  # an address that the kernel loaded, and where it led
 
@@ -32,18 +41,15 @@ class Trace:
         self.instructions, self.uses_host_addresses = effects.instructions, effects.uses_host_addresses
 
 
-@dataclass(frozen=True, eq=False)
-class _Remembered:
-    key: Hashable
+@dataclass(frozen=True)
+class _Header:
+    """The first line of a launch's file. Three runs of bytes follow: `reached`, the pieces and their values."""
+
     starts: list[int] | None  # of the areas on the host, if the kernel came to know any
-    followed: list[Followed]
-    digests: dict[int, bytes]  # of the areas that it read, the smallest first
-    pieces: bytes
-    values: bytes
-    reach: Reach
-
-
-_remembered: list[_Remembered] = []
+    followed: list[tuple[int, int, int]]  # an address, and the start and size of its allocation
+    digests: list[tuple[int, str]]  # of the areas that it read, the smallest first
+    pieces_at: int
+    values_at: int
 
 
 def key_of(areas: Sequence[Area], *settings: Hashable) -> Hashable:
@@ -53,44 +59,50 @@ def key_of(areas: Sequence[Area], *settings: Hashable) -> Hashable:
         for one, other in combinations(areas, 2)
         if one.data < other.data + other.size and other.data < one.data + one.size
     )
-    return tuple((area.address, area.size) for area in areas), overlaps, *settings
+    return tuple((area.address, area.size) for area in areas), overlaps, *settings, _executor()
 
 
-def replay(key: Hashable, areas: Sequence[Area], find: Find | None) -> Reach | None:
-    """Makes the writes of an equal launch, if one is remembered."""
+def replay(key: Hashable, areas: Sequence[Area], find: Find | None) -> bytes | None:
+    """Makes the writes of an equal launch, if one is kept. -> by pc, whether a lane executed it"""
     digest = cache(_digest)
-    for launch in reversed(_remembered):
-        if launch.key != key or launch.starts not in (None, [area.data for area in areas]):
-            continue
-        if not all(find and find(address) == allocation for address, allocation in launch.followed):
-            continue
-        memory = _memory_of(areas, launch.followed)
-        if all(digest(memory[index]) == expected for index, expected in launch.digests.items()):
-            _write(memory, launch.pieces, launch.values)
-            _remembered.remove(launch)
-            _remembered.append(launch)
-            return launch.reach
+    for path in islice(intact_files(folder / _NAME, key), _MOST_TRIED) if folder else ():
+        with suppress(OSError):  # another process may have removed it
+            line, _, body = path.read_bytes().partition(b"\n")
+            launch = read_as(_Header, json.loads(line))
+            followed = [(address, Allocation(*found)) for address, *found in launch.followed]
+            if launch.starts not in (None, [area.data for area in areas]):
+                continue
+            if not all(find and find(address) == allocation for address, allocation in followed):
+                continue
+            memory = _memory_of(areas, followed)
+            if all(digest(memory[index]) == expected for index, expected in launch.digests):
+                _write(memory, body[launch.pieces_at : launch.values_at], body[launch.values_at :])
+                return body[: launch.pieces_at]
     return None
 
 
-def remember(key: Hashable, areas: Sequence[Area], followed: list[Followed], trace: Trace, reach: Reach) -> None:
+def remember(key: Hashable, areas: Sequence[Area], followed: list[Followed], trace: Trace, reached: bytes) -> None:
     """Just after the launch."""
     memory = _memory_of(areas, followed)
     is_worth_it = sum(memory[index].size for index in trace.read) <= _MOST_BYTES_AN_INSTRUCTION * trace.instructions
-    if not is_worth_it or len(trace.pieces) + len(trace.after) > MOST_BYTES:
+    if not (folder and is_worth_it) or len(trace.pieces) + len(trace.after) > MOST_BYTES // 16:
         return
     _write(memory, trace.pieces, trace.before)
-    digests = {index: _digest(memory[index]) for index in sorted(trace.read, key=lambda index: memory[index].size)}
+    digests = [(index, _digest(memory[index])) for index in sorted(trace.read, key=lambda index: memory[index].size)]
     _write(memory, trace.pieces, trace.after)
     starts = [area.data for area in areas] if trace.uses_host_addresses else None
-    _remembered.append(_Remembered(key, starts, followed, digests, trace.pieces, trace.after, reach))
-    del _remembered[:-MOST_LAUNCHES]
-    while sum(len(launch.pieces) + len(launch.values) for launch in _remembered) > MOST_BYTES:
-        del _remembered[0]
+    pointers = [(address, *allocation) for address, allocation in followed]
+    header = _Header(starts, pointers, digests, len(reached), len(reached) + len(trace.pieces))
+    contents = b"".join([json.dumps(as_plain(header)).encode(), b"\n", reached, trace.pieces, trace.after])
+    with suppress(OSError, InputError):  # a full disk only costs time
+        add_file(folder / _NAME, key, lambda path: path.write_bytes(contents), MOST_BYTES)
 
 
-def forget_all() -> None:
-    _remembered.clear()
+@cache
+def _executor() -> str:
+    """So that no launch is taken from another version of it. The core's name holds a digest of its build."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+    return hashlib.sha256(sources + Path(core()._name).name.encode()).hexdigest()
 
 
 def _memory_of(areas: Sequence[Area], followed: list[Followed]) -> list[Allocation]:
@@ -101,7 +113,7 @@ def _write(memory: list[Allocation], pieces: bytes, values: bytes) -> None:
     core().qb_write(regions_of((start, start, size) for start, size in memory), pieces, len(pieces), values)
 
 
-def _digest(allocation: Allocation) -> bytes:
+def _digest(allocation: Allocation) -> str:
     sums = (ctypes.c_uint64 * (2 * (allocation.size // _BLOCK + 1)))()
     core().qb_hash(allocation.start, allocation.size, _KEY, sums)
-    return hashlib.blake2b(sums).digest()
+    return hashlib.blake2b(sums).hexdigest()
