@@ -31,7 +31,22 @@ template <class Element, int COUNT> struct VectorOf { typedef Element Type __att
 using Words = u32 __attribute__((vector_size(4 * WIDTH)));
 using Ints = int __attribute__((vector_size(4 * WIDTH)));  // or what a comparison gives: -1 where it holds
 using Floats = float __attribute__((vector_size(4 * WIDTH)));
+
+#if HAS_AVX2
 using FourDoubles = double __attribute__((vector_size(32)));
+#else
+// GCC keeps a vector in memory if it is wider than the CPU's.
+struct __attribute__((may_alias)) FourDoubles {
+    using Two = double __attribute__((vector_size(16)));
+    Two left, right;
+
+    FourDoubles() = default;
+    INLINE FourDoubles(Two left, Two right) : left(left), right(right) {}
+    INLINE FourDoubles(double a, double b, double c, double d) : left{a, b}, right{c, d} {}
+    INLINE FourDoubles operator+(FourDoubles other) const { return {left + other.left, right + other.right}; }
+    INLINE void operator*=(FourDoubles other) { left *= other.left, right *= other.right; }
+};
+#endif
 
 // 32 bits of each lane.
 union alignas(64) Lanes {
@@ -106,7 +121,7 @@ INLINE FourDoubles add_product(FourDoubles sum, double a, FourDoubles b) {
 #if HAS_AVX2
     return _mm256_fmadd_pd(_mm256_set1_pd(a), b, sum);
 #else
-    return sum + a * b;
+    return {sum.left + a * b.left, sum.right + a * b.right};
 #endif
 }
 
@@ -130,7 +145,7 @@ INLINE Floats floats_of(const FourDoubles* from) {
 #if HAS_AVX2
     return _mm256_set_m128(_mm256_cvtpd_ps(from[1]), _mm256_cvtpd_ps(from[0]));
 #else
-    return __builtin_convertvector(*from, Floats);
+    return Floats{float(from->left[0]), float(from->left[1]), float(from->right[0]), float(from->right[1])};
 #endif
 }
 
