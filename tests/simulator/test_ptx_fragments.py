@@ -182,7 +182,8 @@ def test_mma_mixes_floats_of_4_6_and_8_bits(names, is_scaled):
     registers = torch.cat([torch.zeros(32, 4).int(), fragments[0], fragments[1][:, ::2], 127 + exponents], 1)
     kind = "mxf8f6f4.block_scale.scale_vec::1X" if is_scaled else "f8f6f4"
     body = f"""mma.sync.aligned.kind::{kind}.m16n8k32.row.col.f32.{".".join(names)}.f32{".ue8m0" * is_scaled}
-        {listed(0, 4)}, {listed(4, 4)}, {listed(8, 2)}, {listed(0, 4)}{", {%r10}, {0, 0}, {%r11}, {0, 0}" * is_scaled};"""
+        {listed(0, 4)}, {listed(4, 4)}, {listed(8, 2)}, {listed(0, 4)}
+        {", {%r10}, {0, 0}, {%r11}, {0, 0}" * is_scaled};"""
     run_block(body, registers, random_bytes(16))
     product = values[0] @ values[1][:8].T
     if is_scaled:

@@ -11,7 +11,7 @@ from support.ptx_by_hand import packed, random_bytes, run_block
 
 U8, U32, S32, F16, F32, BF16, PACKED_4, PADDED_4, PADDED_6 = 0, 2, 3, 6, 7, 9, 13, 14, 15
 # The chunk at each place, in each row of 128 bytes, by CUtensorMapSwizzle.
-EIGHT_ROWS = "01234567 10325476 23016745 32107654 45670123 54761032 67452301 76543210".split()
+EIGHT_ROWS = ["01234567", "10325476", "23016745", "32107654", "45670123", "54761032", "67452301", "76543210"]
 PATTERNS = {swizzle: EIGHT_ROWS[: 2**swizzle] for swizzle in range(4)} | {4: EIGHT_ROWS[::2], 6: EIGHT_ROWS[::4]}
 
 
@@ -41,8 +41,8 @@ def load(tensor, tensor_map, corner, size, counted=None, offset=0):
 
 def store(tensor, tensor_map, corner, shared, reduction=""):
     opcode = "cp.reduce.async.bulk" if reduction else "cp.async.bulk"
-    body = f"""@%first {opcode}.tensor.{len(corner)}d.global.shared::cta{reduction}.bulk_group {box_at(corner)}, [%tile];
-        cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;"""
+    body = f"""@%first {opcode}.tensor.{len(corner)}d.global.shared::cta{reduction}.bulk_group
+        {box_at(corner)}, [%tile]; cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;"""
     run_block(body, torch.zeros(32, 1), shared.contiguous().view(torch.uint8).flatten(), tensor_map, tensor)
 
 
