@@ -47,6 +47,8 @@ def test_one_thread_may_release_a_stage_for_its_warpgroup():
     ("name", "here", "words", "there"),
     [
         ("no_wait", "read", "writes, with no wait or barrier in between", "load"),
+        ("asks_once", "read", "writes, with no wait or barrier in between", "load"),
+        ("no_proxy_fence", "store", "wrote, with no fence.proxy.async in between", "refill"),
         ("no_release", "read", "writes, with no wait or barrier in between", "load"),
         ("early_release", "read", "writes, with no wait or barrier in between", "load"),
         ("few_bytes", "read", "writes, with no wait or barrier in between", "load"),

@@ -14,7 +14,7 @@ using Barrier = unsigned long long;
 #define CLUSTER_SYNC() PTX("barrier.cluster.arrive.relaxed; barrier.cluster.wait")
 #define KERNEL(name, call) extern "C" __global__ void name(const Word* in, Word* out) { call(in, out); }
 
-enum Fault { NONE, NO_WAIT, NO_RELEASE, EARLY_RELEASE, FEW_BYTES, MANY_BYTES, NO_SYNC, NO_INIT, FEW_ARRIVALS, OWN_RELEASE };
+enum Fault { NONE, NO_WAIT, NO_RELEASE, EARLY_RELEASE, FEW_BYTES, MANY_BYTES, NO_SYNC, NO_INIT, FEW_ARRIVALS, OWN_RELEASE, ASKS_ONCE };
 constexpr int STEPS = 8;
 
 __device__ Word in_block(const void* pointer, int rank) {
@@ -45,7 +45,8 @@ template <Fault FAULT> __device__ void add_rows(const Word* in, Word* out) {
     }
     Word sum = 0;
     for (int step = 0; step < STEPS; step++) {
-        if (FAULT != NO_WAIT) WAIT(full + step % 2, step / 2 % 2);  // wait for data
+        if (FAULT == ASKS_ONCE) asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%0], %1;}" ::AT(full + step % 2), "r"(step / 2 % 2) : "memory");
+        else if (FAULT != NO_WAIT) WAIT(full + step % 2, step / 2 % 2);  // wait for data
         if (FAULT == EARLY_RELEASE) ARRIVE(empty + step % 2);
         sum += rows[step % 2][threadIdx.x - 128];  // read
         if (FAULT != EARLY_RELEASE) ARRIVE(empty + step % 2);
@@ -54,6 +55,7 @@ template <Fault FAULT> __device__ void add_rows(const Word* in, Word* out) {
 }
 KERNEL(specialized, add_rows<NONE>)
 KERNEL(no_wait, add_rows<NO_WAIT>)
+KERNEL(asks_once, add_rows<ASKS_ONCE>)
 KERNEL(no_release, add_rows<NO_RELEASE>)
 KERNEL(early_release, add_rows<EARLY_RELEASE>)
 KERNEL(few_bytes, add_rows<FEW_BYTES>)
@@ -113,13 +115,13 @@ KERNEL(tracked_with_arrival, (copy_rows<NONE, true>))
 KERNEL(barrier_for_a_wait, (copy_rows<NO_WAIT, false>))
 
 // Rows are added to the output by bulk stores, from two buffers.
-template <int PENDING> __device__ void store_rows(const Word* in, Word* out) {
+template <int PENDING, bool FENCES = true> __device__ void store_rows(const Word* in, Word* out) {
     __shared__ alignas(16) Word rows[2][128];
     for (int step = 0; step < STEPS; step++) {
         PTX("cp.async.bulk.wait_group.read %0", "n"(PENDING));
         __syncthreads();
         if (threadIdx.x < 128) rows[step % 2][threadIdx.x] = in[128 * step + threadIdx.x];  // refill
-        PTX("fence.proxy.async.shared::cta");
+        if (FENCES) PTX("fence.proxy.async.shared::cta");
         __syncthreads();
         if (threadIdx.x == 0) PTX("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.u32 [%0], [%1], 512", "l"(out), AT(rows[step % 2]));  // store
         PTX("cp.async.bulk.commit_group");
@@ -127,6 +129,7 @@ template <int PENDING> __device__ void store_rows(const Word* in, Word* out) {
     PTX("cp.async.bulk.wait_group 0");
 }
 KERNEL(stores, store_rows<1>)
+KERNEL(no_proxy_fence, (store_rows<1, false>))
 KERNEL(store_not_awaited, store_rows<2>)
 
 // Block 1 sends block 0 the first row by st.async, and then the others as sums.

@@ -34,6 +34,7 @@ class SimulatedClient(SuiteClient):
         self.device = Device(target, "Simulated", target, 1, "cuda:0" if has_cuda else "cpu", is_simulated=True)
         module = f"{__package__}.{'start' if has_cuda else 'worker'}"
         variables = {"TRITON_INTERPRET": str(int(interprets)), "CUDA_VISIBLE_DEVICES": ""}
+        variables["OMP_WAIT_POLICY"] = "passive"  # torch's idle threads would spin beside the executor
         process = WorkerProcess("the kernel's process", module, SimulatedSettings(kernels, self.device), variables)
         super().__init__((), timing, timeout, process=process)
 

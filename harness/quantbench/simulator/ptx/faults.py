@@ -28,6 +28,7 @@ _PROBLEMS = {
     "partial warpgroup": "runs a wgmma, which needs four warps, in a warpgroup that has fewer",
     "no mbarrier": "uses an mbarrier that has not been initialized",
     "early mbarrier": "uses an mbarrier that {other} initializes, with no barrier in between",
+    "no proxy fence": "stores shared memory that {other} wrote, with no fence.proxy.async in between",
     "too many arrivals": "arrives at an mbarrier more often than its phase expects",
     "tensor map": "is given a tensor map that is not valid, or not for this copy",
     "box corner": "copies a box whose rows do not start on a multiple of 16 bytes",

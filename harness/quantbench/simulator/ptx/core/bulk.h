@@ -143,6 +143,27 @@ inline Step begin_store(Step& s, int lane) {
     return act(s, engage(s, lane, stores.agent), s.warp.clock, ++stores.issued);
 }
 
+// It covers the writes that the warp knows of, and its own up to its next barrier.
+HANDLER(proxy_fence) {
+    Clock& covered = s.cluster().before_proxy_fence;
+    join(covered, s.warp.clock);
+    covered[s.warp.index] = s.warp.clock[s.warp.index] + 1;
+}
+
+// A bulk store reads shared memory by another path than threads write it.
+inline void read_for_store(Step& s, int lane, Step& agent, const SharedPlace& place, u8* to) {
+    read_shared(agent, 0, place, to);
+    const Cluster& cluster = s.cluster();
+    for (const Access& write : place.chunk().writes) {
+        const size_t warp = write.thread / 32;
+        const bool is_covered = warp < cluster.before_proxy_fence.size() && write.time <= cluster.before_proxy_fence[warp];
+        if (is_covered || cluster.issuers.count(warp) || !comes_before(write, agent, 0, false)) continue;  // the last is a race
+        Finding unfenced = s.finding("no proxy fence", lane);
+        unfenced.other_pc = write.pc, unfenced.other_thread = thread_in_block(s, write);
+        throw unfenced;
+    }
+}
+
 inline void store_piece(const Step& s, Type type, u8* to, const u8* from, int size) {
     if (reduces(s)) reduce_into(s, type, to, from, size);
     else copy_bytes(to, from, size);
@@ -157,7 +178,7 @@ HANDLER(bulk_store) {
         Step agent = begin_store(s, lane);
         for (int at = 0; at < size; at += 16) {
             u8 chunk[16];
-            read_shared(agent, 0, find_shared(agent, 0, s[1][lane] + at, 16), chunk);
+            read_for_store(s, lane, agent, find_shared(agent, 0, s[1][lane] + at, 16), chunk);
             store_piece(s, s.type(), to + at, chunk, 16);
         }
     }
@@ -181,7 +202,7 @@ HANDLER(tensor_store) {
             const SharedPlace place = find_shared(agent, 0, from, 16);
             if (!size) return;
             u8 chunk[16];
-            read_shared(agent, 0, place, chunk);
+            read_for_store(s, lane, agent, place, chunk);
             if (box.flips(from)) std::swap_ranges(chunk, chunk + 8, chunk + 8);
             if (box.element() == PADDED_6) pack_6_bits(chunk);
             store_piece(s, box.type, find_bytes(s, lane, GLOBAL, box.address() + offset, size, 1, true), chunk, size);

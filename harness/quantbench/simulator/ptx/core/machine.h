@@ -202,6 +202,7 @@ struct Warp {
     u32 at_barrier = 0, at_cluster_barrier = 0, arrived_in_cluster = 0, passed_in_cluster = 0;
     u32 polled = 0, spinning = 0;
     u32 asleep = 0, timed_out = 0;  // at an mbarrier or a wgmma
+    u32 told_no = 0;                // by their last test of an mbarrier
     u32 yielded = 0;                // until its next turn
 
     int last_poll = 0;  // a pc
@@ -239,6 +240,7 @@ struct Block {
 struct Cluster {
     std::vector<Block> blocks;
     Clock fenced, arriving, passed;
+    Clock before_proxy_fence;  // the writes that bulk stores can see
     i64 instructions = 0;  // since it last wrote a byte of global memory that the launch had not yet written
     std::shared_ptr<Agents> agents;
     std::map<int, int> issuers;  // by the index of an agent, the thread that last set it to work

@@ -94,14 +94,24 @@ HANDLER(mbarrier_arrive) {
     });
 }
 
-// Whether the phase has ended, the address, and the phase's parity or state. A lane that would be told "no" sleeps
-// instead, as it may on a GPU, until the phase ends or nothing else in the cluster can run.
+// On a GPU the phase could then still be going on, though here it may be over.
+inline bool is_news(const Mbarrier& barrier, const Warp& warp) {
+    for (size_t other = 0; other < barrier.passed.size(); other++)
+        if (int(other) != warp.index && barrier.passed[other] > warp.clock[other]) return true;
+    return false;
+}
+
+// Whether the phase has ended, the address, and the phase's parity or state. A lane is first told "no" wherever a GPU
+// could say so, which exposes code that ignores the answer. If it asks again, it sleeps, as it may on a GPU, until
+// the phase ends or nothing else in the cluster can run.
 HANDLER(mbarrier_wait) {
     for_mbarriers(s, [&](Mbarrier& barrier, u32 lanes) {
         u32 ended = 0;
         FOR_LANES(lane, lanes) ended |= ((s[2][lane] ^ barrier.phase) & 1) << lane;
-        const u32 waiting = lanes & ~(ended | s.warp.timed_out);
-        s.warp.timed_out &= ~lanes;
+        const u32 refused = lanes & ~s.warp.told_no & (is_news(barrier, s.warp) ? ALL_LANES : ~ended);
+        const u32 waiting = lanes & ~(ended | refused | s.warp.timed_out);
+        ended &= ~refused;
+        s.warp.timed_out &= ~lanes, s.warp.told_no = (s.warp.told_no | refused) & ~ended;
         FOR_LANES(lane, lanes & ~waiting) s[0][lane] = ended >> lane & 1;
         if (ended) join(s.warp.clock, barrier.passed);
         if (waiting) fall_asleep(s, waiting), barrier.sleepers.push_back(&s.warp);

@@ -18,7 +18,7 @@ _CACHE_HINTS = (
     *("ca", "cg", "cs", "lu", "cv", "wb", "wt", "nc", "L2::64B", "L2::128B", "L2::256B"),
     *(f"{level}::{eviction}" for level in ("L1", "L2") for eviction in _EVICTIONS),
 )
-_PROXIES = ("alias", "async", "async::generic", "tensormap::generic")
+_PROXIES = ("alias", "tensormap::generic")
 _RESTRICTIONS = ("sync_restrict::shared::cta", "sync_restrict::shared::cluster")
 _VECTORS = ("v2", "v4", "v8")
 
@@ -146,6 +146,8 @@ def _map_to_block(op: Lowering) -> None:
 @translates("membar", "fence")
 def _fence(op: Lowering) -> None:
     if op.take("proxy", "mbarrier_init"):  # neither orders the accesses of two threads
+        if op.take("async", "async::generic"):
+            op.emit("proxy_fence", ())
         while op.take(*_PROXIES, *_SPACES, *_SCOPES, *_RESTRICTIONS, "acquire", "release"):
             pass
         op.operands(0, 2)
