@@ -33,7 +33,9 @@ def marked(mark):
     return rf"pipelines.cu:({'|'.join(str(number) for number, line in lines if line.endswith(f'// {mark}'))})\b"
 
 
-@pytest.mark.parametrize("name", ["specialized", "multicast", "tracked", "tracked_with_arrival", "stores", "sends"])
+@pytest.mark.parametrize(
+    "name", ["specialized", "polls_two", "multicast", "tracked", "tracked_with_arrival", "stores", "sends"]
+)
 def test_a_right_pipeline_passes(name):
     assert torch.equal(run(name), ROWS.sum(0).int())
 

@@ -64,6 +64,27 @@ KERNEL(few_arrivals, add_rows<FEW_ARRIVALS>)
 KERNEL(no_sync, add_rows<NO_SYNC>)
 KERNEL(no_init, add_rows<NO_INIT>)
 
+__device__ bool has_ended(const Barrier* barrier) {
+    Word answer;
+    asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], 0; selp.b32 %0, 1, 0, p;}" : "=r"(answer) : AT(barrier) : "memory");
+    return answer;
+}
+
+// One loop asks two barriers, until both say yes in the same round.
+extern "C" __global__ void polls_two(const Word* in, Word* out) {
+    __shared__ alignas(16) Word rows[STEPS][128];
+    __shared__ Barrier full[2];
+    if (threadIdx.x < 2) INIT(full + threadIdx.x, 1);
+    __syncthreads();
+    if (threadIdx.x < 2) {
+        EXPECT(full + threadIdx.x, 256 * STEPS);
+        LOAD(rows[STEPS / 2 * threadIdx.x], in + 64 * STEPS * threadIdx.x, 256 * STEPS, full + threadIdx.x);
+    }
+    if (threadIdx.x < 128) return;
+    while (!(has_ended(full) & has_ended(full + 1))) {}
+    for (int step = 0; step < STEPS; step++) out[threadIdx.x - 128] += rows[step][threadIdx.x - 128];
+}
+
 // Each of two blocks loads half of a row for both.
 template <Fault FAULT> __device__ void share_rows(const Word* in, Word* out) {
     __shared__ alignas(16) Word row[128];

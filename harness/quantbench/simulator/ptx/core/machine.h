@@ -202,7 +202,7 @@ struct Warp {
     u32 at_barrier = 0, at_cluster_barrier = 0, arrived_in_cluster = 0, passed_in_cluster = 0;
     u32 polled = 0, spinning = 0;
     u32 asleep = 0, timed_out = 0;  // at an mbarrier or a wgmma
-    u32 told_no = 0;                // by their last test of an mbarrier
+    u32 told_no = 0;                // by an mbarrier, with no news from any since
     u32 yielded = 0;                // until its next turn
 
     int last_poll = 0;  // a pc

@@ -108,10 +108,10 @@ HANDLER(mbarrier_wait) {
     for_mbarriers(s, [&](Mbarrier& barrier, u32 lanes) {
         u32 ended = 0;
         FOR_LANES(lane, lanes) ended |= ((s[2][lane] ^ barrier.phase) & 1) << lane;
-        const u32 refused = lanes & ~s.warp.told_no & (is_news(barrier, s.warp) ? ALL_LANES : ~ended);
+        const u32 news = is_news(barrier, s.warp) ? ended : 0, refused = lanes & ~s.warp.told_no & (news | ~ended);
         const u32 waiting = lanes & ~(ended | refused | s.warp.timed_out);
         ended &= ~refused;
-        s.warp.timed_out &= ~lanes, s.warp.told_no = (s.warp.told_no | refused) & ~ended;
+        s.warp.timed_out &= ~lanes, s.warp.told_no = (s.warp.told_no & ~news) | refused;
         FOR_LANES(lane, lanes & ~waiting) s[0][lane] = ended >> lane & 1;
         if (ended) join(s.warp.clock, barrier.passed);
         if (waiting) fall_asleep(s, waiting), barrier.sleepers.push_back(&s.warp);
