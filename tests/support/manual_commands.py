@@ -46,7 +46,7 @@ _SHORTENED = [
     (_SUITE + r"(?!.*--model)", "--model=tiny.json"),
     (_SUITE + r"(?!.*--batch)", "--batch=1"),
     (_SUITE + r"(?!.*(--shape|--op|my_moe|my_attention))", "--shape=mlp_down"),
-    (_SUITE + r"(?!.*(--format|--op|--kernel-file|-k|\.gguf|-m ))", "--format=int4"),
+    (_SUITE + r"(?!.*(--format|--op|--kernel-file|-k|\.gguf|-nvfp4|-m ))", "--format=int4"),
     (rf"^quantbench (quantize \w+|choose) {SMOL}", "--text=unseen.txt --calibration=seen.txt --tokens=128"),
     (rf"^quantbench quantize \w+ {SMOL}", "--samples=4"),
     (rf"^quantbench choose {SMOL}", "--format=int8,int4"),
