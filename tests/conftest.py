@@ -41,6 +41,7 @@ class Outcome:
 def users_environment():
     environment = os.environ | {"PYTHONPATH": str(ROOT / "harness"), "COLUMNS": "120", "CUDA_VISIBLE_DEVICES": ""}
     environment.pop("PYTEST_XDIST_WORKER", None)  # it would switch timing off
+    environment.pop("CI", None)  # a planted test may skip on purpose
     return environment | {"PYTEST_ADDOPTS": "-o verbosity_quantbench=1"}  # every table and failure
 
 

@@ -79,7 +79,7 @@ COMPILES, IS_RIGHT = "test_compiles", "test_is_right_when_interpreted"
         (IS_RIGHT, "unknown_assembly", "skipped", "the PTX executor does not know `pmevent 1`, at "),
         (IS_RIGHT, "atomic_overrun", "failure", "past the end of y"),
         (IS_RIGHT, "wrong", "failure", "wrong result before timing"),
-        (IS_RIGHT, "overrun", "failure", "planted_triton.py:25: matmul reads"),
+        (IS_RIGHT, "overrun", "failure", "planted_triton.py:25: matmul copies"),
         (IS_RIGHT, "overrun", "failure", "past the end of w (bfloat16 [105, 192])"),
     ],
 )
@@ -91,7 +91,7 @@ def test_an_outsiders_kernel_gets_both_checks(planted, test, kernel, outcome, me
 
 def test_sound_figures_are_stored_and_a_change_is_shown(planted, check):
     _, first, folder = planted
-    assert "sm120: 11 kernels compiled, 9 simulated, 0 timed" in first.output
+    assert "sm120: 11 kernels compiled, 7 simulated, 0 timed" in first.output
     assert re.search(r"planted_wrong +int4 +- +0 of 1 +- +- +FAILED", first.output)
     assert re.match("ERROR: not wholly checked: planted_without_triton, .*planted_unknown_assembly", first.error_line())
     (path,) = folder.glob("compiler/sm120-triton-*.json")

@@ -176,5 +176,5 @@ def test_a_gluon_pipeline_passes_only_if_it_waits_before_it_releases(launch):
     tiles = [GluonDescriptor.from_tensor(x, [64, 64], layout) for x, layout in zip((a, b, out), layouts, strict=True)]
     launch("sm90", specialized_product, (1,), *tiles, 6, 1)
     assert torch.equal(out, a.float() @ b.float())
-    with pytest.raises(KernelFault, match=r"(?s)writes, with no wait or barrier in between.*warpgroup_mma\("):
+    with pytest.raises(KernelFault, match=r"(?s)writes, with no wait or barrier in between.*`wgmma.mma_async"):
         launch("sm90", specialized_product, (1,), *tiles, 6, 2)

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from quantbench.kernels.triton import numbers
+from quantbench.simulator.gpu import SimulatedGpu
 from quantbench.simulator.interpreter import interpreting
 
 SIZE = tl.constexpr(64)
@@ -142,7 +143,7 @@ def is_right_unmended(probe):
 
 
 unmended = {name: is_right_unmended(probe) for name, probe in PROBES.items()}
-interpreting.Interpreter()
+interpreting.Interpreter(SimulatedGpu("sm120"))
 mended = {name: probe() for name, probe in PROBES.items()} | {"fused bytes": fused_bytes_match()}
 mended["vendor orders"] = vendor_orders_match()
 print(json.dumps({"unmended": unmended, "mended": mended}))

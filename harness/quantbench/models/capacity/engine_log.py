@@ -16,7 +16,7 @@ _KV_NAMES = {"f16": "fp16", "float16": "fp16", "bfloat16": "bf16", "float8_e4m3f
 
 
 @dataclass(frozen=True)
-class Allocation:
+class LoggedCache:
     """On one card."""
 
     engine: str
@@ -27,7 +27,7 @@ class Allocation:
     warnings: tuple[str, ...] = ()
 
 
-def read_engine_log(path: Path) -> Allocation:
+def read_engine_log(path: Path) -> LoggedCache:
     """Of the last start in the log."""
     content = read_bytes(path, MAX_BYTES, "a log", "keep its start-up lines")
     text = content.decode("utf-16" if content.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8", errors="replace")
@@ -46,7 +46,7 @@ def read_engine_log(path: Path) -> Allocation:
     return last
 
 
-def _allocations(text: str) -> list[Allocation]:
+def _allocations(text: str) -> list[LoggedCache]:
     """The last of each engine, in the order of the log."""
     by_offset = dict(filter(None, (read(text) for read in (_vllm, _sglang, _llamacpp))))
     return [by_offset[offset] for offset in sorted(by_offset)]
@@ -60,7 +60,7 @@ def _whole(count: str) -> int:
     return int(count.replace(",", ""))
 
 
-def _vllm(text: str) -> tuple[int, Allocation] | None:
+def _vllm(text: str) -> tuple[int, LoggedCache] | None:
     if not (lines := list(re.finditer(rf"KV cache size: {_COUNT} tokens", text))):
         return None
     last, tokens = lines[-1], _whole(lines[-1][1])
@@ -68,7 +68,7 @@ def _vllm(text: str) -> tuple[int, Allocation] | None:
     # The available memory is provisional where the cache is extended after the warm-up.
     memory = _last(rf"(?:Available KV cache memory: |Extended KV cache to [\d,]+ blocks \(){_SIZE} GiB", text, start)
     fits = _last(rf"Maximum concurrency for {_COUNT} tokens per request(?:: {_SIZE}x)?", text, start)
-    found = Allocation("vllm", tokens, memory and round(float(memory[1]) * 2**30), None, fits and _whole(fits[1]))
+    found = LoggedCache("vllm", tokens, memory and round(float(memory[1]) * 2**30), None, fits and _whole(fits[1]))
     if fits and fits[2] and found.context_len:
         by_concurrency = round(float(fits[2]) * found.context_len)
         if by_concurrency and abs(by_concurrency - tokens) > 0.01 * (found.context_len + tokens):
@@ -80,7 +80,7 @@ def _vllm(text: str) -> tuple[int, Allocation] | None:
     return last.start(), found
 
 
-def _sglang(text: str) -> tuple[int, Allocation] | None:
+def _sglang(text: str) -> tuple[int, LoggedCache] | None:
     # Where it sizes the pool again after capturing its graphs, the first line says "VA upper bound".
     heading = r"(KV Cache is allocated|KV Cache VA upper bound|Post-capture KV sizing: KV cache allocated)\. "
     sizes = rf"#tokens: {_COUNT}, KV? size: {_SIZE} GB(?:, V size: {_SIZE} GB)?"
@@ -96,10 +96,10 @@ def _sglang(text: str) -> tuple[int, Allocation] | None:
     # Its GB are GiB. A model with windows has two pools, and the size of one says nothing of the whole.
     size = round((float(pool[4]) + float(pool[5] or 0)) * 2**30) if pool and _whole(pool[3]) == tokens else None
     kv = pool and _KV_NAMES.get(pool[2])
-    return line.start(), Allocation("sglang", tokens, size, kv, context and _whole(context[1]))
+    return line.start(), LoggedCache("sglang", tokens, size, kv, context and _whole(context[1]))
 
 
-def _llamacpp(text: str) -> tuple[int, Allocation] | None:
+def _llamacpp(text: str) -> tuple[int, LoggedCache] | None:
     line = rf"size = +{_SIZE} MiB \( *{_COUNT} cells, +\d+ layers, +\d+(?:/(\d{{1,4}}))? seqs[^)\n]*\)"
     if not (caches := list(re.finditer(rf"{line}, K \((\w+)\):[^,\n]*, V \((\w+)\)", text))):
         return None
@@ -111,4 +111,4 @@ def _llamacpp(text: str) -> tuple[int, Allocation] | None:
     states = _last(rf"{line}, R \(", text, caches[-1].end())
     size = round(sum(float(cache[1]) for cache in [*caches, states] if cache) * 2**20)
     kv = _KV_NAMES.get(keys, keys) if keys == values else None
-    return caches[-1].start(), Allocation("llamacpp", context * max(int(streams or 1), 1), size, kv, context)
+    return caches[-1].start(), LoggedCache("llamacpp", context * max(int(streams or 1), 1), size, kv, context)

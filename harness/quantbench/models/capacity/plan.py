@@ -11,7 +11,7 @@ from quantbench.files.schema import read_as
 from quantbench.files.versioned import FileFormat
 from quantbench.formats.splits import MAX_WORLD
 from quantbench.models.capacity import caches
-from quantbench.models.capacity.engine_log import Allocation
+from quantbench.models.capacity.engine_log import LoggedCache
 from quantbench.models.capacity.footprint import STORED, Footprint
 from quantbench.models.options import require_within
 
@@ -82,7 +82,7 @@ class PlanRow:
 
 
 @dataclass(frozen=True)
-class LogComparison(Allocation):
+class LogComparison(LoggedCache):
     planned_kv_bytes: dict[str, int] = field(kw_only=True)  # by KV format: what this arithmetic gives as many tokens
 
 
@@ -126,7 +126,7 @@ PLAN_FILE: FileFormat[Plan] = FileFormat(
 
 
 def make_plan(
-    model: Footprint, deployment: Deployment, weights: Sequence[str], kv: Sequence[str], logged: Allocation | None
+    model: Footprint, deployment: Deployment, weights: Sequence[str], kv: Sequence[str], logged: LoggedCache | None
 ) -> Plan:
     """With no `weights` and no `kv`, the usual pairs."""
     if model.is_gguf and not deployment.engine:
@@ -188,7 +188,7 @@ def _row(model: Footprint, deployment: Deployment, weights: str, kv: str) -> Pla
     return row
 
 
-def _compare(logged: Allocation, layout: KvLayout, formats: Sequence[str], deployment: Deployment) -> LogComparison:
+def _compare(logged: LoggedCache, layout: KvLayout, formats: Sequence[str], deployment: Deployment) -> LogComparison:
     length = logged.context_len or deployment.context_len
     require_within("the log's context length", length, 1, 100_000_000)
     named = [logged.kv] if logged.kv and logged.kv in caches.KV_FORMATS else formats
