@@ -37,6 +37,7 @@ GOOD = torch.zeros(4), 1, 0.5, np.int64(0), True
 @pytest.fixture
 def written(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.delenv("QUANTBENCH_CACHE_DIR", raising=False)
     monkeypatch.setattr(CudaKernel, "launcher", CudaKernel.launcher)  # a recorder would outlive the test
 
     def write(text=SCALE, name="scale", **options):

@@ -94,6 +94,7 @@ def test_a_layer_stays_on_one_worker_and_the_largest_start_first(spread, tmp_pat
     assert {int(threads) for *_, threads in ran} == {max(1, len(os.sched_getaffinity(0)) // 2)}
 
 
+@pytest.mark.slow
 def test_a_crash_fails_one_case_and_the_rest_still_run(spread, tmp_path):
     outcome = spread(WHERE, *ONE_KERNEL, "--shape=mlp_down,attn_out", "--benchmark-json=run.json", CRASH_IN="mlp_down")
     assert (outcome.code, "1 failed, 15 passed" in outcome.output) == (1, True), outcome.output
@@ -140,6 +141,7 @@ def test_timed(gated, benchmark, size):
 GPUS = {"GPUS": "Other,Fake,Fake,Fake", "CUDA_VISIBLE_DEVICES": "3,1"}
 
 
+@pytest.mark.slow
 def test_timed_cases_get_a_gpu_each_one_saved_run_and_one_verdict(spread, tmp_path):
     first = spread(TIMED, "-p", "support.several_gpus", "--benchmark-save=first", "--benchmark-only", **GPUS)
     assert first.code == 0, first.output

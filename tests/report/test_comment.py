@@ -59,6 +59,7 @@ def test_timed(checked_benchmark):
 """
 
 
+@pytest.mark.slow
 def test_a_slower_case_and_a_users_own_test_are_replayed_too(command, tmp_path):
     (tmp_path / "test_mine.py").write_text(MINE)
     run = "-m", "quantbench", "run", "test_mine.py", "--benchmark-max-time=0"

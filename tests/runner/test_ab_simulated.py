@@ -67,6 +67,7 @@ def test_a_right_head_passes_with_no_time_and_a_wrong_base_is_only_said(ab):
         assert re.search(r"the base is wrong in \S+-mended:\s+\S*gemv.cu:12: gemv", text)
 
 
+@pytest.mark.slow
 def test_a_wrong_or_lost_head_fails_with_its_line_and_its_replay(ab, command):
     outcome, comment = ab("-k", "kept or broken or dropped")
     assert outcome.code == 1
@@ -88,6 +89,7 @@ def test_a_launch_of_head_that_was_not_run_is_never_green(ab):
     assert "/tree/" not in comment
 
 
+@pytest.mark.slow
 def test_a_revision_of_quantbench_launches_its_own_cuda_kernels_there(command, tmp_path):
     """The base keeps `CudaKernel` under another name, as the first release did."""
     package = tmp_path / "harness" / "quantbench"
