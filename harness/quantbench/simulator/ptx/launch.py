@@ -8,6 +8,7 @@ from math import prod
 from quantbench.errors import KernelFault
 from quantbench.formats.schemes import rounded_up
 from quantbench.kernels.nvrtc.launch import Argument
+from quantbench.simulator.counting import Counts, open_counts
 from quantbench.simulator.ptx import repeats
 from quantbench.simulator.ptx.areas import Area, Find, pass_arguments
 from quantbench.simulator.ptx.faults import Explainer, readable
@@ -64,11 +65,22 @@ def execute(
     for offset, held in kernel.constants_by_offset.items():
         constants[offset : offset + len(held)] = held
     key = repeats.key_of(areas, dimensions, shared_bytes, constants.tobytes(), entry, ptx)
-    if not (reached := repeats.replay(key, areas, find)):
-        reached, followed, trace = _run(kernel, dimensions, shared_bytes, constants, areas, find)
+    if not _first_blocks() and (execution := repeats.replay(key, areas, find)):
+        _count(kernel, execution)
+    else:
+        execution, followed, trace = _run(kernel, dimensions, shared_bytes, constants, areas, find)
         if trace:
-            repeats.remember(key, areas, followed, trace, reached)
-    return kernel.reach(reached)
+            repeats.remember(key, areas, followed, trace, execution)
+    return kernel.reach(execution.reached)
+
+
+def _first_blocks() -> int | None:
+    return open_counts[-1].first_blocks if open_counts else None
+
+
+def _count(kernel: LoadedKernel, execution: repeats.Execution, scale: float = 1) -> None:
+    for work in open_counts:
+        work.add_launch(kernel.work(execution.tallies, scale))
 
 
 def _run(
@@ -78,8 +90,7 @@ def _run(
     constants: array,
     areas: list[Area],
     find: Find | None,
-) -> tuple[bytes, list[repeats.Followed], repeats.Trace | None]:
-    """The bytes say by pc whether a lane executed it."""
+) -> tuple[repeats.Execution, list[repeats.Followed], repeats.Trace | None]:
     program, (grid, block, cluster) = kernel.program, dimensions
     dynamic_start = rounded_up(program.shared_end, 1024)
     shared = [
@@ -95,6 +106,8 @@ def _run(
     values[len(OF_A_THREAD) : len(OF_A_THREAD) + len(OF_A_LAUNCH)] = array("Q", of_launch)
     regions, shared_regions = _regions(areas), _regions(shared)
     reached, areas = array("B", bytes(len(program.instructions))), list(areas)
+    tallies = array("q", bytes(8 * len(Counts._fields) * (len(reached) + 1)))
+    first_clusters = -(-(_first_blocks() or prod(grid)) // prod(cluster))
     changes: dict[int, tuple[int, int]] = {}
     followed: list[repeats.Followed] = []
     trace: repeats.Trace | None = None
@@ -117,11 +130,15 @@ def _run(
     launch = CoreLaunch(
         *map(_address, (kernel.code, kernel.lanewise, kernel.operands, values, regions, shared_regions, constants)),
         *(len(reached), len(values), len(areas), len(shared), len(constants), rounded_up(program.local_bytes, 16)),
-        *(grid, block, cluster, PATIENCE, PATIENCE_SECONDS, MOST_ENTRIES, _address(reached)),
+        *(grid, block, cluster, PATIENCE, PATIENCE_SECONDS, MOST_ENTRIES, first_clusters),
+        *map(_address, (reached, tallies)),
         *(Follow(follow), Report(report), Keep(keep), repeats.LEAST_INSTRUCTIONS),
     )
     fault, doubt, before = Finding(), Finding(), [held[:] for held in kernel.variables]
-    core().qb_execute(ctypes.byref(launch), ctypes.byref(fault), ctypes.byref(doubt))
+    started = core().qb_execute(ctypes.byref(launch), ctypes.byref(fault), ctypes.byref(doubt))
+    execution = repeats.Execution(reached.tobytes(), tallies.tobytes())
+    if not fault.kind:
+        _count(kernel, execution, prod(clusters) / started)
     if fault.kind or doubt.kind:
         explainer = Explainer(kernel.name, program, kernel.files, grid, areas, shared, find is not None)
         if not fault.kind:
@@ -129,7 +146,7 @@ def _run(
         for held, saved in zip(kernel.variables, before, strict=True):  # or a half-done count would fail later cases
             held[:] = saved
         raise explainer.fault(fault, doubt)
-    return reached.tobytes(), followed, trace
+    return execution, followed, trace
 
 
 def _address(buffer: array) -> int:

@@ -40,8 +40,9 @@ class CoreLaunch(ctypes.Structure):
         ("instruction_count", c_int64),
         *((name, c_int64) for name in ("registers", "region_count", "shared_count", "constant_bytes", "local_bytes")),
         *((name, c_int64 * 3) for name in ("grid", "block", "cluster")),
-        *((name, c_int64) for name in ("patience", "patience_seconds", "most_entries")),
+        *((name, c_int64) for name in ("patience", "patience_seconds", "most_entries", "first_clusters")),
         ("reached", c_void_p),
+        ("tallies", c_void_p),
         ("follow", Follow),
         ("report", Report),
         ("keep", Keep),
@@ -61,7 +62,7 @@ _SIGNATURES: Signatures = {
     "qb_lanewise_handler": (c_void_p, [c_char_p]),
     "qb_write": (None, [c_char_p, c_char_p, c_int64, c_char_p]),
     "qb_hash": (None, [c_void_p, c_int64, c_char_p, c_void_p]),
-    "qb_execute": (None, [POINTER(CoreLaunch), POINTER(Finding), POINTER(Finding)]),
+    "qb_execute": (c_int64, [POINTER(CoreLaunch), POINTER(Finding), POINTER(Finding)]),
 }
 
 

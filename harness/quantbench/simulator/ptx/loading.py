@@ -7,7 +7,10 @@ from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from math import prod
 
+import numpy as np
+
 from quantbench.errors import Unsupported
+from quantbench.simulator.counting import Counts, SourceLine
 from quantbench.simulator.ptx.faults import is_of_the_kernel, readable
 from quantbench.simulator.ptx.library import assemble
 from quantbench.simulator.ptx.program import initial_bytes
@@ -55,6 +58,29 @@ class LoadedKernel:
         """`executed` is by pc."""
         reached = (line for line, pcs in self._pcs_by_line.items() if any(map(executed.__getitem__, pcs)))
         return Reach(frozenset(self._pcs_by_line), frozenset(reached))
+
+    def work(self, tallies: bytes, scale: float = 1) -> dict[SourceLine, Counts]:
+        """`tallies` are the core's, by pc."""
+        lines, line_of_pc, weights = self._counted_lines
+        by_pc = np.frombuffer(tallies, np.int64).reshape(-1, len(Counts._fields))[:-1].copy()
+        by_pc[:, 0] = by_pc[:, 0].cumsum()
+        sums = np.zeros((len(lines), len(Counts._fields)), np.int64)
+        np.add.at(sums, line_of_pc, by_pc * weights)
+        scaled = (sums * scale).round().astype(np.int64).tolist()
+        return {line: Counts(*counts) for line, counts in zip(lines, scaled, strict=True) if any(counts)}
+
+    @cached_property
+    def _counted_lines(self) -> tuple[list[SourceLine], np.ndarray, np.ndarray]:
+        """The lines, the index of each pc's, and [pc, count]: whether it counts."""
+        own = {number: file for number, file in self.files.items() if is_of_the_kernel(file)}
+        indices: dict[SourceLine, int] = {}
+        line_of_pc, weights = [], []
+        for instruction in self.program.instructions:
+            stack = (SourceLine(own[file], number) for file, number in instruction.statement.lines if file in own)
+            line_of_pc.append(indices.setdefault(next(stack, SourceLine(self.name, 0)), len(indices)))
+            works = not instruction.is_waiting
+            weights.append((works and instruction.is_first, works, works, works))
+        return list(indices), np.array(line_of_pc), np.array(weights)
 
     @cached_property
     def _pcs_by_line(self) -> dict[tuple[str, int], list[int]]:

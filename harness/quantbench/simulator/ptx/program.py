@@ -64,6 +64,8 @@ class Instruction:
     count: int = 1
     rounding: int = 0
     lanewise: str | None = None  # a faster handler
+    is_first: bool = False  # of its statement
+    is_waiting: bool = False  # in a loop that does nothing else
 
 
 class Symbol(NamedTuple):

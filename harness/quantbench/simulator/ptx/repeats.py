@@ -4,12 +4,14 @@ import ctypes
 import hashlib
 import json
 import random
+import zlib
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from itertools import combinations, islice
 from pathlib import Path
+from typing import NamedTuple
 
 from quantbench.errors import InputError
 from quantbench.files.cache import add_file, intact_files
@@ -30,6 +32,13 @@ folder: Path | None = None  # that launches are kept in, from run to run. With n
 Followed = tuple[int, Allocation]  # an address that the kernel loaded, and where it led
 
 
+class Execution(NamedTuple):
+    """By pc."""
+
+    reached: bytes  # whether a lane executed it
+    tallies: bytes  # its work
+
+
 class Trace:
     """What the core tells of a launch that had no fault and no doubt."""
 
@@ -43,11 +52,12 @@ class Trace:
 
 @dataclass(frozen=True)
 class _Header:
-    """The first line of a launch's file. Three runs of bytes follow: `reached`, the pieces and their values."""
+    """The first line of a launch's file. Its compressed Execution, the pieces and their values follow."""
 
     starts: list[int] | None  # of the areas on the host, if the kernel came to know any
     followed: list[tuple[int, int, int]]  # an address, and the start and size of its allocation
     digests: list[tuple[int, str]]  # of the areas that it read, the smallest first
+    instruction_count: int
     pieces_at: int
     values_at: int
 
@@ -62,8 +72,8 @@ def key_of(areas: Sequence[Area], *settings: Hashable) -> Hashable:
     return tuple((area.address, area.size) for area in areas), overlaps, *settings, _executor()
 
 
-def replay(key: Hashable, areas: Sequence[Area], find: Find | None) -> bytes | None:
-    """Makes the writes of an equal launch, if one is kept. -> by pc, whether a lane executed it"""
+def replay(key: Hashable, areas: Sequence[Area], find: Find | None) -> Execution | None:
+    """Makes the writes of an equal launch, if one is kept."""
     digest = cache(_digest)
     for path in islice(intact_files(folder / _NAME, key), _MOST_TRIED) if folder else ():
         with suppress(OSError):  # another process may have removed it
@@ -77,11 +87,12 @@ def replay(key: Hashable, areas: Sequence[Area], find: Find | None) -> bytes | N
             memory = _memory_of(areas, followed)
             if all(digest(memory[index]) == expected for index, expected in launch.digests):
                 _write(memory, body[launch.pieces_at : launch.values_at], body[launch.values_at :])
-                return body[: launch.pieces_at]
+                by_pc = zlib.decompress(body[: launch.pieces_at])
+                return Execution(by_pc[: launch.instruction_count], by_pc[launch.instruction_count :])
     return None
 
 
-def remember(key: Hashable, areas: Sequence[Area], followed: list[Followed], trace: Trace, reached: bytes) -> None:
+def remember(key: Hashable, areas: Sequence[Area], followed: list[Followed], trace: Trace, run: Execution) -> None:
     """Just after the launch."""
     memory = _memory_of(areas, followed)
     is_worth_it = sum(memory[index].size for index in trace.read) <= _MOST_BYTES_AN_INSTRUCTION * trace.instructions
@@ -92,8 +103,9 @@ def remember(key: Hashable, areas: Sequence[Area], followed: list[Followed], tra
     _write(memory, trace.pieces, trace.after)
     starts = [area.data for area in areas] if trace.uses_host_addresses else None
     pointers = [(address, *allocation) for address, allocation in followed]
-    header = _Header(starts, pointers, digests, len(reached), len(reached) + len(trace.pieces))
-    contents = b"".join([json.dumps(as_plain(header)).encode(), b"\n", reached, trace.pieces, trace.after])
+    by_pc = zlib.compress(b"".join(run), 1)
+    header = _Header(starts, pointers, digests, len(run.reached), len(by_pc), len(by_pc) + len(trace.pieces))
+    contents = b"".join([json.dumps(as_plain(header)).encode(), b"\n", by_pc, trace.pieces, trace.after])
     with suppress(OSError, InputError):  # a full disk only costs time
         add_file(folder / _NAME, key, lambda path: path.write_bytes(contents), MOST_BYTES)
 

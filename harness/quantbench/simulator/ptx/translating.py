@@ -9,6 +9,7 @@ from quantbench.simulator.ptx.registers import share_registers
 from quantbench.simulator.ptx.repeated_loads import merge_repeated_loads
 from quantbench.simulator.ptx.syntax import Function, Line, PtxModule, PtxScope, Statement, variable
 from quantbench.simulator.ptx.types import FLOATS, Unknown
+from quantbench.simulator.ptx.waiting_loops import leave_waiting_uncounted
 
 _FLOAT_TYPES = frozenset((*FLOATS, "f32x2"))
 _MOST_INSTRUCTIONS = 2_000_000
@@ -26,6 +27,7 @@ def translate(module: PtxModule, entry: str) -> Program:
     translator.inline(entry, symbols, ())
     translator.program.instructions.append(Instruction("exit", (), Statement("exit", ())))
     let_pairs_move_before_their_wait(translator.program)
+    leave_waiting_uncounted(translator.program)
     merge_repeated_loads(translator.program)
     choose_lanewise_handlers(translator.program)
     share_registers(translator.program)
@@ -81,6 +83,9 @@ class _Translator:
             guard, flags = (op.guard, op.guard_flags) if op else (0, 0)
             self.program.instructions.append(Instruction("stop", (), statement, guard=guard, flags=flags))
             self.program.stops[start] = "unknown"
+        if len(self.program.instructions) == start:  # a hint is work too
+            self.program.instructions.append(Instruction("nothing", (), statement))
+        self.program.instructions[start].is_first = True
 
     def _return(self, op: Lowering) -> None:
         op.take("uni")

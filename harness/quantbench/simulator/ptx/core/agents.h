@@ -90,7 +90,7 @@ inline void learn(Clock& clock, const Warp& agent, u32 time) {
 }
 
 // They run this instruction again once they are woken.
-inline void fall_asleep(Step& s, u32 lanes) { s.warp.asleep |= lanes, s.send(lanes, s.pc); }
+inline void fall_asleep(Step& s, u32 lanes) { s.warp.asleep |= lanes, s.hold(lanes); }
 
 // An agent's accesses of 16 bytes each, in order. They are made 32 at a time, and the last by `finish`.
 class ChunkAccesses {
@@ -112,6 +112,7 @@ public:
         if (!count) return;
         const u32 all = low_bits(count), first_serial = agent.warp.reads[0];
         auto place = [&](int i) { return SharedPlace{*block, offsets[i], 16}; };
+        count_rows(agent, 16 * count);
         JointAccess access(agent, *block, offsets, all, 16);
         if (writes) {
             FOR_LANES(i, access.write(values[0], 16, false)) write_shared(agent, 0, place(i), values[i]);

@@ -66,6 +66,7 @@ HANDLER(bulk_load) {
     FOR_LANES(lane, s.lanes) {
         const int size = bulk_size(s, lane, 5);
         const u8* const from = size ? find_bytes(s, lane, GLOBAL, s[4][lane], size, 16, false) : nullptr;
+        SectorCount{s}.add(s[4][lane], size);
         deliver(s, lane, size, [&](Step& agent, u32 to) {
             ChunkAccesses chunks(agent, true);
             for (int at = 0; at < size; at += 16) chunks.write(to + at, from + at);
@@ -78,6 +79,7 @@ HANDLER(bulk_load) {
 HANDLER(bulk_send) {
     FOR_LANES(lane, s.lanes) {
         const int size = bulk_size(s, lane, 5);
+        count_rows(s, 2 * size);
         deliver(s, lane, size, [&](Step& agent, u32 to) {
             for (int at = 0; at < size; at += 16) {
                 u8 sent[16], held[16];
@@ -92,6 +94,7 @@ HANDLER(bulk_send) {
 
 // st.async. The `count` values start at operand 4.
 HANDLER(send_values) {
+    count_access(s, SHARED, s[1], 0, s.lanes, s.in.count * s.type().bytes(), false);
     FOR_LANES(lane, s.lanes) {
         u8 bytes[24];
         const int size = s.in.count * s.type().bytes();
@@ -120,9 +123,12 @@ HANDLER(tensor_load) {
         std::fill_n(blank, 8, 0xFFFF);
         std::fill_n(blank, box.piece / 2, box.fills_nan() ? 0x7FF7 : 0);  // a NaN in every float type
         const bool rounds = box.element() == TF32 || box.element() == TF32_FLUSHED;
+        bool is_counted = false;  // a multicast reads once
         deliver(s, lane, box.chunks() * box.piece, [&](Step& agent, u32 start) {
             ChunkAccesses chunks(agent, true);
+            SectorCount sectors{s};
             box.for_chunks(start, [&](u32 to, i64 offset, int size) {
+                if (!is_counted) sectors.add(box.address() + offset, size);
                 u8 chunk[16];
                 memcpy(chunk, blank, 16);
                 if (size) copy_bytes(chunk, box.data + offset, size);
@@ -130,7 +136,7 @@ HANDLER(tensor_load) {
                 if (box.flips(to)) std::swap_ranges(chunk, chunk + 8, chunk + 8);
                 chunks.write(to, chunk);
             });
-            chunks.finish();
+            chunks.finish(), is_counted = true;
         });
     }
 }
@@ -175,6 +181,7 @@ HANDLER(bulk_store) {
         const int size = bulk_size(s, lane, 3);
         u8* const to = size ? find_bytes(s, lane, GLOBAL, s[2][lane], size, 16, true) : nullptr;
         if (size && reduces(s)) find_bytes(s, lane, GLOBAL, s[2][lane], size, 16, false);  // which notes the read
+        SectorCount{s}.add(s[2][lane], size), count_rows(s, size);
         Step agent = begin_store(s, lane);
         for (int at = 0; at < size; at += 16) {
             u8 chunk[16];
@@ -198,9 +205,12 @@ HANDLER(tensor_store) {
         if (box.element() == PADDED_4 || (reduces(s) && box.type.bits < 8)) throw s.finding("tensor map", lane);
         require_aligned(s, lane, s[1][lane], 128);
         Step agent = begin_store(s, lane);
+        SectorCount sectors{s};
+        count_rows(s, 16 * box.chunks());
         box.for_chunks(s[1][lane], [&](u32 from, i64 offset, int size) {
             const SharedPlace place = find_shared(agent, 0, from, 16);
             if (!size) return;
+            sectors.add(box.address() + offset, size);
             u8 chunk[16];
             read_for_store(s, lane, agent, place, chunk);
             if (box.flips(from)) std::swap_ranges(chunk, chunk + 8, chunk + 8);

@@ -18,6 +18,7 @@ inline void read_byte_row(Step& s, int lane, int bits, u8 (&row)[16]) {
 HANDLER(load_byte_matrix) {
     if (!gather_whole_warp(s)) return;
     u8 rows[32][16];
+    count_access(s, low_bits(8 * s.in.count), 16);
     for (int lane = 0; lane < 8 * s.in.count; lane++) read_byte_row(s, lane, s.type().bits, rows[lane]);
     for (int j = 0; j < s.in.count; j++)
         for (int lane = 0; lane < 32; lane++) {
@@ -37,6 +38,7 @@ HANDLER(store_byte_matrix) {
     for (int j = 0; j < s.in.count; j++)
         for (int lane = 0; lane < 32; lane++)
             for (int i = 0; i < 4; i++) rows[8 * j + lane % 4 * 2 + i % 2][i / 2 * 8 + lane / 4] = s[1 + j][lane] >> 8 * i;
+    count_access(s, low_bits(8 * s.in.count), 16);
     for (int lane = 0; lane < 8 * s.in.count; lane++) write_memory(s, lane, rows[lane], 16);
     s.warp.synchronize();
 }

@@ -12,6 +12,8 @@ HANDLER(branch) {
     s.warp.polled &= ~s.lanes;
 }
 
+HANDLER(nothing) {}
+
 HANDLER(sleep) { s.poll(); }
 
 HANDLER(clock) { FOR_LANES(lane, s.lanes) s[0][lane] = s.run.instructions; }
@@ -82,7 +84,7 @@ HANDLER(cluster_arrive) {
 HANDLER(cluster_wait) {
     const u32 waiting = s.lanes & ~s.warp.passed_in_cluster;
     s.warp.passed_in_cluster &= ~s.lanes, s.warp.at_cluster_barrier |= waiting;
-    s.send(waiting, s.pc);
+    s.hold(waiting);
     join(s.warp.clock, s.cluster().passed);
 }
 
@@ -110,7 +112,7 @@ inline bool gather(Step& s, const Lanes* members, u32 elsewhere = 0) {
         if (strangers) throw s.finding("not a member", __builtin_ctz(strangers));
         if (absent) waiting &= lanes_where([&](int part) { return (members->parts[part] & absent) != 0; });
     }
-    s.send(waiting, s.pc);
+    s.hold(waiting);
     s.warp.parked |= waiting, s.lanes &= ~waiting;
     if (s.lanes) s.warp.synchronize();
     return s.lanes;

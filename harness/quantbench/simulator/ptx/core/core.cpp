@@ -75,7 +75,8 @@ void qb_write(const Region* regions, const Piece* pieces, i64 bytes, const u8* v
 void qb_hash(const u8* data, i64 size, const u32* key, u64* sums) { hash_blocks(data, size, key, sums); }
 
 // It reports what a doubt changes: nothing, if that leads to a fault. With a fault, the doubt is only the first one.
-void qb_execute(const Launch* launch, Finding* fault, Finding* doubt) {
+// -> how many clusters ran
+i64 qb_execute(const Launch* launch, Finding* fault, Finding* doubt) {
     GlobalMemory memory{{launch->regions, launch->regions + launch->region_count}};
     Doubts doubts;
     Run run{*launch, memory, doubts};
@@ -85,7 +86,9 @@ void qb_execute(const Launch* launch, Finding* fault, Finding* doubt) {
         *fault = found;
     }
     const bool has_doubts = !doubts.races.empty() || !doubts.unwritten.empty();
-    if (has_doubts && fault->kind) {
+    if (!fault->kind && run.started < product_of(launch->grid) / product_of(launch->cluster)) {
+        memory.before.undo();  // or a lock or a counter would be left half done
+    } else if (has_doubts && fault->kind) {
         *doubt = (doubts.races.empty() ? doubts.unwritten : doubts.races).begin()->second;
     } else if (has_doubts) {
         memory.after = std::make_unique<Journal>();
@@ -97,5 +100,6 @@ void qb_execute(const Launch* launch, Finding* fault, Finding* doubt) {
     } else if (!fault->kind && run.instructions >= launch->least_instructions) {
         hand_over_writes(run);
     }
+    return run.started;
 }
 }

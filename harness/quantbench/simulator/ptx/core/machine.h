@@ -52,6 +52,19 @@ struct Region {  // a tensor, a __device__ variable or a __shared__ one
     i64 size;
 };
 
+// The work of one instruction. Its executions are kept as the change from the instruction before, so that a stretch
+// of any length costs two additions.
+struct Tally {
+    i64 more_executions, global_bytes, wavefronts, fewest_wavefronts;
+
+    void operator+=(const Tally& other) {
+        global_bytes += other.global_bytes, wavefronts += other.wavefronts, fewest_wavefronts += other.fewest_wavefronts;
+    }
+};
+
+// Where the lanes of an instruction's last access lay, and what that cost.
+struct Pattern { Lanes addresses; Tally cost; u32 lanes; };
+
 // Of a launch with no fault and no doubt.
 struct Effects {
     const struct Piece* pieces;  // that it wrote
@@ -73,7 +86,9 @@ struct Launch {
     // A cluster is taken to loop forever after this many instructions, or seconds of CPU, with no new byte of output.
     i64 patience, patience_seconds;
     i64 most_entries;  // in a block's history, before it is spelled out. With 0, none is kept.
+    i64 first_clusters;  // no others start, unless these wait for them
     u8* reached;                                         // by pc
+    Tally* tallies;                                      // by pc, and one more
     bool (*follow)(u64 address, Region* allocation);     // finds the allocation that holds an address on the host
     void (*report)(i64 region, i64 first, i64 end);      // the bytes within which it changed
     void (*keep)(const Effects*);                        // if it ran at least
@@ -288,6 +303,15 @@ struct Run {
     bool has_news = true;  // a cluster has started or written a new byte, since the clock was last read
     u32 loops = 0;
     time_t last_news = 0;
+    std::vector<Tally> tallies_in_vain = std::vector<Tally>(is_first() ? 0 : launch.instruction_count + 1);
+    Tally* const tallies = is_first() ? launch.tallies : tallies_in_vain.data();
+    std::vector<u32> pattern_numbers = std::vector<u32>(2 * launch.instruction_count);  // global and shared, by pc
+    std::vector<Pattern> patterns{1};
+
+    Pattern& pattern_of(int index) {
+        if (!pattern_numbers[index]) pattern_numbers[index] = patterns.size(), patterns.emplace_back();
+        return patterns[pattern_numbers[index]];
+    }
 
     bool is_first() const { return alteration.last_pc < 0; }
     bool alters(int pc) const { return pc <= alteration.last_pc; }
@@ -324,11 +348,19 @@ struct Step {
     int thread(int lane) const { return 32 * warp.index + lane; }
     int first_lane() const { return __builtin_ctz(lanes); }
 
+    Tally& tally() const { return run.tallies[pc]; }
+
     void poll() { warp.polled |= lanes, warp.last_poll = pc; }
 
     void send(u32 mask, int to) {
         if (mask) fill(warp.pcs, mask, to);
         diverted |= mask;
+    }
+
+    // They will run this instruction again. It counts when some get through.
+    void hold(u32 mask) {
+        send(mask, pc);
+        if (mask == lanes) tally().more_executions--, run.tallies[pc + 1].more_executions++;
     }
 
     OUT_OF_LINE Finding finding(const char* kind, int lane, u64 address = 0, i64 size = 0) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "arithmetic.h"
+#include "counting.h"
 #include "shared.h"
 
 inline u64 generic_address(int space, u64 address) {
@@ -100,6 +101,7 @@ inline void atomically(Step& s, u64 (*update)(const Step&, Type, u64, u64, u64))
     const Fenced fenced(s);
     const Type type = s.type();
     const int count = s.in.count, size = type.bytes();
+    count_access(s, s.lanes, count * size);
     FOR_LANES(lane, s.lanes) {
         u8 bytes[32];
         read_memory(s, lane, bytes, count * size, true);

@@ -70,7 +70,8 @@ public:
 
     void finish() {
         i64& started = run.started;
-        for (i64 round = 0; started < product_of(clusters) || !resident.empty(); round++) {
+        const i64 wanted = std::min(launch.first_clusters, product_of(clusters));
+        for (i64 round = 0; started < wanted || !resident.empty(); round++) {
             const i64 before = run.instructions;
             any_polls = false;
             for (auto cluster = resident.begin(); cluster != resident.end();)
@@ -78,7 +79,7 @@ public:
             // Some loops store while they wait, so others start now and then in any case.
             const bool may_wait = any_polls && (run.last_progress <= before || round % 64 == 0);
             const bool has_room = i64(resident.size()) * product_of(launch.cluster) * warps_per_block < MOST_RESIDENT_WARPS;
-            if (started < product_of(clusters) && (resident.empty() || (may_wait && has_room))) start(started++), run.progress();
+            if (resident.empty() ? started < wanted : started < product_of(clusters) && may_wait && has_room) start(started++), run.progress();
             if (may_wait && run.instructions - run.last_progress > launch.patience / 10) throw last_poll;
         }
     }
@@ -165,6 +166,7 @@ private:
         }
         warp.parked &= ~active;
         u32 diverted = 0;
+        run.tallies[pc].more_executions++;
         for (; !diverted && pc < others_pc; pc++) {
             const int first = pc;
             if (active == warp.live) pc = run_lanewise(warp, pc);
@@ -176,6 +178,7 @@ private:
             if (!(launch.lanewise[pc].run && run_for_some_lanes(step))) in.run(step);
             diverted = step.diverted;
         }
+        run.tallies[pc].more_executions--;
         fill(warp.pcs, active & ~diverted, pc);
     }
 

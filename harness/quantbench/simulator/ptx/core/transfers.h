@@ -96,6 +96,7 @@ inline void write_global(Step& s, u32 lanes, int size, const Places& places, con
 // Lane i has its bytes at `from + i * size`.
 OUT_OF_LINE void write_lanes(Step& s, u32 lanes, int size, const u8* from, Write how = Write::PLAIN) {
     const bool is_asynchronous = how == Write::ASYNCHRONOUS;
+    count_access(s, lanes, size);
     Places places;
     if (locate(s, lanes, size, true, places) && (!is_asynchronous || places.block == &s.block())) {
         if (places.is_local) FOR_LANES(lane, lanes) copy_bytes(places.of(lane), from + lane * size, size);
@@ -141,6 +142,7 @@ HANDLER(load) {
     const int count = s.in.count, size = count * type.bytes();
     Places places;
     Payload payload;
+    count_access(s, s.lanes, size, true);
     read_lanes(s, s.lanes, size, places, payload);
     const bool is_as_it_lies = type.bits == 32 || (count == 1 && !type.is_signed && type.bits < 32);
     const bool is_direct = is_as_it_lies && s.lanes == ALL_LANES && s.has(NARROW);
@@ -194,6 +196,7 @@ HANDLER(copy_async) {
     const Lanes& sizes = s[2].low;
     const u32 whole = s.lanes & lanes_where([&](int part) { return sizes.parts[part] == count; });
     const u32 empty = s.lanes & lanes_where([&](int part) { return sizes.parts[part] == 0; });
+    count_access(s, GLOBAL, s[1], 0, s.lanes & ~empty, count, false);
     Places places;
     if ((whole | empty) == s.lanes && (!whole || locate(s, GLOBAL, s[1], 0, whole, count, false, places))) {
         alignas(64) u8 bytes[32 * 16];
@@ -201,6 +204,7 @@ HANDLER(copy_async) {
         with_size(count, [&](auto size) { FOR_LANES(lane, whole) memcpy(bytes + lane * size, places.of(lane), size); });
         return write_lanes(s, s.lanes, count, bytes, Write::ASYNCHRONOUS);
     }
+    count_access(s, s.lanes, count);
     FOR_LANES(lane, s.lanes) {
         u8 bytes[16] = {};
         if (sizes[lane] > u32(count)) throw s.finding("operand", lane);

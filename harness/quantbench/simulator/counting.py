@@ -1,0 +1,69 @@
+"""The work of the launches that the simulated GPU runs. Counts are exact, and are no times.
+
+with counting() as work:
+    kernel(x)
+work.launches, work.total.instructions, work.by_line
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class SourceLine(NamedTuple):
+    """The innermost line in the kernel's own files. Code that has none gets its function's name, and 0."""
+
+    file: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.number}" if self.number else self.file
+
+
+class Counts(NamedTuple):
+    """As Tally in ptx/core/machine.h. A loop that only waits, for a lock or an mbarrier, counts as nothing."""
+
+    instructions: int = 0  # of PTX, once for each warp that comes to one, whether or not its guard holds
+    global_bytes: int = 0  # 32 for each sector that a warp's access touches
+    shared_wavefronts: int = 0
+    fewest_wavefronts: int = 0  # that the same accesses would take with no bank conflict
+
+
+@dataclass
+class CountedWork:
+    """Of launches that come with their PTX, so not of torch's own operators."""
+
+    first_blocks: int | None = None  # see `counting`
+    launches: int = 0
+    by_line: dict[SourceLine, Counts] = field(default_factory=dict)
+
+    @property
+    def total(self) -> Counts:
+        return _sum_of(*self.by_line.values())
+
+    def add_launch(self, by_line: Mapping[SourceLine, Counts]) -> None:
+        self.launches += 1
+        for line, counts in by_line.items():
+            self.by_line[line] = _sum_of(self.by_line.get(line, Counts()), counts)
+
+
+open_counts: list[CountedWork] = []  # the innermost last
+
+
+@contextmanager
+def counting(first_blocks: int | None = None) -> Iterator[CountedWork]:
+    """Counts what runs inside, eagerly or by a graph's replay. A capture runs nothing.
+
+    With `first_blocks`, a launch runs only so many blocks, in whole clusters, and any that those wait for. Their counts
+    are scaled to the grid, so they are estimates. A launch that is cut short writes nothing.
+    """
+    open_counts.append(work := CountedWork(first_blocks))
+    try:
+        yield work
+    finally:
+        open_counts.pop()
+
+
+def _sum_of(*counts: Counts) -> Counts:
+    return Counts(*map(sum, zip(*counts, strict=True)))
