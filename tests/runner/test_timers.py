@@ -36,6 +36,22 @@ def test_cpu_copies_take_turns_on_memory_and_inputs_of_their_own():
     assert len(set(inputs)) == 12
 
 
+def test_after_a_flush_the_code_is_warmed_on_other_weights_than_the_timed_ones():
+    events, numbers = [], itertools.count()
+
+    def prepare(layer):
+        number = next(numbers)
+        return lambda x: events.append(number)
+
+    operands = LinearOperands(make_layer("int8:tensor", 16, 16))
+    copies = prepare_copies(as_kernel(prepare, torch.float32).prepare, operands, FAKE_SMALL_CACHE_CPU, hot=False)
+    assert copies.evict
+    copies.evict = lambda: events.append("flush")
+    timer = make_timer(FAKE_SMALL_CACHE_CPU, copies, X, BRIEF)
+    timer.sample(), timer.sample()
+    assert events == ["flush", 1, 1, 0] * 2
+
+
 def test_a_kernel_that_takes_more_cores_than_it_was_given_fails(monkeypatch):
     def dense(layer):
         return lambda x: x @ layer.dequantize().T

@@ -172,8 +172,7 @@ def _time(mlp: MlpShard, trials: list[MlpTrial], device: Device, timing: Timing)
         nonlocal elapsed
         for copies in (mlp.gate_up, mlp.down):
             copies.advance()
-            if copies.evict:
-                copies.evict()
+            copies.flush(())
         turn = len(computing) % len(trials)
         _together(dist.barrier)
         output, compute_seconds, reduce_seconds = _timed_forward(mlp, inputs[turn], device, timing.threads)

@@ -25,6 +25,7 @@ MOST_GPU_COPIES = 128  # a graph of one call would carry the whole cost of its e
 _HOT_CALLS = 16  # between two CUDA events, whose resolution is about half a microsecond
 _MOST_OUTPUT_BYTES = 2**30  # that a graph keeps. Writing so much empties any cache, so fewer copies are as cold
 _HOLD_CYCLES = 2_000_000  # about a millisecond
+_REHEARSALS = 2  # after one, a small layer still read 5 to 10% slower
 _LEAST_TRIES, _PATIENCE_SECONDS = 3, 2.0  # for one undisturbed sample
 
 Stamp = Callable[[Inputs, int], None]  # changes the inputs a little, given the number of the sample
@@ -51,13 +52,16 @@ class Timing:
 class Copies:
     """Prepared copies of one layer, taken in turn so that each has left the cache before it is used again."""
 
-    def __init__(self, prepare: Callable[[int], Call], weight_bytes: int, device: Device, hot: bool) -> None:
+    def __init__(
+        self, prepare: Callable[[int], Call], weight_bytes: int, device: Device, hot: bool, share_nothing: bool = False
+    ) -> None:
         needed = math.ceil(CACHE_PASSES * device.cache_bytes / weight_bytes)
         is_small = needed > (MOST_GPU_COPIES if device.is_gpu else MOST_COPIES)
         self.calls = [prepare(number) for number in range(1 if hot or is_small else needed)]
         self.spare = prepare(1) if len(self.calls) == 1 else None  # checked and never timed, so that sharing shows
         self.evict = _evictor(device) if is_small and not hot else None
         self.hot = hot
+        self._rehearsed = self.spare if share_nothing and not device.is_gpu else None
         self._turn = 0
 
     @property
@@ -80,6 +84,14 @@ class Copies:
     def advance(self) -> None:
         self._turn += 1
 
+    def flush(self, inputs: Inputs) -> None:
+        """Only the weights are to be cold. Cold code would be most of a CPU's time, and doubles on a busy machine."""
+        if self.evict:
+            self.evict()
+            if self._rehearsed:
+                for _ in range(_REHEARSALS):
+                    time_lap(self._rehearsed, *inputs)  # the stopwatch has code too
+
 
 def prepare_copies(prepare: Callable[[object, str], Call], operands: Operands, device: Device, hot: bool) -> Copies:
     def prepare_one(number: int) -> Call:
@@ -89,7 +101,7 @@ def prepare_copies(prepare: Callable[[object, str], Call], operands: Operands, d
             raise KernelFault(f"the kernel returned {type(call).__name__}: return the function of x to be timed")
         return call
 
-    return Copies(prepare_one, operands.bytes_between_reads, device, hot)
+    return Copies(prepare_one, operands.bytes_between_reads, device, hot, share_nothing=True)
 
 
 @lru_cache(maxsize=2)
@@ -132,8 +144,7 @@ class Timer(ABC):
     def sample(self) -> tuple[float, object]:
         """Seconds for one call, and the result of one of the calls that were timed."""
         self.copies.advance()
-        if self.copies.evict:
-            self.copies.evict()
+        self.copies.flush(self.inputs)
         self._samples_taken += 1
         self._stamp(self.inputs, self._samples_taken)
         return self._time()
