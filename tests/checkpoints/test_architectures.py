@@ -41,6 +41,10 @@ GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2
 MAMBA = {"mamba_num_heads": 8, "mamba_head_dim": 32, "n_groups": 2, "ssm_state_size": 16}
 MAMBA_EXPERTS = MOE | {"hybrid_override_pattern": "ME*", "n_routed_experts": 4}
 MAMBA_EXPERTS |= {"moe_shared_expert_intermediate_size": 192}
+MIMO = MOE | {"n_routed_experts": 4, "v_head_dim": 32, "num_key_value_heads": 2, "sliding_window": 16}
+KIMI_LINEAR = MLA | {"num_experts": 4, "num_shared_experts": 2, "num_experts_per_token": 2}
+KIMI_LINEAR |= {"linear_attn_config": {"kda_layers": [1, 2], "full_attn_layers": [3], "num_heads": 2, "head_dim": 64}}
+del KIMI_LINEAR["n_routed_experts"]
 FAMILIES = {
     **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text"], TINY_LLAMA),
     **dict.fromkeys(["granite", "olmo2", "phi3", "smollm3"], TINY_LLAMA),
@@ -65,6 +69,8 @@ FAMILIES = {
     "gemma4_text/small": TINY_LLAMA | GEMMA4 | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
     "gemma4_unified_text": TINY_LLAMA | UNIFIED,
     "gemma4_unified_text/sharing": TINY_LLAMA | UNIFIED | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    "mimo_v2_flash": TINY_LLAMA | MIMO,
+    "kimi_linear": TINY_LLAMA | KIMI_LINEAR,
     "nemotron_h": TINY_LLAMA | MAMBA | {"hybrid_override_pattern": "M-*"},
     "nemotron_h/experts": TINY_LLAMA | MAMBA | MAMBA_EXPERTS,
     "nemotron_h/latent": TINY_LLAMA | MAMBA | MAMBA_EXPERTS | {"moe_latent_size": 64, "use_bias": True},
@@ -82,6 +88,7 @@ MULTIMODAL = {
 }
 NOT_MEASURED = ("in_proj_a.", "in_proj_b.", "in_proj_ba.", "conv1d", ".gate.", "router", "shared_expert_gate", "bias")
 NOT_MEASURED += ("weights_proj", "_hc.", "compressor.kv", "compressor.gate", "indexer.kv", "indexer.gate")
+NOT_MEASURED += (".b_proj.", "A_log")
 
 
 def shard_shapes(model, world):

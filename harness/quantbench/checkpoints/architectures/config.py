@@ -1,9 +1,11 @@
 """Checked access to the fields of a config.json."""
 
 from collections.abc import Mapping
+from copy import copy
 from typing import Any
 
-from quantbench.checkpoints.architectures.families import FAMILIES, UNNAMED, Family
+from quantbench.checkpoints.architectures.dialects import usual_fields
+from quantbench.checkpoints.architectures.families import FAMILIES, OTHER_NAMES, UNNAMED, Family
 from quantbench.errors import InputError
 
 MAX_DIMENSION = 2**20
@@ -20,11 +22,18 @@ class Config:
         self.is_nested = isinstance(text, dict)
         self.given = {**fields, **text} if isinstance(text, dict) else dict(fields)
         self._type_field = "text_config.model_type" if isinstance(text, dict) and "model_type" in text else "model_type"
-        self.model_type = str(self.given.get("model_type") or "").lower().removesuffix("_text")
+        named = str(self.given.get("model_type") or "").lower().removesuffix("_text")
+        self.model_type = OTHER_NAMES.get(named, named)
         self.fields = {**FAMILIES.get(self.model_type, UNNAMED).defaults, **self.given}
         # The head belongs to the outer model. Only Qwen2-VL lets the inner one tie it too.
         if _TIED in fields and not (self.model_type.startswith("qwen2") and self.fields[_TIED]):
             self.fields[_TIED] = fields[_TIED]
+        self.fields |= usual_fields(self)
+
+    def having(self, fields: Mapping[str, Any]) -> "Config":
+        changed = copy(self)
+        changed.fields = {**self.fields, **fields}
+        return changed
 
     @property
     def family(self) -> Family:

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from quantbench.checkpoints.architectures import compressed, gdn, gqa, mamba, mla, mlp
+from quantbench.checkpoints.architectures import compressed, gdn, gqa, kda, mamba, mla, mlp
 from quantbench.checkpoints.architectures.config import Config
 from quantbench.checkpoints.architectures.layers import attention_layers, state_layers
 from quantbench.checkpoints.architectures.shapes import ShapeClass, single
@@ -13,6 +13,7 @@ from quantbench.formats.splits import Section
 
 DEFAULT_MODEL = "qwen3.5-27b"
 OTHER_TOWERS = re.compile(r"visual|vision|audio|multi_modal|mm_projector|mtp")  # in the names of their tensors
+RECURRENT = {"GDN": gdn, "KDA": kda, "Mamba-2": mamba}  # by a family's `state`
 
 
 def built_in_models() -> dict[str, Path]:
@@ -40,7 +41,7 @@ def shape_classes(config: Config) -> list[ShapeClass]:
         return [*mlp.shape_classes(config), *compressed.shape_classes(config)]
     classes = []
     if recurrent := state_layers(config):
-        classes += (mamba if config.blocks else gdn).shape_classes(config, recurrent)
+        classes += RECURRENT[config.family.state].shape_classes(config, recurrent)
     classes += mlp.shape_classes(config)
     if attending := attention_layers(config):
         classes += (mla if config.size("kv_lora_rank", default=0) else gqa).shape_classes(config, attending)

@@ -12,8 +12,11 @@ class Family:
     qk_norm: str = ""  # "head": one weight for all heads; "whole": one for each row of q and k
     attention_bias: tuple[str, ...] = ("qkv", "out")  # the projections that this field gives a bias
     reads_mlp_bias: bool = False
+    can_tie: bool = True  # False: its head is its own, whatever tie_word_embeddings says
     windows: str = ""  # which layers slide where the config has no layer_types: see layers.py
     has_global_heads: bool = False  # as in Gemma 4: full layers have heads of their own, and the last layer is one
+    has_sliding_heads: bool = False  # layers with a window may have heads of their own
+    state: str = "GDN"  # its kind of recurrent layer, if it has any
     mlp: str = "mlp"  # the module of a layer's MLP
     stored_merged: tuple[str, ...] = ()  # the shape classes whose projections its checkpoints hold as one
     other_prefixes: tuple[str, ...] = ()  # of its layers' names, beside the usual ones in names.py
@@ -79,6 +82,12 @@ FAMILIES = {
     ),
     "kimi_k2": _KIMI,
     "kimi_k25": _KIMI,
+    "kimi_linear": Family(
+        {"linear_num_heads": 32, "linear_head_dim": 128, "linear_conv_kernel_dim": 4, "mamba_ssm_dtype": "float32"}
+        | {"first_k_dense_replace": 1, "n_shared_experts": 1},
+        can_tie=False,
+        state="KDA",
+    ),
     "glm4_moe": Family({"num_key_value_heads": 8, "first_k_dense_replace": 1}, attention_bias=("qkv",)),
     "glm4_moe_lite": _DEEPSEEK.having({"first_k_dense_replace": 1}),
     "glm_moe_dsa": _INDEXED.having({"index_n_heads": 32}),
@@ -86,12 +95,34 @@ FAMILIES = {
         {"head_dim": 64, "num_key_value_heads": 8, "attention_bias": True, "sliding_window": 128}, windows="alternate"
     ),
     "minimax_m2": Family({"num_key_value_heads": 8, "head_dim": 128}, qk_norm="whole", attention_bias=()),
+    "minimax_m3": Family(
+        {"num_key_value_heads": 4, "head_dim": 128, "index_n_heads": 4, "index_head_dim": 128, "swiglu_limit": 7.0}
+        | {"dense_intermediate_size": 12288, "intermediate_size": 3072, "shared_intermediate_size": 3072},
+        qk_norm="head",
+        attention_bias=(),
+    ),
+    "mimo": _QWEN2,
+    "mimo_v2_flash": Family(
+        {"num_key_value_heads": 4, "head_dim": 192, "v_head_dim": 128, "sliding_window": 129}
+        | {"add_swa_attention_sink_bias": True},
+        attention_bias=("qkv",),
+        has_sliding_heads=True,
+    ),
+    "step3p5": Family(
+        {"num_key_value_heads": 8, "head_dim": 128, "share_expert_dim": 1280, "use_head_wise_attn_gate": True},
+        qk_norm="head",
+        reads_mlp_bias=True,
+        has_sliding_heads=True,
+    ),
+    "nemotron-nas": _LLAMA.having({}, norms=0),  # a layer has a norm for each part that it has: see parameters.py
     "nemotron_h": Family(
         {"num_key_value_heads": 8, "head_dim": 128, "n_groups": 8, "conv_kernel": 4, "ssm_state_size": 128}
         | {"use_conv_bias": True, "mamba_ssm_cache_dtype": "float32"},
         norms=1,
         attention_bias=(),
         reads_mlp_bias=True,
+        can_tie=False,
+        state="Mamba-2",
         mlp="mixer",
         other_prefixes=("backbone.layers",),
     ),
@@ -105,4 +136,5 @@ FAMILIES = {
         {"num_key_value_heads": 4, "tie_word_embeddings": True, "use_sliding_window": False}, windows="no_rope"
     ),
 }
+OTHER_NAMES = {"deepseek_ref": "deepseek_v4", "minimax_m3_vl": "minimax_m3", "step3p7": "step3p5"}
 UNNAMED = _LLAMA.having({}, windows="all")  # a config with no model_type

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from quantbench.checkpoints.architectures import gdn, gqa, mamba, mla
+from quantbench.checkpoints.architectures import gqa, mla
 from quantbench.checkpoints.architectures.config import Config
-from quantbench.checkpoints.architectures.decoder import require_known_family
+from quantbench.checkpoints.architectures.decoder import RECURRENT, require_known_family
 from quantbench.checkpoints.architectures.layers import (
     CHUNKED,
     FULL,
@@ -57,11 +57,13 @@ def unknown_layout(reason: str) -> KvLayout:
     return KvLayout(reason, 0, 0, is_known=False)
 
 
-def plain_layout(layers: int, kv_heads: int, head_dim: int, world: int) -> KvLayout:
-    keys = Section(kv_heads * head_dim, kv_heads, replicate=True)
+def plain_layout(layers: int, kv_heads: int, head_dim: int, world: int, value_dim: int | None = None) -> KvLayout:
+    value_dim = value_dim or head_dim
+    keys = Section(kv_heads * (head_dim + value_dim), kv_heads, replicate=True)  # with the values
     require_split("the KV cache", world, lambda size: None if keys.can_split(size) else f"it has {kv_heads} heads")
     replicated = ", replicated so that each card has a whole one" if world > kv_heads else ""
-    return KvLayout(f"{kv_heads} KV heads of {head_dim}{replicated}", 2 * keys.shard(world).rows, layers)
+    values = f" with values of {value_dim}" if value_dim != head_dim else ""
+    return KvLayout(f"{kv_heads} KV heads of {head_dim}{values}{replicated}", keys.shard(world).rows, layers)
 
 
 def kv_layout(config: Config, world: int = 1) -> KvLayout:
@@ -88,9 +90,8 @@ def kv_layout(config: Config, world: int = 1) -> KvLayout:
         return layout
     dtype = config.get("mamba_ssm_cache_dtype") or config.get("mamba_ssm_dtype")
     width = {"float32": 4, "bfloat16": 2, "float16": 2}.get(str(dtype))
-    name, mixer = ("Mamba-2", mamba) if config.blocks else ("GDN", gdn)
-    convolution, state = mixer.state_elements(config, world)
-    return layout.with_state(name, len(recurrent), convolution, state, width)
+    convolution, state = RECURRENT[config.family.state].state_elements(config, world)
+    return layout.with_state(config.family.state, len(recurrent), convolution, state, width)
 
 
 def _attention(config: Config, layers: list[int], world: int) -> KvLayout:
@@ -107,9 +108,15 @@ def _attention(config: Config, layers: list[int], world: int) -> KvLayout:
             index_layers=indexers,
             index_elements=key,
         )
-    by_layer = gqa.head_sizes_by_layer(config)
+    by_layer = gqa.heads_of_layers(config)
     alike = [by_layer[layer] for layer in layers] or [gqa.head_sizes(config)]
-    sizes = {(own.kv_heads, own.head_dim) for own in alike}
+    sizes = {(own.kv_heads, own.head_dim, own.value_dim) for own in alike}
     if len(sizes) > 1:
-        raise config.error("per_layer_config gives layers of one type different KV heads: quantbench cannot size that")
-    return plain_layout(len(layers), *sizes.pop(), world)
+        raise config.error("it gives layers of one type different KV heads: quantbench cannot size that")
+    kv_heads, head_dim, value_dim = sizes.pop()
+    layout = plain_layout(len(layers), kv_heads, head_dim, world, value_dim)
+    if not (indexers := len(gqa.indexer_layers(config))):
+        return layout
+    key = config.size("index_head_dim")
+    words = f"{layout.heads}, and in {indexers} layers an indexer's key of {key}, whole on each card"
+    return replace(layout, heads=words, index_layers=indexers, index_elements=key)

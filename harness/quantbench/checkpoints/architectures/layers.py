@@ -3,11 +3,13 @@
 from quantbench.checkpoints.architectures.config import Config
 
 FULL, SLIDING, CHUNKED, STATE = "full_attention", "sliding_attention", "chunked_attention", "linear_attention"
-DENSE_ONLY, EXPERTS_ONLY = "mlp", "moe"  # layers of Nemotron-H that mix no tokens
+DENSE_ONLY, EXPERTS_ONLY = "mlp", "moe"  # layers of the Nemotrons that mix no tokens
 MAX_WINDOW = 2**31
 
 _KINDS = {kind: kind for kind in (FULL, SLIDING, CHUNKED, STATE)} | {"attention": FULL}
 _INDEXED = {"indexed_attention": FULL, "deepseek_sparse_attention": FULL}  # they read few tokens, and keep all
+BLOCK_SPARSE = "minimax_m3_sparse"  # likewise
+_OWN_KINDS = {"minimax_m3": {BLOCK_SPARSE: FULL}, "nemotron-nas": {DENSE_ONLY: DENSE_ONLY}}
 _BLOCKS = {FULL: FULL, "attention": FULL, "*": FULL, STATE: STATE, "mamba": STATE, "m": STATE}
 _BLOCKS |= {DENSE_ONLY: DENSE_ONLY, "-": DENSE_ONLY, EXPERTS_ONLY: EXPERTS_ONLY, "e": EXPERTS_ONLY}
 
@@ -19,7 +21,8 @@ def layer_kinds(config: Config) -> list[str]:
         return [FULL] * len(config.layers)
     has_window = config.get("sliding_window") and config.get("use_sliding_window", True)
     if named := config.for_each_layer("layer_types"):
-        kinds = _translated(config, named, _KINDS | _INDEXED if config.get("index_head_dim") else _KINDS)
+        own = _OWN_KINDS.get(config.model_type, _INDEXED if config.get("index_head_dim") else {})
+        kinds = _translated(config, named, _KINDS | own)
     elif config.size("linear_num_value_heads", default=0):
         interval = config.size("full_attention_interval", default=4)
         kinds = [STATE if (layer + 1) % interval else FULL for layer in config.layers]
@@ -39,7 +42,7 @@ def attention_layers(config: Config) -> list[int]:
 
 
 def state_layers(config: Config) -> list[int]:
-    """Gated DeltaNet or Mamba-2"""
+    """Gated DeltaNet, KDA or Mamba-2"""
     return [layer for layer, kind in enumerate(layer_kinds(config)) if kind == STATE]
 
 

@@ -18,12 +18,14 @@ def shape_classes(config: Config, layers: Sequence[int]) -> list[ShapeClass]:
     query, key_value = Section(heads * (nope + rope), heads), Section(heads * (nope + value), heads)
     compress: Projections = {"self_attn.q_a_proj": (Section(query_rank),)} if query_rank else {}
     compress["self_attn.kv_a_proj_with_mqa"] = (Section(kv_rank + rope),)
+    gate, is_gated = Section(heads * value, heads), config.get("mla_use_output_gate")  # as in Kimi K3
     query_module = "self_attn.q_b_proj" if query_rank else "self_attn.q_proj"
     return [
         ShapeClass("mla_a", "replicated", hidden, [compress], layers, is_biased=is_biased, beside=query_rank + kv_rank),
         single("mla_q", "column", query_module, query_rank or hidden, query, layers),
         single("mla_kv_b", "column", "self_attn.kv_b_proj", kv_rank, key_value, layers),
         single("attn_out", "row", "self_attn.o_proj", heads * value, Section(hidden), layers, is_biased),
+        *([single("mla_gate", "column", "self_attn.g_proj", hidden, gate, layers)] if is_gated else []),
         *_indexer(config),
     ]
 

@@ -1,9 +1,10 @@
 """MLPs: dense, routed experts and shared experts. Expert 0 stands for its layer."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from quantbench.checkpoints.architectures.config import Config
+from quantbench.checkpoints.architectures.config import MAX_DIMENSION, Config
 from quantbench.checkpoints.architectures.layers import DENSE_ONLY, EXPERTS_ONLY, first_sharing_layer, layer_kinds
 from quantbench.checkpoints.architectures.shapes import Projections, Routing, ShapeClass, single
 from quantbench.formats.splits import Section
@@ -17,10 +18,20 @@ _IN_THE_MLP = {"mlp.experts.0": _USUAL}
 _OWN_ROUTED: dict[str, Homes] = {
     "mixtral": _MIXTRAL | _IN_THE_MLP,
     "minimax_m2": _MIXTRAL | _IN_THE_MLP,
+    "minimax_m3": _MIXTRAL | _IN_THE_MLP,
+    "kimi_linear": _MIXTRAL | _IN_THE_MLP,
+    "step3p5": {"moe.experts.0": _USUAL} | _IN_THE_MLP,
     "gemma4": {"experts.0": _USUAL, "moe.experts.0": _USUAL},  # vLLM has used the second
     "deepseek_v4": {"ffn.experts.0": _NUMBERED} | _IN_THE_MLP,
     "": _IN_THE_MLP | _MIXTRAL,  # a config with no model_type
 }
+_OWN_SHARED: dict[str, Homes] = {
+    "deepseek_v4": {"ffn.shared_experts": _NUMBERED},
+    "minimax_m3": {"block_sparse_moe.shared_experts": _USUAL},
+    "kimi_linear": {"block_sparse_moe.shared_experts": _USUAL},
+    "step3p5": {"share_expert": _USUAL},
+}
+_KIMI_LATENT = ("block_sparse_moe.routed_expert_down_proj", "block_sparse_moe.routed_expert_up_proj")
 _MLP_KINDS = ("dense", "sparse", "moe", "hash_moe")
 
 
@@ -51,6 +62,8 @@ def _sparse_layers(config: Config) -> list[int]:
 
 
 def _dense(config: Config, sparse: list[int]) -> list[ShapeClass]:
+    if widths := config.entries("mlp_widths"):
+        return _by_width(config, widths)
     if config.blocks:
         layers = [layer for layer, kind in enumerate(layer_kinds(config)) if kind == DENSE_ONLY]
     else:  # Gemma 4 has its experts beside the MLP, not in its place
@@ -58,11 +71,24 @@ def _dense(config: Config, sparse: list[int]) -> list[ShapeClass]:
     if not layers:
         return []
     homes = {config.family.mlp: _USUAL}
+    if config.model_type == "kimi_linear":  # transformers saves its dense MLP under the experts' name too
+        homes["block_sparse_moe"] = _USUAL
     width = config.size("intermediate_size_mlp" if config.model_type == "llama4" else "intermediate_size")
     if not config.get("use_double_wide_mlp") or (first_wide := first_sharing_layer(config)) == len(layers):
         return _pair("mlp", homes, config, width, layers)
     narrow, wide = layers[:first_wide], layers[first_wide:]
     return _pair("mlp", homes, config, width, narrow) + _pair("mlp_wide", homes, config, 2 * width, wide)
+
+
+def _by_width(config: Config, widths: list[int]) -> list[ShapeClass]:
+    """A width of 0 stands for a layer with no MLP."""
+    alike = defaultdict(list)
+    for layer, width in enumerate(widths):
+        if type(width) is not int or not 0 <= width <= MAX_DIMENSION:
+            raise config.error(f"the MLP of layer {layer} is {width!r} wide: make that from 1 to {MAX_DIMENSION}")
+        alike[width].append(layer)
+    homes = {config.family.mlp: _USUAL}
+    return [shape for width in alike if width for shape in _pair(f"mlp_{width}", homes, config, width, alike[width])]
 
 
 def _expert_width(config: Config) -> int:
@@ -83,10 +109,11 @@ def _routed(config: Config, experts: int, layers: list[int]) -> list[ShapeClass]
         for shape, beside in ((up, 0), (down, router))
     ]
     if latent:
-        is_biased = _has_bias(config)
+        is_biased, norm = _has_bias(config), latent if config.get("latent_moe_use_norm") else 0
+        inward, outward = ("mixer.fc1_latent_proj", "mixer.fc2_latent_proj") if config.blocks else _KIMI_LATENT
         classes += [
-            single("latent_in", "replicated", "mixer.fc1_latent_proj", hidden, Section(latent), layers, is_biased),
-            single("latent_out", "replicated", "mixer.fc2_latent_proj", latent, Section(hidden), layers, is_biased),
+            single("latent_in", "replicated", inward, hidden, Section(latent), layers, is_biased),
+            single("latent_out", "replicated", outward, latent, Section(hidden), layers, is_biased, norm),
         ]
     return classes
 
@@ -98,7 +125,7 @@ def _shared(config: Config, layers: list[int]) -> list[ShapeClass]:
     if not width:
         return []
     module = "shared_expert" if gated_width or config.model_type == "llama4" else "shared_experts"
-    homes: Homes = {"ffn.shared_experts": _NUMBERED} if config.model_type == "deepseek_v4" else {}
+    homes = _OWN_SHARED.get(config.model_type, {})
     up, down = _pair("shared", homes | {f"{config.family.mlp}.{module}": _USUAL}, config, width, layers)
     return [up, replace(down, beside=config.hidden if gated_width else 0)]
 

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from quantbench.checkpoints.architectures import compressed
+from quantbench.checkpoints.architectures import compressed, gqa
 from quantbench.checkpoints.architectures.config import Config
 from quantbench.checkpoints.architectures.decoder import shape_classes
+from quantbench.checkpoints.architectures.layers import SLIDING, attention_layers, layer_kinds
 from quantbench.checkpoints.architectures.shapes import ShapeClass
 
 
@@ -37,16 +38,30 @@ def count_parameters(config: Config, world: int = 1) -> Parameters:
     """Of the language model alone: no vision tower and no multi-token-prediction head."""
     shapes, hidden, layers = shape_classes(config), config.hidden, len(config.layers)
     linear = [matrices for shape in shapes for matrices in matrices_of(shape, world)]
-    tables = 1 if config.get("tie_word_embeddings") and config.model_type != "nemotron_h" else 2
+    tables = 1 if config.get("tie_word_embeddings") and config.family.can_tie else 2
     embeddings = tables * -(-config.size("vocab_size") // world) * hidden
     small = (config.family.norms * layers + 1) * hidden + sum(len(shape.layers) * shape.beside for shape in shapes)
     small += sum(_copies(s) * s.shard_shape(s.spellings[0], 1)[1] for s in shapes if s.is_biased)
     if width := config.size("hidden_size_per_layer_input", default=0):
         embeddings += -(-config.size("vocab_size_per_layer_input") // world) * layers * width
         small += hidden * layers * width + width  # their projection and its norm
-    if config.model_type == "deepseek_v4":
-        small += compressed.float_parameters(config)
-    return Parameters(linear, embeddings, small)
+    return Parameters(linear, embeddings, small + _own_floats(config))
+
+
+def _own_floats(config: Config) -> int:
+    """What only one family has, and no shape class has beside it."""
+    match config.model_type:
+        case "deepseek_v4":
+            return compressed.float_parameters(config)
+        case "nemotron-nas":  # a norm before each attention and each MLP
+            return (len(attention_layers(config)) + sum(map(bool, config.entries("mlp_widths")))) * config.hidden
+        case "mimo_v2_flash" if config.get("add_swa_attention_sink_bias"):
+            layers = zip(gqa.heads_of_layers(config), layer_kinds(config), strict=True)
+            return sum(sizes.heads for sizes, kind in layers if kind == SLIDING)
+        case "kimi_linear" if config.size("attn_res_block_size", default=0):
+            # Each attention, each MLP and the output weighs the earlier residuals, with a norm and a vector.
+            return 2 * (2 * len(config.layers) + 1) * config.hidden
+    return 0
 
 
 def matrices_of(shape: ShapeClass, world: int) -> list[Matrices]:

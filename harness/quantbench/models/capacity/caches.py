@@ -48,7 +48,9 @@ def _full_token_bytes(layout: KvLayout, kv: str) -> float:
     """Of one layer, in vLLM and SGLang."""
     if not layout.index_layers:
         return layout.elements * kv_bits(kv) / 8
-    # Sparse attention has entries of its own, with float32 scales. The indexer's key is always FP8.
+    if not layout.is_latent:  # MiniMax-M3's indexer keeps its key in 16 bits
+        return layout.elements * kv_bits(kv) / 8 + 2 * layout.index_elements * layout.index_layers / layout.full_layers
+    # Sparse MLA has entries of its own, with float32 scales. The indexer's key is always FP8.
     latent = {("fp8", 576): 656, ("nvfp4", 576): 352}.get((kv, layout.elements), layout.elements * kv_bits(kv) / 8)
     return latent + layout.index_elements * (1 + 4 / 128) * layout.index_layers / layout.full_layers
 
@@ -117,11 +119,14 @@ def rule_notes(layout: KvLayout, engine: str | None, batch_tokens: int) -> list[
         "so concurrency may be under tokens / length",
         "llamacpp": "llama.cpp keeps one float32 state in each slot",
     }
+    if engine == "sglang" and layout.index_layers and not layout.is_latent:
+        return ["the indexer's key is counted in 16 bits; on an H100 or H200, SGLang keeps it in FP8 with an fp8 cache"]
     if engine:
         kinds = (windows, layout.sliding_layers), (states, layout.state_layers)
         return [by_engine[engine] for by_engine, layers in kinds if layers]
     if layout.sliding_layers or layout.state_layers:
         return ["upper bounds: engines keep more for windows and states than this. Add --engine NAME"]
     if layout.index_layers:
-        return ["the indexer's key is counted in the KV format; vLLM and SGLang keep it in FP8. Add --engine NAME"]
+        kept = "FP8" if layout.is_latent else "16 bits"
+        return [f"the indexer's key is counted in the KV format; vLLM and SGLang keep it in {kept}. Add --engine NAME"]
     return []
