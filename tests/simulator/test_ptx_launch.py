@@ -80,7 +80,7 @@ def test_only_what_depends_on_unwritten_memory_is_spoiled(ptx):
     spoiled, sound = torch.zeros(2, 32, dtype=torch.int32)
     with pytest.raises(UndefinedResult) as caught:
         execute(ptx, "spoil", ONE, WARP, (table_of(spoiled, sound),), find=finder(spoiled, sound))
-    assert caught.value.spoiled == (allocation_of(spoiled),)
+    assert caught.value.spoiled == (allocation_of(spoiled[16:]),)  # to 64 bytes
     assert (spoiled.tolist(), sound.tolist()) == ([*range(31, 0, -1), -1], list(range(32)))
 
 

@@ -1,8 +1,11 @@
 """Real cases on the simulated GPU. `make test-cuda-build` runs this file again, on torch's CUDA build."""
 
 import json
+import os
 import re
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -13,6 +16,7 @@ SUPPORT = ROOT / "tests" / "support"
 PLANTED = f"--kernel-file={SUPPORT / 'planted_at_real_size.py'}"
 REAL = {"file": "bench/test_linear.py"}
 HAS_CUDA = bool(torch.version.cuda)
+WITH_HARNESS = {"PYTHONPATH": str(ROOT / "harness")}
 
 
 def by_kernel(outcomes):
@@ -100,3 +104,9 @@ def test_an_extension_runs_with_its_host_code(extension, fault, outcome, message
     found = [own for name, own in extension[0].items() if f":{fault}-" in name]
     assert found, extension[1].output
     assert all(kind == outcome and message in said for kind, said in found), found
+
+
+@pytest.mark.slow
+def test_a_huge_tensor_costs_only_what_is_touched():
+    printed = subprocess.check_output([sys.executable, SUPPORT / "huge_tensor.py"], env=os.environ | WITH_HARNESS)
+    assert int(printed) < 2**27

@@ -1,6 +1,5 @@
 """The simulated GPU on a build of torch that has no CUDA: CPU tensors pass for its own, and it answers questions."""
 
-import ctypes
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -17,6 +16,7 @@ from quantbench.kernels.triton.settings import SETTINGS
 from quantbench.simulator.compiler_figures import SHARED_LIMITS
 from quantbench.simulator.extensions import NEEDS_THE_CUDA_BUILD, refuse_cuda_extensions
 from quantbench.simulator.gpu import SimulatedGpu
+from quantbench.simulator.new_memory import fill_with_nan
 
 _CLAIMED = torch.device("cuda", 0)
 _CLAIMS: dict[object, object] = {
@@ -140,8 +140,8 @@ class CpuAsGpu(TorchFunctionMode):
         if function is torch.device:
             return function(*args, **kwargs or {})
         result = function(*map(_on_cpu, args), **{name: _on_cpu(value) for name, value in (kwargs or {}).items()})
-        if function in _UNWRITTEN and result.is_cpu:  # NaN in every float type, so an output that nothing writes shows
-            ctypes.memset(result.data_ptr(), 0xFF, result.untyped_storage().nbytes())
+        if function in _UNWRITTEN and result.is_cpu:
+            fill_with_nan(result.data_ptr(), result.untyped_storage().nbytes())
         return result
 
 

@@ -15,6 +15,7 @@ from quantbench.simulator.ptx.program import FIRST_REGION, Program, Space, start
 
 _NOT_THE_KERNEL = re.compile(r"/triton/language/|/nvidia/.*/include/|/cuda[^/]*/.*include/")
 _NEAR_BYTES = 2**16  # an address on the host that misses an area by less is taken to be meant for it
+_MOST_SPOILED = 2**24  # bytes that stand for all of a tensor's, since they are copied
 _VERBS = {"st": "writes", "stmatrix": "writes", "atom": "updates", "red": "updates", "cp": "copies"}
 _PROBLEMS = {
     "trap": "reaches a trap",
@@ -108,14 +109,19 @@ class Explainer:
             message += f"\nThis may be the cause:\n{self._message(doubt, self._doubtful_read(doubt))}"
         return KernelFault(message)
 
-    def undefined_result(self, doubt: Finding, changed: list[Area]) -> KernelFault:
+    def undefined_result(self, doubt: Finding, changed: dict[int, tuple[int, int]]) -> KernelFault:
+        """`changed` has the first byte and the end, by area."""
         problem = self._doubtful_read(doubt)
         if not changed:
             return KernelFault(self._message(doubt, f"{problem}, and can fault on what it finds"))
-        message = self._message(doubt, f"{problem}, and {changed[0].name} depends on what it finds")
+        message = self._message(doubt, f"{problem}, and {self.areas[min(changed)].name} depends on what it finds")
         if doubt.kind != b"unwritten":
             return KernelFault(message)
-        return UndefinedResult(message, tuple(Allocation(area.data, area.size) for area in changed))
+        spoiled = (
+            Allocation(self.areas[index].data + first, min(end - first, _MOST_SPOILED))
+            for index, (first, end) in changed.items()
+        )
+        return UndefinedResult(message, tuple(spoiled))
 
     def _cannot_tell(self, kind: str, fault: Finding) -> str | None:
         if kind == "unknown":

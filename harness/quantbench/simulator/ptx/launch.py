@@ -142,7 +142,7 @@ def _run(
     if fault.kind or doubt.kind:
         explainer = Explainer(kernel.name, program, kernel.files, grid, areas, shared, find is not None)
         if not fault.kind:
-            raise explainer.undefined_result(doubt, [areas[index] for index in changes])
+            raise explainer.undefined_result(doubt, changes)
         for held, saved in zip(kernel.variables, before, strict=True):  # or a half-done count would fail later cases
             held[:] = saved
         raise explainer.fault(fault, doubt)

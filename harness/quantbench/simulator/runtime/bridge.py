@@ -18,6 +18,7 @@ from quantbench.simulator.compiler_figures import SHARED_LIMITS, GridLaunch
 from quantbench.simulator.cuda_launches import figures_of, usage_of
 from quantbench.simulator.extensions import use_toolkit
 from quantbench.simulator.gpu import PtxLaunch, SimulatedGpu, Work
+from quantbench.simulator.new_memory import fill_with_nan
 from quantbench.simulator.ptx import Allocation, describe
 from quantbench.simulator.ptx.faults import readable
 from quantbench.simulator.ptx.loading import variable_memory
@@ -104,6 +105,9 @@ class RuntimeGpu(SimulatedGpu):
 
     def _on_export_table(self) -> None:
         raise NotSimulated("a library has a CUDA runtime of its own linked in: link it with -cudart shared")
+
+    def _on_new_memory(self, start: int, size: int) -> None:
+        fill_with_nan(start, size)
 
     def _on_event(self, to: int) -> None:
         ctypes.c_double.from_address(to).value = self.event_milliseconds()

@@ -50,10 +50,11 @@ const char* cudaGetErrorName(cudaError_t error) { return cudaGetErrorString(erro
 
 // Memory. New bytes are NaN in every float type, so an output that nothing writes shows.
 cudaError_t cudaMalloc(void** pointer, size_t size) {
-    constexpr size_t ALIGNMENT = 256;
+    constexpr size_t ALIGNMENT = 256, LEAST_MAPPED = 1 << 28;
     *pointer = size > state.memory ? nullptr : aligned_alloc(ALIGNMENT, (size / ALIGNMENT + 2) * ALIGNMENT);  // its end is never another's start
     if (!*pointer) return refuse(cudaErrorMemoryAllocation, "out of memory");
-    memset(*pointer, 0xFF, size);
+    if (size < LEAST_MAPPED) memset(*pointer, 0xFF, size);
+    else if (const cudaError_t error = ask("new_memory", *pointer, size)) return free(*pointer), error;
     const Lock lock(state.mutex);
     state.allocations[uintptr_t(*pointer)] = {size, state.graph};
     return cudaSuccess;
