@@ -8,12 +8,14 @@ from torch import Tensor
 
 from quantbench.errors import InputError, Unsupported
 from quantbench.formats.elements import E4M3_MAX, decode_e8m0, round_to_e2m1, round_to_e4m3
+from quantbench.formats.int4 import Int4Weight
 from quantbench.formats.mxfp4 import choose_exponents
 from quantbench.formats.nvfp4 import choose_block_scales, choose_global_scale
 from quantbench.formats.schemes import WHOLE
-from quantbench.formats.weight import Tile, Weight, block_amax, blockwise
+from quantbench.formats.weight import Tile, Weight, as_blocks, block_amax, blockwise
 
 FLOAT32_DOUBT = 2.0**-20  # 16 float32 roundings: how far a right kernel's x / scale can be from ours
+SUM_BLOCK = 32  # of Q8_1
 _PER_TOKEN = (1, WHOLE)
 _PER_TENSOR = (WHOLE, WHOLE)
 
@@ -43,12 +45,20 @@ class Quantizer:
         return self.block != _PER_TENSOR and self.choose_scales is not _nvfp4_scales
 
     def apply(self, x: Tensor, weight: Weight) -> Tensor:
+        """`values`, for a caller that multiplies them with the weight and adds nothing."""
+        return self.values(x, weight)
+
+    def values(self, x: Tensor, weight: Weight) -> Tensor:
         """float64 [M, K] -> the values that the kernel multiplies"""
         block, held = self._block(weight), self._hold(x)
         scales = self._scales(block_amax(held, block), held, weight)
         return blockwise(
             torch.mul, self.to_grid(blockwise(torch.div, held, scales, block)), self._stored(scales), block
         )
+
+    def surplus(self, x: Tensor, weight: Weight) -> Tensor | None:
+        """[M, K/32], if it stores block sums that the weight takes: how far each is above the sum of its `values`."""
+        return None
 
     def doubtful(self, x: Tensor, doubt: Tensor | float, weight: Weight) -> Tensor:
         """bool [M, K]: where two right kernels, each knowing x to within `doubt`, could choose different codes."""
@@ -65,8 +75,8 @@ class Quantizer:
         return blockwise(torch.logical_or, codes[0] != codes[1], scale_jumps, block)
 
     def leeway(self, x: Tensor, doubt: Tensor, weight: Weight) -> Tensor:
-        """[M, K]: how far from `apply` a right kernel's values can be, if it knows x only to within `doubt`."""
-        block, usual, farthest = self._block(weight), self.apply(x, weight), torch.zeros_like(x)
+        """[M, K]: how far from `values` a right kernel's values can be, if it knows x only to within `doubt`."""
+        block, usual, farthest = self._block(weight), self.values(x, weight), torch.zeros_like(x)
         moved = [self._hold(x + sign * doubt) for sign in (-1, 1)]
         for sign in (-1, 1):
             scales = self._scales(self._hold(block_amax((x.abs() + sign * doubt).clamp(min=0), block)), x, weight)
@@ -88,6 +98,73 @@ class Quantizer:
     def _scales(self, amax: Tensor, x: Tensor, weight: Weight) -> Tensor:
         scales = self.choose_scales(amax, x, weight)
         return torch.where(scales > 0, scales, 1.0)
+
+
+@dataclass(frozen=True)
+class SummingQuantizer(Quantizer):
+    """ggml's Q8_1. A float16 sum s of each block multiplies an int4 weight's offset, -zero * scale.
+
+    So a block gives scale * (codes . values) + offset * s, which is W . values + offset * surplus.
+    """
+
+    sums_codes: bool = False  # s is the unrounded scale times the sum of the codes, and not the sum of x
+
+    def apply(self, x: Tensor, weight: Weight) -> Tensor:
+        if _takes_sums(weight):
+            raise Unsupported(
+                "Q8_1's block sums are modelled only in linear and MoE cases, not in a whole MLP or model"
+            )
+        return self.values(x, weight)
+
+    def surplus(self, x: Tensor, weight: Weight) -> Tensor | None:
+        if not _takes_sums(weight):
+            return None
+        return self._stored(self._sums(x, weight)) - _block_sums(self.values(x, weight))
+
+    def doubtful(self, x: Tensor, doubt: Tensor | float, weight: Weight) -> Tensor:
+        found = super().doubtful(x, doubt, weight)
+        if not _takes_sums(weight):
+            return found
+        jumps = self._sum_jumps(self._sums(x, weight), doubt + FLOAT32_DOUBT * x.abs())
+        return blockwise(torch.logical_or, found, jumps, self._block(weight))
+
+    def surplus_leeway(self, x: Tensor, doubt: Tensor, leeway: Tensor, weight: Weight) -> Tensor:
+        """[M, K/32]: how far from `surplus` a right kernel's can be, given the `leeway` of its values."""
+        block, sums = self._block(weight), self._sums(x, weight)
+        scales = self._scales(block_amax(x, block), x, weight)
+        code_sums = _block_sums(self.to_grid(blockwise(torch.div, x, scales, block)))
+        squares = _float16_step(sums).square() + (_float16_step(scales) * code_sums).square()
+        if not self.sums_codes:  # s then follows x, and not a code that flips
+            squares += _block_sums(doubt.square() + leeway.square())
+        return squares.sqrt() * (self._sum_jumps(sums, doubt) | (block_amax(leeway, block) > 0))
+
+    def _sums(self, x: Tensor, weight: Weight) -> Tensor:
+        """Before they are rounded."""
+        return _block_sums(replace(self, stored_in=torch.float64).values(x, weight) if self.sums_codes else x)
+
+    def _sum_jumps(self, sums: Tensor, doubt: Tensor) -> Tensor:
+        reach = _block_sums(doubt)
+        return self._stored(sums - reach) != self._stored(sums + reach)
+
+
+def _takes_sums(weight: Weight) -> bool:
+    if not isinstance(weight, Int4Weight):
+        return False
+    if weight.group_index is not None or (weight.scales.shape[1] > 1 and weight.group_size % SUM_BLOCK):
+        raise Unsupported(
+            f"Q8_1 has one sum for {SUM_BLOCK} channels, which {weight.scheme.label} puts in several groups"
+        )
+    return True
+
+
+def _block_sums(values: Tensor) -> Tensor:
+    return as_blocks(values, (1, SUM_BLOCK)).sum(dim=(1, 3))
+
+
+def _float16_step(values: Tensor) -> Tensor:
+    """At most so far apart are the float16 numbers around each."""
+    float16 = torch.finfo(torch.float16)
+    return values.abs().clamp(min=float16.tiny) * float16.eps
 
 
 def _amax_over(largest_code: float) -> ScaleRule:
@@ -155,6 +232,8 @@ _WITH_SCALE_TYPES = {
     if "/" in name and not name.endswith(("/static", "/tensor"))
     for suffix, store in _SCALE_TYPES.items()
 }
+_Q8_1 = SummingQuantizer(_round_to_int8, _amax_over(127), (1, SUM_BLOCK), stored_in=torch.float16)
+ACTIVATIONS |= {"q8_1": _Q8_1, "q8_1/codes": replace(_Q8_1, sums_codes=True)}  # which take no ending
 
 
 def quantizer_named(name: str) -> Quantizer:

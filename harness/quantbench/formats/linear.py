@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from quantbench.errors import InputError
-from quantbench.formats.activations import quantizer_named
+from quantbench.formats.activations import SUM_BLOCK, quantizer_named
+from quantbench.formats.int4 import Int4Weight
 from quantbench.formats.rotation import Rotation
 from quantbench.formats.schemes import Scheme, blocks_along
 from quantbench.formats.splits import MAX_WORLD, Section, rank_columns, rank_rows, require_split, split_obstacle
@@ -46,11 +47,22 @@ class Part:
         rotated = self.rotate(x.double())
         return rotated if activations is None else quantizer_named(activations).apply(rotated, self.weight)
 
-    def products(self, operand: Tensor) -> Iterator[tuple[Weight, Tensor, Tensor]]:
+    def operand_and_surplus(self, x: Tensor, activations: str | None) -> tuple[Tensor, Tensor | None]:
+        """With what Q8_1's block sums add, for `products`."""
+        rotated = self.rotate(x.double())
+        if activations is None:
+            return rotated, None
+        quantizer = quantizer_named(activations)
+        return quantizer.values(rotated, self.weight), quantizer.surplus(rotated, self.weight)
+
+    def products(self, operand: Tensor, surplus: Tensor | None = None) -> Iterator[tuple[Weight, Tensor, Tensor]]:
         """The one float64 reference, a few rows at a time: those rows, their float32 values, and float64 [M, rows]."""
         for _, chunk in self.weight.row_chunks():
             values = chunk.decode()
-            yield chunk, values, operand @ values.double().T
+            product = operand @ values.double().T
+            if surplus is not None:
+                product += surplus @ block_offsets(chunk).double().T
+            yield chunk, values, product
 
     def map_tensors(self, change: Callable[[Tensor], Tensor]) -> "Part":
         rotation = self.rotation.map_tensors(change) if self.rotation else None
@@ -74,6 +86,12 @@ class Part:
         columns = rank_columns(self.weight.shape[1], rank, world)
         rotation = self.rotation.take_columns(columns) if self.rotation else None
         return replace(self, weight=self.weight.take_columns(columns), rotation=rotation)
+
+
+def block_offsets(weight: Weight) -> Tensor:
+    """float32 [N, K/32]: what Q8_1's block sums are multiplied with"""
+    assert isinstance(weight, Int4Weight)
+    return weight.offsets()[:, ::SUM_BLOCK]
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,8 +131,8 @@ class Linear:
         """[M, K] -> float64 [M, N]. Rotates x, and quantizes it as `activations` names."""
         if x.ndim != 2 or x.shape[1] != self.in_features:
             raise InputError(f"x has shape {list(x.shape)}: this layer takes [M, {self.in_features}]")
-        products = (product for part in self.parts for *_, product in part.products(part.operand(x, activations)))
-        return torch.cat(list(products), dim=1)
+        by_part = (part.products(*part.operand_and_surplus(x, activations)) for part in self.parts)
+        return torch.cat([product for chunks in by_part for *_, product in chunks], dim=1)
 
     def shard(self, axis: str, rank: int, world: int) -> Self:
         """What one rank holds. "column" splits N, so outputs concatenate; "row" splits K, so they sum."""

@@ -29,9 +29,10 @@ def make_trials(layer: Linear, inputs: Sequence[Tensor], arithmetic: Arithmetic)
     # Offsets are rounded twice and no more, so they count for that share of the limit. `magnitude` halves their energy.
     offset_share = math.sqrt(2) * rounding_error(arithmetic.dtype, OFFSET_ROUNDINGS) / limits.rms
     for part in layer.parts:
-        operand = torch.cat([part.operand(x, arithmetic.activations) for x in inputs])
+        operands, surpluses = zip(*(part.operand_and_surplus(x, arithmetic.activations) for x in inputs), strict=True)
+        operand, surplus = torch.cat(operands), None if surpluses[0] is None else torch.cat(surpluses)
         operand_energy = _Energy(operand)
-        for chunk, weight, product in part.products(operand):
+        for chunk, weight, product in part.products(operand, surplus):
             products.append(product)
             sizes = chunk.term_sizes(weight)
             if arithmetic.zero_points == "premultiplied" and isinstance(chunk, Int4Weight):

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from quantbench.formats.activations import FLOAT32_DOUBT, quantizer_named
+from quantbench.errors import Unsupported
+from quantbench.formats.activations import FLOAT32_DOUBT, SummingQuantizer, quantizer_named
 from quantbench.formats.linear import Linear, Part
 
 _MOST_NUDGES = 500
@@ -19,6 +20,9 @@ def settle(x: Tensor, layer: Linear, activations: str | None, generator: torch.G
     if activations is None:
         return x
     quantizer = quantizer_named(activations)
+    if isinstance(quantizer, SummingQuantizer) and layer.format == "paro_int4":
+        # A rotation errs by the size of its whole group, which can be more than the step of a sum that cancels.
+        raise Unsupported(f"{activations} cannot be checked after a rotation: declare int8/32:fp16, and sum the codes")
     x = x.clone()
     open_rows = torch.arange(len(x))
     for _ in range(_MOST_NUDGES):

@@ -20,14 +20,13 @@ from quantbench.operations.linear.settling import settle
 from quantbench.operations.memory import tightest_memory
 from quantbench.operations.moe.layer import Expert, MoeLayer
 from quantbench.operations.moe.loading import Originals
-from quantbench.operations.moe.reference import make_trials
+from quantbench.operations.moe.reference import make_trials, within_range
 from quantbench.operations.moe.routing import LEAST_ROUTINGS, Router, load_of
 from quantbench.operations.operation import Operands
 from quantbench.operations.trial import LARGEST_DECODE_BATCH, Arithmetic, Inputs, Trial
 from quantbench.phrases import figure
 
 _COPIES_AT_ONCE = 3  # two that are prepared, and what the second is prepared from
-_LARGEST_FLOAT16_INPUT = 250.0  # gate times up squares it
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,8 +111,7 @@ class MoeOperands(Operands):
     def draw(self, draw: Draw, arithmetic: Arithmetic) -> Inputs:
         self._require_scales_of_one_token(arithmetic.activations)
         x = draw_input(draw, self._first.gate_up.in_features, arithmetic.dtype)
-        if arithmetic.dtype == torch.float16 or arithmetic.accumulate == "float16":
-            x.clamp_(-_LARGEST_FLOAT16_INPUT, _LARGEST_FLOAT16_INPUT)
+        x = within_range(x, arithmetic)
         x = settle(x, self._first.gate_up, arithmetic.activations, replace(draw, number=-1 - draw.number).generator())
         return x, self.router.ids(draw), self.router.weights(draw)
 

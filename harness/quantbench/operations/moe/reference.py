@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from quantbench.formats.activations import FLOAT32_DOUBT, quantizer_named
+from quantbench.formats.activations import FLOAT32_DOUBT, SummingQuantizer, quantizer_named
 from quantbench.formats.int4 import Int4Weight
-from quantbench.formats.linear import Linear, Part
+from quantbench.formats.linear import Linear, Part, block_offsets
 from quantbench.operations.linear.reference import OFFSET_ROUNDINGS, limits_for
 from quantbench.operations.moe.layer import GATINGS, Expert, Gating
 from quantbench.operations.moe.loading import Originals
@@ -25,15 +25,25 @@ _SLOPE_REACH = 3  # in allowed errors: how far a gating's slope is followed, sin
 _DOUBT = 1.5  # in allowed errors, which are over twice the usual ones: how near a rounding boundary is too near
 _QUANTIZER_DOUBT = FLOAT32_DOUBT / 3  # on each of a value and its scale, so that a settled x stays clear
 _FLIP_MARGIN = 1.25  # a code that flips is off by its whole step, and not in the mean
+_SURPLUS_MARGIN = 2  # offsets have one sign, so an error in a block's sum does not average out over the outputs
+_LARGEST_FLOAT16_INPUT = 250.0  # gate times up squares it
 
 
 @dataclass(frozen=True)
 class _Values:
     exact: Tensor  # float64 [rows, columns]
     variance: Tensor  # float32, the same shape
+    surplus: "_Values | None" = None  # of Q8_1's block sums: [rows, columns / 32]
 
     def __getitem__(self, rows: Tensor) -> "_Values":
-        return _Values(self.exact[rows], self.variance[rows])
+        return _Values(self.exact[rows], self.variance[rows], self.surplus and self.surplus[rows])
+
+
+def within_range(x: Tensor, arithmetic: Arithmetic) -> Tensor:
+    """Clamped, where what down takes or its block sums must fit in float16."""
+    has_sums = arithmetic.activations and isinstance(quantizer_named(arithmetic.activations), SummingQuantizer)
+    is_narrow = arithmetic.dtype == torch.float16 or arithmetic.accumulate == "float16" or has_sums
+    return x.clamp(-_LARGEST_FLOAT16_INPUT, _LARGEST_FLOAT16_INPUT) if is_narrow else x
 
 
 def make_trials(originals: Originals, activation: str, inputs: Sequence[Inputs], arithmetic: Arithmetic) -> list[Trial]:
@@ -116,8 +126,12 @@ class _Reference:
             size += _group_means(exact.square(), rotation.group_size).sqrt()
         # An intermediate value cannot be kept off the rounding boundaries, as x is. Near one, either code is right.
         quantizer = quantizer_named(self._arithmetic.activations)
-        leeway = quantizer.leeway(exact, _DOUBT * variance.sqrt() + _QUANTIZER_DOUBT * size, part.weight)
-        return _Values(quantizer.apply(exact, part.weight), (_FLIP_MARGIN * leeway).float().square_())
+        doubt = _DOUBT * variance.sqrt() + _QUANTIZER_DOUBT * size
+        leeway, surplus = quantizer.leeway(exact, doubt, part.weight), None
+        if isinstance(quantizer, SummingQuantizer) and (usual := quantizer.surplus(exact, part.weight)) is not None:
+            reach = _SURPLUS_MARGIN * quantizer.surplus_leeway(exact, doubt, leeway, part.weight)
+            surplus = _Values(usual, reach.float().square_())
+        return _Values(quantizer.values(exact, part.weight), (_FLIP_MARGIN * leeway).float().square_(), surplus)
 
     def _product(self, part: Part, operand: _Values, bias: Tensor | None, limits: Limits) -> _Values:
         """It allows what a linear layer's limit does, and passes on the operand's own errors."""
@@ -126,9 +140,11 @@ class _Reference:
             squares = torch.maximum(squares, _group_means(squares, part.rotation.group_size))
         of_terms = torch.add(operand.variance, squares, alpha=limits.rms**2 / 2)
         products, variances = [], []
-        for chunk, weight, product in part.products(operand.exact):
+        for chunk, weight, product in part.products(operand.exact, operand.surplus.exact if operand.surplus else None):
             products.append(product)
             variances.append(of_terms @ chunk.term_sizes(weight).square().T)
+            if operand.surplus:
+                variances[-1] += operand.surplus.variance @ block_offsets(chunk).square().T
             if self._arithmetic.zero_points == "premultiplied" and isinstance(chunk, Int4Weight):
                 offsets = chunk.offsets() * rounding_error(self._arithmetic.dtype, OFFSET_ROUNDINGS)
                 variances[-1] += squares @ offsets.square().T

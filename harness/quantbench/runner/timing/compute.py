@@ -62,6 +62,7 @@ def compute_types(arithmetic: Arithmetic) -> list[str]:
     """The type that a kernel's products are declared in, and then the wider ones that it could use instead."""
     codes = (arithmetic.activations or "").partition("/")[0].rpartition(":")[2]
     narrow = {"int8": ["int8"], "uint7": ["int8"], "e4m3": ["fp8"], "mxfp4": ["fp4", "fp8"], "nvfp4": ["fp4", "fp8"]}
+    narrow["q8_1"] = ["int8"]
     return list(dict.fromkeys([*narrow.get(codes, []), str(arithmetic.dtype).removeprefix("torch."), "float32"]))
 
 
