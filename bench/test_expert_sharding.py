@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from quantbench.formats.encoding import encode_part
 from quantbench.formats.linear import Linear
 from quantbench.formats.schemes import choose_scheme
-from quantbench.operations.moe.layer import GATINGS, Expert, MoeLayer
+from quantbench.operations.moe.layer import GATINGS, Expert, MoeLayer, has_gate
 from quantbench.operations.moe.splitting import Split
 
 PROPERTY = settings(
@@ -52,7 +52,7 @@ def output_of(layer, x, ids, weights):
     y = torch.zeros_like(x)
     for number, expert in enumerate(layer.experts):
         biases = [0 if bias is None else bias for bias in (expert.gate_up_bias, expert.down_bias)]
-        hidden = layer.gating(*(expert.gate_up.reference(x) + biases[0]).chunk(2, dim=1))
+        hidden = layer.activate(expert.gate_up.reference(x) + biases[0])
         y += (expert.down.reference(hidden) + biases[1]) * (weights * (ids == number)).sum(1, keepdim=True)
     return y
 
@@ -84,7 +84,8 @@ def examples(draw, format_name, by_expert):
 
     def expert():
         biases = [torch.randn(size, generator=generator) for size in (2 * width, hidden) if activation == "gpt_oss"]
-        return Expert(Linear((part(width, hidden), part(width, hidden))), Linear((part(hidden, width),)), *biases)
+        gate_up = Linear(tuple(part(width, hidden) for _ in range(2 if has_gate(activation) else 1)))
+        return Expert(gate_up, Linear((part(hidden, width),)), *biases)
 
     layer = MoeLayer(tuple(expert() for _ in range(count)), draw(st.integers(1, count)), activation, count)
     x = torch.randn(draw(st.integers(1, 4)), hidden, generator=generator, dtype=torch.float64)
@@ -101,7 +102,9 @@ def test_shards_by_width_are_the_wholes_channels_and_their_outputs_sum(format_na
     assert len({shard.intermediate_size for shard in shards}) == 1
     for number, whole in enumerate(example.layer.experts):
         pieces = [shard.experts[number] for shard in shards]
-        gate_up = torch.cat([piece.gate_up.dequantize().unflatten(0, (2, -1)) for piece in pieces], dim=1)
+        gate_up = torch.cat(
+            [piece.gate_up.dequantize().unflatten(0, (len(whole.gate_up.parts), -1)) for piece in pieces], dim=1
+        )
         assert torch.equal(gate_up[:, :width].flatten(0, 1), whole.gate_up.dequantize())
         assert not gate_up[:, width:].any()
         down = torch.cat([piece.down.dequantize() for piece in pieces], dim=1)

@@ -58,6 +58,13 @@ def test_timed_experts_replace_the_estimate_and_attention_and_the_head_are_added
     assert ("estimate" in text, "incomplete" in text, "the all-reduce between ranks" in text) == (False, False, True)
 
 
+def test_experts_with_no_gate_are_part_of_the_step():
+    nemotron = MOE | {"model_type": "nemotron_h", "hybrid_override_pattern": "E*E"}
+    (step,) = whole_steps(fake_records(cases_of(nemotron, ALL, formats=["int4"])))
+    assert (step.lacking, step.is_estimate) == ([], False)
+    assert step.seconds == pytest.approx((2 * 16 + 1 + 2 + 32 + 64) / 1e3)
+
+
 def test_without_the_moe_operation_the_estimate_stays_and_is_marked():
     records = fake_records(cases_of(MOE, ("linear", "attention"), formats=["fp8"]))
     (step,) = whole_steps(records)

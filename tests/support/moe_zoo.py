@@ -26,8 +26,10 @@ def small_experts(request="int4", activation="silu", world=1, options=(), expert
     return MOE.load(problem_of(small_model(experts, top_k, hidden, width, activation), request, world, options))
 
 
-def gating(activation, gate, up):
-    """Written out, apart from the code under test."""
+def gating(activation, gate, up=1):
+    """Written out, apart from the code under test. With no gate, the one argument is up."""
+    if activation in ("relu2", "gated_relu2"):
+        return gate.clamp(min=0) * gate.clamp(min=0) * up
     if activation == "gpt_oss":
         gate, up = gate.clamp(max=7), up.clamp(-7, 7)
         return (up + 1) * (gate * torch.sigmoid(1.702 * gate))
@@ -88,8 +90,8 @@ def plain_loop(
             tokens, slots = taken((ids == number).nonzero()).T
             biases = [0 if bias is None else bias.to(x.dtype) for bias in (expert.gate_up_bias, expert.down_bias)]
             if len(tokens):
-                gate, up = (product(decoded[number][0], x[tokens], quantize) + biases[0]).chunk(2, dim=1)
-                hidden = activate(layer.activation, gate, up)
+                merged = product(decoded[number][0], x[tokens], quantize) + biases[0]
+                hidden = activate(layer.activation, *merged.split(layer.intermediate_size, dim=1))
                 output = product(decoded[down_of(number)][1], hidden, on_hidden or quantize)
                 y[tokens] += weigh(output, biases[1], weights[tokens, slots, None].to(x.dtype))
         return y

@@ -11,7 +11,7 @@ from quantbench.operations.moe.layer import MoeLayer
 
 
 def loop_over_experts(layer: MoeLayer, prepare: Callable[[Linear], Call]) -> Call:
-    activate, top_k = layer.gating, layer.top_k  # not the layer, which would keep its unpacked weights alive
+    activate, top_k = layer.activate, layer.top_k  # not the layer, which would keep its unpacked weights alive
     experts = [(prepare(e.gate_up), e.gate_up_bias, prepare(e.down), e.down_bias) for e in layer.experts]
 
     def call(x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
@@ -24,7 +24,7 @@ def loop_over_experts(layer: MoeLayer, prepare: Callable[[Linear], Call]) -> Cal
                 outputs.append(torch.zeros_like(piece))
                 continue
             gate_up, gate_up_bias, down, down_bias = experts[number]
-            outputs.append(_plus(down(activate(*_plus(gate_up(piece), gate_up_bias).chunk(2, dim=1))), down_bias))
+            outputs.append(_plus(down(activate(_plus(gate_up(piece), gate_up_bias))), down_bias))
         weighted = torch.cat(outputs).mul_(expert_weights.view(-1, 1)[order])
         return torch.zeros_like(x).index_add_(0, tokens, weighted)
 

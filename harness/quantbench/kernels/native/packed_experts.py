@@ -34,6 +34,8 @@ class _Layer(ctypes.Structure):
 
 class PackedExperts:
     def __init__(self, layer: MoeLayer) -> None:
+        if layer.activation not in _GATINGS:
+            raise Unsupported(f"has no {layer.activation}")
         self._core = library.default_core()
         self._threads = library.threads_for(self._core)
         self._hidden, self._top_k, self._count = layer.hidden_size, layer.top_k, len(layer.experts)

@@ -78,7 +78,7 @@ def _require_groups(layer: MoeLayer, item_bytes: int) -> None:
 
 def _grouped(layer: MoeLayer, gate_up: GroupedProduct, down: GroupedProduct) -> Call:
     """Nothing here waits for the device."""
-    count, top_k, activate = len(layer.experts), layer.top_k, layer.gating
+    count, top_k, activate = len(layer.experts), layer.top_k, layer.activate
     has_other_ranks = count < layer.global_experts
     gate_up_bias, down_bias = layer.stacked_biases()
     numbers = torch.arange(count, dtype=torch.int32, device=layer.device)
@@ -90,7 +90,7 @@ def _grouped(layer: MoeLayer, gate_up: GroupedProduct, down: GroupedProduct) -> 
         # Another rank's pairs go after the last group, where the products leave whatever was in memory.
         ids, order = (expert_ids.remainder(count + 1) if has_other_ranks else expert_ids).flatten().sort()
         ends = torch.searchsorted(ids, numbers, right=True, out_int32=True)
-        hidden = activate(*plus(gate_up(x[order // top_k], ends), gate_up_bias, ids).chunk(2, dim=1))
+        hidden = activate(plus(gate_up(x[order // top_k], ends), gate_up_bias, ids))
         outputs = plus(down(hidden, ends), down_bias, ids)
         by_token = torch.empty_like(outputs).index_copy_(0, order, outputs).unflatten(0, (-1, top_k))
         if has_other_ranks:

@@ -74,7 +74,8 @@ class MoeOperation(WeightOperation):
 
     def is_small(self, problem: Problem) -> bool:
         site = problem.site
-        return math.prod((3, site.routing.experts, site.hidden, site.width)) <= _SMALL_LAYER_WEIGHTS * problem.world
+        sizes = site.gate_up_parts + 1, site.routing.experts, site.hidden, site.width
+        return math.prod(sizes) <= _SMALL_LAYER_WEIGHTS * problem.world
 
     def tiled_problems(self, problems: Sequence[Problem], rows: int, tiling: Tiling) -> list[list[SmallProblem]]:
         first = problems[0]

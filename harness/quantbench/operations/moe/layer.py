@@ -14,7 +14,7 @@ from quantbench.operations.moe.splitting import Split, padded_columns, padded_ro
 GPT_OSS_ALPHA = 1.702
 GPT_OSS_LIMIT = 7.0
 
-Gating = Callable[[Tensor, Tensor], Tensor]  # gate and up -> what down takes; each [..., I]
+Gating = Callable[..., Tensor]  # gate and up, or up alone -> what down takes; each [..., I]
 
 
 def _gpt_oss(gate: Tensor, up: Tensor) -> Tensor:
@@ -26,24 +26,30 @@ GATINGS: dict[str, Gating] = {
     "silu": lambda gate, up: functional.silu(gate) * up,
     "gelu_tanh": lambda gate, up: functional.gelu(gate, approximate="tanh") * up,
     "gpt_oss": _gpt_oss,
+    "relu2": lambda up: functional.relu(up).square(),
+    "gated_relu2": lambda gate, up: functional.relu(gate).square() * up,
 }
+
+
+def has_gate(activation: str) -> bool:
+    return activation != "relu2"
 
 
 @dataclass(frozen=True, eq=False)
 class Expert:
-    gate_up: Linear  # [2I, H], in two parts: gate, then up
+    gate_up: Linear  # [2I, H], in two parts: gate, then up. With no gate, [I, H] in one
     down: Linear  # [H, I]
-    gate_up_bias: Tensor | None = None  # float32 [2I]
+    gate_up_bias: Tensor | None = None  # float32, one for each of its rows
     down_bias: Tensor | None = None  # float32 [H]
 
     @property
     def parts(self) -> tuple[Part, ...]:
-        """Gate, up and down."""
+        """Gate if it has one, up and down."""
         return *self.gate_up.parts, *self.down.parts
 
     @property
     def weights(self) -> int:
-        return 3 * self.down.in_features * self.down.out_features
+        return len(self.parts) * self.down.in_features * self.down.out_features
 
     @property
     def rotation_bytes(self) -> int:
@@ -68,8 +74,8 @@ class Expert:
         down = Linear((padded_columns(self.down.parts[0], channels, split.width),))
         if self.gate_up_bias is None or self.down_bias is None:
             return type(self)(gate_up, down)
-        halves = self.gate_up_bias.view(2, -1)[:, channels.start : channels.stop]
-        gate_up_bias = functional.pad(halves, (0, split.width - len(channels))).flatten()
+        by_part = self.gate_up_bias.view(len(gate_up.parts), -1)[:, channels.start : channels.stop]
+        gate_up_bias = functional.pad(by_part, (0, split.width - len(channels))).flatten()
         # Only one rank may add it, or the sum would hold it once for each.
         down_bias = self.down_bias if rank == 0 else torch.zeros_like(self.down_bias)
         return type(self)(gate_up, down, gate_up_bias, down_bias)
@@ -79,7 +85,7 @@ class Expert:
 class MoeLayer:
     experts: tuple[Expert, ...]  # this rank's
     top_k: int
-    activation: str  # "silu", "gelu_tanh" or "gpt_oss"
+    activation: str  # one of GATINGS
     global_experts: int  # more than this rank's under expert parallelism, where an id can be -1
 
     @property
@@ -102,6 +108,12 @@ class MoeLayer:
     @property
     def gating(self) -> Gating:
         return GATINGS[self.activation]
+
+    @property
+    def activate(self) -> Callable[[Tensor], Tensor]:
+        """gate_up's output [rows, 2I or I] -> [rows, I]. It does not keep the layer's weights alive."""
+        gating, parts = self.gating, len(self.experts[0].gate_up.parts)
+        return lambda merged: gating(*merged.chunk(parts, dim=1))
 
     def stacked_biases(self) -> tuple[Tensor | None, Tensor | None]:
         """[E, 2I] and [E, H], if there are any"""

@@ -23,7 +23,7 @@ _DRAWN_EXPERTS = 7  # a prime, so that an index that is wrong by a power of two 
 _MOST_KEPT_BYTES = 2**30  # a larger layer is read from its checkpoint again for each copy
 _BIAS_SIZE = 0.3
 # NVFP4 activations have no global scale without these, since the rows that an expert sees depend on the routing.
-_NVFP4_INPUT_SCALES = (1.5, 1.5, 0.75)  # of gate, up and down
+_NVFP4_INPUT_SCALES = (1.5, 0.75)  # of gate and up, and of down
 
 
 @dataclass(frozen=True)
@@ -38,16 +38,16 @@ class Originals:
 
 def drawn_experts(site: MoeSite, split: Split, has_biases: bool) -> Originals:
     """A few, which stand for all: a layer then takes no memory of its own, and its reference little time."""
-    shapes = (split.width, site.hidden), (split.width, site.hidden), (site.hidden, split.width)
+    shapes = [(split.width, site.hidden)] * site.gate_up_parts + [(site.hidden, split.width)]
 
     @cache
     def draw(number: int) -> Expert:
         parts = [draw_part(*shape, split.scheme, 3 * number + index) for index, shape in enumerate(shapes)]
-        rotated_as = draw(0).parts if number else (parts[0], parts[0], parts[2])
+        rotated_as = draw(0).parts if number else [parts[0]] * site.gate_up_parts + [parts[-1]]
         expert = _from_parts([Part(part.weight, other.rotation) for part, other in zip(parts, rotated_as, strict=True)])
         if not has_biases:
             return expert
-        sizes = [2 * split.width, site.hidden]
+        sizes = [site.gate_up_parts * split.width, site.hidden]
         biases = _BIAS_SIZE * torch.randn(sum(sizes), generator=torch.Generator().manual_seed(number))
         gate_up_bias, down_bias = biases.bfloat16().float().split(sizes)
         return replace(expert, gate_up_bias=gate_up_bias, down_bias=down_bias)
@@ -65,11 +65,11 @@ def stored_experts(model: Model, site: MoeSite, split: Split) -> Originals:
         return Originals(cache(read_shard) if is_kept else read_shard, count, is_kept)
 
     # ParoQuant gives all experts of a layer one rotation for gate and up, and one for down.
-    rotations: tuple[Rotation | None, ...] = (None, None, None)
+    rotations: list[Rotation | None] = [None] * (site.gate_up_parts + 1)
     if split.scheme.rotation_group:
         first = read_expert(model, site, 0)
         gate, down = (encode_part(own.parts[0].weight.decode(), split.scheme) for own in (first.gate_up, first.down))
-        rotations = gate.rotation, gate.rotation, down.rotation
+        rotations = [gate.rotation] * site.gate_up_parts + [down.rotation]
 
     @cache
     def encode(number: int) -> Expert:
@@ -94,14 +94,14 @@ def read_expert(model: Model, site: MoeSite, number: int) -> Expert:
     gate_up, down = (checkpoint.linear(*names).without_smoothing() for names in (gate_up_names, [down_name]))
     sizes = gate_up.in_features, gate_up.out_features, down.in_features, down.out_features
     is_alike = all(part.scheme.label == (site.stored or DENSE).label for part in (*gate_up.parts, *down.parts))
-    if not is_alike or sizes != (site.hidden, 2 * site.width, site.width, site.hidden):
+    if not is_alike or sizes != (site.hidden, site.gate_up_parts * site.width, site.width, site.hidden):
         raise InputError(
             f"{checkpoint.origin}: expert {number} of layer {site.layers[0]} differs from expert 0 in size or format: "
             "measure one expert with --op=linear"
         )
     is_gpt_oss = checkpoint.config.model_type == "gpt_oss"
     is_interleaved = is_gpt_oss and len(gate_up_names) == 1
-    if len(gate_up_names) == 1:
+    if len(gate_up_names) < site.gate_up_parts:
         gate_up = Linear(_gate_and_up(gate_up.parts[0], is_interleaved))
     if not is_gpt_oss:
         return Expert(gate_up, down)
@@ -140,8 +140,9 @@ def _read_bias(model: Model, module: str, length: int) -> Tensor:
 
 
 def _from_parts(parts: list[Part]) -> Expert:
-    """Gate, up and down, as we quantized them."""
+    """Gate if there is one, up and down, as we quantized them."""
     if parts[0].scheme.base == "nvfp4":
-        scales = map(torch.tensor, _NVFP4_INPUT_SCALES)
+        of_x, of_hidden = _NVFP4_INPUT_SCALES
+        scales = map(torch.tensor, [of_x] * (len(parts) - 1) + [of_hidden])
         parts = [Part(replace(part.weight, input_scale=scale)) for part, scale in zip(parts, scales, strict=True)]
-    return Expert(Linear(tuple(parts[:2])), Linear(tuple(parts[2:])))
+    return Expert(Linear(tuple(parts[:-1])), Linear(tuple(parts[-1:])))

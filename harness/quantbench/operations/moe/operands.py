@@ -70,7 +70,7 @@ class MoeOperands(Operands):
             return None
         source = self.originals.load_float(0)
         errors = format_error(self._first.gate_up, source.gate_up), format_error(self._first.down, source.down)
-        return math.sqrt(statistics.fmean((error**2 for error in errors), weights=(2, 1)))
+        return math.sqrt(statistics.fmean((error**2 for error in errors), weights=(len(source.gate_up.parts), 1)))
 
     def require_room(self, device: torch.device) -> None:
         kept = self.stored_bytes if self.originals.is_kept else 0
@@ -111,7 +111,7 @@ class MoeOperands(Operands):
     def draw(self, draw: Draw, arithmetic: Arithmetic) -> Inputs:
         self._require_scales_of_one_token(arithmetic.activations)
         x = draw_input(draw, self._first.gate_up.in_features, arithmetic.dtype)
-        x = within_range(x, arithmetic)
+        x = within_range(x, self.activation, arithmetic)
         x = settle(x, self._first.gate_up, arithmetic.activations, replace(draw, number=-1 - draw.number).generator())
         return x, self.router.ids(draw), self.router.weights(draw)
 

@@ -14,11 +14,11 @@ from quantbench.formats.activations import FLOAT32_DOUBT, SummingQuantizer, quan
 from quantbench.formats.int4 import Int4Weight
 from quantbench.formats.linear import Linear, Part, block_offsets
 from quantbench.operations.linear.reference import OFFSET_ROUNDINGS, limits_for
-from quantbench.operations.moe.layer import GATINGS, Expert, Gating
+from quantbench.operations.moe.layer import GATINGS, Expert, has_gate
 from quantbench.operations.moe.loading import Originals
 from quantbench.operations.trial import Arithmetic, Inputs, Limits, Trial, rounding_error
 
-_GATING_ROUNDINGS = 3  # of the sigmoid and of two products
+_GATING_ROUNDINGS = 3  # of the sigmoid and of two products. A square alone has one
 _WEIGHTING_ROUNDINGS = 2  # of the routing weight and of its product
 _GATE_SLOPE = 2  # the most by which a gating magnifies a relative error of a gate that is not far below zero
 _SLOPE_REACH = 3  # in allowed errors: how far a gating's slope is followed, since gpt-oss's has corners
@@ -27,6 +27,7 @@ _QUANTIZER_DOUBT = FLOAT32_DOUBT / 3  # on each of a value and its scale, so tha
 _FLIP_MARGIN = 1.25  # a code that flips is off by its whole step, and not in the mean
 _SURPLUS_MARGIN = 2  # offsets have one sign, so an error in a block's sum does not average out over the outputs
 _LARGEST_FLOAT16_INPUT = 250.0  # gate times up squares it
+_LARGEST_CUBED_INPUTS = (40.0, 250.0)  # in float16, and otherwise: a float16 scale must still hold the cube / 127
 
 
 @dataclass(frozen=True)
@@ -39,17 +40,21 @@ class _Values:
         return _Values(self.exact[rows], self.variance[rows], self.surplus and self.surplus[rows])
 
 
-def within_range(x: Tensor, arithmetic: Arithmetic) -> Tensor:
+def within_range(x: Tensor, activation: str, arithmetic: Arithmetic) -> Tensor:
     """Clamped, where what down takes or its block sums must fit in float16."""
     has_sums = arithmetic.activations and isinstance(quantizer_named(arithmetic.activations), SummingQuantizer)
     is_narrow = arithmetic.dtype == torch.float16 or arithmetic.accumulate == "float16" or has_sums
-    return x.clamp(-_LARGEST_FLOAT16_INPUT, _LARGEST_FLOAT16_INPUT) if is_narrow else x
+    if activation == "gated_relu2":
+        largest = _LARGEST_CUBED_INPUTS[0 if is_narrow else 1]
+    else:
+        largest = _LARGEST_FLOAT16_INPUT if is_narrow else math.inf
+    return x.clamp(-largest, largest)
 
 
 def make_trials(originals: Originals, activation: str, inputs: Sequence[Inputs], arithmetic: Arithmetic) -> list[Trial]:
     """Decodes each original once, for all inputs and all the experts that are made from it."""
     x, ids, weights = (torch.cat(tensors) for tensors in zip(*inputs, strict=True))
-    reference = _Reference(originals.load(0), x, GATINGS[activation], arithmetic)
+    reference = _Reference(originals.load(0), x, activation, arithmetic)
     for number in range(originals.count):
         tokens, slots = ((ids >= 0) & (ids % originals.count == number)).nonzero().T
         if len(tokens):
@@ -59,8 +64,10 @@ def make_trials(originals: Originals, activation: str, inputs: Sequence[Inputs],
 
 
 class _Reference:
-    def __init__(self, first: Expert, x: Tensor, gating: Gating, arithmetic: Arithmetic) -> None:
-        self._gating, self._arithmetic = gating, arithmetic
+    def __init__(self, first: Expert, x: Tensor, activation: str, arithmetic: Arithmetic) -> None:
+        self._gating, self._arithmetic = GATINGS[activation], arithmetic
+        self._has_gate = has_gate(activation)
+        self._gating_error = rounding_error(arithmetic.dtype, _GATING_ROUNDINGS if self._has_gate else 1)
         self._gate_up_limits, self._down_limits = (_limits(layer, arithmetic) for layer in (first.gate_up, first.down))
         self._x = _Values(x.double(), torch.zeros(x.shape))
         self._first_gate = first.gate_up.parts[0]
@@ -71,13 +78,14 @@ class _Reference:
 
     def add(self, original: Expert, tokens: Tensor, steps: Tensor, weights: Tensor) -> None:
         """Each of [pairs]: a token, by how much the original's rows are moved for it (in order), and its weight."""
-        biases = (None, None) if original.gate_up_bias is None else original.gate_up_bias.chunk(2)
-        gate, up = (
+        parts = original.gate_up.parts
+        biases = [None] * len(parts) if original.gate_up_bias is None else original.gate_up_bias.chunk(len(parts))
+        gate_up = [
             _moved(self._product(part, self._tokens_for(part, tokens), bias, self._gate_up_limits), part, steps)
-            for part, bias in zip(original.gate_up.parts, biases, strict=True)
-        )
+            for part, bias in zip(parts, biases, strict=True)
+        ]
         down = original.down.parts[0]
-        operand = self._operand(down, self._gated(gate, up))
+        operand = self._operand(down, self._gated(gate_up))
         output = _moved(self._product(down, operand, original.down_bias, self._down_limits), down, steps)
 
         terms, squared_weights = output.exact * weights[:, None], weights.square()
@@ -96,9 +104,9 @@ class _Reference:
         partial_sums = (self._squares + expected.float().square()) / 2
         variance = self._sum.variance + weighting**2 * self._squares + summing**2 * partial_sums
         # What that comes to for an element of the usual size. The sizes are scaled to it.
-        rms = math.hypot(first.rms, first.rms, rounding_error(dtype, _GATING_ROUNDINGS), second.rms, weighting, summing)
+        rms = math.hypot(first.rms, first.rms, self._gating_error, second.rms, weighting, summing)
         magnitude = variance.sqrt_().double().div_(rms).clamp_(min=torch.finfo(dtype).tiny)
-        bias = math.hypot(_GATE_SLOPE * first.bias, first.bias, second.bias, weighting)
+        bias = math.hypot(_GATE_SLOPE * first.bias, first.bias if self._has_gate else 0, second.bias, weighting)
         gains = 2 * (self._gain_variance.sqrt() / self._power).nan_to_num(0)
 
         trials, start = [], 0
@@ -155,16 +163,16 @@ class _Reference:
             sizes += bias.square()
         return _Values(exact, variance.add_(sizes, alpha=limits.rms**2 / 2))
 
-    def _gated(self, gate: _Values, up: _Values) -> _Values:
-        exact, dtype = self._gating(gate.exact, up.exact), self._arithmetic.dtype
-        gate_reach, up_reach = (_SLOPE_REACH * values.variance.sqrt() for values in (gate, up))
-        by_gate = (self._gating(gate.exact + sign * gate_reach, up.exact) for sign in (-1, 1))
-        by_up = (self._gating(gate.exact, up.exact + sign * up_reach) for sign in (-1, 1))
-        passed_on = (
-            torch.maximum(*((output - exact).abs() for output in moved)) / _SLOPE_REACH for moved in (by_gate, by_up)
-        )
-        own = exact.abs().clamp(min=torch.finfo(dtype).tiny) * rounding_error(dtype, _GATING_ROUNDINGS)
-        return _Values(exact, torch.hypot(torch.hypot(*passed_on), own).float().square_())
+    def _gated(self, gate_up: Sequence[_Values]) -> _Values:
+        """Of gate and up, or of up alone."""
+        arguments = [values.exact for values in gate_up]
+        exact = self._gating(*arguments)
+        error = exact.abs().clamp(min=torch.finfo(self._arithmetic.dtype).tiny) * self._gating_error
+        for index, values in enumerate(gate_up):
+            reach, before, after = _SLOPE_REACH * values.variance.sqrt(), arguments[:index], arguments[index + 1 :]
+            moved = (self._gating(*before, values.exact + sign * reach, *after) for sign in (-1, 1))
+            error = torch.hypot(error, torch.maximum(*((output - exact).abs() for output in moved)) / _SLOPE_REACH)
+        return _Values(exact, error.float().square_())
 
 
 def _limits(layer: Linear, arithmetic: Arithmetic) -> Limits:

@@ -13,7 +13,13 @@ from quantbench.operations.moe.layer import GPT_OSS_LIMIT
 from quantbench.operations.moe.splitting import Split
 
 _ABSENT = "absent"
-_ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
+_ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+    "relu2": "gated_relu2",
+}
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,12 @@ class MoeSite:
         return self.projections[-1].shape.in_features
 
     @property
+    def gate_up_parts(self) -> int:
+        """1 where the experts have no gate."""
+        first = self.projections[0].shape
+        return first.shard_shape(first.spellings[0], 1)[1] // self.width
+
+    @property
     def is_absent(self) -> bool:
         return any(site.is_absent for site in self.projections)
 
@@ -60,7 +72,7 @@ class MoeSite:
         return self.projections[0].stored
 
     def scheme(self, request: str) -> Scheme:
-        """One for all three projections, since a kernel declares one."""
+        """One for all of an expert's projections, since a kernel declares one."""
         if len(labels := dict.fromkeys(site.stored.label for site in self.projections if site.stored)) > 1:
             raise InputError(f"an expert's projections are {' and '.join(labels)}: measure them with --op=linear")
         for site in self.projections:
@@ -95,7 +107,9 @@ def _label(projections: list[Site]) -> str:
 
 def activation_of(config: Config) -> str:
     if config.blocks:
-        raise config.error("its experts have no gate, and those of --op=moe do: use --op=linear")
+        if (name := str(config.fields.get("mlp_hidden_act") or "relu2").lower()) != "relu2":
+            raise config.error(f"its experts use {name} with no gate, which --op=moe does not have: use --op=linear")
+        return "relu2"
     limit = config.fields.get("swiglu_limit")
     if config.model_type == "gpt_oss" and limit in (None, GPT_OSS_LIMIT):
         return "gpt_oss"  # its hidden_act says silu

@@ -13,13 +13,19 @@ _EDGE_ROWS = 3
 _MOST_ROWS = 64
 _LONG_HIDDEN = 8192  # by here, a float16 accumulator errs by several times the limit
 _USUAL_MULTIPLE = 256  # of H and I: what nearly every kernel takes
+_FIELDS: dict[str, dict[str, str]] = {
+    "silu": {},
+    "gelu_tanh": {"hidden_act": "gelu_pytorch_tanh"},
+    "gpt_oss": {"model_type": "gpt_oss"},
+    "relu2": {"model_type": "nemotron_h", "hybrid_override_pattern": "E"},
+    "gated_relu2": {"hidden_act": "relu2"},
+}
 
 
 def small_model(experts: int, top_k: int, hidden: int, width: int, activation: str = "silu") -> str:
     """For `open_model`."""
     return inline_source(
-        model_type="gpt_oss" if activation == "gpt_oss" else "mixtral",
-        hidden_act="gelu_pytorch_tanh" if activation == "gelu_tanh" else "silu",
+        **{"model_type": "mixtral", "hidden_act": "silu"} | _FIELDS[activation],
         num_local_experts=experts,
         num_experts_per_tok=top_k,
         hidden_size=hidden,
