@@ -33,7 +33,6 @@ from support.choice_samples import (
     rows_of,
     to_int4,
     to_int8,
-    trained_model,
     x_to_int8,
 )
 from support.gguf_samples import write_model
@@ -41,35 +40,16 @@ from support.language_samples import PROSE, byte_tokenizer, save_tiny, tiny_mode
 from support.samples import FAKE_SMALL_CACHE_CPU, GOLDEN, ROOT, TINY_LLAMA, write_json
 from support.serving_support import invoke, parsed, printed, refusal
 
+pytest_plugins = ["support.choice_fixtures"]
+pytestmark = pytest.mark.usefixtures("saved_work")
+
 SAMPLES = ROOT / "fixtures" / "runs"
 KERNELS = [("dense", "plain", None, 10), ("int8", "w8a8", "int8/token", 6), ("int4", "w4", None, 3)]
 CALLS = 3 * 4  # layers x shape classes
 INPUT_SCALE = 0.5
+UNASKED = {"kernel_makers": [], "start": None}  # what a row of an older format gains
 LATENT = {"num_key_value_heads": 2, "kv_lora_rank": 32, "q_lora_rank": 32, "first_k_dense_replace": 2}
 LATENT |= {"qk_rope_head_dim": 32, "qk_nope_head_dim": 32, "v_head_dim": 32}
-
-
-@pytest.fixture(scope="module")
-def trained():
-    return trained_model()
-
-
-@pytest.fixture(scope="module")
-def folder(trained, tmp_path_factory):
-    home = tmp_path_factory.mktemp("choose")
-    (home / "unseen.txt").write_text(PROSE[:1500].encode("ascii", "ignore").decode()[:1024])
-    (home / "seen.txt").write_text(PROSE[2000:3000])
-    return save_tiny(home / "tiny", trained)
-
-
-@pytest.fixture(scope="module")
-def texts(folder):
-    return f"--text={folder.parent / 'unseen.txt'}", f"--calibration={folder.parent / 'seen.txt'}", "--tokens=1024"
-
-
-@pytest.fixture(scope="module")
-def windows(folder):
-    return torch.tensor(byte_tokenizer()((folder.parent / "unseen.txt").read_text()).input_ids).view(16, 64)
 
 
 @pytest.fixture
@@ -499,8 +479,8 @@ def test_bad_input_is_refused_before_any_work(folder, arguments, words):
     assert words in refusal("choose", folder, "--target=sm90", *arguments)
 
 
-def test_a_model_larger_than_memory_is_refused_unless_no_accuracy_is_asked(folder, monkeypatch):
-    monkeypatch.setattr(pipeline, "_BYTES_NEEDED", {"cpu": 2**40, "cuda": 2**40})
+def test_a_layer_larger_than_memory_is_refused_unless_no_accuracy_is_asked(folder, monkeypatch):
+    monkeypatch.setattr(pipeline, "_BYTES_NEEDED", 2**40)
     assert "add --no-accuracy" in refusal("choose", folder, "--target=sm90")
     assert parsed("choose", folder, "--target=sm90", "--no-accuracy")["tokens"] == 0
     assert "is an input" in refusal("choose", folder, "--target=sm90", f"--save={folder / 'config.json'}")
@@ -514,23 +494,24 @@ def test_a_saved_choice_is_reported_as_it_was_printed(config, tmp_path):
 def test_a_choice_of_format_1_gives_no_advice_on_a_cache_that_it_never_measured(tmp_path):
     stored = json.loads((SAMPLES / "choice1.json").read_text())
     (choice,) = parsed("report", write_json(tmp_path / "old.json", stored | {"kv": "fp8"}))["choices"]
-    assert (choice["rows"], choice["recommendation"]["row"]) == (stored["rows"], None)
+    assert (choice["rows"], choice["recommendation"]["row"]) == ([UNASKED | row for row in stored["rows"]], None)
     assert "without the cost of its fp8 KV cache" in choice["recommendation"]["reason"]
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_the_sample_of_each_format_opens_in_every_output(tmp_path, version):
     sample = SAMPLES / f"choice{version}.json"
     stored = json.loads(sample.read_text())
-    assert parsed("report", sample)["choices"][0].items() >= (stored | {"quantbench_format": 2}).items()
+    newest = stored | {"quantbench_format": 3, "rows": [UNASKED | row for row in stored["rows"]]}
+    assert parsed("report", sample)["choices"][0].items() >= newest.items()
     assert len(printed("report", sample, "--csv").splitlines()) == len(stored["rows"]) + 1
-    assert "| int4 |" in printed("report", sample, "--markdown")
+    assert "| bf16 |" in printed("report", sample, "--markdown")
     stored["rows"][0]["name"] = stored["recommendation"]["reason"] = "<script>$x"
     printed("report", write_json(tmp_path / "named.json", stored), "--html", tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
     assert "rise in perplexity" in page.partition("<svg")[2]
     assert "<script" not in page
-    assert "upgrade" in refusal("report", write_json(tmp_path / "new.json", stored | {"quantbench_format": 3}))
+    assert "upgrade" in refusal("report", write_json(tmp_path / "new.json", stored | {"quantbench_format": 4}))
     assert "damaged choice" in refusal("report", write_json(tmp_path / "bad.json", stored | {"budget": "5%"}))
 
 

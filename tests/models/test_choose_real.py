@@ -7,7 +7,7 @@ import subprocess
 import pytest
 import torch
 
-from quantbench.models.choose.kv_cache import KvRounding, with_cache
+from quantbench.models.choose.kv_cache import KvRounding
 from support.choice_samples import decoder_linears, plain_loop, rows_of, to_int4, to_int8, x_to_int8
 from support.gguf_conversion import program, smollm2_folder, smollm2_ggufs
 from support.language_samples import PROSE
@@ -87,8 +87,8 @@ def test_a_q4_0_cache_diverges_as_far_as_in_llama_cpp(home, gguf_file):
     windows = torch.tensor(ids[: 3 * WINDOW]).view(3, WINDOW)
     with torch.no_grad():  # it scores the second half of each window
         plain, cached = (
-            network(input_ids=windows).logits[:, WINDOW // 2 : -1].log_softmax(-1)
-            for network in (model, with_cache(model, KvRounding("q4_0", "llama")))
+            model(input_ids=windows, past_key_values=cache).logits[:, WINDOW // 2 : -1].log_softmax(-1)
+            for cache in (None, KvRounding("q4_0", "llama").new_cache(model.config))
         )
     # The two round other codes after the first layer, so they agree as two samples do.
     assert float((plain.exp() * (plain - cached)).sum(-1).mean()) == pytest.approx(float(found[1]), rel=0.25)

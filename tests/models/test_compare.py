@@ -267,7 +267,7 @@ def test_a_note_or_a_command_opens_no_block_of_its_own(text):
         ("label,e2e_p50_ms\n" + "a,1\n" * 2001, "over 2000 rows"),
         ('{"benchmarks": [], "quantbench_format": 99}', "upgrade"),
         ('{"benchmarks": [], "quantbench_format": 1}', "no arm to report"),
-        ('{"kind": "plan", "quantbench_format": 3}', "upgrade"),
+        ('{"kind": "plan", "quantbench_format": 4}', "upgrade"),
         ('{"kind": "plan", "quantbench_format": 1}', "damaged plan"),
     ],
     ids=lambda value: value[:24],
@@ -354,7 +354,7 @@ def test_replies_that_ended_early_and_uncounted_give_no_speed_up(tmp_path):
 
 def test_a_plan_with_unknown_kv_is_reported_as_such(plain, tmp_path):
     config = write_json(tmp_path / "config.json", TINY_DEEPSEEK_V4)
-    assert parsed("plan", "--config", config, "--save", tmp_path / "plan")["quantbench_format"] == 2
+    assert parsed("plan", "--config", config, "--save", tmp_path / "plan")["quantbench_format"] == 3
     for plan in (tmp_path / "plan", RUNS / "plan2.json"):
         assert printed("report", plain, plan).splitlines()[3].endswith("unknown")
 
@@ -372,9 +372,9 @@ def test_a_plan_of_version_1_opens_with_all_that_a_new_one_has(tmp_path):
     stored, new = json.loads((RUNS / "plan1.json").read_text()), parsed("plan", "--config", "llama-3.1-8b")
     opened = read_inputs([RUNS / "plan1.json"]).plan
     plan = opened.as_stored()
-    assert plan["quantbench_format"] == new["quantbench_format"] == 2
+    assert plan["quantbench_format"] == new["quantbench_format"] == 3
     assert (plan.keys(), plan["kv_layout"].keys()) == (new.keys(), new["kv_layout"].keys())
-    assert plan["rows"] == [row | {"is_upper_bound": False} for row in stored["rows"]]
+    assert plan["rows"] == [row | {"is_upper_bound": False, "start": None} for row in stored["rows"]]
     assert "31,198" in as_text(plan_sheets(opened))
 
     stored["kv_layout"] |= {"sliding_layers": 2, "window": 512}

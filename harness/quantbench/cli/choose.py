@@ -14,6 +14,7 @@ from quantbench.errors import InputError
 from quantbench.models.language import settings
 
 if TYPE_CHECKING:
+    from quantbench.models.choose.result import Choice
     from quantbench.models.choose.times import Times
 
 
@@ -40,7 +41,13 @@ def choose(
     tp: Annotated[int | None, Option(help="Cards, in tensor parallel. [default: 1, or the least in --runs]")] = None,
     context_len: Annotated[int, Option(help="Tokens in one request.")] = 8192,
     kv: Annotated[str, Option(help="The KV cache's format, as in `plan`. Its cost is in every row.")] = "bf16",
-    engine: Annotated[str | None, Option(help="Size the cache as vllm, sglang or llamacpp does.")] = None,
+    engine: Annotated[
+        str | None,
+        Option(
+            help="vllm, sglang or llamacpp: size the cache as it does, and recommend only what it starts. "
+            "`none` allows any row. [default: what vLLM starts]"
+        ),
+    ] = None,
     util: Annotated[float, Option(help="The share of a card that the engine may use.")] = 0.92,
     overhead_gib: Annotated[float, Option(help="GiB a card for activations, graphs and the runtime.")] = 0,
     text: Text = None,
@@ -54,11 +61,15 @@ def choose(
     mixed: Annotated[bool, Option(help="Search for the mixed row.")] = True,
     kernel_file: Annotated[list[Path] | None, Option(help="Your own kernels, to time as well; repeatable.")] = None,
     threads: Annotated[int, Option(help="CPU threads for the timed kernels.")] = 1,
+    export: Annotated[
+        Path | None, Option(help="Write the recommended row to this folder, as a checkpoint that vLLM loads.")
+    ] = None,
+    row: Annotated[str | None, Option(help="The row to --export, such as int8. [default: the recommended one]")] = None,
     save: Annotated[Path | None, Option(help="Write the JSON to this file, for `quantbench report`.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON only.")] = False,
 ) -> None:
     """Recommend a format to serve: the fastest that fits the card and stays within a budget of accuracy."""
-    from quantbench.files.saving import require_writable_file, write_atomically
+    from quantbench.files.saving import require_writable_file
     from quantbench.formats.schemes import FORMATS, parse_request
     from quantbench.models.options import listed, require_within
 
@@ -71,20 +82,22 @@ def choose(
         raise InputError("--runs and --target both name the device: drop one")
     if kernel_file and (runs or target):
         raise InputError("--kernel-file is for kernels that are timed here: drop it, or --runs and --target")
+    if row is not None and not export:
+        raise InputError("--row names the row to export: add --export DIR")
     if save:
         given = [Path(source) for source in (model, *(checkpoint or []))]
         require_writable_file(save, [*given, *(runs or []), *(kernel_file or []), text, calibration])
 
     from quantbench.models.capacity.plan import Deployment
+    from quantbench.models.capacity.starting import float_name
     from quantbench.models.choose.capacity import Planner
+    from quantbench.models.choose.export import export_row, require_exportable
     from quantbench.models.choose.model_files import open_original
     from quantbench.models.choose.pipeline import AccuracySettings, choose_format
     from quantbench.models.choose.times import SavedTimes
     from quantbench.models.language.study import Sizes
     from quantbench.models.latency.engines import engine_name
     from quantbench.plugin.options import MAX_BATCH
-    from quantbench.report.choice_table import choice_sheets
-    from quantbench.report.rendering import as_text
 
     require_within("--batch", batch, 1, MAX_BATCH)
     with redirect_stdout(sys.stderr):  # a kernel or a library may print
@@ -92,11 +105,29 @@ def choose(
         times = _times(runs or [], target, kernel_file or [], threads)
         if tp is None:
             tp = times.least_world(original) if isinstance(times, SavedTimes) else 1
-        planner = Planner(
-            model, Deployment(vram, util, tp, overhead_gib, context_len, engine and engine_name(engine)), kv.lower()
-        )
-        how = AccuracySettings(text, calibration, Sizes(tokens, 1, 16), mixed) if original.checkpoint else None
-        choice = choose_format(original, requests or FORMATS, checkpoint or [], planner, times, batch, fraction, how)
+        named = engine and engine_name(engine)
+        deployment = Deployment(vram, util, tp, overhead_gib, context_len, None if named == "none" else named)
+        planner = Planner(model, deployment, float_name(times.target) if kv.lower() == "bf16" else kv.lower())
+        requests, files, how = requests or list(FORMATS), checkpoint or [], None
+        if export:
+            export = export.expanduser()
+            require_exportable(export, row, original, requests, named, planner.kv, [*files, save])
+        if original.checkpoint:
+            how = AccuracySettings(text, calibration, Sizes(tokens, 1, 16), mixed, bool(export))
+        decision = choose_format(original, requests, files, planner, times, batch, fraction, how, named != "none")
+    try:
+        if export:
+            with redirect_stdout(sys.stderr):
+                decision.choice.export = export_row(export, row, decision, deployment)
+    finally:  # the table took long, and is true whatever became of the export
+        _show(decision.choice, as_json, save)
+
+
+def _show(choice: "Choice", as_json: bool, save: Path | None) -> None:
+    from quantbench.files.saving import write_atomically
+    from quantbench.report.choice_table import choice_sheets
+    from quantbench.report.rendering import as_text
+
     stored = json.dumps(choice.as_stored(), indent=2)
     typer.echo(stored if as_json else as_text(choice_sheets(choice)))
     if save:
@@ -104,6 +135,7 @@ def choose(
 
 
 def _times(runs: list[Path], target: str | None, kernel_files: list[Path], threads: int) -> "Times":
+    from quantbench.models.capacity.starting import target_named
     from quantbench.models.choose.times import MeasuredTimes, NoTimes, SavedTimes
     from quantbench.models.compare.inputs import read_inputs
     from quantbench.models.options import require_within
@@ -113,7 +145,7 @@ def _times(runs: list[Path], target: str | None, kernel_files: list[Path], threa
     if runs:
         return SavedTimes(read_inputs([path.expanduser() for path in runs]).kernel_runs)
     if target is not None:
-        return NoTimes(target.lower().replace("_", ""))
+        return NoTimes(target_named(target))
     require_within("--threads", threads, 1, usable_cores())
     machine = Machine(cpu_device(threads), gpu_device())
     if machine.gpu and machine.gpu.obstacle:  # the CPU's times would not be advice for that card

@@ -22,6 +22,9 @@ def plan(
     weights: Annotated[list[str] | None, Option(help="Weight formats, such as bf16,int8,int4:g32,stored.")] = None,
     kv: Annotated[list[str] | None, Option(help="KV formats: bf16, fp16, fp8, nvfp4, q8_0, q4_0.")] = None,
     engine: Annotated[str | None, Option(help="Size the cache as vllm, sglang or llamacpp does.")] = None,
+    target: Annotated[
+        str | None, Option(help="The card's family, such as sm120: show only what the engine starts there.")
+    ] = None,
     batch_tokens: Annotated[
         int | None, Option(help="vLLM's max_num_batched_tokens, or llama.cpp's n_ubatch. [default: the engine's]")
     ] = None,
@@ -34,6 +37,8 @@ def plan(
     from quantbench.models.capacity.engine_log import read_engine_log
     from quantbench.models.capacity.footprint import describe_model
     from quantbench.models.capacity.plan import Deployment, make_plan
+    from quantbench.models.capacity.starting import target_named
+    from quantbench.models.capacity.targeted import with_starts
     from quantbench.models.latency.engines import engine_name
     from quantbench.models.options import listed
     from quantbench.report.plan_table import plan_sheets
@@ -42,7 +47,10 @@ def plan(
     deployment = Deployment(vram, util, tp, overhead_gib, context_len, engine and engine_name(engine), batch_tokens)
     model = describe_model(config, params, layers, kv_heads, head_dim, tp)
     logged = read_engine_log(engine_log) if engine_log else None
-    result = make_plan(model, deployment, listed("--weights", weights or []), listed("--kv", kv or []), logged)
+    family = None if target is None else target_named(target)
+    result = make_plan(model, deployment, listed("--weights", weights or []), listed("--kv", kv or []), logged, family)
+    if family:
+        result = with_starts(result, model, config, keeps_all=bool(weights or kv))
     stored = json.dumps(result.as_stored(), indent=2)
     if save:
         require_writable_file(save, [engine_log, Path(config) if config else None])

@@ -3,14 +3,27 @@
 from dataclasses import replace
 
 from quantbench.models.capacity.plan import GIB
-from quantbench.models.choose.result import Choice, Interval, Row
+from quantbench.models.choose.result import RECIPE_FILE, Choice, Export, Interval, Row
 from quantbench.phrases import counted, figure, percent
 from quantbench.report.sheet import Sheet
 
 
 def choice_sheets(choice: Choice) -> list[Sheet]:
     """The recommendation comes last, where a terminal leaves it in view."""
-    return [*table_sheet(choice).spaced(), Sheet(choice.recommendation.reason)]
+    return [*table_sheet(choice).spaced(), Sheet(choice.recommendation.reason), *_export_sheets(choice.export)]
+
+
+def _export_sheets(export: Export | None) -> list[Sheet]:
+    if export is None:
+        return []
+    recipe = Sheet(
+        f"Rounding to nearest usually costs more than GPTQ. This llm-compressor recipe, which is also in {RECIPE_FILE} "
+        "in the export, calibrates the same formats. Give its result to --checkpoint:",
+        verbatim=export.recipe,
+    )
+    lead = [f"{export.row} is in {export.folder}.", *export.notes, *(["Serve it with:"] if export.serve else [])]
+    served = Sheet(lead=[" ".join(lead)], verbatim=[export.serve] if export.serve else [])
+    return [recipe, served] if export.recipe else [served]
 
 
 def headed_sheet(choice: Choice) -> Sheet:
@@ -58,9 +71,11 @@ def _cells(row: Row, choice: Choice) -> dict[str, str]:
         "KL x 1000": _interval(against.kl, 1000, "") if against else "-",
         "<within": _verdict(row, choice.budget),
         f"step {unit}": figure(row.step_seconds * scale) if row.step_seconds else "-",
+        "<kernel by": ", ".join(row.kernel_makers) or "-",
         "GiB": figure(capacity.weights_bytes / GIB),
         "requests": requests if capacity.fits else "none",
         "<native": row.native or "-",
+        "<starts": "-" if row.start is None else "yes" if row.starts else "no",
     }
 
 
@@ -93,5 +108,9 @@ def choice_figures(choice: Choice) -> list[dict[str, object]]:
             figures |= {name: estimate and estimate.value}
             figures |= {f"{name}_{end}": getattr(estimate, end, None) for end in ("low", "high")}
         figures |= {"within_budget": row.within_budget, "step_seconds": row.step_seconds, **vars(row.capacity)}
-        flat.append(figures | {"native": row.native, "recommended": row.name == choice.recommendation.row})
+        figures |= {"native": row.native, "recommended": row.name == choice.recommendation.row}
+        figures |= {"kernel_makers": ", ".join(row.kernel_makers), "starts": row.start and row.starts}
+        flat.append(
+            figures | {"engine": row.start and row.start.engine, "engine_kernel": row.start and row.start.kernel}
+        )
     return flat

@@ -2,10 +2,11 @@
 
 from quantbench.checkpoints.architectures.kv import KvLayout
 from quantbench.models.capacity.plan import GIB, LogComparison, Plan, PlanRow
+from quantbench.models.capacity.starting import float_name
 from quantbench.phrases import counted, figure
 from quantbench.report.sheet import Sheet, times
 
-_HEADERS = ("<weights", "<KV", "weights GiB", "KV budget GiB", "KV bytes/token", "tokens", "vs bf16", "concurrency")
+_HEADERS = ("<weights", "<KV", "weights GiB", "KV budget GiB", "KV bytes/token", "tokens", "vs {}", "concurrency")
 
 
 def plan_sheets(plan: Plan) -> list[Sheet]:
@@ -20,10 +21,17 @@ def plan_sheets(plan: Plan) -> list[Sheet]:
     logged = plan.engine_log
     # llama.cpp allocates the tokens that it is told to, not those that fit.
     logged_tokens = logged.tokens if logged and logged.engine != "llamacpp" else None
-    headers = [*_HEADERS, *(["vs log"] if logged_tokens else []), "<"]
+    headers = [header.format(float_name(plan.target)) for header in _HEADERS]
+    headers += [*(["vs log"] if logged_tokens else []), "<"]
     notes = [*(_log_notes(logged, plan) if logged else []), *plan.notes]
     notes.append(f"not modelled: {'; '.join(plan.not_modelled)}")
     rows = [_cells(row, logged_tokens) for row in plan.rows]
+    if starts := [row.start for row in plan.rows if row.start]:
+        engines = " and ".join(dict.fromkeys(start.engine for start in starts))
+        heading.append(f"Each kernel is the one that {engines} takes on {plan.target}, by its source")
+        headers.insert(-1, "<kernel")
+        for cells, row in zip(rows, plan.rows, strict=True):
+            cells.insert(-1, (row.start and row.start.kernel) or "does not start")
     return Sheet("", headers, rows, notes, lead=heading).spaced()
 
 

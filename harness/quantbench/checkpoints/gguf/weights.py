@@ -1,8 +1,9 @@
 """A GGUF's tensors as transformers holds them: under its names, in its order of rows, and with its conventions."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -29,11 +30,16 @@ def decoded_weights(path: str | Path) -> Iterator[tuple[str, Tensor]]:
     There is no `lm_head.weight` where the head is the embedding. Experts are stacked, with gate and up in one tensor.
     A file that cannot be decoded is refused by this call, before any tensor is read.
     """
+    return ((name, decode()) for name, decode in weight_decoders(path).items())
+
+
+def weight_decoders(path: str | Path) -> dict[str, Callable[[], Tensor]]:
+    """The same, by name."""
     header = read_gguf_header(path)
     named = _decodable_tensors(header)
     ups = {name.replace(".gate_proj", ".up_proj") for name in named if ".experts.gate_proj" in name}
     merged = (name.replace(".experts.gate_proj", ".experts.gate_up_proj") for name in named if name not in ups)
-    return ((name, _decode_parameter(header, named, name)) for name in merged)
+    return {name: partial(_decode_parameter, header, named, name) for name in merged}
 
 
 def _decodable_tensors(header: GgufHeader) -> dict[str, GgufTensor]:

@@ -13,6 +13,7 @@ from quantbench.formats.splits import MAX_WORLD
 from quantbench.models.capacity import caches
 from quantbench.models.capacity.engine_log import LoggedCache
 from quantbench.models.capacity.footprint import STORED, Footprint
+from quantbench.models.capacity.starting import StartUp, float_name
 from quantbench.models.options import require_within
 
 GIB = 2**30
@@ -74,7 +75,8 @@ class PlanRow:
     fits: bool | None  # one request does
     short_by_gib: float
     is_upper_bound: bool
-    ratio_to_bf16: float | None = None  # of the tokens, if both fit
+    ratio_to_bf16: float | None = None  # of the tokens, if both fit. On a target with no bfloat16, to fp16
+    start: StartUp | None = None  # on the plan's target
 
     @property
     def name(self) -> str:
@@ -105,6 +107,7 @@ class Plan:
     engine_log: LogComparison | None
     notes: list[str]
     not_modelled: list[str]
+    target: str | None = None
 
     def as_stored(self) -> dict[str, Any]:
         return PLAN_FILE.stamped({"kind": "plan", "basis": "arithmetic", **asdict(self)})
@@ -120,13 +123,26 @@ def _from_version_1(plan: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _from_version_2(plan: dict[str, Any]) -> dict[str, Any]:
+    """It had no target, and so did not say what starts."""
+    return plan | {"target": None, "rows": [row | {"start": None} for row in plan["rows"]]}
+
+
 PLAN_FILE: FileFormat[Plan] = FileFormat(
-    partial(read_as, Plan), "is a damaged plan", "make it again with `quantbench plan --save`", [_from_version_1]
+    partial(read_as, Plan),
+    "is a damaged plan",
+    "make it again with `quantbench plan --save`",
+    [_from_version_1, _from_version_2],
 )
 
 
 def make_plan(
-    model: Footprint, deployment: Deployment, weights: Sequence[str], kv: Sequence[str], logged: LoggedCache | None
+    model: Footprint,
+    deployment: Deployment,
+    weights: Sequence[str],
+    kv: Sequence[str],
+    logged: LoggedCache | None,
+    target: str | None = None,
 ) -> Plan:
     """With no `weights` and no `kv`, the usual pairs."""
     if model.is_gguf and not deployment.engine:
@@ -136,14 +152,16 @@ def make_plan(
     pairs = [(_SPELLINGS.get(w, w), _SPELLINGS.get(k, k)) for w in weights or usual for k in kv or usual_kv]
     if not weights and not kv:
         pairs = [pair for pair in pairs if pair != ("bf16", "fp8")]
+    wide = float_name(target)
+    pairs = [(wide if w == "bf16" else w, wide if k == "bf16" else k) for w, k in pairs]
     rows = [_row(model, deployment, *pair) for pair in dict.fromkeys(pairs)]
-    base = _row(model, deployment, "bf16", "bf16")
+    base = _row(model, deployment, wide, wide)
     for row in rows:
         if row.fits and base.fits and row.tokens and base.tokens:
             row.ratio_to_bf16 = row.tokens / base.tokens
     notes = caches.rule_notes(model.kv, deployment.engine, deployment.step_tokens) + model.notes
     if model.kv.is_known and not base.fits:
-        notes.append("bf16/bf16 does not fit, so there is no ratio to it")
+        notes.append(f"{base.name} does not fit, so there is no ratio to it")
     if logged and deployment.engine not in (None, logged.engine):
         notes.append(f"the log is {logged.engine}'s, and the rules are {deployment.engine}'s")
     return Plan(
@@ -156,6 +174,7 @@ def make_plan(
         engine_log=_compare(logged, model.kv, [row.kv for row in rows], deployment) if logged else None,
         notes=list(dict.fromkeys(notes)),
         not_modelled=_not_modelled(model, deployment.engine),
+        target=target,
     )
 
 

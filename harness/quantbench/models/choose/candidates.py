@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from quantbench.checkpoints.gguf.header import is_gguf
 from quantbench.checkpoints.model import Model
 from quantbench.models.capacity.footprint import STORED
+from quantbench.models.capacity.starting import ServedLayer, TargetEngine, float_name
 from quantbench.models.choose.activations import is_native
 from quantbench.models.choose.capacity import Planner
 from quantbench.models.choose.model_files import open_quantized
@@ -13,8 +14,11 @@ from quantbench.models.choose.recipes import DENSE, Recipe, problems_of, seconds
 from quantbench.models.choose.result import Capacity, Row, RowSource
 from quantbench.models.language.layers import shares_by_format
 from quantbench.operations.operation import Problem
+from quantbench.results.record import Record
 
-FLOAT_NAME = "bf16"
+# By back end. Any other is ours.
+_MAKERS = {"torch": "PyTorch", "onnxruntime": "ONNX Runtime", "vllm": "vLLM", "tensorrt_llm": "TensorRT-LLM"}
+_MAKERS |= {"flashinfer": "FlashInfer", "gemlite": "GemLite", "outside": "you"}
 
 
 @dataclass
@@ -30,11 +34,11 @@ class Candidate:
 
 
 def list_candidates(
-    model: Model, formats: Sequence[str], files: Sequence[str], planner: Planner, notes: list[str]
+    model: Model, formats: Sequence[str], files: Sequence[str], planner: Planner, target: str | None, notes: list[str]
 ) -> list[Candidate]:
     """The float model comes first. What is left out is named in `notes`."""
-    world = planner.deployment.tp
-    candidates = [Candidate(FLOAT_NAME, "float", planner.of_format(FLOAT_NAME), problems_of(model, DENSE, world))]
+    world, wide = planner.deployment.tp, float_name(target)
+    candidates = [Candidate(wide, "float", planner.of_format(wide), problems_of(model, DENSE, world))]
     for request in dict.fromkeys(request for request in formats if request != DENSE):
         if _can_be_served(request, problems := problems_of(model, request, world), notes):
             candidates.append(Candidate(request, "rounded", planner.of_format(request), problems))
@@ -67,10 +71,17 @@ def _unused(name: str, candidates: Sequence[Candidate]) -> str:
     return next(name for name in names if name not in taken)
 
 
+def maker_of(record: Record) -> str:
+    return _MAKERS.get(str(record.result.backend), "quantbench")
+
+
 @dataclass(frozen=True)
 class RowMaker:
     target: str | None
     shared_seconds: float  # what every row's step has besides its own layers
+    source: str  # the model's
+    server: TargetEngine | None  # None: no engine is asked about
+    gguf_server: TargetEngine | None
 
     def row(self, candidate: Candidate, recipe: Recipe) -> Row:
         methods, seconds, source = recipe.values(), seconds_of(recipe), candidate.source
@@ -79,7 +90,12 @@ class RowMaker:
         row.activations = list(dict.fromkeys(method.activations for method in methods if method.activations))
         if seconds:
             row.kernels = list(dict.fromkeys(method.record.result.kernel for method in methods if method.record))
+            row.kernel_makers = list(dict.fromkeys(maker_of(method.record) for method in methods if method.record))
             row.step_seconds = seconds + self.shared_seconds
+        if server := self.gguf_server if source == "gguf" else self.server:
+            layers = (ServedLayer(way.scheme, way.activations, way.site.shape, key[1]) for key, way in recipe.items())
+            is_stored = source in ("checkpoint", "gguf")
+            row.start = server.start_as_stored(candidate.file or self.source) if is_stored else server.start(layers)
         if methods and self.target:
             quantized = [method for method in methods if source == "mixed" or method.scheme.base != DENSE]
             # No instruction takes quantized weights with the float x that a checkpoint may declare.

@@ -1,19 +1,20 @@
 """A quantized KV cache, simulated: keys and values are rounded on their way in, as an engine stores them."""
 
 import re
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import torch
 from scipy.linalg import hadamard
-from torch import Tensor, nn
+from torch import Tensor
 
 from quantbench.checkpoints.architectures.kv import KvLayout
 from quantbench.checkpoints.checkpoint import Checkpoint
 from quantbench.checkpoints.gguf.names import CONVERSIONS
 from quantbench.errors import InputError, Unsupported, first_line
 from quantbench.formats.elements import E2M1_MAX, round_to_e2m1, round_to_e4m3
-from quantbench.models.language.layers import with_layers
 
 # The engines whose way of storing it is known. The first stands in where none is named.
 ENGINES_OF_CACHE = {"fp8": ("vllm", "sglang"), "nvfp4": ("vllm",), "q8_0": ("llamacpp",), "q4_0": ("llamacpp",)}
@@ -30,6 +31,12 @@ class KvRounding:
     format: str
     model_type: str
     scales: Scales = field(default_factory=dict)  # an engine takes 1 where the checkpoint has none
+
+    def new_cache(self, config: Any) -> Any:
+        """For transformers' `past_key_values`."""
+        made = _cache_class()(config=config)
+        made.rounding = self
+        return made
 
     def apply(self, states: Tensor, layer: int, side: str) -> Tensor:
         """[B, heads, T, head dim], after the rotary embedding. `side` is "k" or "v"."""
@@ -94,41 +101,48 @@ def stored_scales(checkpoint: Checkpoint) -> Scales:
     return scales
 
 
-def with_cache(network: nn.Module, rounding: KvRounding, rounded_layers: set[int] | None = None) -> nn.Module:
-    """A model that shares the tensors of `network`. The numbers of its layers that cache are added to the set."""
+@cache
+def _cache_class() -> type:
     from transformers import DynamicCache
 
     class RoundingCache(DynamicCache):
+        rounding: KvRounding
+
         def update(self, keys: Tensor, values: Tensor, layer_idx: int, *more: Any, **options: Any) -> Any:
-            if rounded_layers is not None:
-                rounded_layers.add(layer_idx)
-            stored = rounding.apply(keys, layer_idx, "k"), rounding.apply(values, layer_idx, "v")
+            stored = self.rounding.apply(keys, layer_idx, "k"), self.rounding.apply(values, layer_idx, "v")
             return super().update(*stored, layer_idx, *more, **options)
 
-    def give_a_cache(model: Any, arguments: tuple, options: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-        return arguments, options | {"past_key_values": RoundingCache(config=model.config), "use_cache": True}
-
-    cached = with_layers(network, {})
-    cached.register_forward_pre_hook(give_a_cache, with_kwargs=True)
-    return cached
+    return RoundingCache
 
 
-@torch.no_grad()
+@dataclass(frozen=True)
+class KvObserver(KvRounding):
+    """It rounds nothing, and notes the largest of the keys and of the values in each layer."""
+
+    largest: dict[tuple[int, str], float] = field(default_factory=dict)
+
+    def apply(self, states: Tensor, layer: int, side: str) -> Tensor:
+        super().apply(states[:1], layer, side)  # which refuses heads that the format cannot hold
+        self.largest[layer, side] = max(self.largest.get((layer, side), 0), float(states.abs().max()))
+        return states
+
+
 def cache_obstacle(
-    network: nn.Module, rounding: KvRounding, layout: KvLayout, engine: str | None, tokens: Tensor
+    observe: Callable[[], Collection[object]], kv: str, layout: KvLayout, engine: str | None
 ) -> str | None:
-    """Why its cost cannot be measured, if so. `tokens` are a few ids, [1, T]."""
-    if engine and engine not in (engines := ENGINES_OF_CACHE[rounding.format]):
+    """Why its cost cannot be measured, if so. `observe` runs the model, and gives the layers that used the cache."""
+    if engine and engine not in (engines := ENGINES_OF_CACHE[kv]):
         return f"it is simulated only as {' or '.join(engines)} stores it, and the engine is {engine}"
     if not layout.is_known or layout.is_latent or layout.index_layers:
         return "engines keep this model's latent or sparse attention in layouts of their own"
-    rounded: set[int] = set()
     try:
-        with_cache(network, rounding, rounded)(input_ids=tokens)
+        cached = len(observe())
     except Unsupported as error:
         return str(error)
+    except InputError:
+        raise
     except (AttributeError, TypeError, ValueError) as error:  # as where a model wants a class of its own
         return f"transformers takes no other cache for this model ({first_line(error)})"
-    if len(rounded) < (expected := layout.full_layers + layout.sliding_layers):
-        return f"transformers caches only {len(rounded)} of this model's {expected} attention layers"
+    if cached < (expected := layout.full_layers + layout.sliding_layers):
+        return f"transformers caches only {cached} of this model's {expected} attention layers"
     return None

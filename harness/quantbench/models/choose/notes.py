@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from quantbench.formats.schemes import ROTATED
+from quantbench.models.capacity.starting import TargetEngine, start_notes
 from quantbench.models.choose.kv_cache import ENGINES_OF_CACHE
 from quantbench.models.choose.result import Choice, Row
 from quantbench.models.language.study import WINDOW
@@ -12,13 +13,15 @@ from quantbench.phrases import counted, duration
 NO_MIXED_ROW = "There is no mixed row: no format over the budget beats the best one within it, so no blend would."
 
 
-def on_accuracy(choice: Choice) -> list[str]:
+def on_accuracy(choice: Choice, is_for_export: bool) -> list[str]:
     if not choice.tokens:
         return ["No accuracy was measured, since no weights were read. A float checkpoint as MODEL gives it."]
     sources = {row.source for row in choice.rows}
+    how = "A format's x is quantized as the timed kernel takes it, or, with no time, as a native instruction would."
+    if is_for_export:
+        how = "A format is measured as its export has it: with x as the engine takes it, and with the export's scales."
     notes = [
-        f"Accuracy is from our own reference, on {choice.tokens:,} tokens of held-out text, with 95% intervals. "
-        "A format's x is quantized as the timed kernel takes it, or, with no time, as a native instruction would."
+        f"Accuracy is from our own reference, on {choice.tokens:,} tokens of held-out text, with 95% intervals. {how}"
     ]
     if choice.is_kv_in_costs:
         engine = choice.engine or ENGINES_OF_CACHE[choice.kv][0]
@@ -49,10 +52,12 @@ def on_accuracy(choice: Choice) -> list[str]:
 
 
 def on_steps(
-    choice: Choice, head_seconds: float | None, is_routed: bool, untimed: Mapping[str, list[str]]
+    choice: Choice, head_time: tuple[float, str] | None, is_routed: bool, untimed: Mapping[str, list[str]]
 ) -> list[str]:
-    """`untimed` holds each row's sites that have no time."""
-    head = f"and lm_head in float ({duration(head_seconds)})" if head_seconds else "without lm_head, which has no time"
+    """`head_time` is in seconds, with its kernel's maker. `untimed` holds each row's sites that have no time."""
+    head = "without lm_head, which has no time"
+    if head_time:
+        head = f"and lm_head in float ({duration(head_time[0])}, with a kernel by {head_time[1]})"
     notes = [f"A step is the linear layers, {head}. Attention and all else would add the same to every row."]
     if is_routed:
         notes.append("The experts' time is an estimate: it follows from M and top-k, if routing is even.")
@@ -60,10 +65,23 @@ def on_steps(
     for row in choice.rows:
         if not row.step_seconds:
             sites = ", ".join(untimed.get(row.name, ())) or "some of its layers"
-            by_lack[sites + (", with x as it declares" if row.source == "checkpoint" else "")].append(row.name)
+            is_declared = row.source == "checkpoint" or not untimed.get(row.name, True)
+            by_lack[sites + (", with x as it declares" if is_declared else "")].append(row.name)
     for sites, names in by_lack.items():
         notes.append(f"There is no step for {', '.join(names)}: no right kernel has a time for {sites}.")
     return notes
+
+
+def on_engine(choice: Choice, server: TargetEngine | None) -> list[str]:
+    if server is None:
+        return []
+    own = (row for row in choice.rows if row.start and row.start.kernel and row.start.engine == server.engine.title)
+    notes = []
+    if kernels := ", ".join(f"{row.name} with {row.start.kernel}" for row in own if row.start):
+        timed = " A step is of the kernel that was timed, and the engine's may be much slower or faster."
+        runs = f"By its source, {server.engine.title} on {server.target} runs {kernels}."
+        notes.append(runs + timed if choice.times_from else runs)
+    return notes + [f"{note}." for note in (*start_notes((row.name, row.start) for row in choice.rows), *server.notes)]
 
 
 def _shares(row: Row) -> str:

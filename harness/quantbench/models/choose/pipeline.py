@@ -1,8 +1,9 @@
 """The whole of `quantbench choose`: size every row, then time it, then measure what it costs."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -10,21 +11,38 @@ import torch
 from quantbench.checkpoints.model import Model
 from quantbench.errors import InputError
 from quantbench.models.capacity.plan import GIB
+from quantbench.models.capacity.starting import FLOAT_NAMES, TargetEngine, engine_for
 from quantbench.models.choose import notes
 from quantbench.models.choose.accuracy import Evaluator
-from quantbench.models.choose.candidates import RowMaker, list_candidates
+from quantbench.models.choose.candidates import RowMaker, list_candidates, maker_of
 from quantbench.models.choose.capacity import Planner
 from quantbench.models.choose.kv_cache import KvRounding, cache_obstacle
-from quantbench.models.choose.recipes import head_problems, recipes
+from quantbench.models.choose.layerwise import LayerwiseModel, build_skeleton
+from quantbench.models.choose.recipes import (
+    DENSE,
+    LinearMethod,
+    Recipe,
+    exportable_recipes,
+    head_problems,
+    problems_of,
+    recipe_of,
+    recipes,
+)
 from quantbench.models.choose.recommendation import recommend, withheld
-from quantbench.models.choose.result import FLOAT_CACHES, Choice
+from quantbench.models.choose.result import Choice
 from quantbench.models.choose.times import Times
+from quantbench.models.choose.variants import Variants
+from quantbench.models.language.metrics import Perplexity
 from quantbench.models.language.placement import model_device
-from quantbench.models.language.study import Sizes, Study, open_study
+from quantbench.models.language.settings import require_extra
+from quantbench.models.language.study import Sizes, Study, _windows
 from quantbench.models.language.texts import read_texts
+from quantbench.phrases import counted
+from quantbench.progress import announce
 
-# For each parameter, at the peak: the float model, and a second one or the codes of two formats.
-_BYTES_NEEDED = {"cpu": 8, "cuda": 4}
+# At the peak, for each weight of the largest layer: as it is read, and in float32. A head takes half as many.
+_BYTES_NEEDED = 8
+_PROBE_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -33,6 +51,14 @@ class AccuracySettings:
     calibration: Path | None
     sizes: Sizes
     has_mixed_row: bool
+    is_for_export: bool = False  # every row is measured as the engine would run its export
+
+
+@dataclass(frozen=True)
+class Decision:
+    choice: Choice
+    server: TargetEngine | None
+    evaluator: Evaluator | None  # None: no accuracy was measured
 
 
 def choose_format(
@@ -44,37 +70,53 @@ def choose_format(
     batch: int,
     budget: float,
     accuracy: AccuracySettings | None,
-) -> Choice:
-    """Bad input is refused before the first kernel is timed."""
+    asks_engine: bool,
+) -> Decision:
+    """Bad input is refused before the first kernel is timed. Unless it `asks_engine`, any row may be recommended."""
     deployment, kv, remarks = planner.deployment, planner.kv, list[str]()
     device = model_device("auto" if accuracy else "cpu")
-    candidates = list_candidates(model, formats, checkpoints, planner, remarks)
+    candidates = list_candidates(model, formats, checkpoints, planner, times.target, remarks)
     heads = head_problems(model, deployment.tp)
     if accuracy:
+        require_extra("transformers", "models")
         read_texts(accuracy.calibration, accuracy.text)
-        _require_memory(model.name, planner.footprint.params, device)
+        _require_memory(model, device)
+    is_for_export, server, gguf_server = bool(accuracy and accuracy.is_for_export), None, None
+    if asks_engine and times.target and model.config:
+        server = TargetEngine(
+            engine_for(deployment.engine, kv), times.target, deployment.tp, kv, model.config.model_type
+        )
+        gguf_server = replace(server, engine_name=engine_for(deployment.engine, kv, is_gguf=not is_for_export))
 
     problems = [problem for candidate in candidates for problem in candidate.problems if not problem.refusal()]
     times.obtain([*problems, *heads], batch)
     times.require_a_step([candidate.problems for candidate in candidates], batch)
-    head_seconds = min((record.seconds for head in heads for record in times.of(head, batch)), default=None)
-    maker, rows = RowMaker(times.target, head_seconds or 0), []
+    head = min((record for own in heads for record in times.of(own, batch)), key=lambda r: r.seconds, default=None)
+    maker, rows = RowMaker(times.target, head.seconds if head else 0, model.source, server, gguf_server), []
     for candidate in candidates:
-        candidate.recipes = recipes(candidate.problems, times, batch, candidate.source == "gguf")
+        if is_for_export and server and candidate.source == "rounded":
+            candidate.recipes = exportable_recipes(candidate.problems, times, batch, server)
+        else:
+            candidate.recipes = recipes(candidate.problems, times, batch, candidate.source == "gguf")
         rows.append(maker.row(candidate, candidate.recipes[0]))
 
-    tokens, digest, cache, obstacle = 0, None, None, None
+    tokens, digest, cache, obstacle, evaluator = 0, None, None, None, None
     if accuracy:
-        study = open_study(model.source, accuracy.text, accuracy.calibration, None, accuracy.sizes, device)
-        cache, obstacle = _simulated_cache(model, study, planner)
-        evaluator = Evaluator(study, model, candidates, maker, budget, cache)
+        variants = _open_variants(model, candidates[0].recipes[0], accuracy, device)
+        cache, obstacle = _simulated_cache(variants, planner)
+        variants.cache = cache
+        evaluator = Evaluator(variants, candidates, maker, budget)
         rows = evaluator.rows(remarks)
         if accuracy.has_mixed_row and not obstacle:
             if mixed := evaluator.mixed_row(planner.of_size):
                 rows.append(mixed)
             else:
                 remarks.append(notes.NO_MIXED_ROW)
-        tokens, digest = evaluator.tokens, study.describe_inputs()["inputs_sha256"]
+        variants.saved.finish()
+        if reused := variants.saved.reused:
+            announce(f"took {counted(reused, 'result')} from an earlier run with the same weights, text and settings")
+        tokens = sum(windows[:, 1:].numel() for windows in variants.study.evaluation)
+        digest = variants.study.describe_inputs()["inputs_sha256"]
     for row in rows if obstacle else ():
         row.within_budget = None if row.within_budget else row.within_budget  # the cache may take it over
 
@@ -99,31 +141,50 @@ def choose_format(
         timed_models=times.models,
         is_kv_in_costs=cache is not None,
     )
-    choice.notes = notes.on_accuracy(choice) + remarks
+    choice.notes = notes.on_accuracy(choice, is_for_export) + remarks
     if any(row.step_seconds for row in rows):
         untimed = {candidate.name: times.untimed(candidate.problems, batch) for candidate in candidates}
-        choice.notes += notes.on_steps(choice, head_seconds, any(site.shape.routing for site in model.sites), untimed)
-    choice.notes += times.notes + [f"In the plan, {note}." for note in planner.notes]
-    return choice
+        is_routed = any(site.shape.routing for site in model.sites)
+        head_time = (head.seconds, maker_of(head)) if head else None
+        choice.notes += notes.on_steps(choice, head_time, is_routed, untimed)
+    choice.notes += notes.on_engine(choice, server) + times.notes + [f"In the plan, {note}." for note in planner.notes]
+    return Decision(choice, server, evaluator)
 
 
-def _simulated_cache(model: Model, study: Study, planner: Planner) -> tuple[KvRounding | None, str | None]:
+def _open_variants(model: Model, float_recipe: Recipe, accuracy: AccuracySettings, device: torch.device) -> Variants:
+    skeleton, tokenizer = build_skeleton(model)
+    network = LayerwiseModel(model, skeleton, float_recipe, device)
+    sets = _windows(*read_texts(accuracy.calibration, accuracy.text), tokenizer, skeleton, accuracy.sizes)
+    study = Study(model.name, skeleton, {}, Perplexity(), sets[0], sets[1], sets[2], tokenizer, model.checkpoint)
+    return Variants(model, study, network, accuracy.is_for_export)
+
+
+def _simulated_cache(variants: Variants, planner: Planner) -> tuple[KvRounding | None, str | None]:
     """What simulates a quantized cache, or else why nothing can."""
-    if planner.kv in FLOAT_CACHES:
+    if planner.kv in FLOAT_NAMES:
         return None, None
-    assert model.config
-    cache, tokens = KvRounding(planner.kv, model.config.model_type), study.evaluation[0][:1]
-    obstacle = cache_obstacle(study.model, cache, planner.footprint.kv, planner.deployment.engine, tokens)
+    assert variants.model.config
+    cache = KvRounding(planner.kv, variants.model.config.model_type)
+
+    def cached_layers() -> list[str]:
+        seen = variants.passes.largest_values([variants.study.evaluation[0][:1, :_PROBE_TOKENS]], cache)
+        return [name for name in seen if name.startswith("k.")]
+
+    obstacle = cache_obstacle(cached_layers, planner.kv, planner.footprint.kv, planner.deployment.engine)
     return None if obstacle else cache, obstacle
 
 
-def _require_memory(name: str, parameters: int, device: torch.device) -> None:
+def _require_memory(model: Model, device: torch.device) -> None:
+    assert model.config
     if device.type == "cuda":
         where, there = "the GPU", torch.cuda.mem_get_info()[0]
     else:
         where, there = "this machine", os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if (needed := parameters * _BYTES_NEEDED[device.type]) > there:
+    weights = Counter({"head": model.config.hidden * model.config.size("vocab_size", default=0) // 2})
+    for (_, layer), method in recipe_of(list(map(LinearMethod, problems_of(model, DENSE, 1)))).items():
+        weights[str(layer)] += method.weights_a_layer
+    if (needed := max(weights.values()) * _BYTES_NEEDED) > there:
         raise InputError(
-            f"measuring the accuracy of {name} takes about {needed / GIB:.0f} GiB, and {where} has {there / GIB:.0f}: "
-            "add --no-accuracy for speed and capacity alone, or use a larger machine"
+            f"measuring one layer of {model.name} takes about {needed / GIB:.0f} GiB, and {where} has "
+            f"{there / GIB:.0f}: add --no-accuracy for speed and capacity alone, or use a larger machine"
         )

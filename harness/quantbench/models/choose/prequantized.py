@@ -3,54 +3,47 @@
 Every tensor is taken from the file, not only the quantized ones: AWQ and SmoothQuant move scales into the norms.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from functools import partial
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from quantbench.checkpoints.architectures.decoder import OTHER_TOWERS
 from quantbench.checkpoints.checkpoint import Checkpoint
-from quantbench.checkpoints.gguf.weights import decoded_weights
-from quantbench.errors import InputError
-from quantbench.models.choose.activations import declares_activations
-from quantbench.models.choose.model_files import other_model
+from quantbench.checkpoints.gguf.weights import weight_decoders
+from quantbench.checkpoints.model import Model
+from quantbench.formats.dense import DenseWeight
+from quantbench.formats.linear import Linear
+from quantbench.models.choose.float_tensors import FloatTensors
 from quantbench.models.choose.recipes import Recipe, model_of
-from quantbench.models.choose.simulation import LayerPosition, simulated
-from quantbench.models.language.experts import is_expert_stack, with_separate_experts
-from quantbench.models.language.layers import linear_layers, with_layers
+from quantbench.models.choose.simulation import LayerPosition, ModelVariant
 
 
-def gguf_network(network: nn.Module, source: str) -> nn.Module:
-    return _with_parameters(network, decoded_weights(source), _language_parameters(network), source)
+def gguf_variant(name: str, source: str, recipe: Recipe) -> ModelVariant:
+    decoders = weight_decoders(source)
+
+    def read(names: Collection[str]) -> dict[str, Tensor]:
+        return {name: decoders[name]() for name in names if name in decoders}
+
+    if not any(method.activations for method in recipe.values()):
+        return ModelVariant(name, source, read)
+    return ModelVariant(name, source, read, partial(_stored_linear, model_of(recipe)), recipe)
 
 
-def checkpoint_network(network: nn.Module, positions: dict[str, LayerPosition], recipe: Recipe) -> nn.Module:
-    """`network` is as transformers loaded it, with its experts stacked."""
+def checkpoint_variant(name: str, recipe: Recipe, layer_prefix: str, converted: FloatTensors) -> ModelVariant:
+    """`layer_prefix` is transformers'. `converted` has what a family stores under other names, or in parts."""
     model = model_of(recipe)
+
+    def read(names: Collection[str]) -> dict[str, Tensor]:
+        assert model.checkpoint
+        found = dict(_read(model.checkpoint, names, layer_prefix, model.layer_prefix))
+        return found | converted.read([name for name in names if name not in found])
+
+    return ModelVariant(name, model.source, read, partial(_stored_linear, model), recipe)
+
+
+def _stored_linear(model: Model, position: LayerPosition) -> Linear:
     assert model.checkpoint
-    stacks = (name for name, module in network.named_modules() if is_expert_stack(module))
-    in_sites = {f"{name}.weight" for name in positions}
-    in_sites |= {f"{stack}.{name}" for stack in stacks for name in ("gate_up_proj", "up_proj", "down_proj")}
-    wanted = [name for name in _language_parameters(network) if name not in in_sites]
-    others = _read(model.checkpoint, wanted, next(iter(positions.values())).prefix, model.layer_prefix)
-    return with_stored_layers(_with_parameters(network, others, wanted, model.source), positions, recipe)
-
-
-def with_stored_layers(network: nn.Module, positions: dict[str, LayerPosition], recipe: Recipe) -> nn.Module:
-    model = model_of(recipe)
-    assert model.checkpoint
-    network = with_separate_experts(network)
-    floats, layers = linear_layers(network), {}
-    for name, position in positions.items():
-        stored = model.checkpoint.linear(*position.stored_names(model)).copy(floats[name].weight.device)
-        method = recipe[position.key_in(recipe)]
-        # Experts share a method, and each may declare its own.
-        activations = stored.activations if declares_activations(model) else method.activations
-        layers[name] = simulated(stored, floats[name].bias, activations, method)
-    return with_layers(network, layers)
-
-
-def _language_parameters(network: nn.Module) -> list[str]:
-    return [name for name, _ in network.named_parameters(remove_duplicate=False) if not OTHER_TOWERS.search(name)]
+    return model.checkpoint.linear(*position.stored_names(model))
 
 
 def _read(checkpoint: Checkpoint, names: Iterable[str], prefix: str, its_prefix: str) -> Iterator[tuple[str, Tensor]]:
@@ -63,31 +56,10 @@ def _read(checkpoint: Checkpoint, names: Iterable[str], prefix: str, its_prefix:
             is_matrix = module != spelling and (info is None or len(info.shape) == 2)
             if is_matrix and checkpoint.describe(module):
                 (part,) = checkpoint.linear(module).parts
-                values = part.weight.decode()
+                # A float one stays in its own type, in which a head takes half of the memory.
+                values = part.weight.values if isinstance(part.weight, DenseWeight) else part.weight.decode()
                 yield name, part.rotation.undo_on_weight(values) if part.rotation else values
                 break
             if info:
                 yield name, checkpoint.store.load(spelling)
                 break
-
-
-def _with_parameters(
-    network: nn.Module, tensors: Iterable[tuple[str, Tensor]], wanted: Iterable[str], source: str
-) -> nn.Module:
-    """A tied head follows the embedding, unless the file has one of its own."""
-    originals = dict(network.named_parameters(remove_duplicate=False))
-    new: dict[str, nn.Parameter] = {}
-    for name, tensor in tensors:
-        if (original := originals.get(name)) is None:
-            continue
-        if tensor.shape != original.shape:
-            raise other_model(source, "this model", f"its {name} is {list(tensor.shape)}, not {list(original.shape)}")
-        new[name] = nn.Parameter(tensor.to(original.device, original.dtype), requires_grad=False)
-    by_original = {id(originals[name]): parameter for name, parameter in new.items()}
-    changed = with_layers(network, {})
-    for name in wanted:
-        if (parameter := new.get(name, by_original.get(id(originals[name])))) is None:
-            raise InputError(f"{source} lacks {name}: give a whole quantized copy of the same model")
-        owner, _, leaf = name.rpartition(".")
-        setattr(changed.get_submodule(owner), leaf, parameter)
-    return changed

@@ -1,11 +1,13 @@
 """The ways to serve a model: a format or a stored checkpoint, with a kernel for each kind of layer."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from quantbench.checkpoints.model import Model, Site
 from quantbench.errors import InputError
 from quantbench.formats.schemes import Scheme
+from quantbench.models.capacity.starting import TargetEngine
 from quantbench.models.choose.activations import declared_activations, declares_activations, native_activations
 from quantbench.models.choose.times import Times
 from quantbench.operations import DEFAULT_OPERATION, operation_named
@@ -119,6 +121,24 @@ def recipes(problems: Sequence[Problem], times: Times, batch: int, is_gguf: bool
     for methods in ways:
         distinct.setdefault(tuple(method.activations for method in methods), recipe_of(methods))
     return list(distinct.values())
+
+
+def exportable_recipes(problems: Sequence[Problem], times: Times, batch: int, server: TargetEngine) -> list[Recipe]:
+    """One for each way in which the engine takes x. As with a checkpoint, a time is of a kernel that does too."""
+    options = [
+        server.activations_for(problem.site.scheme(problem.request), bool(problem.site.shape.routing))
+        for problem in problems
+    ]
+    ways = []
+    for number in range(max(map(len, options))):
+        methods = []
+        for problem, own in zip(problems, options, strict=True):
+            activations = own[min(number, len(own) - 1)]
+            records = [] if problem.refusal() else times.of(problem, batch)
+            fitting = (record for record in records if record.conditions.activations == activations)
+            methods.append(LinearMethod(problem, activations, min(fitting, key=lambda r: r.seconds, default=None)))
+        ways.append(recipe_of(methods))
+    return sorted(ways, key=lambda recipe: seconds_of(recipe) or math.inf)
 
 
 def _as_declared(problems: Sequence[Problem], found: Sequence[Sequence[Record]]) -> Recipe:

@@ -17,17 +17,32 @@ def withheld(kv: str, obstacle: str) -> Recommendation:
 
 
 def recommend(rows: Sequence[Row], budget: float, device: str, kv: str | None = None) -> Recommendation:
-    """The fastest row that fits the card and is within the budget. With no times, the smallest.
+    """The fastest row that the engine starts, fits the card and is within the budget. With no times, the smallest.
 
     `kv` names a quantized cache that every row was measured with.
     """
-    name, reason = _recommend(rows, budget, device)
+    if not (starting := [row for row in rows if row.starts]):
+        start = _float(rows).start
+        assert start
+        return Recommendation(
+            None,
+            f"No recommendation, since {start.engine} is not known to start any row on {device}: {start.obstacle}. "
+            "Choose another --engine or --kv.",
+        )
+    name, reason = _recommend(starting, _float(rows), budget, device)
+    eligible = [row for row in rows if row.within_budget and row.capacity.fits]
+    better = _best(eligible) if eligible else next((row for row in rows if row.capacity.fits), None)
+    if better and better.start and better.start.obstacle:
+        reason += (
+            f" That is among the rows that {better.start.engine} is known to start, "
+            f"which leaves out {better.name}: {better.start.obstacle}."
+        )
     if kv and (cost := _float(rows).cost):
         reason += f" The {kv} KV cache alone costs {cost.rise.value:+.1%}."
     return Recommendation(name, reason)
 
 
-def _recommend(rows: Sequence[Row], budget: float, device: str) -> tuple[str | None, str]:
+def _recommend(rows: Sequence[Row], base: Row, budget: float, device: str) -> tuple[str | None, str]:
     """The row's name, if there is one to serve, and the reason."""
     fitting = [row for row in rows if row.capacity.fits]
     if not fitting:
@@ -49,7 +64,7 @@ def _recommend(rows: Sequence[Row], budget: float, device: str) -> tuple[str | N
         name = eligible[0].name
         return name, f"{nothing} but the float model, so serve {name} on {device}.{_nearest(fitting)}"
     best = _best(eligible)
-    sentences = [f"Serve {best.name} on {device}.", _why(best, eligible, budget), _gain(best, rows)]
+    sentences = [f"Serve {best.name} on {device}.", _why(best, eligible, budget), _gain(best, base)]
     sentences += _caveats(best, eligible, budget)
     return best.name, " ".join(filter(None, sentences))
 
@@ -71,19 +86,28 @@ def _why(best: Row, eligible: Sequence[Row], budget: float) -> str:
     return f"The fastest row {among} is {fastest.name}, but by under {percent(TIE)}, and {best.name} is more accurate."
 
 
-def _gain(best: Row, rows: Sequence[Row]) -> str:
+def _gain(best: Row, base: Row) -> str:
     if best.source == "float":
         return ""
-    base, rise = _float(rows), _cost(best).rise
+    rise = _cost(best).rise
     gains = [f"Perplexity changes by {rise.value:+.1%} ({rise.low:+.1%} to {rise.high:+.1%})."]
     if best.step_seconds:
-        versus = f", against {duration(base.step_seconds)} in {base.name}" if base.step_seconds else ""
-        gains.append(f"A decode step takes {duration(best.step_seconds)}{versus}.")
+        versus = f", against {_step(base)} in {base.name}" if base.step_seconds else ""
+        gains.append(f"A decode step takes {_step(best)}{versus}.")
+        if best.start:
+            gains.append(
+                f"{best.start.engine} runs it with {best.start.kernel}: measure that with `quantbench latency`."
+            )
     if best.capacity.requests is not None and base.capacity.requests is not None:
         room, before = int(best.capacity.requests), int(base.capacity.requests)
         versus = "" if room == before else f", against {before}"
         gains.append(f"There is room for {counted(room, 'request')}{versus}.")
     return " ".join(gains)
+
+
+def _step(row: Row) -> str:
+    makers = f" with kernels by {' and '.join(row.kernel_makers)}" if row.kernel_makers else ""
+    return duration(_seconds(row)) + makers
 
 
 def _caveats(best: Row, eligible: Sequence[Row], budget: float) -> list[str]:

@@ -6,8 +6,9 @@ from typing import Any, Literal
 
 from quantbench.files.schema import Positive, read_as
 from quantbench.files.versioned import FileFormat
+from quantbench.models.capacity.starting import FLOAT_NAMES, StartUp
 
-FLOAT_CACHES = ("bf16", "fp16")
+RECIPE_FILE = "gptq_recipe.py"  # in an export
 
 RowSource = Literal["float", "rounded", "checkpoint", "gguf", "mixed"]
 TimesOrigin = Literal["measured", "saved runs"]
@@ -54,12 +55,27 @@ class Row:
     within_budget: bool | None = None  # False with no cost: its output was not finite
     shares: dict[str, float] = field(default_factory=dict)  # of the linear weights, by format
     spared_layers: list[str] = field(default_factory=list)  # of a mixed row: those in its second format
+    kernel_makers: list[str] = field(default_factory=list)  # whose `kernels` are
+    start: StartUp | None = None  # None: no engine was asked about
+
+    @property
+    def starts(self) -> bool:
+        return not (self.start and self.start.obstacle)
 
 
 @dataclass(frozen=True)
 class Recommendation:
     row: str | None
     reason: str
+
+
+@dataclass(frozen=True)
+class Export:
+    row: str
+    folder: str
+    serve: str | None  # the command; None if the engine is not known to start that row
+    recipe: list[str]  # the lines of a program for llm-compressor; none for the float row
+    notes: list[str]
 
 
 @dataclass
@@ -82,6 +98,7 @@ class Choice:
     notes: list[str] = field(default_factory=list)
     timed_models: list[str] = field(default_factory=list)  # those of the saved runs that gave the times
     is_kv_in_costs: bool = False  # `kv` is quantized, and every row was measured with it
+    export: Export | None = None
 
     def __post_init__(self) -> None:
         if not self.rows:
@@ -93,7 +110,7 @@ class Choice:
 
 def _from_version_1(choice: dict[str, Any]) -> dict[str, Any]:
     """Its accuracies were all measured with a float cache, whichever it was sized for."""
-    if not choice.get("tokens") or choice["kv"] in FLOAT_CACHES:
+    if not choice.get("tokens") or choice["kv"] in FLOAT_NAMES:
         return choice
     reason = (
         f"No recommendation, since this choice was saved without the cost of its {choice['kv']} KV cache: "
@@ -102,6 +119,14 @@ def _from_version_1(choice: dict[str, Any]) -> dict[str, Any]:
     return choice | {"recommendation": {"row": None, "reason": reason}}
 
 
+def _from_version_2(choice: dict[str, Any]) -> dict[str, Any]:
+    """It asked no engine, and did not say whose its kernels were."""
+    return choice | {"export": None, "rows": [row | {"kernel_makers": [], "start": None} for row in choice["rows"]]}
+
+
 CHOICE_FILE: FileFormat[Choice] = FileFormat(
-    partial(read_as, Choice), "is a damaged choice", "make it again with `quantbench choose --save`", [_from_version_1]
+    partial(read_as, Choice),
+    "is a damaged choice",
+    "make it again with `quantbench choose --save`",
+    [_from_version_1, _from_version_2],
 )

@@ -1,9 +1,9 @@
 """The model as a recipe would run it, on our own reference: its weights decoded, and x quantized as its kernels do."""
 
 import re
-import zlib
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -11,22 +11,16 @@ from torch import Tensor, nn
 from quantbench.checkpoints.architectures.decoder import OTHER_TOWERS
 from quantbench.checkpoints.model import Model, Site
 from quantbench.errors import InputError
-from quantbench.formats.encoding import encode_part
+from quantbench.formats.activations import quantizer_named
 from quantbench.formats.linear import Linear
+from quantbench.models.choose.activations import declares_activations
+from quantbench.models.choose.kv_cache import KvRounding
 from quantbench.models.choose.recipes import DENSE, LinearMethod, Recipe, SiteInLayer, model_of
-from quantbench.models.language.layers import linear_layers
+from quantbench.models.language.layers import linear_from, linear_layers
 from quantbench.models.language.simulated import SimulatedLinear
 
 _IN_A_LAYER = re.compile(r"(?P<prefix>.*?layers\.)(?P<layer>\d+)\.(?P<module>.*)")
 _EXPERT = re.compile(r"(?<=experts\.)\d+")
-
-
-def simulated(layer: Linear, bias: Tensor | None, activations: str | None, method: LinearMethod) -> SimulatedLinear:
-    """In the type and with the rows of the method's timed kernel, if it has one."""
-    if method.record is None:
-        return SimulatedLinear(layer, bias, activations)
-    conditions = method.record.conditions
-    return SimulatedLinear(layer, bias, activations, getattr(torch, str(conditions.dtype)), conditions.rows or 1)
 
 
 @dataclass(frozen=True)
@@ -48,9 +42,16 @@ class LayerPosition:
 
     def stored_names(self, model: Model) -> list[str]:
         """Several, where transformers merges what the checkpoint keeps apart."""
-        projections = self.site_in(model).projections
-        modules = [self.module] if self.module in projections else projections
-        return [f"{model.layer_prefix}{self.layer}.{_EXPERT.sub(self.expert, module)}" for module in modules]
+        site = self.site_in(model)
+        modules = [self.module] if self.module in site.projections else list(site.projections)
+        own = list(next(spelling for spelling in site.shape.spellings if self.module in spelling))
+        if len(own) == len(modules):  # the same projections, under other names
+            modules = [modules[own.index(self.module)]]
+        return [stored_name(model, self.layer, module, self.expert) for module in modules]
+
+
+def stored_name(model: Model, layer: int, module: str, expert: str) -> str:
+    return f"{model.layer_prefix}{layer}.{_EXPERT.sub(expert, module)}"
 
 
 def find_positions(network: nn.Module, model: Model, recipe: Recipe) -> dict[str, LayerPosition]:
@@ -79,12 +80,44 @@ def find_positions(network: nn.Module, model: Model, recipe: Recipe) -> dict[str
     return positions
 
 
-def rounded_layers(network: nn.Module, positions: dict[str, LayerPosition], recipe: Recipe) -> dict[str, nn.Module]:
-    """Each float weight, encoded as the suite encodes it for timing."""
-    floats, layers = linear_layers(network), dict[str, nn.Module]()
-    for name, position in positions.items():
-        if (method := recipe[position.key_in(recipe)]).scheme.base != DENSE:
-            weight, bias = floats[name].weight.data, floats[name].bias
-            part = encode_part(weight.cpu().float(), method.scheme, zlib.crc32(position.module.encode()))
-            layers[name] = simulated(Linear((part,)).copy(weight.device), bias, method.activations, method)
-    return layers
+@dataclass(frozen=True, eq=False)
+class ModelVariant:
+    """One way to run the model, as `LayerwiseModel` reads it."""
+
+    name: str
+    source: str  # the checkpoint or GGUF file that has its weights
+    read: Callable[[Collection[str]], dict[str, Tensor]]  # those that it has of some parameters, by transformers' names
+    linear: Callable[[LayerPosition], Linear] | None = None  # None: the linear layers are parameters like any other
+    recipe: Recipe = field(default_factory=dict)
+    cache: KvRounding | None = None
+    is_rounded: bool = False  # from the float model, here
+    rounded_with: str = ""  # whatever else decides how
+
+    def module(self, position: LayerPosition, bias: Tensor | None, device: torch.device) -> nn.Module:
+        assert self.linear
+        layer, method = self.linear(position).copy(device), self.recipe[position.key_in(self.recipe)]
+        if self.is_rounded and layer.format == DENSE:
+            return linear_from(layer.dequantize(), bias)
+        # Experts share a method, and each may declare its own.
+        activations = layer.activations if declares_activations(method.problem.model) else method.activations
+        return SimulatedLinear(layer, bias, activations, *_call_of(method))
+
+    @property
+    def mixes_tokens(self) -> bool:
+        """Whether a token's result depends on those beside it, through a scale for the whole of x."""
+        quantized = {(method.activations, _call_of(method)[1]) for method in self.recipe.values()}
+        return any(name and rows > 1 and not quantizer_named(name).rows_are_independent for name, rows in quantized)
+
+    @property
+    def settings(self) -> object:
+        """All that decides its output, besides the bytes of `source`."""
+        methods = [(key, method.scheme, method.activations, _call_of(method)) for key, method in self.recipe.items()]
+        scales = sorted((key, scale.tolist()) for key, scale in self.cache.scales.items()) if self.cache else None
+        return methods, self.is_rounded, self.rounded_with, self.cache and self.cache.format, scales
+
+
+def _call_of(method: LinearMethod) -> tuple[torch.dtype, int]:
+    """The type and the rows of x in the method's timed kernel, if it has one."""
+    if method.record is None:
+        return torch.float32, 1
+    return getattr(torch, str(method.record.conditions.dtype)), method.record.conditions.rows or 1

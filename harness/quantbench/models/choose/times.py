@@ -79,8 +79,6 @@ def _work(problem: Problem, batch: int) -> tuple[object, ...]:
 
 class NoTimes(Times):
     def __init__(self, target: str) -> None:
-        if target not in TARGETS:
-            raise InputError(f"there is no target {target!r}: choose from {', '.join(TARGETS)}")
         super().__init__(target, target)
 
     def obtain(self, problems: Sequence[Problem], batch: int) -> None:

@@ -18,6 +18,7 @@ _COLOURS = {
     "within the budget": PALETTE[1],
     "over the budget": PALETTE[3],
     "does not fit": PALETTE[4],
+    "does not start": PALETTE[0],
     "accuracy not measured": PALETTE[-1],
 }
 
@@ -42,13 +43,15 @@ def trade_offs(choice: Choice) -> Chart:
         axis.set(xlabel=label, xlim=(0, axis.dataLim.x1 * 1.18))
     axes[0].set_yticks(range(len(rows)), [printable(row.name) for row in rows])
     axes[0].set_ylim(len(rows) - 0.5, -0.8)
-    legend_below(figure, {name: Patch(color=colour) for name, colour in _COLOURS.items() if name in standings}, 5)
+    legend_below(figure, {name: Patch(color=colour) for name, colour in _COLOURS.items() if name in standings}, 6)
+    makers = dict.fromkeys(maker for row in rows for maker in row.kernel_makers)
+    whose = f" Steps are of kernels by {' and '.join(makers)}, as the table says of each." if makers else ""
     if not has_costs:
-        return Chart.of("What each format saves", "Shorter is better. No accuracy was measured.", figure)
+        return Chart.of("What each format saves", f"Shorter is better. No accuracy was measured.{whose}", figure)
     caption = (
         "Left is better in every panel. Whiskers are 95% intervals, and their axis is logarithmic past the budget."
     )
-    return Chart.of("What each format costs and saves", caption, figure)
+    return Chart.of("What each format costs and saves", caption + whose, figure)
 
 
 def _costs(axis: Axes, choice: Choice, colours: Sequence[str]) -> None:
@@ -72,6 +75,8 @@ def _costs(axis: Axes, choice: Choice, colours: Sequence[str]) -> None:
 def _standing(row: Row, choice: Choice) -> str:
     if row.name == choice.recommendation.row:
         return "recommended"
+    if not row.starts:
+        return "does not start"
     if not row.capacity.fits:
         return "does not fit"
     return {True: "within the budget", False: "over the budget", None: "accuracy not measured"}[row.within_budget]
