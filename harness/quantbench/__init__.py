@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from quantbench.errors import InputError, Unsupported
+from quantbench.errors import HazardWarning, InputError, Unsupported
 
 if TYPE_CHECKING:
     from quantbench.checkpoints.checkpoint import open_checkpoint
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from quantbench.runner.api.timing import time_call
 
 __all__ = [
+    "HazardWarning",
     "InputError",
     "Unsupported",
     "assert_accurate",

@@ -29,6 +29,12 @@ class DeviceLost(KernelFault):
     """A kernel faulted on the GPU, which then runs nothing more in this process."""
 
 
+class HazardWarning(UserWarning):
+    """A kernel is silently wrong, or crashes, on what engines give it and the contract does not."""
+
+    __module__ = "quantbench"
+
+
 def first_line(error: BaseException) -> str:
     """A library's message, cut down to fit inside one of ours."""
     return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -10,6 +10,8 @@ from torch import Tensor
 E2M1_MAX = 6.0
 E4M3_MAX = 448.0
 E8M0_BIAS = 127
+FP16_RANGE = (2.0**-24, 65504.0)
+EVERY_BYTE = range(256)
 
 _E2M1_MAGNITUDES = torch.tensor([0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0])
 _E2M1_VALUES = torch.cat([_E2M1_MAGNITUDES, -_E2M1_MAGNITUDES])

@@ -6,12 +6,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from quantbench.formats.elements import pack_nibbles, unpack_nibbles
+from quantbench.formats.elements import EVERY_BYTE, FP16_RANGE, pack_nibbles, unpack_nibbles
 from quantbench.formats.schemes import WHOLE, Scheme
-from quantbench.formats.weight import Tile, Weight, as_blocks, blockwise
+from quantbench.formats.weight import LegalValues, Tile, Weight, as_blocks, blockwise
 
 SYMMETRIC_ZERO = 8
-_FP16_RANGE = (2.0**-24, 65504.0)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -25,6 +24,11 @@ class Int4Weight(Weight):
     def group_size(self) -> int:
         return self.scheme.block[1] or self.shape[1]
 
+    @property
+    def legal_values(self) -> LegalValues:
+        # AutoRound and llama.cpp's Q4_0 write negative scales.
+        return LegalValues({"extreme_codes": EVERY_BYTE}, 15, torch.float16, *FP16_RANGE, has_negative_scales=True)
+
     @classmethod
     def encode(cls, values: Tensor, scheme: Scheme) -> Self:
         values = values.float()
@@ -32,7 +36,7 @@ class Int4Weight(Weight):
         low, high = groups.amin(-1).clamp(max=0), groups.amax(-1).clamp(min=0)
         span = high - low if scheme.zero_bits else 2 * torch.maximum(high, -low)
         # Checkpoints keep scales in 16 bits, and the codes must be chosen under the rounded scale.
-        scales = (span / 15).clamp(*_FP16_RANGE).half().float()
+        scales = (span / 15).clamp(*FP16_RANGE).half().float()
         zeros = (-low / scales).round().clamp(0, 15) if scheme.zero_bits else torch.full_like(scales, SYMMETRIC_ZERO)
         steps = blockwise(torch.div, values, scales, scheme.block).round()
         codes = blockwise(torch.add, steps, zeros, scheme.block).clamp(0, 15)

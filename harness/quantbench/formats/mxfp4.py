@@ -6,9 +6,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from quantbench.formats.elements import E8M0_BIAS, decode_e2m1, decode_e8m0, encode_e2m1
+from quantbench.formats.elements import E2M1_MAX, E8M0_BIAS, EVERY_BYTE, decode_e2m1, decode_e8m0, encode_e2m1
 from quantbench.formats.schemes import Scheme
-from quantbench.formats.weight import Weight, block_amax, blockwise
+from quantbench.formats.weight import LegalValues, Weight, block_amax, blockwise
 
 # Each rule is floor(log2 amax) - 2, plus one for some mantissas (in [1, 2)) of amax.
 _ROUNDS_UP = {
@@ -30,6 +30,10 @@ def choose_exponents(amax: Tensor, rule: str) -> Tensor:
 class Mxfp4Weight(Weight):
     codes: Tensor  # uint8 [N, K/2]
     scales: Tensor  # uint8 [N, K/32], E8M0
+
+    @property
+    def legal_values(self) -> LegalValues:
+        return LegalValues({"extreme_codes": EVERY_BYTE}, E2M1_MAX, torch.float8_e8m0fnu, 2.0**-126, 2.0**E8M0_BIAS)
 
     @classmethod
     def encode(cls, values: Tensor, scheme: Scheme) -> Self:

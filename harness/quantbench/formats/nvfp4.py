@@ -6,9 +6,17 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from quantbench.formats.elements import E2M1_MAX, E4M3_MAX, decode_e2m1, decode_e4m3, encode_e2m1, round_to_e4m3
+from quantbench.formats.elements import (
+    E2M1_MAX,
+    E4M3_MAX,
+    EVERY_BYTE,
+    decode_e2m1,
+    decode_e4m3,
+    encode_e2m1,
+    round_to_e4m3,
+)
 from quantbench.formats.schemes import Scheme
-from quantbench.formats.weight import Weight, block_amax, blockwise
+from quantbench.formats.weight import LegalValues, Weight, block_amax, blockwise
 
 _LEAST_E4M3 = 2.0**-9
 
@@ -27,6 +35,11 @@ class Nvfp4Weight(Weight):
     codes: Tensor  # uint8 [N, K/2]
     scales: Tensor  # float8_e4m3fn [N, K/16], not swizzled
     global_scale: Tensor  # float32 [], a multiplier
+
+    @property
+    def legal_values(self) -> LegalValues:
+        # The tensor cores read a block's scale without its sign.
+        return LegalValues({"extreme_codes": EVERY_BYTE}, E2M1_MAX, torch.float8_e4m3fn, _LEAST_E4M3, E4M3_MAX)
 
     @classmethod
     def encode(cls, values: Tensor, scheme: Scheme) -> Self:

@@ -1,7 +1,7 @@
 """What every format has in common: tensors that tile an [N, K] matrix, and so know how to be cut."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from importlib import import_module
 from typing import Any, Self
@@ -14,6 +14,18 @@ from quantbench.formats.schemes import WHOLE, Scheme, blocks_along, rounded_up
 Tile = tuple[int, int]  # the rows and columns of the matrix that one entry of a tensor covers
 
 _CHUNK_WEIGHTS = 2**21
+
+
+@dataclass(frozen=True)
+class LegalValues:
+    """What a checkpoint can hold in a format's `codes` and `scales`. formats/ranges.py draws from it."""
+
+    codes: Mapping[str, Sequence[int]]  # the bytes of each range of codes
+    largest_code: float
+    scale_dtype: torch.dtype
+    least_scale: float  # above zero
+    largest_scale: float
+    has_negative_scales: bool = False
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -40,6 +52,11 @@ class Weight(TensorRecord, ABC):
     def decode(self) -> Tensor:
         """float32 [N, K]"""
 
+    @property
+    def legal_values(self) -> LegalValues | None:
+        """With None, no kernel is checked on extreme weights."""
+        return None
+
     def term_sizes(self, decoded: Tensor) -> Tensor:
         """[N, K]: the size of what a kernel rounds when it forms each weight."""
         return decoded
@@ -59,6 +76,14 @@ class Weight(TensorRecord, ABC):
 
     def take_columns(self, columns: range) -> Self:
         return self._take(1, [columns])
+
+    def repeated(self, rows: int) -> Self:
+        """Its rows over and over."""
+        grown: dict[str, Any] = {}
+        for name, (extent, _) in self.tiles().items():
+            tensor, count = getattr(self, name), blocks_along(rows, extent)
+            grown[name] = tensor.repeat(blocks_along(count, len(tensor)), 1)[:count]
+        return replace(self, **grown)
 
     def roll_rows(self, tensor: Tensor, steps: int, dim: int) -> Tensor:
         """A new tensor, with its N entries along `dim` moved so many places among the rows that share a scale."""

@@ -15,6 +15,7 @@ from torch import Tensor
 from quantbench.errors import InputError, first_line
 from quantbench.files.userfile import MAX_SOURCE_BYTES, read_bytes
 from quantbench.formats.activations import quantizer_named
+from quantbench.formats.ranges import RANGES
 from quantbench.formats.schemes import is_variant_of
 from quantbench.kernels.backends import BACKENDS, BUILT_IN, OUTSIDE, Backend
 from quantbench.kernels.nvrtc.overlap import without_overlap
@@ -49,6 +50,7 @@ class Declaration:
     zero_points: str = ZERO_POINTS[0]
     params: dict = field(default_factory=dict)  # one combination, as JSON holds it
     overlaps: bool = False
+    refuses: tuple[str, ...] = ()  # ranges of formats/ranges.py
 
     @property
     def key(self) -> str:
@@ -123,6 +125,7 @@ def kernel(
     zero_points: str = ZERO_POINTS[0],
     params: Mapping[str, Iterable[Any]] | None = None,
     overlaps: bool = False,
+    refuses: Iterable[str] = (),
     is_slow: bool = False,
     paro_role: str | None = None,
 ) -> Callable[[Prepare], Prepare]:
@@ -139,6 +142,7 @@ def kernel(
     `zero_points` is "premultiplied" if an int4 kernel keeps zero x scale in x's type.
     `params` gives one case for each combination of its values, which the function gets as keyword arguments.
     `overlaps` says that a call may start before the one ahead of it has ended. Such times are kept apart.
+    `refuses` names ranges of weights that it is not meant for, such as "negative_scales". The verdict says so.
     `is_slow` leaves it out on large layers, unless -k names it.
     `paro_role` is its column in the attribution table of ParoQuant's kernels.
     """
@@ -154,6 +158,8 @@ def kernel(
     Arithmetic(torch.float32, activations, accumulate, zero_points)  # which checks them
     if not isinstance(overlaps, bool):
         raise InputError(f"a kernel's overlaps cannot be {overlaps!r}: give True or False")
+    if refused := _names(refuses):
+        _require_known("refused range", refused, tuple(RANGES))
     sweep = combinations(params or {})
     by_target = dict.fromkeys(known_targets, mma) if isinstance(mma, str) else dict(mma or {})
     if not by_target.keys() <= set(known_targets):
@@ -178,6 +184,7 @@ def kernel(
             accumulate=accumulate,
             zero_points=zero_points,
             overlaps=overlaps,
+            refuses=refused,
             function=function,
         )
         require_parameters(function, params or {})

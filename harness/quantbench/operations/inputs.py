@@ -2,7 +2,7 @@
 
 import zlib
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ _OUTLIER_SHARE = 1 / 1024
 
 # "massive" has outliers too. "padded" is plain, with one row of zeros.
 Kind = Literal["plain", "outliers", "massive", "padded"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """What an operation must provide. docs/how-it-works/extending.md says how to add one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -14,6 +14,7 @@ from quantbench.checkpoints.model import Model
 from quantbench.errors import InputError
 from quantbench.operations.inputs import FEW_ROWS, Draw, Kind, stamp
 from quantbench.operations.options import Option, OptionValues
+from quantbench.operations.probe import Probe
 from quantbench.operations.trial import LARGEST_DECODE_BATCH, Arithmetic, Inputs, Trial
 
 
@@ -228,6 +229,14 @@ class Operation(ABC):
     def tiled_problems(self, problems: Sequence[Problem], rows: int, tiling: Tiling) -> list[list[SmallProblem]]:
         """Small problems that cross a launch's tiles. Of each inner list, the first that the kernel takes is run."""
         return []
+
+    def probes(self, problem: Problem) -> Sequence[Probe]:
+        """The untimed checks that follow a kernel's first case. operations/common_probes.py has some for any."""
+        return ()
+
+    def probe_scope(self, problem: Problem) -> Hashable:
+        """Problems that agree in this share one run of each probe."""
+        return replace(problem, batch=None)
 
     def layers_by_site(self, model: Model) -> dict[str, int]:
         """All that a whole decode step sums over."""

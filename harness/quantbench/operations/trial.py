@@ -92,6 +92,11 @@ class Trial:
     def rows(self) -> int:
         return len(self.expected if self.expected_rows is None else self.expected_rows)
 
+    @property
+    def can_be_held(self) -> bool:
+        """Its answer, in the kernel's dtype."""
+        return bool(self.magnitude.max() <= torch.finfo(self.dtype).max / 4)
+
     def repeated(self, rows: int) -> "Trial":
         """Its rows over and over, which needs no new reference."""
         return self._of_rows(torch.arange(rows) % self.rows)

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from quantbench.errors import CoresBusy, DeviceLost, InputError, KernelFault, NotSimulated, Unsupported
+from quantbench.errors import CoresBusy, DeviceLost, HazardWarning, InputError, KernelFault, NotSimulated, Unsupported
 from quantbench.files.resources import BENCH
 from quantbench.formats.schemes import FORMATS
 from quantbench.operations import DEFAULT_OPERATION
 from quantbench.plugin import options
-from quantbench.plugin.coverage import WAS_NOT_RUN
+from quantbench.plugin.coverage import WAS_NOT_RUN, WAS_REFUSED
 from quantbench.plugin.failed_cases import TO_REPLAY
 from quantbench.plugin.failures import replay_words
 from quantbench.plugin.gating import gate_of
@@ -130,6 +130,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
         if isinstance(error, CoresBusy):
             gate_of(item.config).run.disturbed.append(item.name)
         item.stash[WAS_NOT_RUN] = isinstance(error, NotSimulated)
+        item.stash[WAS_REFUSED] = bool(case_of(item)) and not isinstance(error, NotSimulated | CoresBusy)
         outcome: BaseException = pytest.skip.Exception(str(error) or "unsupported")
     except (KernelFault, InputError) as error:
         if isinstance(error, DeviceLost) and options.is_in_process(item.config):
@@ -138,4 +139,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
         is_case = case_of(item) or untimed_case_of(item) or "mlp_case" in parameters_of(item)
         replay = TO_REPLAY + shlex.join(replay_words(item)) if is_case and isinstance(error, KernelFault) else ""
         outcome = pytest.fail.Exception(f"{error}{replay}", pytrace=False)
+    except HazardWarning as hazard:  # under -W error
+        replay = shlex.join([*replay_words(item), "-W", "error::quantbench.HazardWarning"])
+        outcome = pytest.fail.Exception(f"HazardWarning: {hazard}{TO_REPLAY}{replay}", pytrace=False)
     raise outcome

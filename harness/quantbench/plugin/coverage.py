@@ -5,13 +5,14 @@ from pathlib import Path
 
 import pytest
 
-from quantbench.plugin.failed_cases import in_collected_order
+from quantbench.plugin.failed_cases import in_collected_order, refusal_lines
 from quantbench.plugin.gating import FINISHED, gate_of
 from quantbench.plugin.options import is_xdist_worker
 from quantbench.plugin.simulated import untimed_case_of
 from quantbench.plugin.suite import case_of, parameters_of, suite_of, uses
 
 WAS_NOT_RUN = pytest.StashKey[bool]()  # of a case that skipped, since the simulated GPU could not run a launch
+WAS_REFUSED = pytest.StashKey[bool]()  # by its kernel
 
 _ADVICE = "Add --allow-unchecked if that is meant"
 
@@ -37,6 +38,7 @@ class Coverage:
         if case or uses(item, "gated"):
             kernel = case.kernel.name if case and not case.kernel.is_built_in else None
             vars(report)["quantbench_case"] = kernel, "compile_case" not in parameters_of(item)
+            vars(report)["quantbench_refused"] = report.skipped and item.stash.get(WAS_REFUSED, False)
             if item.stash.get(WAS_NOT_RUN, False) and isinstance(report.longrepr, tuple):
                 what, where = (case.kernel.name, case.id) if case else (item.name.partition("[")[0], item.name)
                 cause = report.longrepr[2].removeprefix("Skipped: ")
@@ -59,7 +61,10 @@ class Coverage:
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         option, suite = self._config.option, suite_of(self._config)
-        if option.allow_unchecked or not self._reports or is_xdist_worker(self._config):
+        if is_xdist_worker(self._config):
+            return
+        suite.findings.gaps[:0] = refusal_lines(self._reports)
+        if option.allow_unchecked or not self._reports:
             return
         if gate_of(self._config).complaints or session.exitstatus not in FINISHED:
             return

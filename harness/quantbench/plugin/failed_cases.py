@@ -59,10 +59,24 @@ def failure_sheet(reporter: pytest.TerminalReporter, judged: Collection[str]) ->
         f"{kernel}, in {counted(len(own), 'case')}: {_cause(own[0])}"
         for kernel, own in _by_kernel([report for report in failed if _name(report) not in judged]).items()
     ]
+    refused = sum(report.quantbench_refused for report in case_reports(reporter, "skipped"))
+    refusals = f" Kernels refused {refused} more." if refused else ""
     if failed:
-        return Sheet(f"FAILED: {len(failed)} of {counted(len(passed) + len(failed), 'case')}.", verbatim=lines)
+        title = f"FAILED: {len(failed)} of {counted(len(passed) + len(failed), 'case')}.{refusals}"
+        return Sheet(title, verbatim=lines)
     is_green = passed and not reporter.stats.get("failed")  # a test that is no case may have failed
-    return Sheet(f"No case failed, of {len(passed)} that ran." if is_green else "")
+    return Sheet(f"No case failed, of {len(passed)} that ran.{refusals}" if is_green else "")
+
+
+def refusal_lines(reports: list[pytest.TestReport]) -> list[str]:
+    """For each kernel from a file that refused some of its real cases."""
+    real = [report for report in reports if report.quantbench_case[0] and "/test_triton.py" not in report.nodeid]
+    counts = (
+        (kernel, sum(one.quantbench_refused for one in own), len(own)) for kernel, own in _by_kernel(real).items()
+    )
+    return [
+        f"{kernel} refused {refused} of its {counted(cases, 'case')}" for kernel, refused, cases in counts if refused
+    ]
 
 
 def failure_message(report: pytest.TestReport) -> str:

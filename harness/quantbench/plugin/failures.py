@@ -86,6 +86,8 @@ def replay_words(item: pytest.Item, gate_options: Sequence[str] = ()) -> list[st
     for own in operation_options():
         if given := config.getoption(own.name, None):
             words += [own.argument] if own.is_flag else [f"{own.argument}={value}" for value in given]
+    if option.replay:
+        words.append(f"--replay={option.replay}")
     if option.threads != "1":
         words.append(f"--threads={option.threads}")
     if option.markexpr:

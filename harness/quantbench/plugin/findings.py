@@ -17,6 +17,8 @@ class Findings:
     metrics: list[tuple[Device, CaseMetrics]] = field(default_factory=list)  # of each timed case
     backends: dict[str, dict[str, str]] = field(default_factory=dict)  # the packages of each that was timed
     skips: list[tuple[str, str]] = field(default_factory=list)  # the reason, and the kernel
+    hazards: list[str] = field(default_factory=list)  # as in `Caveats`, and repeated for each case
+    gaps: list[str] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)  # that belong to no one case. They fail the run, and are saved
 
 

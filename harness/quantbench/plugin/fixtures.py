@@ -1,5 +1,6 @@
 """The fixtures that cases in bench/ are written with."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -8,7 +9,7 @@ from typing import Any, TypeVar
 
 import pytest
 
-from quantbench.errors import InputError
+from quantbench.errors import CoresBusy, HazardWarning, InputError
 from quantbench.formats.linear import Linear
 from quantbench.plugin.failures import evidence_path
 from quantbench.plugin.gating import gate_of
@@ -19,12 +20,22 @@ from quantbench.plugin.suite import case_of, suite_of, target_of
 from quantbench.results.gate.retries import middle_attempt
 from quantbench.results.record import MachineState, Record
 from quantbench.runner.cases.case import Case
+from quantbench.runner.devices import Device
+from quantbench.runner.probing import Ask
 from quantbench.runner.recording import bare_record, conditions_of, kernel_result
+from quantbench.runner.simulated.client import SimulatedClient
 from quantbench.runner.simulated.requests import GetSimulation, RunAsIfTimed
-from quantbench.runner.suite.client import SuiteClient
-from quantbench.runner.suite.requests import CheckAfterTiming, CheckBeforeTiming, GetMetrics, TakeSamples
+from quantbench.runner.suite.requests import (
+    CheckAfterTiming,
+    CheckBeforeTiming,
+    GetMetrics,
+    ReplayFailure,
+    RunProbe,
+    TakeSamples,
+)
 from quantbench.runner.timing.sampling import Measurement
 from quantbench.runner.timing.yardsticks import Yardsticks
+from quantbench.runner.worker.messages import Request
 
 Measured = TypeVar("Measured", Measurement, Record)
 
@@ -36,19 +47,19 @@ def _as_middle_of(measured: Measured, attempts: int) -> Measured:
 class Timed:
     """A prepared kernel, which is in the worker."""
 
-    def __init__(self, client: SuiteClient, measure: Callable[[], Measurement | None]) -> None:
-        self._client = client
+    def __init__(self, ask: Callable[[Request[Any, None]], None], measure: Callable[[], Measurement | None]) -> None:
+        self._ask = ask
         self._measure = measure
         self.measurement: Measurement | None = None
 
     def check_before_timing(self) -> None:
-        self._client.ask(CheckBeforeTiming())
+        self._ask(CheckBeforeTiming())
 
     def time(self) -> None:
         self.measurement = self._measure()
 
     def check_after_timing(self) -> None:
-        self._client.ask(CheckAfterTiming())
+        self._ask(CheckAfterTiming())
 
 
 @pytest.fixture(scope="session")
@@ -63,13 +74,37 @@ def timed(
     """`with timed(case) as kernel:` prepares the case's kernel. Its samples are recorded only if the block passes."""
     suite, gate = suite_of(request.config), gate_of(request.config)
 
+    evidence, replayed = evidence_path(request.node), request.config.option.replay
+
+    def probe(case: Case, device: Device, ask: Ask) -> None:
+        caveats = suite.probing.run(case, device, ask)
+        suite.findings.hazards += caveats.hazards
+        suite.findings.gaps += caveats.gaps
+        for hazard in caveats.hazards:
+            warnings.warn_explicit(hazard, HazardWarning, case.kernel.file or str(request.path), 0)
+
+    @contextmanager
+    def replay(case: Case) -> Iterator[Timed]:
+        client = suite.simulator.client(case.target) if suite.simulates(case) else suite.worker
+        device = client.device if isinstance(client, SimulatedClient) else suite.machine.device_for(case.target)
+        assert device
+        client.ask_prepared(case, device, selected_batches, None, ReplayFailure(str(replayed.absolute())))
+        yield Timed(lambda _: None, lambda: None)
+
     @contextmanager
     def simulate(case: Case) -> Iterator[Timed]:
         client = suite.simulator.client(case.target)
         with checks_of(request.config).noting(request.node, case) as passed:
-            with client.opened(case, client.device, selected_batches, evidence_path(request.node)):
-                yield Timed(client, lambda: client.ask(RunAsIfTimed()))
+
+            def ask(probe: RunProbe) -> list[str]:
+                gaps = client.ask_prepared(case, client.device, selected_batches, evidence, probe)
+                passed.append(client.ask(GetSimulation()))  # for the lines that it reached
+                return gaps
+
+            with client.opened(case, client.device, selected_batches, evidence):
+                yield Timed(client.ask, lambda: client.ask(RunAsIfTimed()))
             passed.append(client.ask(GetSimulation()))
+            probe(case, client.device, ask)
 
     @contextmanager
     def measure(case: Case) -> Iterator[Timed]:
@@ -83,18 +118,25 @@ def timed(
                 return None
             return middle_attempt(take, lambda taken: gate.judge.judge(record_of(taken)), as_middle_of=_as_middle_of)
 
-        with suite.worker.opened(case, device, selected_batches, evidence_path(request.node)):
-            kernel = Timed(suite.worker, samples)
-            yield kernel
-            profile = suite.worker.timed_call() if benchmark.cprofile else None
-        if measurement := kernel.measurement:
-            metrics = suite.worker.ask(GetMetrics(measurement.seconds))
+        ask = partial(suite.worker.ask_prepared, case, device, selected_batches, evidence)
+        try:
+            with suite.worker.opened(case, device, selected_batches, evidence):
+                kernel = Timed(suite.worker.ask, samples)
+                yield kernel
+                profile = suite.worker.timed_call() if benchmark.cprofile else None
+        except CoresBusy:
+            probe(case, device, ask)  # a wrong kernel must still fail
+            raise
+        measurement = kernel.measurement
+        metrics = suite.worker.ask(GetMetrics(measurement.seconds)) if measurement else None
+        probe(case, device, ask)
+        if measurement and metrics:
             gate.note_metrics(case, device, metrics)
             benchmark.group = f"{case.problem.model.name} tp{case.problem.world} {case.problem.site.name} M{case.batch}"
             record = replace(record_of(measurement), kernel=kernel_result(case, measurement, metrics))
             store_record(benchmark, record, profile)
 
-    return lambda case: simulate(case) if suite.simulates(case) else measure(case)
+    return replay if replayed else lambda case: simulate(case) if suite.simulates(case) else measure(case)
 
 
 @pytest.fixture

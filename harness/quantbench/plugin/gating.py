@@ -250,6 +250,8 @@ class Gate:
         run.bases, run.compiler_changes = [base.label for base in self.judge.bases], self.compiler_changes
         by_target = grouped(suite_of(self._config).findings.simulated, lambda case: case.target)
         run.simulated = {target: {case.name: case.outcome for case in own} for target, own in by_target.items()}
+        findings = suite_of(self._config).findings
+        run.hazards, run.gaps = (list(dict.fromkeys(map(as_reason, own))) for own in (findings.hazards, findings.gaps))
         run.machine_info.packages |= package_versions()
         run.machine_info.backends = suite_of(self._config).findings.backends
         for device, metrics in self._ceilings.items():

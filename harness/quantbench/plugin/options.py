@@ -12,6 +12,7 @@ from quantbench.formats.schemes import FORMATS, parse_request
 from quantbench.kernels.targets import TARGETS
 from quantbench.models.options import listed
 from quantbench.operations import OPERATIONS, operation_options
+from quantbench.runner.checks.evidence import require_replayable
 from quantbench.runner.devices import usable_cores
 from quantbench.runner.timing.timers import Timing
 from quantbench.runner.worker.parent import CASE_TIMEOUT, require_timeout
@@ -49,6 +50,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--fail-inconclusive", action="store_true", help="fail a comparison that is mostly inconclusive")
     kept = "for the tensors of failed checks (default: %(default)s)"
     group.addoption("--failures", type=Path, default=Path("quantbench-failures"), metavar="DIR", help=kept)
+    group.addoption("--replay", type=Path, metavar="FILE", help="give the selected kernel a saved failure's tensors")
     group.addoption("--in-process", action="store_true", help="run kernels in pytest's process, as --pdb does")
     parser.addini("verbosity_quantbench", "1 prints every table and failure, as -v does", default="auto")
 
@@ -59,6 +61,8 @@ def pytest_configure(config: pytest.Config) -> None:
     with as_usage_error():
         timing(config)
         require_timeout("--case-timeout", config.option.case_timeout)
+        if config.option.replay:
+            require_replayable(config.option.replay)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +11,7 @@ import pytest
 
 from quantbench.errors import InputError, KernelFault, NotSimulated, Unsupported
 from quantbench.kernels.targets import CPU
+from quantbench.operations.probe import PREFILL_SIZES
 from quantbench.phrases import counted
 from quantbench.plugin.failures import evidence_path
 from quantbench.plugin.gating import gate_of
@@ -77,6 +79,7 @@ class SimulatedChecks:
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
+        self._at_prefill: dict[object, list[str]] = {}
         self._stored = cache(lambda build: read_figures(self._path(build)))  # as they were before this run
 
     @property
@@ -97,11 +100,28 @@ class SimulatedChecks:
             found += spill_faults(launches, [])
         elif stored:
             spills = spill_faults(launches, stored)
+        found += self._faults_at_prefill(case)
         names, figures = (case.id, case.kernel, case.rows, *build), (launches, compiled.dropped_configs)
         outcome = CompiledCase(*names, *figures, passed=not (found or spills), is_sound=not found)
         suite_of(self._config).findings.compiled.append(outcome)
         if found or spills:
             raise KernelFault("\n".join(found + spills))
+
+    def _faults_at_prefill(self, case: Case) -> list[str]:
+        """Once for each kernel and format. Larger tiles may not fit, whichever M was selected."""
+        key, batch = (case.target, case.kernel, case.problem.settings), max(PREFILL_SIZES)
+        if key not in self._at_prefill and case.operation.is_prefill(batch):
+            try:
+                launches = suite_of(self._config).simulator.compile(replace(case, batch=batch)).figures
+                found = faults(launches, case.target, None)
+            except Unsupported:
+                found = []
+            except KernelFault as fault:
+                found = [str(fault)]
+            self._at_prefill[key] = [
+                f"at M={batch}, which is compiled beside the selected sizes: {one}" for one in found
+            ]
+        return self._at_prefill.get(key, [])
 
     def check(self, case: SmallCase) -> None:
         with self.noting(self.item, case) as passed:

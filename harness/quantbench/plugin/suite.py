@@ -23,6 +23,7 @@ from quantbench.plugin.findings import Findings
 from quantbench.runner.cases.case import Case
 from quantbench.runner.cases.matrix import DEFAULT_BATCHES, Selection, is_named, list_cases
 from quantbench.runner.devices import Machine, cpu_device, gpu_device
+from quantbench.runner.probing import Probing
 from quantbench.runner.simulated.client import Simulator
 from quantbench.runner.suite.client import SuiteClient
 from quantbench.runner.worker.library import KernelFiles
@@ -68,6 +69,7 @@ class Suite:
         self._config = config
         self.timing = options.timing(config)
         self.findings = Findings()
+        self.probing = Probing()
         self.faults = self.findings.faults
         self._processes = ExitStack()
         config.add_cleanup(self.close)

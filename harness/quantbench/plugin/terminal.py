@@ -20,6 +20,7 @@ from quantbench.plugin.suite import case_of, suite_of
 from quantbench.report.attribution_table import attribution_sheets
 from quantbench.report.callable_table import callable_sheets
 from quantbench.report.case_table import case_sheets
+from quantbench.report.comment import caveat_sheets
 from quantbench.report.conclusion import accuracy_advice, best_kernels, conclusion_sheets, headlines, own_layer_sheets
 from quantbench.report.sheet import Sheet, listing
 from quantbench.report.step_table import operation_step_sheets
@@ -118,7 +119,9 @@ class Terminal:
         if not has_rows:
             ending.verbatim = self._command_for_rows(gate)
             ending.notes.append("-v prints the row of every case" + (", and so does:" if ending.verbatim else "."))
-        verdict = [failure_sheet(reporter, gate.verdicts), *self._verdict_sheets(gate)]
+        findings = suite_of(self._config).findings
+        caveats = caveat_sheets(findings.hazards, findings.gaps)
+        verdict = [failure_sheet(reporter, gate.verdicts), *caveats, *self._verdict_sheets(gate)]
         warnings, steps = Sheet(notes=gate.notes + left_out[:_MOST_HEADLINES]), conclusion_sheets(timed)
         if not is_verbose(self._config):
             room = _CONCLUSION_LINES - count_lines([warnings, ending]) - 2

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from quantbench.phrases import counted, duration
-from quantbench.report.sheet import Sheet, none_worse, times
+from quantbench.report.sheet import Sheet, listing, none_worse, times
 from quantbench.report.step_table import change_sheets
 from quantbench.results.failures import left_out_notes, trusted
 from quantbench.results.gate.timeline import Timeline
@@ -19,7 +19,17 @@ _MOST_CASES, _MOST_UNCHANGED, _MOST_STEPS, _MOST_FUNCTIONS = 12, 3, 6, 12
 
 def comment_sheets(timeline: Timeline) -> list[Sheet]:
     steps = change_sheets(step_changes(trusted(timeline.newest, timeline.failed_kernels)), _MOST_STEPS)
-    return [*_cases(timeline), *steps, *compiler_change_sheets(timeline.runs[-1].compiler_changes)]
+    newest = timeline.runs[-1]
+    caveats = caveat_sheets(newest.hazards, newest.gaps, _MOST_CASES)
+    return [*_cases(timeline), *caveats, *steps, *compiler_change_sheets(newest.compiler_changes)]
+
+
+def caveat_sheets(hazards: Iterable[str], gaps: Iterable[str], most: int | None = None) -> list[Sheet]:
+    """What a green verdict does not cover."""
+    return [
+        *listing("HazardWarning: engines send what these kernels get wrong", dict.fromkeys(hazards), most),
+        *listing("Not checked:", dict.fromkeys(gaps), most),
+    ]
 
 
 def _cases(timeline: Timeline) -> list[Sheet]:

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from quantbench.phrases import counted, duration, percent
-from quantbench.report.comment import arithmetic_notes, compiler_change_sheets
+from quantbench.report.comment import arithmetic_notes, caveat_sheets, compiler_change_sheets
 from quantbench.report.sheet import Sheet, listing
 from quantbench.report.step_table import change_sheets
 from quantbench.results.verdict import WORST_FIRST, doubt_about
@@ -43,6 +43,7 @@ def paired_sheets(result: PairedResult) -> list[Sheet]:
         Sheet(notes=arithmetic_notes(result.records) + (_summary(shown, len(result.records)) if has_timing else [])),
         *change_sheets(result.steps),
         *compiler_change_sheets(result.compiler_changes),
+        *caveat_sheets(result.all_caveats.hazards, result.all_caveats.gaps),
         Sheet(notes=errors),
     ]
 

@@ -96,6 +96,8 @@ class Run:
     simulated: dict[str, dict[str, SimulatedOutcome]] = field(default_factory=dict)  # by target, and by case
     skipped: list[str] = field(default_factory=list)
     disturbed: list[str] = field(default_factory=list)  # right, but other processes left them no true time
+    hazards: list[str] = field(default_factory=list)  # each HazardWarning
+    gaps: list[str] = field(default_factory=list)  # what kernels refuse, or could not be checked on
     notes: list[str] = field(default_factory=list)
     bases: list[str] = field(default_factory=list)  # what it was compared with, in words
     compiler_changes: list[CompilerChange] = field(default_factory=list)

@@ -91,10 +91,12 @@ class CaseLoader:
         if (plain := self.trials(case)[0]).expected_rows is not None and case.rows % _ROUND_ROWS == 0:
             prepared.check_ragged([plain.repeated(case.rows - 3)])
 
+    def selected_rows(self, case: Case) -> list[int]:
+        """Each has a case of its own."""
+        return [case.operation.rows(case.problem, batch) for batch in (*self._batches, case.batch)]
+
     def _ragged_sizes(self, case: Case) -> list[int]:
-        """One that is timed has a case of its own."""
-        timed = {case.operation.rows(case.problem, batch) for batch in (*self._batches, case.batch)}
-        return [rows for rows in self._ragged if rows not in timed]
+        return [rows for rows in self._ragged if rows not in self.selected_rows(case)]
 
     def _trials_by_rows(self, case: Case) -> dict[int, list[Trial]]:
         # Decoding the operands costs as much as a hundred rows of the reference, so small batches share one pass.

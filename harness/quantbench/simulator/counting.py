@@ -35,6 +35,7 @@ class CountedWork:
     """Of launches that come with their PTX, so not of torch's own operators."""
 
     first_blocks: int | None = None  # see `counting`
+    from_the_end: bool = False
     launches: int = 0
     by_line: dict[SourceLine, Counts] = field(default_factory=dict)
 
@@ -52,13 +53,14 @@ open_counts: list[CountedWork] = []  # the innermost last
 
 
 @contextmanager
-def counting(first_blocks: int | None = None) -> Iterator[CountedWork]:
+def counting(first_blocks: int | None = None, from_the_end: bool = False) -> Iterator[CountedWork]:
     """Counts what runs inside, eagerly or by a graph's replay. A capture runs nothing.
 
     With `first_blocks`, a launch runs only so many blocks, in whole clusters, and any that those wait for. Their counts
     are scaled to the grid, so they are estimates. A launch that is cut short writes nothing.
+    `from_the_end` starts with the grid's last block, and goes backwards.
     """
-    open_counts.append(work := CountedWork(first_blocks))
+    open_counts.append(work := CountedWork(first_blocks, from_the_end))
     try:
         yield work
     finally:

@@ -74,7 +74,7 @@ class SimulatedGpu:
     def call(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         """One call of a prepared kernel."""
         self._spoiled = []
-        self._inputs = [Allocation(tensor.data_ptr(), tensor.nbytes) for tensor in inputs]
+        self._inputs = [Allocation(tensor.data_ptr(), tensor.nbytes) for tensor in inputs if tensor.is_contiguous()]
         try:
             with self.host_code():
                 output = function(*inputs)

@@ -9,10 +9,12 @@ from quantbench.operations import register
 from quantbench.operations.attention.cache import CACHE_FORMATS, PAGE_SIZE, SCALE_BLOCK
 from quantbench.operations.attention.contents import Contents
 from quantbench.operations.attention.operands import AttentionOperands
+from quantbench.operations.attention.probes import ATTENTION_PROBES
 from quantbench.operations.attention.requests import Requests
 from quantbench.operations.attention.sites import AttentionSite, attention_sites, uncovered_layers
 from quantbench.operations.operation import Operation, Problem, SmallProblem, Tiling
 from quantbench.operations.options import Option
+from quantbench.operations.probe import Probe
 
 CONTEXT = Option(
     "context", "ctx", "with --op=attention, tokens in each request's KV cache (default: 4096)", most=2**20, default=4096
@@ -90,6 +92,9 @@ class AttentionOperation(Operation):
             heads = sizes["heads"] // sizes["kv"] * kv_heads
             found[_small_problem(m, 4 * tile + 2 * PAGE_SIZE + 7, heads, kv_heads, sizes["dim"], window)] = None
         return [[small] for small in found]
+
+    def probes(self, problem: Problem) -> Sequence[Probe]:
+        return ATTENTION_PROBES
 
     def layers_by_site(self, model: Model) -> dict[str, int]:
         return super().layers_by_site(model) | (uncovered_layers(model.config) if model.config else {})

@@ -41,6 +41,7 @@ class AttentionOperands(Operands):
     rank: int = 0
     world: int = 1
     dtype: torch.dtype = torch.bfloat16  # of a dense cache
+    stored: tuple[Vectors, Vectors] | None = None  # the banks of keys and of values, in the place of the usual ones
     massive_input = "short requests and scores near +-120 (keep them in float32, and subtract their maximum)"
     padded_input = "nearly even weights, and a q of zeros"
 
@@ -56,7 +57,7 @@ class AttentionOperands(Operands):
     def format_error(self) -> float:
         """Of keys and of values, in the mean square."""
         floats = self.contents.float_keys(), self.contents.float_values()
-        pairs = ((bank.decode()[:-1], exact[:-1]) for bank, exact in zip(self._banks, floats, strict=True))
+        pairs = ((bank.decode()[:-1], exact[:-1]) for bank, exact in zip(self.banks, floats, strict=True))
         return math.sqrt(sum(float((stored - exact).norm() / exact.norm()) ** 2 for stored, exact in pairs) / 2)
 
     def cast(self, dtype: torch.dtype) -> Self:
@@ -76,7 +77,7 @@ class AttentionOperands(Operands):
 
     def copy(self, device: torch.device, number: int) -> PagedCache:
         """The same cache, with the channels of its values in another order."""
-        geometry, (key_bank, value_bank), (key_rows, value_rows) = self.contents.geometry, self._banks, self._rows
+        geometry, (key_bank, value_bank), (key_rows, value_rows) = self.contents.geometry, self.banks, self._rows
         keys, values = key_bank.take(key_rows, device), value_bank.rolled(number).take(value_rows, device)
         return PagedCache(
             format=self.format,
@@ -96,8 +97,11 @@ class AttentionOperands(Operands):
     def draw(self, draw: Draw, arithmetic: Arithmetic) -> Inputs:
         if arithmetic.activations:
             raise Unsupported("attention has no reference for a quantized q: leave out `activations`")
+        return self.inputs_for(draw, self.contents.requests.named_by(draw), arithmetic)
+
+    def inputs_for(self, draw: Draw, named: Tensor, arithmetic: Arithmetic) -> Inputs:
+        """`named` is the request of each row."""
         requests = self.contents.requests
-        named = requests.named_by(draw)
         q = self.contents.queries(draw, named, self._heads[0]).to(arithmetic.dtype).contiguous()
         return q, requests.page_table[named], torch.tensor(requests.lengths, dtype=torch.int32)[named]
 
@@ -121,7 +125,7 @@ class AttentionOperands(Operands):
         """It gathers a request's keys and values once, for all the rows that name it."""
         grouped = (q.double() * self.contents.geometry.softmax_scale).unflatten(1, (len(self._heads[1]), -1))
         parts = [torch.empty_like(grouped) for _ in Answer._fields]  # [rows, kv heads, group, head dim]
-        banks = [bank.decode(torch.float64) for bank in self._banks]
+        banks = [bank.decode(torch.float64) for bank in self.banks]
         rows_by_request = defaultdict(list)
         for row, length in enumerate(lengths.tolist()):
             rows_by_request[length, table[row].numpy().tobytes()].append(row)
@@ -149,7 +153,9 @@ class AttentionOperands(Operands):
         return self.contents.geometry.heads_of(self.rank, self.world)
 
     @cached_property
-    def _banks(self) -> tuple[Vectors, Vectors]:
+    def banks(self) -> tuple[Vectors, Vectors]:
+        if self.stored:
+            return self.stored
         keys = Vectors.encode(self.contents.float_keys(), self.format, self.dtype, LARGEST_KEY)
         return keys, Vectors.encode(self.contents.float_values(), self.format, self.dtype, LARGEST_VALUE)
 

@@ -1,7 +1,7 @@
 """y = x @ W.T: [M, K] -> [M, N]"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from quantbench.checkpoints.architectures.shapes import HEAD
 from quantbench.checkpoints.model import Model, Site, bare_source
@@ -10,9 +10,11 @@ from quantbench.formats.splits import require_split
 from quantbench.operations import register
 from quantbench.operations.linear.head import head_rows, head_site, load_head
 from quantbench.operations.linear.operands import LinearOperands
+from quantbench.operations.linear.probes import linear_probes
 from quantbench.operations.linear.small import small_problem, tiled_problems
 from quantbench.operations.on_weights import WeightOperation
 from quantbench.operations.operation import Problem, SmallProblem, Tiling
+from quantbench.operations.probe import Probe
 
 _SMALL_LAYER_WEIGHTS = 2**22  # on a rank
 
@@ -84,6 +86,12 @@ class LinearOperation(WeightOperation):
     def tiled_problems(self, problems: Sequence[Problem], rows: int, tiling: Tiling) -> list[list[SmallProblem]]:
         longest = max(self.dimensions(problem)["K"] for problem in problems)
         return tiled_problems(problems[0].site.scheme(problems[0].request), rows, tiling, longest)
+
+    def probes(self, problem: Problem) -> Sequence[Probe]:
+        return linear_probes(self.dimensions(problem)["N"])
+
+    def probe_scope(self, problem: Problem) -> Hashable:
+        return problem.settings
 
     def layers_by_site(self, model: Model) -> dict[str, int]:
         """With those that the checkpoint lacks."""

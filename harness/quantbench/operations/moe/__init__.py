@@ -9,6 +9,7 @@ from quantbench.formats.splits import require_split
 from quantbench.operations import register
 from quantbench.operations.moe.loading import drawn_experts, stored_experts
 from quantbench.operations.moe.operands import MoeOperands
+from quantbench.operations.moe.probes import MOE_PROBES
 from quantbench.operations.moe.routing import Router
 from quantbench.operations.moe.sites import MoeSite, activation_of, moe_sites
 from quantbench.operations.moe.small import small_model, small_problem, tiled_problems
@@ -16,6 +17,7 @@ from quantbench.operations.moe.splitting import Split
 from quantbench.operations.on_weights import WeightOperation
 from quantbench.operations.operation import Problem, SmallProblem, Tiling
 from quantbench.operations.options import Option
+from quantbench.operations.probe import Probe
 
 EXPERT_PARALLEL = Option(
     "expert_parallel", "ep", "for --op=moe, give each rank whole experts (default: a part of each)"
@@ -80,6 +82,9 @@ class MoeOperation(WeightOperation):
     def tiled_problems(self, problems: Sequence[Problem], rows: int, tiling: Tiling) -> list[list[SmallProblem]]:
         first = problems[0]
         return tiled_problems(first.site.scheme(first.request), _activation(first), rows, tiling, first.options)
+
+    def probes(self, problem: Problem) -> Sequence[Probe]:
+        return MOE_PROBES
 
     def layers_by_site(self, model: Model) -> dict[str, int]:
         """With those that the checkpoint lacks."""

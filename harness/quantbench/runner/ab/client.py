@@ -41,7 +41,9 @@ class AbClient:
         except (KernelFault, InputError) as error:
             if isinstance(error, InputError) and isinstance(request, ListKernels | CloseCase):
                 raise  # the side itself is at fault. Any other costs one case, as in the suite
-            raise KernelFault(f"{self.sides[side].label}: {error}") from None
+            fault = error if isinstance(error, KernelFault) else KernelFault()
+            fault.args = (f"{self.sides[side].label}: {error}",)
+            raise fault from None
 
     def ask_alone(self, side: int, request: Request[AbWorker, Reply]) -> Reply:
         self._processes[1 - side].signal(signal.SIGSTOP)  # idle threads spin, and this side would be charged for it

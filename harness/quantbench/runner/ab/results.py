@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, astuple, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Final
@@ -21,6 +21,7 @@ from quantbench.runner.ab.intervals import DecisionRule
 from quantbench.runner.ab.sides import Side
 from quantbench.runner.ab.simulating import SimulatedPair
 from quantbench.runner.cases.case import Case
+from quantbench.runner.probing import Caveats
 from quantbench.runner.recording import CaseMetrics, backend_versions, bare_record, kernel_result
 from quantbench.runner.timing.sampling import Measurement
 
@@ -68,6 +69,14 @@ class PairedResult:
     compiler_changes: Sequence[CompilerChange] = ()
     gone_cases: Sequence[Case] = ()  # the base's, which were selected
     simulated: Sequence[SimulatedPair] = ()
+    caveats: Caveats = field(default_factory=Caveats)  # of HEAD's kernels that ran on a device
+
+    @property
+    def all_caveats(self) -> Caveats:
+        found = Caveats()
+        for caveats in (self.caveats, *(pair.head.caveats for pair in self.simulated)):
+            found.add(caveats)
+        return found
 
     @cached_property
     def records(self) -> list[Record]:
@@ -138,6 +147,7 @@ class PairedResult:
         run.replays = {name: shared_command([*command, "-k", name], here) for name in (*run.failures, *slower)}
         by_target = grouped(self.simulated, lambda pair: pair.case.target)
         run.simulated = {target: {one.case.name: one.head.outcome for one in own} for target, own in by_target.items()}
+        run.hazards, run.gaps = (list(map(as_reason, own)) for own in astuple(self.all_caveats))
         run.gone = [case.name for case in self.gone_cases]
         run.commit_info, run.compiler_changes = _commit(self.head), list(self.compiler_changes)
         run.bases = [f"{Path(self.base.label).name} at {_commit(self.base)}"]
@@ -168,6 +178,7 @@ class PairedResult:
             ],
             "steps": list(map(asdict, self.steps)),
             "compiler_changes": list(map(asdict, self.compiler_changes)),
+            **asdict(self.all_caveats),
             "gone": self.gone,
             "complaints": self.complaints,
         }

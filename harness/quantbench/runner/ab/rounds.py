@@ -19,6 +19,7 @@ from quantbench.runner.ab.results import PairedCase, PairedResult
 from quantbench.runner.ab.worker import AbWorker, TakeTurn
 from quantbench.runner.cases.case import Case
 from quantbench.runner.devices import Device, usable_cores
+from quantbench.runner.probing import Caveats, Probing
 from quantbench.runner.recording import conditions_of
 from quantbench.runner.suite.requests import (
     CheckAfterTiming,
@@ -27,6 +28,7 @@ from quantbench.runner.suite.requests import (
     GetMetrics,
     LoadKernel,
     PrepareKernel,
+    RunProbe,
     SetUpCase,
 )
 from quantbench.runner.timing.timers import Timing
@@ -54,7 +56,7 @@ class Rounds:
             for case, device in devices.items()
         ]
         self._rule = DecisionRule(max(1, sum(bool(paired.base_kernel) for paired in self._cases)), least_effect)
-        self._timing = timing
+        self._timing, self._probing, self._caveats = timing, Probing(), Caveats()
         can_pin = timing.threads == 1 and hasattr(os, "sched_getaffinity")
         self._cores: list[int | None] = [*os.sched_getaffinity(0)] if can_pin else [None]
 
@@ -67,7 +69,9 @@ class Rounds:
             is_complete = False
             complaints = [*complaints, f"it was interrupted, with {len(cases)} of {len(self._cases)} cases begun"]
         gone = self._pairing.gone(dict.fromkeys(case.target for case in self._devices))
-        return PairedResult(*self._client.sides, self._rule, cases, gone, complaints, is_complete)
+        return PairedResult(
+            *self._client.sides, self._rule, cases, gone, complaints, is_complete, caveats=self._caveats
+        )
 
     def _run_rounds(self, seconds_per_case: float) -> None:
         for number, length in enumerate(_ROUNDS, 1):
@@ -93,21 +97,33 @@ class Rounds:
             if paired.metrics is None:
                 paired.metrics = self._client.ask_alone(HEAD, GetMetrics(statistics.median(paired.head_seconds)))
             paired.judge(self._rule)
+        if HEAD in ready:  # the base's faults may be what it mends
+            caveats = self._probing.run(paired.case, self._devices[paired.case], partial(self._probe, paired.case))
+            self._caveats.add(caveats)
+
+    def _probe(self, case: Case, probe: RunProbe) -> list[str]:
+        for step in self._preparing(case):
+            self._client.ask_alone(HEAD, step(case))
+        gaps = self._client.ask_alone(HEAD, probe)
+        self._client.ask_alone(HEAD, CloseCase())
+        return gaps
+
+    def _preparing(self, case: Case) -> list[Callable[[Case], Request[AbWorker, None]]]:
+        """The steps, each for either side's case."""
+        batches, cores = sorted({case.batch for case in self._devices}), max(1, usable_cores() // 2)
+        device = self._devices[case]
+        return [
+            lambda case: LoadKernel(case.kernel.key, case.kernel.is_built_in),
+            lambda case: SetUpCase(case.address, device, self._timing, batches, cores),
+            lambda _: PrepareKernel(),
+        ]
 
     def _open(self, paired: PairedCase) -> list[int]:
         """Prepare and check, both at once. Returns the sides that are ready."""
         cases = {BASE: replace(paired.case, kernel=paired.base_kernel)} if paired.base_kernel else {}
         cases[HEAD] = paired.case
-        batches, cores = sorted({case.batch for case in self._devices}), max(1, usable_cores() // 2)
-        device = self._devices[paired.case]
         faults, refusal = [], None
-        steps: list[Callable[[Case], Request[AbWorker, None]]] = [
-            lambda case: LoadKernel(case.kernel.key, case.kernel.is_built_in),
-            lambda case: SetUpCase(case.address, device, self._timing, batches, cores),
-            lambda _: PrepareKernel(),
-            lambda _: CheckBeforeTiming(),
-        ]
-        for step in steps:
+        for step in (*self._preparing(paired.case), lambda _: CheckBeforeTiming()):
             requests = {side: step(case) for side, case in cases.items()}
             for side, request in requests.items():
                 self._client.send(side, request)

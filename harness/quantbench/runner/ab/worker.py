@@ -19,10 +19,13 @@ _TURN_SECONDS = 0.003  # short enough that the other side meets the same machine
 
 
 class AbWorker(SuiteWorker):
-    def check_before_timing(self) -> None:
-        super().check_before_timing()
+    def prepare(self, evidence: str | None) -> None:
+        super().prepare(evidence)
         self._busy_seconds: list[float] = []  # of each turn
         self._wall_seconds: list[float] = []
+
+    def check_before_timing(self) -> None:
+        super().check_before_timing()
         gc.disable()
         self._opened.callback(gc.enable)
 

@@ -17,6 +17,8 @@ def check_output(trial: Trial, output: object, when: str = "on one input") -> fl
     found = f"{output.dtype} {list(output.shape)}" if isinstance(output, Tensor) else type(output).__name__
     if not isinstance(output, Tensor) or found != wanted:
         raise KernelFault(f"wrong result {when}: the kernel returned {found}, not {wanted}")
+    if not trial.rows:
+        return 0.0
     output = output.detach() if output.is_cuda else output.detach().cpu()  # other devices may have no float64
     trial = trial.on(output.device)
     return (_check_rows if trial.expected_rows is None else _check_blocks)(trial, output, when)

@@ -12,9 +12,9 @@ from torch import Tensor
 from quantbench.errors import KernelFault, is_refusal
 from quantbench.kernels.registry import Call
 from quantbench.operations.operation import Operands
-from quantbench.operations.trial import Trial
+from quantbench.operations.trial import Inputs, Trial
 from quantbench.runner.checks.accuracy import check_output
-from quantbench.runner.checks.evidence import WrongResult
+from quantbench.runner.checks.evidence import MOST_WEIGHT_BYTES, Evidence, WrongResult
 from quantbench.runner.checks.margins import GuardedInputs
 from quantbench.runner.devices import Device
 from quantbench.runner.timing.stopwatch import unhindered_clock
@@ -36,6 +36,7 @@ class CheckedKernel:
         if device.is_simulated:  # no cache is to be kept cold, so each variation runs once and not in every replay
             self._after[-1:-1] = self._timed.variations
             self._timed = replace(self._timed, variations=())
+        self._held: list[Inputs] = []  # what the timed buffers have held
         self._device = device
         self._timing = timing
         self.rel_error = 0.0  # the largest so far
@@ -119,6 +120,8 @@ class CheckedKernel:
             self.sample("while warming up")
 
     def _check_timed_path(self, trial: Trial, when: str) -> None:
+        if not any(inputs is trial.inputs for inputs in self._held):
+            self._held.append(trial.inputs)
         outputs = self.timer.outputs(trial.inputs)
         _require_untouched(self._buffers, trial, when)
         for index, output in enumerate(outputs):
@@ -143,7 +146,10 @@ class CheckedKernel:
             self.rel_error = max(self.rel_error, check_output(own, output, when))
         except KernelFault as fault:
             message = str(fault) + self._sharing_hint(trial, number, output)
-            raise WrongResult(message, own, output, self._operands, number) from None
+            make = partial(self._operands.copy, number=number)
+            earlier = [inputs for inputs in self._held if inputs is not trial.inputs and len(inputs[0]) == trial.rows]
+            is_small = self._operands.stored_bytes <= MOST_WEIGHT_BYTES
+            raise WrongResult(message, Evidence(own, make if is_small else None, earlier, output)) from None
         self._passed = trial, number, snapshot(output)
 
     def _equals_passed(self, trial: Trial, number: int, output: object) -> bool:

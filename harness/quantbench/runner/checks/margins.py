@@ -29,4 +29,4 @@ class GuardedInputs:
 def _inside(buffer: Tensor, values: Tensor) -> Tensor:
     tensor = buffer[_MARGIN_BYTES:-_MARGIN_BYTES].view(values.dtype).view(values.shape).copy_(values)
     # With a storage that ends where it does, since the interpreter stops an access that leaves the storage.
-    return torch.from_dlpack(tensor) if tensor.device.type == "cpu" else tensor
+    return torch.from_dlpack(tensor) if tensor.device.type == "cpu" and tensor.numel() else tensor

@@ -4,17 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
 
-import torch
-
-from quantbench.operations.inputs import Draw, Kind
+from quantbench.operations.inputs import KINDS, Draw
 from quantbench.operations.operation import Operands
 from quantbench.operations.trial import Arithmetic, Trial
 
 RAGGED_SIZES = (2, 3, 17, 65)
 
-_KINDS: tuple[Kind, ...] = ("plain", "outliers", "massive", "padded")
 _RAGGED_PERIOD = 7  # longer ones repeat their rows, at a distance that divides no tile
-_TIMED = _KINDS.index("outliers")
+_TIMED = KINDS.index("outliers")
 
 
 def draw_trials(
@@ -26,7 +23,7 @@ def draw_trials(
     }
     for rows in sizes:
         # Outliers expose the channels they are in, and hide the others.
-        draws[rows] = [Draw(operands.distinct_rows(kind, rows), kind) for kind in _KINDS]
+        draws[rows] = [Draw(operands.distinct_rows(kind, rows), kind) for kind in KINDS]
         if rows == 1:  # its one row is then the padding
             draws[rows].insert(-1, Draw(rows, "plain", 1))
     # Sizes that repeat the same few rows share their reference.
@@ -41,7 +38,7 @@ def draw_trials(
             trial.shuffled(rows, replace(draw, rows=rows).generator()) if trial.rows < rows else trial
             for trial, draw in zip(trials[rows], draws[rows], strict=True)
         )
-        if massive.magnitude.max() > torch.finfo(arithmetic.dtype).max / 4:  # no kernel could hold the answer
+        if not massive.can_be_held:
             massive = plain
         trials[rows] = [plain, timed, massive, *others]
     return trials | {rows: [trials[rows][0].repeated(rows)] for rows in ragged}

@@ -27,6 +27,7 @@ from quantbench.runner.worker.child import serve
 from quantbench.runner.worker.library import KernelFiles, KernelLibrary
 from quantbench.runner.worker.messages import Reply, Request
 from quantbench.simulator.compiler_figures import Compiled
+from quantbench.simulator.counting import counting
 from quantbench.simulator.cuda_launches import CudaLauncher
 from quantbench.simulator.ptx import repeats
 from quantbench.simulator.runtime.bridge import RuntimeGpu
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from quantbench.simulator.interpreter.interpreting import Interpreter
 
 _NO_LAUNCH = "it launches no GPU code that comes with its PTX"
+_LAST_BLOCKS = 2
 
 
 class SimulatedWorker(SuiteWorker):
@@ -53,20 +55,13 @@ class SimulatedWorker(SuiteWorker):
         else:
             self._triton = TritonLauncher(self._gpu)
         super().__init__(KernelLibrary(kernels) if isinstance(kernels, KernelFiles) else SideLibrary(kernels))
+        self._last_blocks_only = partial(counting, first_blocks=_LAST_BLOCKS, from_the_end=True)
         self._small_loader = CaseLoader(Timing(), batches=[], setup_cores=1, ragged=())
         self._compiled_call: SingleEntryCache[Call] = SingleEntryCache()
 
     def handle(self, request: Request[Self, Reply]) -> Reply:
-        """A launch's own fault comes before whatever the host code made of it."""
-        try:
+        with self._explaining():
             return super().handle(request)
-        except Exception as error:
-            fault = explained(error, has_cuda=isinstance(self._gpu, RuntimeGpu))
-            if isinstance(fault, KernelFault) and (doubt := self._gpu.first_doubt):
-                fault = KernelFault(f"{fault}\nThis may be the cause:\n{doubt}")
-            raise fault from None
-        finally:
-            self._gpu.raise_fault()
 
     def list_kernels(self) -> list[Declaration]:
         with self._gpu.host_code():
@@ -143,6 +138,19 @@ class SimulatedWorker(SuiteWorker):
         compiler = max((launch.compiler for launch in self._gpu.seen), default="Triton")
         version = {"Triton": triton.__version__, "CUDA": torch.version.cuda}.get(compiler)
         return Compiled(launches, len(triton_side.dropped), compiler, version or nvrtc_for(case.target).version)
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        """A launch's own fault comes before whatever the host code made of it."""
+        try:
+            yield
+        except Exception as error:
+            fault = explained(error, has_cuda=isinstance(self._gpu, RuntimeGpu))
+            if isinstance(fault, KernelFault) and (doubt := self._gpu.first_doubt) and str(doubt) not in str(fault):
+                fault.args = (f"{fault}\nThis may be the cause:\n{doubt}",)
+            raise fault from None
+        finally:
+            self._gpu.raise_fault()
 
     def _preparing(self, operands: object, target: str) -> Call:
         with self._gpu.host_code():

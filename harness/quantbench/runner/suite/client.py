@@ -88,6 +88,13 @@ class SuiteClient:
             if self._process.is_running and not kernel.is_built_in:
                 self._outsiders[kernel.name] = None
 
+    def ask_prepared(
+        self, case: Case, device: Device, batches: Sequence[int], evidence: str | None, request: Request[Any, Reply]
+    ) -> Reply:
+        """On its own, after the case: it may cost the process."""
+        with self.opened(case, device, batches, evidence):
+            return self.ask(request)
+
     def timed_call(self) -> Callable[[], object]:
         """Of the open case, for a profiler. Only in this process."""
         assert self._worker_here

@@ -84,6 +84,23 @@ class CheckAfterTiming(Request["SuiteWorker", None]):
 
 
 @dataclass(frozen=True)
+class RunProbe(Request["SuiteWorker", list[str]]):
+    name: str
+
+    def run(self, worker: "SuiteWorker") -> list[str]:
+        """What it could not check."""
+        return worker.run_probe(self.name)
+
+
+@dataclass(frozen=True)
+class ReplayFailure(Request["SuiteWorker", None]):
+    path: str
+
+    def run(self, worker: "SuiteWorker") -> None:
+        worker.replay(self.path)
+
+
+@dataclass(frozen=True)
 class CloseCase(Request["SuiteWorker", None]):
     def run(self, worker: "SuiteWorker") -> None:
         worker.close_case()

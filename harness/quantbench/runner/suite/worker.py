@@ -3,14 +3,17 @@
 import ctypes
 import sys
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Self
 
-from quantbench.errors import CoresBusy
+from quantbench.errors import CoresBusy, InputError, KernelFault, Unsupported
 from quantbench.kernels.registry import Call, Declaration
+from quantbench.operations.probe import Subject, copy_of
 from quantbench.runner.case_loader import CaseLoader
-from quantbench.runner.checks.evidence import saving_evidence
+from quantbench.runner.checks.evidence import feed_from, saving_evidence
+from quantbench.runner.checks.feeding import Context, Feeder
 from quantbench.runner.devices import Device, torch_threads
 from quantbench.runner.recording import CaseMetrics
 from quantbench.runner.suite.requests import SetUpCase
@@ -18,7 +21,7 @@ from quantbench.runner.timing.bandwidth import BandwidthCeiling
 from quantbench.runner.timing.bare_read import bare_read_seconds
 from quantbench.runner.timing.compute import ComputeCeilings
 from quantbench.runner.timing.sampling import Measurement, take_samples
-from quantbench.runner.worker.child import Worker, serve
+from quantbench.runner.worker.child import Worker, describe_error, serve
 from quantbench.runner.worker.library import KernelFiles, KernelLibrary
 from quantbench.runner.worker.messages import Reply, Request
 
@@ -27,6 +30,7 @@ _IDLE_PAUSES = (0.02, 0.3, 0.05)  # the idle threads of a library spin for a mom
 
 class SuiteWorker(Worker):
     _loader: CaseLoader  # from the first case on
+    _last_blocks_only: Context | None = None
 
     def __init__(self, library: KernelLibrary) -> None:
         self._library = library
@@ -76,6 +80,23 @@ class SuiteWorker(Worker):
         self._checked.check_after_timing()
         self._loader.check_ragged(self._case, self._checked)
 
+    def run_probe(self, name: str) -> list[str]:
+        case, device = self._case, self._device
+        probe = next(probe for probe in case.operation.probes(case.problem) if probe.name == name)
+        subject = Subject(
+            self._loader.operands(case),
+            case.kernel.arithmetic_on(case.target),
+            self._loader.selected_rows(case),
+            case.kernel.refuses,
+            "simulated" if device.is_simulated else "gpu" if device.is_gpu else "cpu",
+        )
+        return [gap for feed in probe.feeds(subject) for gap in self._feeder().check(feed, probe.kind)]
+
+    def replay(self, path: str) -> None:
+        feed = feed_from(Path(path), self._case.kernel.dtype_on(self._case.target))
+        if gaps := self._feeder().check(feed, "check"):
+            raise Unsupported(f"it {gaps[0]}")
+
     def timed_call(self) -> Callable[[], object]:
         """No request asks for it, since it cannot be sent."""
         return self._checked.timed_call
@@ -123,6 +144,27 @@ class SuiteWorker(Worker):
             self._loader.release()
         _walk_the_heap()
         return all(map(_is_busy_while_asleep, _IDLE_PAUSES))
+
+    def _feeder(self) -> Feeder:
+        return Feeder(
+            lambda operands: self._preparing(operands, self._case.target),
+            self._checked.copies.calls[0],
+            copy_of(self._loader.operands(self._case)),
+            self._device,
+            self._loader.timing,
+            self._explaining,
+            self._last_blocks_only,
+        )
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            with self._loader.explaining_gpu_faults(self._device):
+                yield
+        except (KernelFault, Unsupported, InputError):
+            raise
+        except Exception as error:
+            raise KernelFault(describe_error(error)) from None
 
     def _preparing(self, operands: object, target: str) -> Call:
         return self._kernel.prepare(operands, target)

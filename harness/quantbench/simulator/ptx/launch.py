@@ -131,6 +131,7 @@ def _run(
         *map(_address, (kernel.code, kernel.lanewise, kernel.operands, values, regions, shared_regions, constants)),
         *(len(reached), len(values), len(areas), len(shared), len(constants), rounded_up(program.local_bytes, 16)),
         *(grid, block, cluster, PATIENCE, PATIENCE_SECONDS, MOST_ENTRIES, first_clusters),
+        bool(open_counts and open_counts[-1].from_the_end),
         *map(_address, (reached, tallies)),
         *(Follow(follow), Report(report), Keep(keep), repeats.LEAST_INSTRUCTIONS),
     )

@@ -41,6 +41,7 @@ class CoreLaunch(ctypes.Structure):
         *((name, c_int64) for name in ("registers", "region_count", "shared_count", "constant_bytes", "local_bytes")),
         *((name, c_int64 * 3) for name in ("grid", "block", "cluster")),
         *((name, c_int64) for name in ("patience", "patience_seconds", "most_entries", "first_clusters")),
+        ("from_the_end", c_int64),
         ("reached", c_void_p),
         ("tallies", c_void_p),
         ("follow", Follow),

@@ -87,6 +87,7 @@ struct Launch {
     i64 patience, patience_seconds;
     i64 most_entries;  // in a block's history, before it is spelled out. With 0, none is kept.
     i64 first_clusters;  // no others start, unless these wait for them
+    i64 from_the_end;  // of the grid
     u8* reached;                                         // by pc
     Tally* tallies;                                      // by pc, and one more
     bool (*follow)(u64 address, Region* allocation);     // finds the allocation that holds an address on the host

@@ -92,7 +92,7 @@ private:
         run.has_news = true;
         Cluster& cluster = resident.emplace_back();
         cluster.blocks.resize(product_of(launch.cluster));
-        const auto place = coordinates(index, clusters);
+        const auto place = coordinates(launch.from_the_end ? product_of(clusters) - 1 - index : index, clusters);
         for (size_t rank = 0; rank < cluster.blocks.size(); rank++) {
             Block& block = cluster.blocks[rank];
             const auto within = coordinates(rank, launch.cluster);

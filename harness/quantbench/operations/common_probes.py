@@ -1,0 +1,71 @@
+"""The probes that suit any operation whose rows are tokens."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from quantbench.formats.activations import quantizer_named
+from quantbench.formats.schemes import rounded_up
+from quantbench.operations.inputs import FEW_ROWS, KINDS, Draw, Kind
+from quantbench.operations.operation import Operands
+from quantbench.operations.probe import Feed, Probe, Subject
+from quantbench.operations.trial import Arithmetic, Trial
+
+# A kernel often has a path for each. Those at 1 and 16 get every kind of input.
+_USUAL_SIZES: dict[int, tuple[Kind, ...]] = {1: KINDS, 8: ("outliers",), 16: KINDS, 64: ("outliers",)}
+_HAZARD_ROWS = 4
+_ALIGNMENT = 64  # elements, so that a strided x is aligned as any slice of a merged projection is
+
+
+def trial_of(operands: Operands, arithmetic: Arithmetic, rows: int, kind: Kind = "plain") -> Trial:
+    """Its reference is of a few rows, which repeat."""
+    draw = Draw(min(rows, FEW_ROWS - 1), kind, number=rows)
+    (trial,) = operands.trials([operands.draw(draw, arithmetic)], arithmetic)
+    return trial.shuffled(rows, draw.generator())
+
+
+def _other_sizes(subject: Subject) -> Iterator[Feed]:
+    operands, arithmetic = subject.operands, subject.arithmetic
+    sizes = {rows: kinds for rows, kinds in _USUAL_SIZES.items() if rows not in subject.selected_rows}
+    draws = [(rows, Draw(operands.distinct_rows(kind, rows), kind)) for rows in sizes for kind in sizes[rows]]
+    inputs = [operands.draw(draw, arithmetic) for _, draw in draws]
+    for (rows, draw), trial in zip(draws, operands.trials(inputs, arithmetic) if inputs else [], strict=True):
+        if trial.can_be_held:
+            what = {"massive": operands.massive_input, "padded": operands.padded_input}.get(draw.kind, "usual values")
+            advice = "To refuse an M, raise quantbench.Unsupported"
+            yield Feed(f"M={rows} with {what}", [trial.shuffled(rows, draw.generator())], advice=advice)
+
+
+def _no_tokens(subject: Subject) -> Iterator[Feed]:
+    yield Feed("M=0", [trial_of(subject.operands, subject.arithmetic, _HAZARD_ROWS).repeated(0)])
+
+
+def _strided(subject: Subject) -> Iterator[Feed]:
+    def as_slice(x: Tensor) -> Tensor:
+        width = x[0].numel()
+        wide = torch.full((len(x), rounded_up(width, _ALIGNMENT) + 2 * _ALIGNMENT), 3.0, dtype=x.dtype, device=x.device)
+        return wide[:, _ALIGNMENT : _ALIGNMENT + width].view(x.shape).copy_(x)
+
+    trial = trial_of(subject.operands, subject.arithmetic, _HAZARD_ROWS)
+    yield Feed("an input that is a slice of a wider tensor", [trial], present=as_slice)
+
+
+def _nan_in_padding(subject: Subject) -> Iterator[Feed]:
+    if (activations := subject.arithmetic.activations) and not quantizer_named(activations).rows_are_independent:
+        return  # it declares that every row counts in one scale
+    trial = trial_of(subject.operands, subject.arithmetic, _HAZARD_ROWS)
+    inputs = tuple(tensor.clone() for tensor in trial.inputs)
+    for tensor in filter(torch.is_floating_point, inputs):
+        tensor[-1] = torch.nan
+    real_rows = replace(trial.repeated(_HAZARD_ROWS - 1), inputs=inputs)
+    yield Feed("NaN in a padding row", [real_rows], judged=lambda output: output[:-1])
+
+
+OTHER_SIZES = Probe("the usual M that were not selected", _other_sizes)
+HAZARDS = (
+    Probe("M=0", _no_tokens, "hazard"),
+    Probe("a strided input", _strided, "hazard"),
+    Probe("NaN in a padding row", _nan_in_padding, "hazard"),
+)
