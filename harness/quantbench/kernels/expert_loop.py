@@ -15,6 +15,8 @@ def loop_over_experts(layer: MoeLayer, prepare: Callable[[Linear], Call]) -> Cal
     experts = [(prepare(e.gate_up), e.gate_up_bias, prepare(e.down), e.down_bias) for e in layer.experts]
 
     def call(x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
+        if not len(x):
+            return torch.empty_like(x)
         ids, order = expert_ids.flatten().sort()
         hit, counts = (tensor.tolist() for tensor in ids.unique_consecutive(return_counts=True))
         tokens = order // top_k

@@ -17,6 +17,7 @@ from quantbench.files.userfile import MAX_SOURCE_BYTES, read_bytes
 from quantbench.formats.activations import quantizer_named
 from quantbench.formats.ranges import RANGES
 from quantbench.formats.schemes import is_variant_of
+from quantbench.kernels.any_rows import taking_any_rows
 from quantbench.kernels.backends import BACKENDS, BUILT_IN, OUTSIDE, Backend
 from quantbench.kernels.nvrtc.overlap import without_overlap
 from quantbench.kernels.sweeps import as_stored, combinations, require_parameters
@@ -95,6 +96,8 @@ class Kernel(Declaration):
 
     def prepare(self, operands: object, target: str) -> Call:
         call = self._call_function(operands, target)
+        if callable(call) and self.is_built_in and not self.backend.optional_module and target != CPU:
+            return taking_any_rows(call, operands)
         # A CPU's timer would count the wrapper. Tests hold the built-in kernels to what they declare.
         is_watched = callable(call) and not (self.overlaps or self.is_built_in or target == CPU)
         return without_overlap(call) if is_watched else call

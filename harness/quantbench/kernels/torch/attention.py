@@ -18,10 +18,10 @@ _MOST_GATHERED = 2**29  # elements of the keys, on a GPU at one time
 
 @kernel(op="attention", formats=CACHE_FORMATS, targets=list(TARGETS))
 def torch_attention(cache: PagedCache, target: str) -> Call:
-    read_keys = _reader(cache.keys, cache.key_block_scales)
-    read_values = _reader(cache.values, cache.value_block_scales)
+    readers = _reader(cache.keys, cache.key_block_scales), _reader(cache.values, cache.value_block_scales)
     score_scale, value_scale = cache.softmax_scale * float(cache.key_scale), float(cache.value_scale)
     kv_heads, page_size, window, device = cache.kv_heads, cache.page_size, cache.window, cache.keys.device
+    heads = torch.arange(kv_heads, device=device)[:, None]
 
     def attend(q: Tensor, page_table: Tensor, lengths: Tensor) -> Tensor:
         width = page_table.shape[1]
@@ -29,23 +29,28 @@ def torch_attention(cache: PagedCache, target: str) -> Call:
         count = min(width, blocks_along(window, page_size) + 1) if window else width
         columns = starts[:, None] // page_size + torch.arange(count, device=device)  # [M, count]
         pages = page_table.gather(1, columns.clamp(max=width - 1))
-        places = pages[:, None] * kv_heads + torch.arange(kv_heads, device=device)[:, None]  # [M, kv heads, count]
+        places = pages[:, None] * kv_heads + heads  # [M, kv heads, count]
         tokens = columns[:, :1] * page_size + torch.arange(count * page_size, device=device)
         is_seen = (tokens >= starts[:, None]) & (tokens < lengths[:, None])
+        # A weight of zero does not hide a NaN in an unused slot.
+        keys, values = (read(places, q.dtype).masked_fill_(~is_seen[:, None, :, None], 0) for read in readers)
+        return weighted(q, keys, values, is_seen[:, None, None])
+
+    def weighted(q: Tensor, keys: Tensor, values: Tensor, is_seen: Tensor | None) -> Tensor:
         # A group's heads stand where the tokens of a prompt would, so that they share one read of their KV head.
-        out = scaled_dot_product_attention(
-            q.unflatten(1, (kv_heads, -1)),
-            read_keys(places, q.dtype),
-            read_values(places, q.dtype),
-            attn_mask=is_seen[:, None, None],
-            scale=score_scale,
-        )
+        out = scaled_dot_product_attention(q.unflatten(1, (kv_heads, -1)), keys, values, is_seen, scale=score_scale)
         return out.flatten(1, 2) * value_scale
 
     def one_by_one(q: Tensor, page_table: Tensor, lengths: Tensor) -> Tensor:
         """What is gathered then stays in the CPU's cache."""
-        rows = zip(q.split(1), page_table.split(1), lengths.split(1), strict=True)
-        return torch.cat([attend(own, table[:, : blocks_along(int(n), page_size)], n) for own, table, n in rows])
+        out = q.new_empty(q.shape)
+        for row, length in enumerate(lengths.tolist()):
+            first_page, skipped = divmod(max(0, length - (window or length)), page_size)
+            places = page_table[row, first_page : blocks_along(length, page_size)] * kv_heads + heads
+            seen = slice(skipped, length - first_page * page_size)
+            keys, values = (read(places[None], q.dtype)[:, :, seen] for read in readers)
+            out[row] = weighted(q[row : row + 1], keys, values, None)
+        return out
 
     def in_groups(q: Tensor, page_table: Tensor, lengths: Tensor) -> Tensor:
         """Rows may share pages, so what is gathered can be many times the cache."""

@@ -97,7 +97,8 @@ def vllm_marlin_int4(layer: Linear) -> Call:
     )
 
 
-@kernel(formats=["mxfp4", "nvfp4"], targets=AMPERE_ON)
+# Its packing makes zeros of the NVFP4 scales that are under 2^-6 beside one of 448.
+@kernel(formats=["mxfp4", "nvfp4"], targets=AMPERE_ON, refuses=["subnormal_scales", "scale_spread"])
 def vllm_marlin_fp4(layer: Linear) -> Call:
     tensors = {"weight": stacked(layer, "codes"), "weight_scale": stacked(layer, "scales")}
     mend = None

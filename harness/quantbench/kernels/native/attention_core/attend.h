@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <vector>
 
 #include "blocks.h"
 
@@ -115,6 +116,20 @@ void add_values(const Pages& values, const Pages& ahead, int pages, int head_dim
     }
 }
 
+// A weight of zero does not hide a NaN in an unused slot. So such a page is read from a copy, with zeros there.
+template <class Format>
+const uint8_t* with_only(Span used, const uint8_t* page, int head_dim, std::vector<uint8_t>& copy) {
+    if (used.first <= 0 && used.end >= PAGE) return page;
+    static constexpr uint8_t ZEROS[2] = {};
+    copy.assign(page, page + page_bytes<Format>(head_dim));
+    for (int token = 0; token < PAGE; token++) {
+        if (token >= used.first && token < used.end) continue;
+        for (int channel = 0; channel < head_dim; channel++)
+            Format::template put<false>(&copy[channel / LANES * Format::BYTES], channel % LANES, token, ZEROS, 0, ZEROS);
+    }
+    return copy.data();
+}
+
 struct Chunk {
     Pages keys, values;
     Pages next_keys, next_values;  // of the next KV head, or of the next chunk's first
@@ -133,5 +148,10 @@ void attend_chunk(int heads, const Chunk& chunk, int head_dim, float scale, cons
     float fades[HEADS];
     score_keys<Format, HEADS>(chunk.keys, chunk.next_keys, chunk.pages, head_dim, state.q, scores);
     weigh(scores, HEADS, chunk.pages, chunk.span, scale, state, weights, fades);
-    add_values<Format, HEADS>(chunk.values, chunk.next_values, chunk.pages, head_dim, weights, fades, state.out);
+    thread_local std::vector<uint8_t> copies[2];
+    Pages values = chunk.values;
+    const int last = chunk.pages - 1;
+    values.at[0] = with_only<Format>(chunk.span, values.at[0], head_dim, copies[0]);
+    if (last) values.at[last] = with_only<Format>({0, chunk.span.end - last * PAGE}, values.at[last], head_dim, copies[1]);
+    add_values<Format, HEADS>(values, chunk.next_values, chunk.pages, head_dim, weights, fades, state.out);
 }
