@@ -9,7 +9,7 @@ from quantbench.operations.linear.operands import LinearOperands
 from quantbench.operations.operation import Operands, Problem
 from quantbench.operations.probe import Subject, copy_of
 from quantbench.runner.checks.checked_kernel import CheckedKernel
-from quantbench.runner.checks.feeding import Feeder
+from quantbench.runner.checks.feeding import Feeder, as_kernel_faults
 from quantbench.runner.checks.trials import RAGGED_SIZES, draw_trials
 from quantbench.runner.devices import torch_threads
 from quantbench.runner.timing.sampling import take_samples
@@ -50,7 +50,9 @@ def run_probes(kernel, problem, kinds=("check",), name=None, selected_rows=(1, 8
     operands = problem.operation.load(problem).cast(arithmetic.dtype)
     subject, make = Subject(operands, arithmetic, selected_rows, kernel.refuses), copy_of(operands)
     own_call = kernel.prepare(make(torch.device("cpu")), "cpu")
-    feeder = Feeder(lambda given: kernel.prepare(given, "cpu"), own_call, make, FAKE_SMALL_CACHE_CPU, BRIEF)
+    feeder = Feeder(
+        lambda given: kernel.prepare(given, "cpu"), own_call, make, FAKE_SMALL_CACHE_CPU, BRIEF, as_kernel_faults
+    )
     probes = [probe for probe in problem.operation.probes(problem) if probe.kind in kinds]
     probes = [probe for probe in probes if name is None or name in probe.name]
     assert probes

@@ -13,8 +13,10 @@ from quantbench.operations.operation import Operands
 from quantbench.operations.probe import Feed, Probe, Subject
 from quantbench.operations.trial import Arithmetic, Trial
 
+TO_REFUSE_AN_M = "If it is not meant for that M, raise quantbench.Unsupported"
+
 # A kernel often has a path for each. Those at 1 and 16 get every kind of input.
-_USUAL_SIZES: dict[int, tuple[Kind, ...]] = {1: KINDS, 8: ("outliers",), 16: KINDS, 64: ("outliers",)}
+_USUAL_SIZES: dict[int, tuple[Kind, ...]] = {1: KINDS, 8: KINDS[:2], 16: KINDS, 64: KINDS[:2]}
 _HAZARD_ROWS = 4
 _ALIGNMENT = 64  # elements, so that a strided x is aligned as any slice of a merged projection is
 
@@ -31,11 +33,15 @@ def _other_sizes(subject: Subject) -> Iterator[Feed]:
     sizes = {rows: kinds for rows, kinds in _USUAL_SIZES.items() if rows not in subject.selected_rows}
     draws = [(rows, Draw(operands.distinct_rows(kind, rows), kind)) for rows in sizes for kind in sizes[rows]]
     inputs = [operands.draw(draw, arithmetic) for _, draw in draws]
-    for (rows, draw), trial in zip(draws, operands.trials(inputs, arithmetic) if inputs else [], strict=True):
-        if trial.can_be_held:
-            what = {"massive": operands.massive_input, "padded": operands.padded_input}.get(draw.kind, "usual values")
-            advice = "To refuse an M, raise quantbench.Unsupported"
-            yield Feed(f"M={rows} with {what}", [trial.shuffled(rows, draw.generator())], advice=advice)
+    answers = zip(draws, operands.trials(inputs, arithmetic) if inputs else [], strict=True)
+    trials = {(rows, draw.kind): trial.shuffled(rows, draw.generator()) for (rows, draw), trial in answers}
+    special: dict[Kind, str] = {"massive": operands.massive_input, "padded": operands.padded_input}
+    for rows in sizes:
+        usual = [trials[rows, "plain"], trials[rows, "outliers"]]
+        yield Feed(f"M={rows}, which was not selected", usual, in_place=True, advice=TO_REFUSE_AN_M)
+        for kind, what in special.items():
+            if kind in sizes[rows] and trials[rows, kind].can_be_held:
+                yield Feed(f"M={rows} with {what}", [trials[rows, kind]], advice=TO_REFUSE_AN_M)
 
 
 def _no_tokens(subject: Subject) -> Iterator[Feed]:

@@ -11,7 +11,7 @@ from quantbench.formats.encoding import draw_part, encode_part
 from quantbench.formats.linear import Linear, Part
 from quantbench.formats.ranges import FLOAT16_SPAN, Span, in_ranges, loud_columns, ranges_of, ranges_together
 from quantbench.formats.schemes import Scheme, rounded_up
-from quantbench.operations.common_probes import HAZARDS, OTHER_SIZES, trial_of
+from quantbench.operations.common_probes import HAZARDS, OTHER_SIZES, TO_REFUSE_AN_M, trial_of
 from quantbench.operations.inputs import Draw, draw_input
 from quantbench.operations.linear.operands import LinearOperands
 from quantbench.operations.linear.reference import make_trials
@@ -37,6 +37,7 @@ LONG_SUM_INPUT = "a long sum of small terms after large ones"
 LONG_SUM_ADVICE = "An accumulator in bfloat16 loses those terms: keep it in float32"
 
 _NARROW = 256  # K and N: what nearly every kernel takes
+_SHORT = 64  # K, or a whole group
 _MOST_TOKENS = 2**17  # that an engine sends in one step
 _WIDE_SPAN = Span(2.0**-100, 2.0**100)
 _DECODE_SIZES = (1, 17)
@@ -143,7 +144,7 @@ def _resized(subject: Subject, rows: int, columns: int) -> LinearOperands:
 
 def _usual(operands: LinearOperands, arithmetic: Arithmetic, rows: int = 3) -> Feed:
     what = f"M={rows}, K={operands.layer.in_features} and N={operands.layer.out_features}"
-    return Feed(what, [trial_of(operands, arithmetic, rows)], copy_of(operands))
+    return Feed(what, [trial_of(operands, arithmetic, rows)], copy_of(operands), advice=TO_REFUSE_AN_M)
 
 
 def _prefill(subject: Subject) -> Iterator[Feed]:
@@ -154,7 +155,7 @@ def _prefill(subject: Subject) -> Iterator[Feed]:
     for rows in PREFILL_SIZES:
         on_the_real = partial(_usual, real, arithmetic, rows)
         if subject.device == "gpu":
-            yield on_the_real()
+            yield replace(on_the_real(), make=None)
         else:
             is_affordable = subject.device == "cpu" and rows == min(PREFILL_SIZES)
             yield replace(control(rows), control=control, fallback=on_the_real if is_affordable else None)
@@ -183,7 +184,7 @@ def _long_sum(subject: Subject) -> Iterator[Feed]:
 def _far_output(subject: Subject) -> Iterator[Feed]:
     """The layer's own N, and a short K. The last rows lie past 2^31 elements."""
     width = subject.operands.layer.out_features
-    operands = _resized(subject, width, _NARROW // 2 if subject.device == "cpu" else _NARROW)
+    operands = _resized(subject, width, _SHORT if subject.device == "cpu" else _NARROW)
     few = trial_of(operands, subject.arithmetic, _DISTINCT_ROWS)
 
     def feed(elements: int) -> Feed:

@@ -10,7 +10,7 @@ from torch import Tensor
 from quantbench.formats.linear import Linear, Part
 from quantbench.formats.ranges import FLOAT16_SPAN, USUAL_SPAN, Span, in_ranges, ranges_of, ranges_together
 from quantbench.formats.schemes import rounded_up
-from quantbench.operations.common_probes import HAZARDS, OTHER_SIZES, trial_of
+from quantbench.operations.common_probes import HAZARDS, OTHER_SIZES, TO_REFUSE_AN_M, trial_of
 from quantbench.operations.inputs import Draw
 from quantbench.operations.linear.probes import (
     HEAD_TERMS,
@@ -76,7 +76,7 @@ def _resized(subject: Subject, hidden: int, width: int) -> Expert:
 def _usual(operands: MoeOperands, arithmetic: Arithmetic, rows: int = 3) -> Feed:
     down = operands.originals.load(0).down
     what = f"M={rows} and {operands.router.local_experts} experts of H={down.out_features} and I={down.in_features}"
-    return Feed(what, [trial_of(operands, arithmetic, rows)], copy_of(operands))
+    return Feed(what, [trial_of(operands, arithmetic, rows)], copy_of(operands), advice=TO_REFUSE_AN_M)
 
 
 def _trial(operands: MoeOperands, arithmetic: Arithmetic, x: Tensor, ids: Tensor, weights: Tensor) -> Trial:

@@ -5,7 +5,7 @@ import re
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -24,7 +24,7 @@ from quantbench.runner.checks.evidence import Evidence, WrongResult
 from quantbench.runner.checks.margins import GuardedInputs
 from quantbench.runner.devices import Device
 from quantbench.runner.timing.timers import CACHE_PASSES, Copies, Timing, make_timer, snapshot
-from quantbench.runner.worker.child import is_kernels_frame
+from quantbench.runner.worker.child import describe_error, is_kernels_frame
 
 _MOST_SECONDS = 30  # that a far feed may take, by its pilot
 _SHARE_OF_MEMORY = 2 / 3
@@ -46,7 +46,7 @@ class Feeder:
     own_operands: Callable[[torch.device], object]  # what that was prepared from
     device: Device
     timing: Timing
-    explaining: Context = nullcontext  # turns any error into one of ours
+    explaining: Context  # turns any error into one of ours
     last_blocks_only: Context | None = None  # on a simulated GPU, which cannot write gigabytes
 
     def check(self, feed: Feed, kind: str) -> list[str]:
@@ -149,6 +149,16 @@ def _on_new_tensors(call: Call, feed: Feed, place: torch.device, values: Inputs)
     first, *others = GuardedInputs(values, place).tensors
     output = call(feed.present(first), *others)
     return snapshot(feed.judged(output)) if isinstance(output, Tensor) and output.ndim else output
+
+
+@contextmanager
+def as_kernel_faults() -> Iterator[None]:
+    try:
+        yield
+    except (KernelFault, Unsupported, InputError):
+        raise
+    except Exception as error:
+        raise KernelFault(describe_error(error)) from None
 
 
 @contextmanager

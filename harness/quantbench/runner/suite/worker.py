@@ -8,12 +8,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
-from quantbench.errors import CoresBusy, InputError, KernelFault, Unsupported
+from quantbench.errors import CoresBusy, Unsupported
 from quantbench.kernels.registry import Call, Declaration
 from quantbench.operations.probe import Subject, copy_of
 from quantbench.runner.case_loader import CaseLoader
 from quantbench.runner.checks.evidence import feed_from, saving_evidence
-from quantbench.runner.checks.feeding import Context, Feeder
+from quantbench.runner.checks.feeding import Context, Feeder, as_kernel_faults
 from quantbench.runner.devices import Device, torch_threads
 from quantbench.runner.recording import CaseMetrics
 from quantbench.runner.suite.requests import SetUpCase
@@ -21,7 +21,7 @@ from quantbench.runner.timing.bandwidth import BandwidthCeiling
 from quantbench.runner.timing.bare_read import bare_read_seconds
 from quantbench.runner.timing.compute import ComputeCeilings
 from quantbench.runner.timing.sampling import Measurement, take_samples
-from quantbench.runner.worker.child import Worker, describe_error, serve
+from quantbench.runner.worker.child import Worker, serve
 from quantbench.runner.worker.library import KernelFiles, KernelLibrary
 from quantbench.runner.worker.messages import Reply, Request
 
@@ -158,13 +158,8 @@ class SuiteWorker(Worker):
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
-        try:
-            with self._loader.explaining_gpu_faults(self._device):
-                yield
-        except (KernelFault, Unsupported, InputError):
-            raise
-        except Exception as error:
-            raise KernelFault(describe_error(error)) from None
+        with as_kernel_faults(), self._loader.explaining_gpu_faults(self._device):
+            yield
 
     def _preparing(self, operands: object, target: str) -> Call:
         return self._kernel.prepare(operands, target)
