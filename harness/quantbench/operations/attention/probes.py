@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -130,7 +131,8 @@ def _far_pages(subject: Subject) -> Iterator[Feed]:
         def make(device: torch.device) -> PagedCache:
             cache = operands.copy(device, 0)
             paged = {name: getattr(cache, name) for name in _PAGED}
-            return replace(cache, **{name: in_a_pool(pages) for name, pages in paged.items() if pages is not None})
+            pools: dict[str, Any] = {name: in_a_pool(pages) for name, pages in paged.items() if pages is not None}
+            return replace(cache, **pools)
 
         q, table, lengths = trial.inputs
         moved = replace(trial, inputs=(q, torch.where(table > 0, table + gap, 0), lengths))

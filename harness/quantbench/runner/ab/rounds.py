@@ -123,7 +123,9 @@ class Rounds:
         cases = {BASE: replace(paired.case, kernel=paired.base_kernel)} if paired.base_kernel else {}
         cases[HEAD] = paired.case
         faults, refusal = [], None
-        for step in (*self._preparing(paired.case), lambda _: CheckBeforeTiming()):
+        steps = self._preparing(paired.case)
+        steps.append(lambda _: CheckBeforeTiming())
+        for step in steps:
             requests = {side: step(case) for side, case in cases.items()}
             for side, request in requests.items():
                 self._client.send(side, request)
