@@ -34,6 +34,7 @@ def count_calls(kernel, options):
     trials = [None] * len(inputs) if options.first_blocks else operands.trials(inputs, arithmetic)
     layer = operands.copy(torch.device("cpu"), 0)
     with simulated_gpu(options.target) as gpu:
+        gpu.is_given_activations = True
         call = kernel.prepare(layer, options.target)
         for rows, given, trial in zip(options.M, inputs, trials, strict=True):
             with counting(options.first_blocks) as work:

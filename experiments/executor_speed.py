@@ -29,6 +29,7 @@ from quantbench.operations.operation import Problem
 from quantbench.operations.trial import Arithmetic
 from quantbench.runner.api.simulated_calls import simulated_gpu
 from quantbench.simulator import ptx
+from quantbench.simulator.ptx import repeats
 
 ROOT = Path(__file__).parents[1]
 K, N, ROWS = 5120, 17408, 16
@@ -103,7 +104,11 @@ def compare(case, revision, turns):
             side.execute(".entry empty() { ret; }", "empty", (1, 1, 1), (1, 1, 1), ())
         seconds = []
         for _ in range(turns):
-            (theirs, expected), (ours, found), (replayed, again) = (timed(side, launches) for side in (*sides, ptx))
+            (theirs, expected), (ours, found) = (timed(side, launches) for side in sides)
+            with patch.object(repeats, "folder", folder / "launches"):
+                if not seconds:
+                    timed(ptx, launches)
+                replayed, again = timed(ptx, launches)
             if not all(map(torch.equal, expected * 2, found + again)):
                 sys.exit(f"{case}: the two executors write different bytes")
             seconds.append((theirs, ours, theirs / ours, replayed))
@@ -121,7 +126,7 @@ def main():
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
         for case in options.cases:
             theirs, ours, ratio, replayed = pool.submit(compare, case, options.against, options.turns).result()
-            print(f"{case:24}{theirs:10.2f}{ours:10.2f}{ratio:9.1f}x{replayed:10.3f}", flush=True)
+            print(f"{case:24}{theirs:10.2f}{ours:10.2f}{ratio:9.2f}x{replayed:10.3f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -24,9 +24,9 @@ def launch(monkeypatch):
     def launch(target, function, grid, *arguments, **options):
         monkeypatch.setattr(triton.runtime.driver, "_active", absent_driver(target))
         compiled = function.run(*arguments, grid=grid, warmup=True, **options)
-        with CpuAsGpu():
+        with CpuAsGpu(gpu := SimulatedGpu(target)):
             ready = triton_launch(compiled, grid, dict(zip(function.arg_names, arguments, strict=True)))
-        (gpu := SimulatedGpu(target)).launch(ready)
+        gpu.launch(ready)
         assert gpu.first_doubt is None
         return compiled.asm["ptx"]
 

@@ -22,7 +22,7 @@ class SourceLine(NamedTuple):
 
 
 class Counts(NamedTuple):
-    """As Tally in ptx/core/machine.h. A loop that only waits, for a lock or an mbarrier, counts as nothing."""
+    """As Tally in ptx/core/interface.h. A loop that only waits, for a lock or an mbarrier, counts as nothing."""
 
     instructions: int = 0  # of PTX, once for each warp that comes to one, whether or not its guard holds
     global_bytes: int = 0  # 32 for each sector that a warp's access touches

@@ -35,7 +35,9 @@ class CudaLauncher:
         if self._gpu.is_executing and (found := faults([figures], target, None)):  # a GPU would refuse the launch
             raise KernelFault(found[0])
         code, sizes = (launch.binary.ptx, launch.binary.entry), (launch.grid, launch.block)
-        self._gpu.launch(PtxLaunch(*code, *sizes, launch.arguments, launch.shared_bytes, launch.cluster))
+        self._gpu.launch(
+            PtxLaunch(*code, *sizes, launch.arguments, launch.shared_bytes, launch.cluster, overlaps=launch.overlaps)
+        )
 
 
 def figures_of(name: str, binary: Binary, block: Sequence[int], dynamic_bytes: int, target: str) -> Figures:

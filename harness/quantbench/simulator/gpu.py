@@ -1,7 +1,7 @@
 """The simulated GPU: it takes every launch, notes it or runs it, and keeps the first fault."""
 
 import ctypes
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -13,8 +13,8 @@ from quantbench.errors import KernelFault, NotSimulated, Unsupported
 from quantbench.kernels.nvrtc.launch import Argument
 from quantbench.simulator.compiler_figures import GridLaunch
 from quantbench.simulator.coverage import SourceLines
-from quantbench.simulator.ptx import Allocation, UndefinedResult, describe, execute
-from quantbench.simulator.ptx.areas import Find
+from quantbench.simulator.ptx import Allocation, TouchedMemory, UndefinedResult, Unfinished, describe, execute
+from quantbench.simulator.ptx.areas import Find, extent_of
 
 Work = Callable[[], object]
 
@@ -30,12 +30,15 @@ class PtxLaunch:
     cluster: Sequence[int] = (1, 1, 1)
     names: Sequence[str] = ()  # of the arguments
     views: Sequence[Allocation] = ()  # that bound a raw pointer into them, before its allocation does
+    overlaps: bool = False  # the launch before it
+    is_cooperative: bool = False
 
 
 class SimulatedGpu:
     """On its own, it runs each launch at once on CPU tensors. A subclass makes host code believe in it."""
 
     place = "cpu"  # of its tensors, as torch names it
+    is_given_activations = True  # as the first input of a call. In a model, the kernel before it writes those
 
     def __init__(self, target: str) -> None:
         self.target = target
@@ -50,6 +53,13 @@ class SimulatedGpu:
         # A kernel may spoil scratch that nothing reads, so spoiled bytes are judged by the call's output.
         self._spoiled: list[tuple[Allocation, bytes, UndefinedResult]] = []
         self._inputs: list[Allocation] = []
+        self._unfinished = Unfinished()
+        self._activations: list[Allocation] = []  # until the call's first work is enqueued
+
+    @property
+    def is_capturing(self) -> bool:
+        """The current stream."""
+        return False
 
     def host_code(self) -> AbstractContextManager[object]:
         """Around a kernel's own Python."""
@@ -62,6 +72,15 @@ class SimulatedGpu:
         """On the current stream."""
         work()
 
+    def begin_other_work(self) -> None:
+        """As host code enqueues anything but a launch of PTX."""
+        self._activations = []
+
+    def end_other_work(self, written: Iterable[Tensor] = ()) -> None:
+        """As that runs. It waits for all before it. A torch operator is a kernel, and the next may overlap it."""
+        memory = [extent_of(tensor) for tensor in written]
+        self._unfinished.touched = [TouchedMemory.of_writing(memory, "the torch operator before it")] if memory else []
+
     def launch(self, launch: PtxLaunch, enqueue: Callable[[Work], None] | None = None) -> None:
         for name, argument in zip(_names_of(launch), launch.arguments, strict=False):
             if self.place != "cpu" and isinstance(argument, Tensor) and argument.is_cpu and not argument.is_pinned():
@@ -69,17 +88,21 @@ class SimulatedGpu:
                 raise KernelFault(f"{name} of {kernel} is on the CPU: move it to the GPU")
         if self.is_executing:
             find = partial(self._view_or_allocation, [*launch.views, *self._inputs])
-            (enqueue or self.enqueue)(partial(self._execute, launch, find))
+            activations, self._activations = self._activations, []
+            (enqueue or self.enqueue)(partial(self._execute, launch, find, activations))
 
     def call(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         """One call of a prepared kernel."""
         self._spoiled = []
         self._inputs = [Allocation(tensor.data_ptr(), tensor.nbytes) for tensor in inputs if tensor.is_contiguous()]
+        self._activations = [extent_of(tensor) for tensor in inputs[: self.is_given_activations]]
+        if not self.is_capturing:  # only in a graph is one call sure to follow another
+            self.end_other_work()
         try:
             with self.host_code():
                 output = function(*inputs)
         finally:
-            self._inputs = []
+            self._inputs, self._activations = [], []
         self.require_no_fault()
         for spoiled, contents, error in self._spoiled:
             if _is_within(spoiled, output) and ctypes.string_at(*spoiled) == contents:
@@ -114,14 +137,18 @@ class SimulatedGpu:
             self.keep_fault(gap := NotSimulated(str(refusal)))
             raise gap from None
 
-    def _execute(self, launch: PtxLaunch, find: Find) -> None:
+    def _execute(self, launch: PtxLaunch, find: Find, activations: list[Allocation]) -> None:
         self.launch_count += 1
-        code, sizes = (launch.ptx, launch.entry), (launch.grid, launch.block)
+        if activations and launch.overlaps:
+            self._unfinished.touched.append(TouchedMemory.of_writing(activations, "the kernel before it in a model"))
+        run = partial(
+            execute, launch.ptx, launch.entry, launch.grid, launch.block, launch.arguments, launch.shared_bytes
+        )
         follows = find if self.place != "cpu" or launch.views else None
         with self.keeping_faults(), torch._C.DisableTorchFunction():  # our own tensors need not pass for a GPU's
             try:
                 self.lines.add(
-                    execute(*code, *sizes, launch.arguments, launch.shared_bytes, launch.cluster, launch.names, follows)
+                    run(launch.cluster, launch.names, follows, self._unfinished, launch.overlaps, launch.is_cooperative)
                 )
             except UndefinedResult as error:
                 self.first_doubt = self.first_doubt or error

@@ -1,14 +1,16 @@
 """The simulated GPU on a build of torch that has no CUDA: CPU tensors pass for its own, and it answers questions."""
 
+import re
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import triton
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 
 from quantbench.errors import NotSimulated
@@ -26,6 +28,20 @@ _CLAIMS: dict[object, object] = {
     torch.Tensor.get_device: 0,
 }
 _UNWRITTEN = (torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty)
+# Between the host and a GPU, which waits for all that is before it.
+_MAY_COPY = (
+    "to",
+    "cpu",
+    "tensor",
+    "as_tensor",
+    "item",
+    "tolist",
+    "numpy",
+    "equal",
+    "__bool__",
+    "__float__",
+    "__setitem__",
+)
 _WARP = 32
 
 
@@ -50,11 +66,16 @@ class ThinGpu(SimulatedGpu):
         super().__init__(target)
         triton.runtime.driver.set_active(absent_driver(target))
         _answer_for_torch(target)
+        torch.cuda.synchronize = self._synchronize
         refuse_cuda_extensions(NEEDS_THE_CUDA_BUILD)
         torch.compile = _refusing_compile  # type: ignore[assignment]
 
     def host_code(self) -> "CpuAsGpu":
-        return CpuAsGpu()
+        return CpuAsGpu(self)
+
+    def _synchronize(self, device: object = None) -> None:
+        self.begin_other_work()
+        self.end_other_work()
 
 
 def _refusing_compile(function: object = None, **_: object) -> Callable[..., object]:
@@ -96,7 +117,7 @@ def _answer_for_torch(target: str) -> None:
         warp_size=_WARP,
     )
     answers = {
-        **dict.fromkeys(["synchronize", "empty_cache", "set_device"]),
+        **dict.fromkeys(["empty_cache", "set_device"]),
         "is_available": True,
         "is_bf16_supported": major >= 8,
         "is_current_stream_capturing": False,
@@ -130,6 +151,10 @@ def _answering(answer: object, original: Callable[..., Any]) -> Callable[..., An
 class CpuAsGpu(TorchFunctionMode):
     """`device="cuda"` and `.cuda()` give CPU tensors, and those say that they are on `cuda:0`."""
 
+    def __init__(self, gpu: SimulatedGpu) -> None:
+        super().__init__()
+        self._gpu = gpu
+
     def __torch_function__(
         self, function: Callable, types: object, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
@@ -142,7 +167,29 @@ class CpuAsGpu(TorchFunctionMode):
         result = function(*map(_on_cpu, args), **{name: _on_cpu(value) for name, value in (kwargs or {}).items()})
         if function in _UNWRITTEN and result.is_cpu:
             fill_with_nan(result.data_ptr(), result.untyped_storage().nbytes())
+        elif function not in _UNWRITTEN and (written := _written_by(function, args, kwargs or {}, result)) is not None:
+            self._gpu.begin_other_work()
+            self._gpu.end_other_work(written)
         return result
+
+
+def _written_by(function: Callable, args: tuple, kwargs: dict, result: object) -> list[torch.Tensor] | None:
+    """What its kernel surely writes on a GPU, or None if it gives the GPU nothing to do."""
+    name = getattr(function, "__name__", "")
+    if name in _MAY_COPY or "out" in kwargs:
+        is_the_same = name == "to" and result is args[0]
+        return None if is_the_same else []
+    if not isinstance(result, torch.Tensor | tuple) or isinstance(result, torch.Size):
+        return None
+    given = {one.untyped_storage().data_ptr() for one in tree_leaves((args, kwargs)) if _has_storage(one)}
+    results = list(filter(_has_storage, tree_leaves(result)))
+    if re.fullmatch(r"\w*[^_]_|__i(?!ter)\w+__", name):  # in place
+        return results if name in ("zero_", "fill_") else []
+    return [one for one in results if one.untyped_storage().data_ptr() not in given] or None
+
+
+def _has_storage(value: object) -> TypeGuard[torch.Tensor]:
+    return isinstance(value, torch.Tensor) and torch._C._has_storage(value)
 
 
 def _on_cpu(value: object) -> object:

@@ -1,6 +1,7 @@
 """What Triton's launcher would hand to the driver, as the PTX executor takes it."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -11,6 +12,7 @@ from quantbench.errors import Unsupported
 from quantbench.kernels.nvrtc.launch import Argument
 from quantbench.simulator.gpu import PtxLaunch
 from quantbench.simulator.ptx import Allocation
+from quantbench.simulator.ptx.areas import extent_of
 from quantbench.simulator.ptx.tensor_maps import ELEMENT_CODES, encode_tiled
 
 _WARP = 32
@@ -31,18 +33,20 @@ def triton_launch(compiled: Any, grid: Any, given: Mapping[str, object]) -> PtxL
             continue
         if layout := next(layouts, None):
             passed[name] = _tensor_map(value, layout)
-            mapped.append(_extent(value.base))
+            mapped.append(extent_of(getattr(value.base, "base", value.base)))
         else:
             passed |= _decomposed(name, value)
         passed |= {f"{name}.shape[{axis}]": np.int32(size) for axis, size in enumerate(value.shape)}
         passed |= {f"{name}.strides[{axis}]": np.int64(stride) for axis, stride in enumerate(value.strides)}
     scratch_bytes = prod(blocks) * metadata.global_scratch_size
-    scratch = torch.zeros(scratch_bytes, dtype=torch.uint8, device="cuda") if scratch_bytes else None
+    # Uninitialized, as from Triton's allocator: filling it would be a kernel that this launch overlaps.
+    scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device="cuda") if scratch_bytes else None
     passed |= {"Triton's global scratch": scratch, "Triton's profile scratch": None}
 
     code, block = (compiled.asm["ptx"], compiled.name), (_WARP * metadata.num_warps, 1, 1)
     cluster = metadata.num_ctas, 1, 1
-    return PtxLaunch(*code, blocks, block, list(passed.values()), metadata.shared, cluster, list(passed), mapped)
+    launch = PtxLaunch(*code, blocks, block, list(passed.values()), metadata.shared, cluster, list(passed), mapped)
+    return replace(launch, overlaps=getattr(metadata, "launch_pdl", False))
 
 
 def _flattened(names: Sequence[str], values: Sequence[Any], kinds: Sequence[Any]) -> Iterator[tuple[str, Any, str]]:
@@ -61,12 +65,6 @@ def _plain(value: Any, kind: str) -> Argument:
         return np.int16(torch.tensor(value).bfloat16().view(torch.int16).item())
     letter, bits = kind[0], int(kind.lstrip("iufp"))
     return np.dtype(f"{letter}{max(bits // 8, 1)}").type(value)
-
-
-def _extent(base: Any) -> Allocation:
-    tensor = getattr(base, "base", base)
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return Allocation(tensor.data_ptr(), (last + 1) * tensor.element_size())
 
 
 def _tensor_map(descriptor: Any, layout: Mapping[str, Any]) -> bytes:

@@ -35,6 +35,8 @@ _CALLS = 2  # the second meets whatever the first has left behind
 class CallersGpu(ThinGpu):
     """Unlike a worker, the caller may have a real GPU of another kind, whose memory the executor cannot read."""
 
+    is_given_activations = False  # a callable's first input may be anything
+
     def launch(self, launch: PtxLaunch, *arguments: Any, **options: Any) -> None:
         with self.keeping_faults(), torch._C.DisableTorchFunction():
             if elsewhere := [one.device for one in launch.arguments if isinstance(one, Tensor) and not one.is_cpu]:

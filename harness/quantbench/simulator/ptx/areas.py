@@ -34,6 +34,12 @@ class Area(NamedTuple):
     tensor: Tensor | None = None
 
 
+def extent_of(tensor: Tensor) -> Allocation:
+    """From its first element to its last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return Allocation(tensor.data_ptr(), (last + 1) * tensor.element_size() if tensor.numel() else 0)
+
+
 def pass_arguments(
     kernel: str,
     program: Program,
@@ -80,11 +86,10 @@ def _with_pointers(raw: bytes, offset: int, name: str, areas: list[Area], find: 
 def _pointer_to(tensor: Tensor | None, name: str, areas: list[Area]) -> int:
     if tensor is None or not tensor.numel():
         return 0
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     # Aligned as it would be on a GPU, where every allocation starts on 256 bytes.
     address = start_of(FIRST_REGION + len(areas)) + int(tensor.storage_offset()) * tensor.element_size() % 256
     described = f"{name} ({str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)})"
-    area = Area(described, address, (last + 1) * tensor.element_size(), tensor.data_ptr(), tensor)
+    area = Area(described, address, extent_of(tensor).size, tensor.data_ptr(), tensor)
     for index, other in enumerate(areas):  # a kernel may compare its pointers
         if other.data == area.data and (other.tensor is not None or other.size == area.size):
             areas[index] = max(other, area._replace(address=other.address), key=lambda candidate: candidate.size)

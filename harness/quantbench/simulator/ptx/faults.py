@@ -11,6 +11,7 @@ from quantbench.errors import KernelFault, Unsupported
 from quantbench.phrases import counted
 from quantbench.simulator.ptx.areas import Allocation, Area
 from quantbench.simulator.ptx.library import Finding
+from quantbench.simulator.ptx.overlap import Overlapped
 from quantbench.simulator.ptx.program import FIRST_REGION, Program, Space, start_of
 
 _NOT_THE_KERNEL = re.compile(r"/triton/language/|/nvidia/.*/include/|/cuda[^/]*/.*include/")
@@ -45,13 +46,31 @@ _DOUBTS = {
     "race": "that {other} writes, with no {barrier} in between",
     "contested": "that {other} and another both write, with no {barrier} in between",
 }
+_WAIT = "call cudaGridDependencySynchronize() first (griddepcontrol.wait; in Triton, gdc_wait())"
+# In global memory: what is wrong, and the fix.
+_RACES = {
+    "global race": ("with nothing to order the two", "use an atomic, a lock or a second launch"),
+    "race in a block": ("with no barrier in between", "put __syncthreads() there (in Triton, tl.debug_barrier())"),
+    "narrow scope": ("and one of them is atomic only within its block or cluster", "give it the scope of the GPU"),
+    "unreleased": (
+        "with no fence between that and its flag",
+        'put __threadfence() before the flag is set (in Triton, sem="release" or "acq_rel")',
+    ),
+    "unacquired": (
+        "with no fence between the flag and this read, so L1 may hold an old value",
+        'put __threadfence() after the flag is read (in Triton, sem="acquire" or "acq_rel"), or read with __ldcg',
+    ),
+    "early read": ("before it has waited for that launch", _WAIT),
+    "early write": ("before it has waited for that launch", _WAIT),
+}
 
 
 class UndefinedResult(KernelFault):
-    """The launch ran to its end, but the `spoiled` ranges of host memory depend on unwritten shared memory.
+    """The launch ran to its end, but the `spoiled` ranges of host memory depend on unwritten shared memory,
+    or on which of two writes comes last.
 
-    They are left with NaN if that changes them. It is harmless if nothing ever reads those elements: Marlin copies its
-    padding rows to a scratch buffer.
+    They are left with NaN, or with the other write. It is harmless if nothing ever reads those elements:
+    Marlin copies its padding rows to a scratch buffer.
     """
 
     def __init__(self, message: str, spoiled: tuple[Allocation, ...] = ()) -> None:
@@ -77,6 +96,19 @@ def is_of_the_kernel(file: str) -> bool:
     return not _NOT_THE_KERNEL.search(file)
 
 
+def place_of(program: Program, files: dict[int, str], pc: int) -> str:
+    if not (lines := _lines_of(program, files, pc)):
+        return "an unknown line"
+    (file, number), *callers = lines
+    calls = [f"line {line}" if other == file else f"{other}:{line}" for other, line in callers]
+    return f"{file}:{number} (called from {', '.join(calls)})" if calls else f"{file}:{number}"
+
+
+def _lines_of(program: Program, files: dict[int, str], pc: int) -> list[tuple[str, int]]:
+    lines = [(files.get(file, "?"), number) for file, number in program.instructions[pc].statement.lines]
+    return [line for line in lines if is_of_the_kernel(line[0])] or lines
+
+
 def _distance(address: int, start: int, size: int) -> int:
     return max(start - address, address - start - size)
 
@@ -90,6 +122,7 @@ class Explainer:
     areas: list[Area]
     shared: list[Area]
     follows_pointers: bool
+    overlapped: Overlapped
 
     def fault(self, fault: Finding, doubt: Finding) -> Exception:
         kind = self.program.stops[fault.pc] if fault.kind == b"stop" else fault.kind.decode()
@@ -97,6 +130,8 @@ class Explainer:
             return Unsupported(f"the PTX executor {reason}, at {self._place(fault.pc)}")
         if kind in ("stray", "misaligned"):
             problem = f"{self._verb(fault.pc)} {self._bad_access(kind, fault)}"
+        elif kind in _RACES:
+            problem = ": ".join(self._global_race(fault))
         elif kind.endswith("deadlock"):
             lacks = f"at an mbarrier that lacks {counted(fault.address, 'arrival')} and {counted(fault.size, 'byte')}"
             problem = f"deadlocks: it waits here {'for threads that never come' if kind == 'deadlock' else lacks}"
@@ -106,16 +141,18 @@ class Explainer:
             problem = _PROBLEMS[kind].format(other=self._other(fault))
         message = self._message(fault, problem)
         if doubt.kind:
-            message += f"\nThis may be the cause:\n{self._message(doubt, self._doubtful_read(doubt))}"
+            message += f"\nThis may be the cause:\n{self._doubt_message(doubt)}"
         return KernelFault(message)
 
     def undefined_result(self, doubt: Finding, changed: dict[int, tuple[int, int]]) -> KernelFault:
         """`changed` has the first byte and the end, by area."""
-        problem = self._doubtful_read(doubt)
+        chance = (
+            "what it finds" if doubt.kind.decode() in _DOUBTS or self._access(doubt.pc) == "reads" else "their order"
+        )
         if not changed:
-            return KernelFault(self._message(doubt, f"{problem}, and can fault on what it finds"))
-        message = self._message(doubt, f"{problem}, and {self.areas[min(changed)].name} depends on what it finds")
-        if doubt.kind != b"unwritten":
+            return KernelFault(self._doubt_message(doubt, f", and can fault on {chance}"))
+        message = self._doubt_message(doubt, f", and {self.areas[min(changed)].name} depends on {chance}")
+        if not doubt.may_be_harmless:
             return KernelFault(message)
         spoiled = (
             Allocation(self.areas[index].data + first, min(end - first, _MOST_SPOILED))
@@ -175,6 +212,38 @@ class Explainer:
         area = min(areas, key=lambda area: _distance(address, area.address, area.size))
         return area, address - area.address
 
+    def _doubt_message(self, doubt: Finding, consequence: str = "") -> str:
+        if doubt.kind.decode() in _DOUBTS:
+            return self._message(doubt, self._doubtful_read(doubt) + consequence)
+        problem, fix = self._global_race(doubt)
+        return self._message(doubt, f"{problem}{consequence}: {fix}")
+
+    def _global_race(self, race: Finding) -> tuple[str, str]:
+        """And its fix."""
+        kind, is_in_a_block = race.kind.decode(), race.other_block == race.block
+        area = min((one for one in self.areas if 0 <= race.address - one.data < one.size), key=lambda one: one.size)
+        element, unit = (1, "byte") if area.tensor is None else (area.tensor.element_size(), "element")
+        if race.other_pc < 0:
+            rival = self.overlapped.access_to(race.address, race.size)
+        else:
+            thread = f"thread {race.other_thread}" if is_in_a_block else f"block {self._block(race.other_block)}"
+            rival = f"{thread} at {self._place(race.other_pc)} {self._access(race.other_pc)}"
+        why, fix = _RACES["race in a block" if kind == "global race" and is_in_a_block else kind]
+        if race.other_pc >= 0 and self._is_a_bulk_store(race.other_pc) and kind == "global race" and is_in_a_block:
+            why, fix = "with no wait or barrier in between", "put cp.async.bulk.wait_group there, and then a barrier"
+        place = f"{unit} {(race.address - area.data) // element} of {area.name}"
+        return f"{self._access(race.pc)} {place}, which {rival}, {why}", fix
+
+    def _is_a_bulk_store(self, pc: int) -> bool:
+        return self.program.instructions[pc].handler in ("bulk_store", "tensor_store")
+
+    def _access(self, pc: int) -> str:
+        """To global memory."""
+        handler = self.program.instructions[pc].handler
+        if handler.startswith("atomic_") or ".reduce." in self._text(pc):
+            return "updates"
+        return "writes" if handler.endswith("store") else "reads"
+
     def _doubtful_read(self, doubt: Finding) -> str:
         area, offset = self._in_shared(doubt)
         barrier = "barrier or __syncwarp" if doubt.thread // 32 == doubt.other_thread // 32 else "barrier"
@@ -194,20 +263,14 @@ class Explainer:
             return "copies by a tensor map that reaches"
         return _VERBS.get(re.sub(r"^@\S+ ", "", self._text(pc)).partition(".")[0], "reads")
 
-    def _lines(self, pc: int) -> list[tuple[str, int]]:
-        lines = [(self.files.get(file, "?"), number) for file, number in self.program.instructions[pc].statement.lines]
-        return [line for line in lines if is_of_the_kernel(line[0])] or lines
-
     def _place(self, pc: int) -> str:
-        if not (lines := self._lines(pc)):
-            return "an unknown line"
-        (file, number), *callers = lines
-        calls = [f"line {line}" if other == file else f"{other}:{line}" for other, line in callers]
-        return f"{file}:{number} (called from {', '.join(calls)})" if calls else f"{file}:{number}"
+        return place_of(self.program, self.files, pc)
+
+    def _block(self, index: int) -> tuple[int, ...]:
+        return tuple(map(int, np.unravel_index(index, self.grid, order="F")))
 
     def _message(self, finding: Finding, problem: str) -> str:
-        block = tuple(map(int, np.unravel_index(finding.block, self.grid, order="F")))
-        lines = self._lines(finding.pc)
+        block, lines = self._block(finding.block), _lines_of(self.program, self.files, finding.pc)
         rows = [f"{lines[0][0]}:{lines[0][1]}: {self.kernel} {problem}" if lines else f"{self.kernel} {problem}"]
         for depth, (file, number) in enumerate(lines):
             if depth:

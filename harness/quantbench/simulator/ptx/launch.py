@@ -11,19 +11,22 @@ from quantbench.kernels.nvrtc.launch import Argument
 from quantbench.simulator.counting import Counts, open_counts
 from quantbench.simulator.ptx import repeats
 from quantbench.simulator.ptx.areas import Area, Find, pass_arguments
-from quantbench.simulator.ptx.faults import Explainer, readable
+from quantbench.simulator.ptx.faults import Explainer, place_of, readable
 from quantbench.simulator.ptx.library import (
     CoreLaunch,
     Effects,
     Finding,
     Follow,
     Keep,
+    Leave,
     Region,
     Report,
+    Spans,
     core,
     regions_of,
 )
 from quantbench.simulator.ptx.loading import LoadedKernel, Reach, load
+from quantbench.simulator.ptx.overlap import Overlapped, TouchedMemory, Unfinished
 from quantbench.simulator.ptx.program import FIRST_REGION, OF_A_LAUNCH, OF_A_THREAD, start_of
 
 # A loop is endless once its cluster has gone this long without writing a new byte of global memory. A tile of
@@ -45,11 +48,16 @@ def execute(
     cluster: Sequence[int] = (1, 1, 1),
     names: Sequence[str] = (),
     find: Find | None = None,
+    unfinished: Unfinished | None = None,
+    overlaps: bool = False,
+    is_cooperative: bool = False,
 ) -> Reach:
     """Runs one launch, in place. `names` are those of the arguments, for messages.
 
     `find` gives the allocation that holds an address on the host. It tells which words of a `bytes` argument are
     pointers, and where an address leads that the kernel loads from memory.
+
+    If it `overlaps`, it must wait before it touches what is `unfinished`. That is then brought up to date.
 
     Raises KernelFault with the source line, or Unsupported on coming to an instruction that it does not know.
     """
@@ -64,13 +72,25 @@ def execute(
     constants = pass_arguments(kernel.name, kernel.program, arguments, names, areas, find)
     for offset, held in kernel.constants_by_offset.items():
         constants[offset : offset + len(held)] = held
-    key = repeats.key_of(areas, dimensions, shared_bytes, constants.tobytes(), entry, ptx)
+    grid_barrier, barrier_address = array("I", [8, 0]), is_cooperative * start_of(FIRST_REGION + len(areas))
+    if is_cooperative:
+        areas.append(Area("the grid's barrier", barrier_address, 8, _address(grid_barrier)))
+    unfinished = unfinished or Unfinished()
+    overlapped, unfinished.touched = unfinished.overlapped(overlaps), []
+    settings = dimensions, shared_bytes, barrier_address, constants.tobytes(), entry, ptx
+    key = repeats.key_of(areas, overlapped.key_for(repeats.memory_of(areas, [])), *settings)
     if not _first_blocks() and (execution := repeats.replay(key, areas, find)):
         _count(kernel, execution)
     else:
-        execution, followed, trace = _run(kernel, dimensions, shared_bytes, constants, areas, find)
-        if trace:
-            repeats.remember(key, areas, followed, trace, execution)
+        execution, trace = _run(kernel, dimensions, shared_bytes, barrier_address, constants, areas, find, overlapped)
+        if trace and not (overlapped.touched and execution.followed):  # the key lacks what is unfinished there
+            repeats.remember(key, areas, trace, execution)
+    own = TouchedMemory(
+        execution.trails,
+        repeats.memory_of(areas, execution.followed),
+        lambda pc: f"{kernel.name} at {place_of(kernel.program, kernel.files, pc)}",
+    )
+    unfinished.touched = [own] if execution.waits_before_dependents else [*overlapped.touched, own]
     return kernel.reach(execution.reached)
 
 
@@ -87,10 +107,12 @@ def _run(
     kernel: LoadedKernel,
     dimensions: tuple[Sizes, Sizes, Sizes],
     shared_bytes: int,
+    barrier_address: int,
     constants: array,
     areas: list[Area],
     find: Find | None,
-) -> tuple[repeats.Execution, list[repeats.Followed], repeats.Trace | None]:
+    overlapped: Overlapped,
+) -> tuple[repeats.Execution, repeats.Trace | None]:
     program, (grid, block, cluster) = kernel.program, dimensions
     dynamic_start = rounded_up(program.shared_end, 1024)
     shared = [
@@ -102,7 +124,8 @@ def _run(
 
     values = array("Q", program.initial_values)
     clusters = [blocks // per_cluster for blocks, per_cluster in zip(grid, cluster, strict=True)]
-    of_launch = (*grid, *block, *cluster, *clusters, prod(cluster), prod(cluster) > 1, shared_bytes, dynamic_start)
+    sizes = (*grid, *block, *cluster, *clusters, prod(cluster), prod(cluster) > 1, shared_bytes)
+    of_launch = (*sizes, *divmod(barrier_address, 2**32), dynamic_start)
     values[len(OF_A_THREAD) : len(OF_A_THREAD) + len(OF_A_LAUNCH)] = array("Q", of_launch)
     regions, shared_regions = _regions(areas), _regions(shared)
     reached, areas = array("B", bytes(len(program.instructions))), list(areas)
@@ -111,6 +134,7 @@ def _run(
     changes: dict[int, tuple[int, int]] = {}
     followed: list[repeats.Followed] = []
     trace: repeats.Trace | None = None
+    trails = b"", False
 
     def follow(address: int, region: "ctypes._Pointer[Region]") -> bool:
         if not (find and (found := find(address))):
@@ -127,27 +151,32 @@ def _run(
         nonlocal trace
         trace = repeats.Trace(effects[0], len(areas))
 
+    def leave(start: int, size: int, waits_before_dependents: bool) -> None:
+        nonlocal trails
+        trails = ctypes.string_at(start, size), waits_before_dependents
+
     launch = CoreLaunch(
         *map(_address, (kernel.code, kernel.lanewise, kernel.operands, values, regions, shared_regions, constants)),
         *(len(reached), len(values), len(areas), len(shared), len(constants), rounded_up(program.local_bytes, 16)),
         *(grid, block, cluster, PATIENCE, PATIENCE_SECONDS, MOST_ENTRIES, first_clusters),
         bool(open_counts and open_counts[-1].from_the_end),
         *map(_address, (reached, tallies)),
-        *(Follow(follow), Report(report), Keep(keep), repeats.LEAST_INSTRUCTIONS),
+        *(Follow(follow), Report(report), Keep(keep), repeats.LEAST_INSTRUCTIONS, Leave(leave)),
+        *(Spans(spans.ctypes.data, len(spans)) for spans in (overlapped.written, overlapped.read)),
     )
     fault, doubt, before = Finding(), Finding(), [held[:] for held in kernel.variables]
     started = core().qb_execute(ctypes.byref(launch), ctypes.byref(fault), ctypes.byref(doubt))
-    execution = repeats.Execution(reached.tobytes(), tallies.tobytes())
+    execution = repeats.Execution(reached.tobytes(), tallies.tobytes(), *trails, followed)
     if not fault.kind:
         _count(kernel, execution, prod(clusters) / started)
     if fault.kind or doubt.kind:
-        explainer = Explainer(kernel.name, program, kernel.files, grid, areas, shared, find is not None)
+        explainer = Explainer(kernel.name, program, kernel.files, grid, areas, shared, find is not None, overlapped)
         if not fault.kind:
             raise explainer.undefined_result(doubt, changes)
         for held, saved in zip(kernel.variables, before, strict=True):  # or a half-done count would fail later cases
             held[:] = saved
         raise explainer.fault(fault, doubt)
-    return execution, followed, trace
+    return execution, trace
 
 
 def _address(buffer: array) -> int:

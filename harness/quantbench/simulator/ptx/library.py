@@ -1,4 +1,4 @@
-"""The core's C interface. The structs mirror those of core/machine.h."""
+"""The core's C interface. The structs mirror those of core/interface.h."""
 
 import ctypes
 import struct
@@ -11,7 +11,7 @@ from pathlib import Path
 from quantbench.kernels.cpp import FOR_THIS_CPU, Signatures, load_library
 from quantbench.simulator.ptx.program import Instruction
 
-_INSTRUCTION = struct.Struct("QqiiiHBB24s")
+_INSTRUCTION = struct.Struct("QqiiiIBB30s")
 _LANEWISE = struct.Struct("Q4I?7x")
 _EXACT_FLOATS = ("-ffp-contract=off", "-frounding-math")
 
@@ -31,6 +31,11 @@ class Effects(ctypes.Structure):
 Keep = CFUNCTYPE(None, POINTER(Effects))
 Follow = CFUNCTYPE(c_bool, c_uint64, POINTER(Region))
 Report = CFUNCTYPE(None, c_int64, c_int64, c_int64)
+Leave = CFUNCTYPE(None, c_void_p, c_int64, c_bool)
+
+
+class Spans(ctypes.Structure):
+    _fields_ = (("bounds", c_void_p), ("count", c_int64))
 
 
 class CoreLaunch(ctypes.Structure):
@@ -48,6 +53,8 @@ class CoreLaunch(ctypes.Structure):
         ("report", Report),
         ("keep", Keep),
         ("least_instructions", c_int64),
+        ("leave", Leave),
+        *((name, Spans) for name in ("written_earlier", "read_earlier")),
     )
 
 
@@ -55,6 +62,8 @@ class Finding(ctypes.Structure):
     _fields_ = (
         ("kind", c_char_p),
         *((name, c_int64) for name in ("pc", "block", "thread", "address", "size", "other_pc", "other_thread")),
+        ("other_block", c_int64),
+        ("may_be_harmless", c_bool),
     )
 
 

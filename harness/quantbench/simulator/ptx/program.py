@@ -9,13 +9,13 @@ from quantbench.formats.schemes import rounded_up
 from quantbench.simulator.ptx.syntax import Statement, Variable
 from quantbench.simulator.ptx.types import Type, Unknown, literal
 
-# As in machine.h.
+# As in core/interface.h.
 Space = IntEnum("Space", ["GENERIC", "SHARED", "LOCAL", "CONSTANT", "GLOBAL"], start=0)
 FIRST_REGION = 256
 GUARD_NEGATED, FLUSHES, SATURATES, RELU, STAYS_FINITE, KEEPS_NAN, TO_INTEGER, ORDERS, POLLS, TRANSPOSED = (
     1 << bit for bit in range(10)
 )
-NARROW = 1024
+NARROW, ACQUIRES, RELEASES, BLOCK_SCOPED, HEEDED, SIGNALS, READS_A_FLAG = (1 << bit for bit in range(10, 17))
 ROUNDINGS = ("rn", "rz", "rm", "rp", "rna")
 
 DISCARDED = 0  # a register
@@ -39,6 +39,7 @@ OF_A_LAUNCH = (
     "%cluster_nctarank",
     "%is_explicit_cluster",
     "%dynamic_smem_size",
+    *("%envreg1", "%envreg2"),  # the halves of the address of a cooperative launch's barrier
     "start of dynamic shared memory",
 )
 SPECIAL_REGISTERS = {name: index for index, name in enumerate((*OF_A_THREAD, *OF_A_LAUNCH, "carry flag"))}
@@ -65,7 +66,7 @@ class Instruction:
     rounding: int = 0
     lanewise: str | None = None  # a faster handler
     is_first: bool = False  # of its statement
-    is_waiting: bool = False  # in a loop that does nothing else
+    is_waiting: bool = False  # in a loop that does nothing else. How often that turns is no work of the kernel
 
 
 class Symbol(NamedTuple):

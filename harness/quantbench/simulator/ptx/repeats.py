@@ -33,10 +33,13 @@ Followed = tuple[int, Allocation]  # an address that the kernel loaded, and wher
 
 
 class Execution(NamedTuple):
-    """By pc."""
+    """All of a launch but its values."""
 
-    reached: bytes  # whether a lane executed it
-    tallies: bytes  # its work
+    reached: bytes  # by pc, whether a lane executed it
+    tallies: bytes  # by pc, its work
+    trails: bytes  # for the launch after it
+    waits_before_dependents: bool
+    followed: list[Followed]
 
 
 class Trace:
@@ -57,7 +60,9 @@ class _Header:
     starts: list[int] | None  # of the areas on the host, if the kernel came to know any
     followed: list[tuple[int, int, int]]  # an address, and the start and size of its allocation
     digests: list[tuple[int, str]]  # of the areas that it read, the smallest first
-    instruction_count: int
+    waits_before_dependents: bool
+    tallies_at: int  # once it is decompressed
+    trails_at: int
     pieces_at: int
     values_at: int
 
@@ -84,17 +89,18 @@ def replay(key: Hashable, areas: Sequence[Area], find: Find | None) -> Execution
                 continue
             if not all(find and find(address) == allocation for address, allocation in followed):
                 continue
-            memory = _memory_of(areas, followed)
+            memory = memory_of(areas, followed)
             if all(digest(memory[index]) == expected for index, expected in launch.digests):
                 _write(memory, body[launch.pieces_at : launch.values_at], body[launch.values_at :])
-                by_pc = zlib.decompress(body[: launch.pieces_at])
-                return Execution(by_pc[: launch.instruction_count], by_pc[launch.instruction_count :])
+                parts = zlib.decompress(body[: launch.pieces_at])
+                reached, tallies = parts[: launch.tallies_at], parts[launch.tallies_at : launch.trails_at]
+                return Execution(reached, tallies, parts[launch.trails_at :], launch.waits_before_dependents, followed)
     return None
 
 
-def remember(key: Hashable, areas: Sequence[Area], followed: list[Followed], trace: Trace, run: Execution) -> None:
+def remember(key: Hashable, areas: Sequence[Area], trace: Trace, run: Execution) -> None:
     """Just after the launch."""
-    memory = _memory_of(areas, followed)
+    memory = memory_of(areas, run.followed)
     is_worth_it = sum(memory[index].size for index in trace.read) <= _MOST_BYTES_AN_INSTRUCTION * trace.instructions
     if not (folder and is_worth_it) or len(trace.pieces) + len(trace.after) > MOST_BYTES // 16:
         return
@@ -102,10 +108,11 @@ def remember(key: Hashable, areas: Sequence[Area], followed: list[Followed], tra
     digests = [(index, _digest(memory[index])) for index in sorted(trace.read, key=lambda index: memory[index].size)]
     _write(memory, trace.pieces, trace.after)
     starts = [area.data for area in areas] if trace.uses_host_addresses else None
-    pointers = [(address, *allocation) for address, allocation in followed]
-    by_pc = zlib.compress(b"".join(run), 1)
-    header = _Header(starts, pointers, digests, len(run.reached), len(by_pc), len(by_pc) + len(trace.pieces))
-    contents = b"".join([json.dumps(as_plain(header)).encode(), b"\n", by_pc, trace.pieces, trace.after])
+    pointers = [(address, *allocation) for address, allocation in run.followed]
+    parts = zlib.compress(run.reached + run.tallies + run.trails, 1)
+    places = len(run.reached), len(run.reached) + len(run.tallies), len(parts), len(parts) + len(trace.pieces)
+    header = _Header(starts, pointers, digests, run.waits_before_dependents, *places)
+    contents = b"".join([json.dumps(as_plain(header)).encode(), b"\n", parts, trace.pieces, trace.after])
     with suppress(OSError, InputError):  # a full disk only costs time
         add_file(folder / _NAME, key, lambda path: path.write_bytes(contents), MOST_BYTES)
 
@@ -117,7 +124,7 @@ def _executor() -> str:
     return hashlib.sha256(sources + Path(core()._name).name.encode()).hexdigest()
 
 
-def _memory_of(areas: Sequence[Area], followed: list[Followed]) -> list[Allocation]:
+def memory_of(areas: Sequence[Area], followed: list[Followed]) -> list[Allocation]:
     return [*(Allocation(area.data, area.size) for area in areas), *(allocation for _, allocation in followed)]
 
 

@@ -1,6 +1,7 @@
 """From a kernel's PTX to its Program. Every call is inlined."""
 
 from quantbench.errors import InputError, Unsupported
+from quantbench.simulator.ptx.flags import mark_flags
 from quantbench.simulator.ptx.instructions.wgmma import let_pairs_move_before_their_wait  # and every translation
 from quantbench.simulator.ptx.lanewise import choose_lanewise_handlers
 from quantbench.simulator.ptx.lowering import FLOAT_TRANSLATIONS, TRANSLATIONS, Label, Lowering, SymbolTable
@@ -9,7 +10,6 @@ from quantbench.simulator.ptx.registers import share_registers
 from quantbench.simulator.ptx.repeated_loads import merge_repeated_loads
 from quantbench.simulator.ptx.syntax import Function, Line, PtxModule, PtxScope, Statement, variable
 from quantbench.simulator.ptx.types import FLOATS, Unknown
-from quantbench.simulator.ptx.waiting_loops import leave_waiting_uncounted
 
 _FLOAT_TYPES = frozenset((*FLOATS, "f32x2"))
 _MOST_INSTRUCTIONS = 2_000_000
@@ -27,7 +27,7 @@ def translate(module: PtxModule, entry: str) -> Program:
     translator.inline(entry, symbols, ())
     translator.program.instructions.append(Instruction("exit", (), Statement("exit", ())))
     let_pairs_move_before_their_wait(translator.program)
-    leave_waiting_uncounted(translator.program)
+    mark_flags(translator.program)
     merge_repeated_loads(translator.program)
     choose_lanewise_handlers(translator.program)
     share_registers(translator.program)

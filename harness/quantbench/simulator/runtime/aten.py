@@ -1,5 +1,6 @@
 """torch's own CUDA kernels come with no PTX. So each ATen operator runs its CPU kernel, on the same memory."""
 
+import re
 import warnings
 from functools import partial
 from numbers import Number
@@ -18,6 +19,7 @@ _CPU = torch.device("cpu")
 _LAUNCH_NOTHING = {"empty", "empty_strided", "resize_", "set_", "is_set_to", "record_stream", "_efficientzerotensor"}
 _WITHOUT_A_CUDA_ENTRY = ("aten::copy_", "aten::ldexp.Tensor")  # and yet they launch kernels
 _TAKE_HOST_TENSORS = {"copy_", "index", "_index_put_impl_"}
+_MAY_WRITE_LESS = re.compile("copy|index|scatter|masked|put")
 _registrations: list[torch.library.Library] = []  # they end with their Library
 
 
@@ -52,7 +54,8 @@ def _call(gpu: "RuntimeGpu", operator: Any, /, *args: Any, **kwargs: Any) -> Any
     numbers = (argument for argument in schema.arguments if isinstance(given.get(argument.name), Number))
     if any(str(argument.type) == "Tensor" for argument in numbers):
         operator = operator.overloadpacket  # the 15 of `x & 15` comes as a number, which needs another overload
-    run = partial(_run, operator, args, kwargs, written)
+    gpu.begin_other_work()
+    run = partial(_run, gpu, operator, args, kwargs, written)
     try:
         return _capture(gpu, run, written) if is_captured else run()
     except NotImplementedError as error:
@@ -81,12 +84,13 @@ def _capture(gpu: "RuntimeGpu", run: partial, written: list[Tensor]) -> Any:
         for kept, new in zip(tree_leaves(results), tree_leaves(run()), strict=True):
             if isinstance(kept, Tensor) and kept is not new:
                 _on_cpu(kept).copy_(_on_cpu(new))
+        gpu.end_other_work(_surely_written(run.args[1], results, written))
 
     gpu.enqueue(replay)
     return results
 
 
-def _run(operator: Any, args: tuple, kwargs: dict[str, Any], written: list[Tensor]) -> Any:
+def _run(gpu: "RuntimeGpu", operator: Any, args: tuple, kwargs: dict[str, Any], written: list[Tensor]) -> Any:
     aliases = {id(tensor): _on_cpu(tensor) for tensor in written}
     originals = {id(aliases[id(tensor)]): tensor for tensor in written}
     args, kwargs = tree_map(lambda given: aliases.get(id(given), _on_cpu(given)), (args, kwargs))
@@ -94,7 +98,16 @@ def _run(operator: Any, args: tuple, kwargs: dict[str, Any], written: list[Tenso
     for tensor in written:
         if (alias := aliases[id(tensor)]).shape != tensor.shape:  # an empty out= tensor
             _on_cpu(tensor.resize_(alias.shape)).copy_(alias)
-    return tree_map(lambda value: originals[id(value)] if id(value) in originals else _on_gpu(value), results)
+    results = tree_map(lambda value: originals[id(value)] if id(value) in originals else _on_gpu(value), results)
+    gpu.end_other_work(_surely_written(operator, results, written))
+    return results
+
+
+def _surely_written(operator: Any, results: Any, written: list[Tensor]) -> list[Tensor]:
+    """By a kernel. A copy may be none, and an operator in place may write only a part."""
+    if written and _MAY_WRITE_LESS.search(operator.__name__):
+        return []
+    return [result for result in tree_leaves(results) if isinstance(result, Tensor) and result.is_contiguous()]
 
 
 def _on_cpu(value: Any) -> Any:

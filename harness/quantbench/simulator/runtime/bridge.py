@@ -5,7 +5,9 @@ import ctypes
 import inspect
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +15,9 @@ import torch
 
 from quantbench.errors import KernelFault, NotSimulated
 from quantbench.kernels.nvrtc.compiler import Binary
+from quantbench.kernels.triton.settings import SETTINGS
 from quantbench.operations.memory import host_bytes
-from quantbench.simulator.compiler_figures import SHARED_LIMITS, GridLaunch
+from quantbench.simulator.compiler_figures import SHARED_LIMITS, Figures, GridLaunch
 from quantbench.simulator.cuda_launches import figures_of, usage_of
 from quantbench.simulator.extensions import use_toolkit
 from quantbench.simulator.gpu import PtxLaunch, SimulatedGpu, Work
@@ -62,7 +65,6 @@ class RuntimeGpu(SimulatedGpu):
 
     @property
     def is_capturing(self) -> bool:
-        """The current stream."""
         return bool(self._graphs) and torch.cuda.is_current_stream_capturing()
 
     def enqueue(self, work: Work) -> None:
@@ -100,6 +102,15 @@ class RuntimeGpu(SimulatedGpu):
         else:
             work()
 
+    def _other_work(self, is_captured: int, work: Work) -> None:
+        """Anything but a kernel, such as a copy or an event. No launch overlaps it, or what came before."""
+        self.begin_other_work()
+        self._on_stream(is_captured, partial(self._run_other_work, work))
+
+    def _run_other_work(self, work: Work) -> None:
+        work()
+        self.end_other_work()
+
     def _on_lack(self, name: int) -> None:
         raise NotSimulated(f"the simulated GPU lacks {ctypes.string_at(name).decode()}")
 
@@ -109,7 +120,11 @@ class RuntimeGpu(SimulatedGpu):
     def _on_new_memory(self, start: int, size: int) -> None:
         fill_with_nan(start, size)
 
-    def _on_event(self, to: int) -> None:
+    def _on_synchronize(self) -> None:
+        self._other_work(False, lambda: None)
+
+    def _on_event(self, is_captured: int, to: int) -> None:
+        self._other_work(is_captured, lambda: None)
         ctypes.c_double.from_address(to).value = self.event_milliseconds()
 
     def _on_capture(self, graph: int) -> None:
@@ -122,22 +137,22 @@ class RuntimeGpu(SimulatedGpu):
         ctypes.c_size_t.from_address(count).value = len(self._graphs[graph])
 
     def _on_replay(self, is_captured: int, graph: int) -> None:
-        for work in self._graphs[graph]:
+        for work in (self.end_other_work, *self._graphs[graph], self.end_other_work):
             self._on_stream(is_captured, work)
 
     def _on_copy(self, is_captured: int, to: int, source: int, size: int) -> None:
         self._require_room("a copy", size, to, source)
-        self._on_stream(is_captured, partial(ctypes.memmove, to, source, size))
+        self._other_work(is_captured, partial(ctypes.memmove, to, source, size))
 
     def _on_fill(self, is_captured: int, to: int, byte: int, size: int) -> None:
         self._require_room("a memset", size, to)
-        self._on_stream(is_captured, partial(ctypes.memset, to, byte, size))
+        self._other_work(is_captured, partial(ctypes.memset, to, byte, size))
 
     def _on_product(self, is_captured: int, fields: int, compute_type: int, alpha: int, beta: int) -> None:
         a, b, c = map(BlasMatrix._make, (ctypes.c_int64 * len(BlasMatrix._fields) * 3).from_address(fields))
         for matrix in (a, b, c):
             self._require_room("a matrix for cuBLAS", matrix.nbytes, matrix.address)
-        self._on_stream(is_captured, product(a, b, c, compute_type, alpha, beta))
+        self._other_work(is_captured, product(a, b, c, compute_type, alpha, beta))
 
     def _on_variable(self, image: int, name: int, to: int) -> None:
         binary = self._binary(image, name)
@@ -221,7 +236,17 @@ class RuntimeGpu(SimulatedGpu):
         blocks = resident_blocks(self.target, threads, self._usage(binary)[0], shared_bytes)
         ctypes.c_int.from_address(to).value = blocks
 
-    def _on_launch(self, image: int, name: int, is_captured: int, pointers: int, shared_bytes: int, sizes: int) -> None:
+    def _on_launch(
+        self,
+        image: int,
+        name: int,
+        is_captured: int,
+        pointers: int,
+        shared_bytes: int,
+        sizes: int,
+        overlaps: int,
+        is_cooperative: int,
+    ) -> None:
         binary, extents = self._binary(image, name), _array(ctypes.c_uint32, sizes, 9)
         function, (grid, block, cluster) = describe(binary.ptx, binary.entry), (extents[:3], extents[3:6], extents[6:])
         if shared_bytes > (most := self._most_dynamic_bytes(image, name)):
@@ -234,8 +259,16 @@ class RuntimeGpu(SimulatedGpu):
         if binary.cubin:
             figures = figures_of(function.name, binary, block, shared_bytes, self.target)
             self.seen.append(GridLaunch(figures, grid, self._largest_allocation(arguments), "CUDA"))
+            if is_cooperative:
+                self._require_residence(figures, grid, block)
         launch = PtxLaunch(binary.ptx, binary.entry, grid, block, arguments, shared_bytes, cluster)
+        launch = replace(launch, overlaps=bool(overlaps), is_cooperative=bool(is_cooperative))
         self.launch(launch, partial(self._on_stream, is_captured))
+
+    def _require_residence(self, figures: Figures, grid: list[int], block: list[int]) -> None:
+        on_one = resident_blocks(self.target, prod(block), figures.registers, figures.shared_bytes)
+        if prod(grid) > (most := on_one * SETTINGS[self.target].processors):
+            raise KernelFault(f"a cooperative launch has {prod(grid)} blocks, and {most} fit at once: launch fewer")
 
     def _largest_allocation(self, arguments: list[bytes]) -> int:
         words = (raw[at : at + 8] for raw in arguments for at in range(0, len(raw) - 7, 8))

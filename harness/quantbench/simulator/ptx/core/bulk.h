@@ -65,11 +65,13 @@ inline int bulk_size(Step& s, int lane, int operand) {
 HANDLER(bulk_load) {
     FOR_LANES(lane, s.lanes) {
         const int size = bulk_size(s, lane, 5);
-        const u8* const from = size ? find_bytes(s, lane, GLOBAL, s[4][lane], size, 16, false) : nullptr;
+        const Bytes from = size ? find_bytes(s, lane, GLOBAL, s[4][lane], size, 16, false) : Bytes{nullptr, -1};
+        std::vector<u8> values(size);
+        if (size) read_bytes(s, lane, from, size, values.data());
         SectorCount{s}.add(s[4][lane], size);
         deliver(s, lane, size, [&](Step& agent, u32 to) {
             ChunkAccesses chunks(agent, true);
-            for (int at = 0; at < size; at += 16) chunks.write(to + at, from + at);
+            for (int at = 0; at < size; at += 16) chunks.write(to + at, &values[at]);
             chunks.finish();
         });
     }
@@ -94,7 +96,7 @@ HANDLER(bulk_send) {
 
 // st.async. The `count` values start at operand 4.
 HANDLER(send_values) {
-    count_access(s, SHARED, s[1], 0, s.lanes, s.in.count * s.type().bytes(), false);
+    count_access(s, SHARED, s[1], 0, s.lanes, s.in.count * s.type().bytes());
     FOR_LANES(lane, s.lanes) {
         u8 bytes[24];
         const int size = s.in.count * s.type().bytes();
@@ -114,6 +116,8 @@ inline void round_to_tf32(u8 (&chunk)[16]) {
     memcpy(chunk, words, 16);
 }
 
+struct BoxChunk { u32 offset; u8 values[16]; };  // in shared memory, from the box's start
+
 // Operand 4 is the map. The padding of 4-bit and 6-bit elements is undefined, and the barrier does not count it.
 HANDLER(tensor_load) {
     FOR_LANES(lane, s.lanes) {
@@ -123,20 +127,25 @@ HANDLER(tensor_load) {
         std::fill_n(blank, 8, 0xFFFF);
         std::fill_n(blank, box.piece / 2, box.fills_nan() ? 0x7FF7 : 0);  // a NaN in every float type
         const bool rounds = box.element() == TF32 || box.element() == TF32_FLUSHED;
-        bool is_counted = false;  // a multicast reads once
+        // Global memory is read once, and before the barrier hears of it.
+        static thread_local std::vector<BoxChunk> loaded;
+        loaded.clear();
+        SectorCount sectors{s};
+        GlobalAccess access(s, Touch::READ);
+        const u32 own_start = s[1][lane];
+        box.for_chunks(own_start, [&](u32 to, i64 offset, int size) {
+            u8(&chunk)[16] = loaded.emplace_back(BoxChunk{to - own_start}).values;
+            const u8* const from = box.data.at + offset;
+            memcpy(chunk, blank, 16), sectors.add(box.address() + offset, size);
+            if (size) copy_bytes(chunk, from, size);
+            if (size && is_watched(s, box.data.region, from, from + size)) access.read(lane, box.data.region, from, size, chunk);
+            if (rounds) round_to_tf32(chunk);
+            if (box.flips(to)) std::swap_ranges(chunk, chunk + 8, chunk + 8);
+        });
         deliver(s, lane, box.chunks() * box.piece, [&](Step& agent, u32 start) {
             ChunkAccesses chunks(agent, true);
-            SectorCount sectors{s};
-            box.for_chunks(start, [&](u32 to, i64 offset, int size) {
-                if (!is_counted) sectors.add(box.address() + offset, size);
-                u8 chunk[16];
-                memcpy(chunk, blank, 16);
-                if (size) copy_bytes(chunk, box.data + offset, size);
-                if (rounds) round_to_tf32(chunk);
-                if (box.flips(to)) std::swap_ranges(chunk, chunk + 8, chunk + 8);
-                chunks.write(to, chunk);
-            });
-            chunks.finish(), is_counted = true;
+            for (const BoxChunk& chunk : loaded) chunks.write(start + chunk.offset, chunk.values);
+            chunks.finish();
         });
     }
 }
@@ -146,7 +155,8 @@ inline BulkStores& bulk_stores_of(const Step& s) { return agents_of(s).bulk_stor
 inline Step begin_store(Step& s, int lane) {
     BulkStores& stores = bulk_stores_of(s);
     s.warp.synchronize(), s.run.progress();
-    return act(s, engage(s, lane, stores.agent), s.warp.clock, ++stores.issued);
+    engage(s, lane, stores.agent).has_waited = s.warp.has_waited;
+    return act(s, *stores.agent, s.warp.clock, ++stores.issued);
 }
 
 // It covers the writes that the warp knows of, and its own up to its next barrier.
@@ -170,23 +180,26 @@ inline void read_for_store(Step& s, int lane, Step& agent, const SharedPlace& pl
     }
 }
 
-inline void store_piece(const Step& s, Type type, u8* to, const u8* from, int size) {
-    if (reduces(s)) reduce_into(s, type, to, from, size);
-    else copy_bytes(to, from, size);
+inline Touch touch_of_store(const Step& s) { return reduces(s) ? Touch::UPDATE : Touch::WRITE; }
+
+inline void store_piece(const Step& s, GlobalAccess& access, Type type, Bytes to, const u8* from, int size) {
+    u8 sums[16];
+    if (reduces(s)) memcpy(sums, to.at, size), reduce_into(s, type, sums, from, size);
+    access.write(0, to.region, to.at, size, 16, reduces(s) ? sums : from);
 }
 
 // Operand 2 is the address in global memory, and 3 the size.
 HANDLER(bulk_store) {
     FOR_LANES(lane, s.lanes) {
         const int size = bulk_size(s, lane, 3);
-        u8* const to = size ? find_bytes(s, lane, GLOBAL, s[2][lane], size, 16, true) : nullptr;
-        if (size && reduces(s)) find_bytes(s, lane, GLOBAL, s[2][lane], size, 16, false);  // which notes the read
+        const Bytes to = size ? find_bytes(s, lane, GLOBAL, s[2][lane], size, 16, !reduces(s)) : Bytes{nullptr, -1};
         SectorCount{s}.add(s[2][lane], size), count_rows(s, size);
         Step agent = begin_store(s, lane);
+        GlobalAccess access(agent, touch_of_store(s));
         for (int at = 0; at < size; at += 16) {
             u8 chunk[16];
             read_for_store(s, lane, agent, find_shared(agent, 0, s[1][lane] + at, 16), chunk);
-            store_piece(s, s.type(), to + at, chunk, 16);
+            store_piece(s, access, s.type(), {to.at + at, to.region}, chunk, 16);
         }
     }
 }
@@ -205,6 +218,7 @@ HANDLER(tensor_store) {
         if (box.element() == PADDED_4 || (reduces(s) && box.type.bits < 8)) throw s.finding("tensor map", lane);
         require_aligned(s, lane, s[1][lane], 128);
         Step agent = begin_store(s, lane);
+        GlobalAccess access(agent, touch_of_store(s));
         SectorCount sectors{s};
         count_rows(s, 16 * box.chunks());
         box.for_chunks(s[1][lane], [&](u32 from, i64 offset, int size) {
@@ -215,7 +229,7 @@ HANDLER(tensor_store) {
             read_for_store(s, lane, agent, place, chunk);
             if (box.flips(from)) std::swap_ranges(chunk, chunk + 8, chunk + 8);
             if (box.element() == PADDED_6) pack_6_bits(chunk);
-            store_piece(s, box.type, find_bytes(s, lane, GLOBAL, box.address() + offset, size, 1, true), chunk, size);
+            store_piece(s, access, box.type, find_bytes(s, lane, GLOBAL, box.address() + offset, size, 1, true), chunk, size);
         });
     }
 }

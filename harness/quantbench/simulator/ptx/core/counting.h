@@ -5,7 +5,7 @@
 
 constexpr u32 SECTOR = 32, BANKS = 32, WAVEFRONT = 4 * BANKS;  // bytes, words and bytes
 
-// Of so many. An access is aligned, so two either coincide or do not overlap. `visit(value)` for each that is new.
+// `visit(value)`, once for each that the lanes have.
 template <class Value, class F> INLINE void for_distinct(const Value* values, u32 lanes, F visit) {
     Value seen[32], largest = 0;
     int count = 0;
@@ -49,45 +49,40 @@ OUT_OF_LINE Tally wavefronts_of(const Lanes& addresses, u32 lanes, int size, boo
     return tally;
 }
 
-// Lanes that lie in several tensors, or in several kinds of memory.
-OUT_OF_LINE void count_scattered(Step& s, Register addresses, i64 offset, u32 lanes, int size, bool is_a_load) {
+// Of lanes that may lie anywhere. The addresses are those of `space`.
+OUT_OF_LINE void count_access(Step& s, int space, Register addresses, i64 offset, u32 lanes, int size, bool is_a_load = false) {
     u64 whole[32];
     Lanes lows;
     u32 shared = 0, global = 0;
     for (int lane = 0; lane < 32; lane++) {
         lows[lane] = whole[lane] = addresses[lane] + offset;
-        shared |= u32(whole[lane] >> 40 == SHARED) << lane, global |= u32(whole[lane] >> 40 > CONSTANT) << lane;
+        const u64 into = space == GENERIC ? whole[lane] >> 40 : space;
+        shared |= u32(into == SHARED) << lane, global |= u32(into >= GLOBAL) << lane;
     }
-    s.tally() += sectors_of(whole, lanes & global), s.tally() += wavefronts_of(lows, lanes & shared, size, is_a_load);
-}
-
-// An instruction's lanes mostly lie as they did the last time, but for a common shift, and then cost the same.
-INLINE void count_access(Step& s, int space, Register addresses, i64 offset, u32 lanes, int size, bool is_a_load) {
-    if (space == LOCAL || space == CONSTANT || !lanes) return;
-    const int first = __builtin_ctz(lanes);
-    if (space != SHARED) {
-        const u32 high = addresses.high[first];
-        if (lanes & ~lanes_where([&](int part) { return addresses.high.parts[part] == high; }))
-            return count_scattered(s, addresses, offset, lanes, size, is_a_load);
-        if ((space = std::min<u64>((addresses[first] + offset) >> 40, GLOBAL)) == LOCAL || space == CONSTANT) return;
-    }
-    const bool is_in_shared = space == SHARED;
-    const u32 shift = u32(offset) - ((addresses.low[first] + u32(offset)) & -SECTOR);
-    Pattern& last = s.run.pattern_of(2 * s.pc + is_in_shared);
-    Words differences{};
-    FOR_PARTS(part) {
-        Words shifted = addresses.low.parts[part] + shift;
-        if (lanes != ALL_LANES) shifted &= Words(is_among(lanes, part));
-        differences |= shifted ^ last.addresses.parts[part], last.addresses.parts[part] = shifted;
-    }
-    if (lanes != last.lanes || bits_of(differences != 0))
-        last.lanes = lanes, last.cost = is_in_shared ? wavefronts_of(last.addresses, lanes, size, is_a_load) : sectors_of(last.addresses.words, lanes);
-    s.tally() += last.cost;
+    s.tally() += sectors_of(whole, lanes & global);
+    if (lanes & shared) s.tally() += wavefronts_of(lows, lanes & shared, size, is_a_load);
 }
 
 // Of operand 0.
-INLINE void count_access(Step& s, u32 lanes, int size, bool is_a_load = false) {
+inline void count_access(Step& s, u32 lanes, int size, bool is_a_load = false) {
     count_access(s, s.in.mode, s[0], s.in.offset, lanes, size, is_a_load);
+}
+
+OUT_OF_LINE void learn_pattern(Pattern& pattern, const Lanes& offsets, u32 shift, u32 lanes, int size, bool is_in_shared, bool is_a_load) {
+    FOR_PARTS(part) pattern.addresses.parts[part] = offsets.parts[part] + shift;
+    pattern.lanes = lanes;
+    pattern.cost = is_in_shared ? wavefronts_of(pattern.addresses, lanes, size, is_a_load) : sectors_of(pattern.addresses.words, lanes);
+}
+
+// Of lanes in one region, the first at `address`. They mostly lie as they did the last time, but for a shift by whole
+// sectors, and then cost the same.
+INLINE void count_together(Step& s, const Lanes& offsets, u32 address, u32 lanes, int size, bool is_in_shared, bool is_a_load) {
+    const u32 shift = address % SECTOR - offsets[__builtin_ctz(lanes)];
+    Pattern& last = s.run.pattern_of(2 * s.pc + is_in_shared);
+    Words differences{};
+    FOR_PARTS(part) differences |= (offsets.parts[part] + shift) ^ last.addresses.parts[part];
+    if (lanes != last.lanes || bits_of(differences != 0)) learn_pattern(last, offsets, shift, lanes, size, is_in_shared, is_a_load);
+    s.tally() += last.cost;
 }
 
 // Bulk copies and wgmma move whole rows of shared memory.

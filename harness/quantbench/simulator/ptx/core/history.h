@@ -151,7 +151,7 @@ public:
 
     // These two return the lanes that are left to shared.h.
     OUT_OF_LINE u32 read(const Lanes& serials) {
-        if (!s.run.launch.most_entries || (s.run.alteration.is_of_races && s.run.doubts.races.count(s.pc))) return lanes;
+        if (!s.run.launch.most_entries || (s.run.alteration.kind == SHARED_RACES && s.run.doubts.of[SHARED_RACES].count(s.pc))) return lanes;
         const u32 left = with_size(size, [&](auto size) { return mark_reads<size>(); });
         if (s.run.is_first()) log(lanes & ~left, serials, false);
         return left;
@@ -283,7 +283,7 @@ private:
     template <int SIZE> u32 mark_writes(const u8* from, int stride) {
         const Entry* const entries = shared.entries.get();
         const Mark written = add_entry(0, true);
-        const bool keeps_previous = s.run.alteration.is_of_races;
+        const bool keeps_previous = s.run.alteration.kind == SHARED_RACES;
         Mark* const all_marks = shared.marks.data();
         u8* const values = shared.values.data();
         auto is_free = [&, turn = turn](Mark* stretch, auto) __attribute__((always_inline)) { return entries[*stretch].replaced_in == turn || may_replace(*stretch); };

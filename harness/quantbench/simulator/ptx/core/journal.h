@@ -46,9 +46,17 @@ public:
                 }
     }
 
-    // Puts them back, and forgets them. It writes only where it must: some tensors are mapped read-only.
-    void undo() {
-        each_run([](u8* at, const u8* values, u64 size) { if (memcmp(at, values, size)) memcpy(at, values, size); });
-        pages.clear(), last_number = 0;
+    // Of the same bytes.
+    Journal as_it_is_now() const {
+        Journal now;
+        each_run([&](const u8* at, const u8*, u64 size) { now.keep(at, size); });
+        return now;
     }
+
+    // It writes only where it must: some tensors are mapped read-only.
+    void put_back() const {
+        each_run([](u8* at, const u8* values, u64 size) { if (memcmp(at, values, size)) memcpy(at, values, size); });
+    }
+
+    void undo() { put_back(), pages.clear(), last_number = 0; }
 };

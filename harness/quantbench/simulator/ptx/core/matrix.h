@@ -34,7 +34,6 @@ HANDLER(load_matrix) {
     if (!gather_whole_warp(s)) return;
     Places places;
     Payload payload;
-    count_access(s, low_bits(8 * s.in.count), 16);
     read_lanes(s, low_bits(8 * s.in.count), 16, places, payload);
     for (int j = 0; j < s.in.count; j++) {
         Lanes& matrix = s[1 + j].low;

@@ -3,6 +3,7 @@
 
 #include "arithmetic.h"
 #include "counting.h"
+#include "global.h"
 #include "shared.h"
 
 inline u64 generic_address(int space, u64 address) {
@@ -17,17 +18,20 @@ inline bool holds(u64 start, i64 length, u64 address, int size) {
     return length >= size && address - start <= u64(length - size);
 }
 
+struct FoundRegion : Region { int index = -1; };  // which only global memory has
+
 // A table of pointers holds addresses on the host.
-OUT_OF_LINE Region region_on_host(Run& run, u64 address, int size, bool reads) {
+OUT_OF_LINE FoundRegion region_on_host(Run& run, u64 address, int size, bool reads) {
     GlobalMemory& memory = run.memory;
     memory.uses_host_addresses = true;
     for (size_t i = 0; i < memory.regions.size(); i++) {
         const Region& region = memory.regions[i];
-        if (holds(u64(region.data), region.size, address, size)) return memory.was_read[i] |= reads, Region{region.data, u64(region.data), region.size};
+        if (holds(u64(region.data), region.size, address, size)) return memory.was_read[i] |= reads, FoundRegion{{region.data, u64(region.data), region.size}, int(i)};
     }
     Region allocation{};
-    if (run.launch.follow(address, &allocation)) memory.regions.push_back(allocation), memory.was_read.push_back(reads);
-    return allocation;
+    if (!run.launch.follow(address, &allocation)) return {};
+    memory.add(run.launch, allocation), memory.was_read.back() = reads;
+    return {allocation, int(memory.regions.size() - 1)};
 }
 
 // A pointer that is stored may be loaded by another launch, which numbers its regions otherwise.
@@ -40,82 +44,108 @@ inline u64 as_on_host(Run& run, u64 value) {
 }
 
 // Anywhere but in shared memory. Local memory is that of lane 0, which the other lanes' follows.
-INLINE Region region_at(Step& s, int space, u64 address, int size, bool writes) {
+INLINE FoundRegion region_at(Step& s, int space, u64 address, int size, bool writes) {
     const Launch& launch = s.run.launch;
     const u64 into = address >> 40;
     if (into - FIRST_REGION < u64(launch.region_count)) {
         if (!writes) s.run.memory.was_read[into - FIRST_REGION] = true;
-        return launch.regions[into - FIRST_REGION];
+        return {launch.regions[into - FIRST_REGION], int(into - FIRST_REGION)};
     }
-    if (into == LOCAL && space != GLOBAL) return {s.warp.local.data(), start_of(LOCAL), launch.local_bytes};
-    if (into == CONSTANT && space != GLOBAL && !writes) return {launch.constants, start_of(CONSTANT), launch.constant_bytes};
+    if (into == LOCAL && space != GLOBAL) return {{s.warp.local.data(), start_of(LOCAL), launch.local_bytes}};
+    if (into == CONSTANT && space != GLOBAL && !writes) return {{launch.constants, start_of(CONSTANT), launch.constant_bytes}};
     return region_on_host(s.run, address, size, !writes);
 }
 
-inline void will_write(Step& s, const u8* bytes, int size) {
-    if (s.run.memory.will_write(bytes, size)) s.cluster().instructions = 0, s.run.has_news = true;
-}
+struct Bytes { u8* at; int region; };
 
-OUT_OF_LINE u8* find_bytes(Step& s, int lane, int space, u64 address, int size, int alignment, bool writes) {
-    const Region found = region_at(s, space, address, size, writes);
+OUT_OF_LINE Bytes find_bytes(Step& s, int lane, int space, u64 address, int size, int alignment, bool writes) {
+    const FoundRegion found = region_at(s, space, address, size, writes);
     const bool is_local = found.address == start_of(LOCAL);
     if (!holds(found.address, found.size, address, size)) throw s.finding("stray", lane, address, size);
     if (address & (alignment - 1)) throw s.finding("misaligned", lane, address, alignment);
-    u8* const bytes = found.data + (address - found.address) + (is_local ? lane * found.size : 0);
-    if (writes && !is_local) will_write(s, bytes, size);
-    return bytes;
+    return {found.data + (address - found.address) + (is_local ? lane * found.size : 0), found.index};
 }
 
-inline void read_memory(Step& s, int lane, u8* to, int size, bool is_atomic = false) {
+inline void read_bytes(Step& s, int lane, Bytes from, int size, u8* to) {
+    copy_bytes(to, from.at, size);
+    if (!is_watched(s, from.region, from.at, from.at + size)) return;
+    GlobalAccess access(s, Touch::READ);
+    access.read(lane, from.region, from.at, size, to), access.finish();
+}
+
+inline void read_memory(Step& s, int lane, u8* to, int size) {
     const u64 address = address_of(s, lane);
-    if (is_shared(s.in.mode, address)) read_shared(s, lane, find_shared(s, lane, address, size), to, is_atomic);
-    else copy_bytes(to, find_bytes(s, lane, s.in.mode, address, size, size, false), size);
+    if (is_shared(s.in.mode, address)) read_shared(s, lane, find_shared(s, lane, address, size), to);
+    else read_bytes(s, lane, find_bytes(s, lane, s.in.mode, address, size, size, false), size, to);
 }
 
 inline void write_memory(Step& s, int lane, const u8* from, int size, Write how = Write::PLAIN) {
     const u64 address = address_of(s, lane);
     if (is_shared(s.in.mode, address)) return write_shared(s, lane, find_shared(s, lane, address, size), from, how);
-    u8* const to = find_bytes(s, lane, s.in.mode, address, size, size, true);
-    if (are_equal(to, from, size)) return;
-    copy_bytes(to, from, size);
-    if (address >> 40 != LOCAL) s.run.progress();
+    const Bytes to = find_bytes(s, lane, s.in.mode, address, size, size, true);
+    if (to.region < 0) copy_bytes(to.at, from, size);
+    else if (GlobalAccess(s, Touch::WRITE).write(lane, to.region, to.at, size, size, from)) s.run.progress();
 }
 
-// All fences of a cluster are taken to pair with each other, whatever flag they guard. That may hide a race, but never
-// invents one.
-inline void fence(Step& s) {
+// For flags in shared memory. All fences of a cluster are taken to pair with each other, whatever flag they guard. That
+// may hide a race, but never invents one. Flags in global memory are followed one by one, in ordering.h.
+inline void pair_with_all_fences(Step& s) {
     s.warp.release(s.cluster().fenced);
     join(s.warp.clock, s.cluster().fenced);
 }
 
-struct Fenced {
+// Around an access.
+class Fences {
     Step& s;
-    explicit Fenced(Step& s) : s(s) { if (s.has(ORDERS)) fence(s); }
-    ~Fenced() { if (s.has(ORDERS)) fence(s); }
+    bool is_in_shared;
+
+    OUT_OF_LINE void begin() {
+        if ((is_in_shared = is_shared(s.in.mode, address_of(s, s.first_lane())))) pair_with_all_fences(s);
+        if (s.has(RELEASES)) release_to_device(s);
+    }
+
+    OUT_OF_LINE void end() {
+        if (is_in_shared) pair_with_all_fences(s);
+        if (s.has(ACQUIRES)) acquire_from_device(s);
+    }
+
+public:
+    INLINE explicit Fences(Step& s) : s(s) { if (s.has(ORDERS)) begin(); }
+    INLINE ~Fences() { if (s.has(ORDERS)) end(); }
 };
 
-HANDLER(fence) { fence(s); }
+HANDLER(fence) {
+    if (s.warp.has_updated_shared) pair_with_all_fences(s);
+    else s.warp.release(s.cluster().fenced);
+    if (s.has(ACQUIRES)) acquire_from_device(s);
+    if (s.has(RELEASES)) release_to_device(s);
+}
 
 // address, then `count` each of the results, the bs and the cs.
 inline void atomically(Step& s, u64 (*update)(const Step&, Type, u64, u64, u64)) {
-    const Fenced fenced(s);
+    const Fences fences(s);
     const Type type = s.type();
-    const int count = s.in.count, size = type.bytes();
-    count_access(s, s.lanes, count * size);
+    const int count = s.in.count, size = type.bytes(), length = count * size;
+    count_access(s, s.lanes, length);
+    GlobalAccess access(s, Touch::UPDATE);
     FOR_LANES(lane, s.lanes) {
         u8 bytes[32];
-        read_memory(s, lane, bytes, count * size, true);
+        const u64 address = address_of(s, lane);
+        Bytes place{nullptr, -1};
+        if (is_shared(s.in.mode, address)) read_shared(s, lane, find_shared(s, lane, address, length), bytes, true), s.warp.has_updated_shared = true;
+        else place = find_bytes(s, lane, s.in.mode, address, length, length, false), copy_bytes(bytes, place.at, length);
+        u64 olds[8] = {};
         for (int i = 0; i < count; i++) {
-            u64 old = 0;
-            memcpy(&old, bytes + i * size, size);
+            memcpy(olds + i, bytes + i * size, size);
             const u64 b = type.extend(s[1 + count + i][lane]), c = s[1 + 2 * count + i][lane];
-            const u64 updated = update(s, type, type.extend(old), b, c);
+            const u64 updated = update(s, type, type.extend(olds[i]), b, c);
             memcpy(bytes + i * size, &updated, size);
-            s[1 + i][lane] = old;
         }
-        write_memory(s, lane, bytes, count * size, Write::ATOMIC);
+        if (place.region < 0) write_memory(s, lane, bytes, length, Write::ATOMIC);
+        else if (access.write(lane, place.region, place.at, length, length, bytes)) s.run.progress();
+        for (int i = 0; i < count; i++) s[1 + i][lane] = olds[i];
     }
-    s.poll();
+    access.finish(), s.poll();
 }
 
 // Of the elements of type 1 that are packed in type 0.

@@ -3,7 +3,12 @@
 
 #include "machine.h"
 
-struct Piece { i64 region, offset, size; };
+struct Piece {
+    i64 region, offset, size;
+
+    // By the next one, if that follows on.
+    bool extend(const Piece& next) { return region == next.region && offset + size == next.offset && (size += next.size); }
+};
 
 // `visit(piece, its values in the journal)`. A byte comes once for each region that holds it.
 template <class F> void for_pieces(const Journal& journal, const std::vector<Region>& regions, F visit) {
@@ -15,20 +20,17 @@ template <class F> void for_pieces(const Journal& journal, const std::vector<Reg
     });
 }
 
-inline void hand_over_writes(const Run& run) {
-    const GlobalMemory& memory = run.memory;
+inline void hand_over_writes(const Launch& launch, const GlobalMemory& memory, i64 instructions) {
     std::vector<Piece> pieces;
     std::vector<u8> before, after;
     for_pieces(memory.before, memory.regions, [&](Piece piece, const u8* values) {
         const u8* const now = memory.regions[piece.region].data + piece.offset;
         before.insert(before.end(), values, values + piece.size), after.insert(after.end(), now, now + piece.size);
-        Piece* const last = pieces.empty() ? nullptr : &pieces.back();
-        if (last && last->region == piece.region && last->offset + last->size == piece.offset) last->size += piece.size;
-        else pieces.push_back(piece);
+        if (pieces.empty() || !pieces.back().extend(piece)) pieces.push_back(piece);
     });
     const Effects effects{pieces.data(), before.data(), after.data(), memory.was_read.data(), i64(pieces.size() * sizeof(Piece)),
-                          i64(after.size()), run.instructions, memory.uses_host_addresses};
-    run.launch.keep(&effects);
+                          i64(after.size()), instructions, memory.uses_host_addresses};
+    launch.keep(&effects);
 }
 
 // Only where it must: some tensors are mapped read-only.

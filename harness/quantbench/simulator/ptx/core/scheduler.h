@@ -30,7 +30,7 @@ HANDLER(cancel_cluster) {
     FOR_LANES(lane, s.lanes) {
         u64 answer[2] = {};
         if (s.run.started < product_of(clusters) && s.run.started % MOST_IN_A_ROW) {
-            const auto [x, y, z] = coordinates(s.run.started++, clusters);
+            const auto [x, y, z] = coordinates(s.run.take_cluster(product_of(clusters)), clusters);
             answer[0] = u64(x * cluster[0] + 1) | u64(y * cluster[1]) << 32 | u64(z * cluster[2]) << 48;
         }
         deliver(s, lane, 16, [&](Step& agent, u32 to) { write_shared(agent, 0, find_shared(agent, 0, to, 16), (const u8*)answer); });
@@ -60,6 +60,7 @@ class Scheduler {
 
 public:
     explicit Scheduler(Run& run) : run(run) {
+        run.events = std::make_shared<Events>(), run.shadow = std::make_shared<Shadow>();
         for (i64 i = 0; i < launch.shared_variable_count; i++) {
             const Region& variable = launch.shared_variables[i];
             if (!variable.size) continue;
@@ -69,7 +70,7 @@ public:
     }
 
     void finish() {
-        i64& started = run.started;
+        const i64& started = run.started;
         const i64 wanted = std::min(launch.first_clusters, product_of(clusters));
         for (i64 round = 0; started < wanted || !resident.empty(); round++) {
             const i64 before = run.instructions;
@@ -79,7 +80,7 @@ public:
             // Some loops store while they wait, so others start now and then in any case.
             const bool may_wait = any_polls && (run.last_progress <= before || round % 64 == 0);
             const bool has_room = i64(resident.size()) * product_of(launch.cluster) * warps_per_block < MOST_RESIDENT_WARPS;
-            if (resident.empty() ? started < wanted : started < product_of(clusters) && may_wait && has_room) start(started++), run.progress();
+            if (resident.empty() ? started < wanted : started < product_of(clusters) && may_wait && has_room) start();
             if (may_wait && run.instructions - run.last_progress > launch.patience / 10) throw last_poll;
         }
     }
@@ -88,11 +89,11 @@ private:
     bool any_polls = false;
     Finding last_poll;
 
-    void start(i64 index) {
-        run.has_news = true;
+    void start() {
+        run.has_news = true, run.progress();
         Cluster& cluster = resident.emplace_back();
         cluster.blocks.resize(product_of(launch.cluster));
-        const auto place = coordinates(launch.from_the_end ? product_of(clusters) - 1 - index : index, clusters);
+        const auto place = coordinates(run.take_cluster(product_of(clusters)), clusters);
         for (size_t rank = 0; rank < cluster.blocks.size(); rank++) {
             Block& block = cluster.blocks[rank];
             const auto within = coordinates(rank, launch.cluster);

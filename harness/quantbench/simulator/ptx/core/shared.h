@@ -7,15 +7,6 @@
 
 #include "history.h"
 
-// The usual sizes are spelled out, since a call costs more than the bytes.
-inline void copy_bytes(void* to, const void* from, int size) {
-    size == 4 ? memcpy(to, from, 4) : size == 16 ? memcpy(to, from, 16) : size == 2 ? memcpy(to, from, 2) : memcpy(to, from, size);
-}
-
-inline bool are_equal(const void* a, const void* b, int size) {
-    return !(size == 4 ? memcmp(a, b, 4) : size == 16 ? memcmp(a, b, 16) : size == 2 ? memcmp(a, b, 2) : memcmp(a, b, size));
-}
-
 struct SharedPlace {
     Block& block;
     u32 address;
@@ -68,13 +59,13 @@ inline bool replace_bytes(const SharedPlace& place, const u8* from) {
 // One for each instruction. A race between warps is preferred, since the __syncwarp that mends the other would not do.
 inline void note_race(Step& s, const Finding& race) {
     auto is_in_one_warp = [](const Finding& each) { return each.thread / 32 == each.other_thread / 32; };
-    Finding& noted = s.run.doubts.races.try_emplace(race.pc, race).first->second;
+    Finding& noted = s.run.doubts.of[SHARED_RACES].try_emplace(race.pc, race).first->second;
     if (!is_in_one_warp(race) && is_in_one_warp(noted) && !strcmp(noted.kind, "race")) noted = race;
 }
 
 inline void note_doubt(Step& s, int lane, const SharedPlace& place, u16 doubtful) {
     Finding doubt = s.finding("unwritten", lane, start_of(SHARED) + place.address, place.size);
-    if (doubtful & ~place.chunk().written) s.run.doubts.unwritten.try_emplace(s.pc, doubt);
+    if (doubtful & ~place.chunk().written) s.run.doubts.of[UNWRITTEN_READS].try_emplace(s.pc, doubt);
     for (const Access& write : place.chunk().writes) {
         if (!((write.bytes | write.contested) & doubtful)) continue;
         doubt.kind = write.time == IN_FLIGHT ? "in flight" : write.contested & doubtful ? "contested" : "race";
@@ -86,10 +77,10 @@ inline void note_doubt(Step& s, int lane, const SharedPlace& place, u16 doubtful
 inline void alter_read(Step& s, int lane, const SharedPlace& place, u16 doubtful, u32 serial, u8* to) {
     const Chunk& chunk = place.chunk();
     const Alteration& alteration = s.run.alteration;
-    doubtful &= alteration.is_of_races ? chunk.written : ~chunk.written;
+    doubtful &= alteration.kind == SHARED_RACES ? chunk.written : ~chunk.written;
     FOR_LANES(i, doubtful) to[i - place.first()] = chunk.has_previous >> i & 1 ? chunk.previous[i] : alteration.filler;
     s.run.has_filled |= doubtful & ~chunk.has_previous;
-    if (!alteration.is_of_races) return;
+    if (alteration.kind != SHARED_RACES) return;
     const auto& late_writes = s.run.doubts.late_writes;
     const auto late = late_writes.find({s.cluster().blocks[0].index, s.thread(lane), serial});
     if (late == late_writes.end() || late->second.pc != s.pc) return;
@@ -107,7 +98,7 @@ OUT_OF_LINE void read_shared(Step& s, int lane, const SharedPlace& place, u8* to
     const u32 serial = s.warp.reads[lane]++;
     copy_bytes(to, place.values() + place.first(), place.size);
     if (doubtful && s.run.is_first()) note_doubt(s, lane, place, doubtful);
-    if (s.run.alters(s.pc)) alter_read(s, lane, place, doubtful, serial, to);
+    if (s.run.alters(SHARED_RACES, s.pc) || s.run.alters(UNWRITTEN_READS, s.pc)) alter_read(s, lane, place, doubtful, serial, to);
     if (!s.run.is_first() || is_atomic) return;
     record_read(chunk, access_by(s, lane, place.bytes(), false, serial));
 }

@@ -42,11 +42,11 @@ class Box {
 public:
     Type type;
     int piece;       // the bytes of global memory that one chunk of shared memory holds
-    const u8* data;  // of the tensor, on the host
+    Bytes data;      // of the tensor, on the host
 
     // The map's address is at `operand`, and the instruction's `count` coordinates follow.
     Box(Step& s, int lane, int operand) {
-        memcpy(&map, find_bytes(s, lane, GENERIC, s[operand][lane], sizeof map, 64, false), sizeof map);
+        memcpy(&map, find_bytes(s, lane, GENERIC, s[operand][lane], sizeof map, 64, false).at, sizeof map);
         if (!is_valid(s.in.count)) throw s.finding("tensor map", lane);
         type = MAP_TYPES[map.element], piece = map.element >= PADDED_4 ? 2 * type.bits : 16;
         i64 extent = row_bytes();
@@ -61,7 +61,7 @@ public:
         counts[0] = map.axes[0].box * type.bits / 8 / piece;
         if (map.swizzle && counts[0] < 1 << map.swizzle && chunks() > counts[0]) throw s.finding("narrow box", lane);
         if (corner[0] * type.bits % 128) throw s.finding("box corner", lane);
-        data = is_empty ? nullptr : find_bytes(s, lane, GLOBAL, map.address, std::min<i64>(extent, INT_MAX), 16, false);
+        data = is_empty ? Bytes{nullptr, -1} : find_bytes(s, lane, GLOBAL, map.address, std::min<i64>(extent, INT_MAX), 16, false);
         if (!is_empty && extent > INT_MAX) find_bytes(s, lane, GLOBAL, map.address + extent - 1, 1, 1, false);
     }
 

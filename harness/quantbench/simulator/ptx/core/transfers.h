@@ -9,6 +9,7 @@ struct Places {
     Lanes offsets;
     u8* base;
     Block* block = nullptr;  // if they are in shared memory
+    int region = -1;         // if they are in global memory
     bool is_local = false;
 
     u8* of(int lane) const { return base + offsets[lane]; }
@@ -18,13 +19,13 @@ struct Places {
 INLINE bool locate(Step& s, int space, Register addresses, i64 offset, u32 lanes, int size, bool writes, Places& places) {
     const int first = __builtin_ctz(lanes);
     const u64 address = generic_address(space, addresses[first] + offset);
-    Region region;
+    FoundRegion region;
     if (is_shared(space, address)) {
         const u32 rank = u32(address) >> 24;
         if (rank > s.cluster().blocks.size() || size > 16) return false;
         Block& block = *(places.block = rank ? &s.cluster().blocks[rank - 1] : &s.block());
         if (!block.live_warps) return false;
-        region = {block.shared.values.data(), address & ~0xFFFFFFull, i64(block.shared.values.size())};
+        region = {{block.shared.values.data(), address & ~0xFFFFFFull, i64(block.shared.values.size())}};
     } else {
         region = region_at(s, space, address, size, writes);
     }
@@ -45,15 +46,22 @@ INLINE bool locate(Step& s, int space, Register addresses, i64 offset, u32 lanes
     }
     if (bits_of((wrong != 0) | (furthest > before + after))) return false;
     const u32 skipped = places.block ? within - before : 0;  // offsets in shared memory are from its start
-    places.base = region.data + (within - before - skipped);
+    places.base = region.data + (within - before - skipped), places.region = region.index;
     if (skipped) FOR_PARTS(part) places.offsets.parts[part] += skipped;
     if ((places.is_local = region.address == start_of(LOCAL)))
         FOR_PARTS(part) places.offsets.parts[part] += LANE_NUMBERS.parts[part] * u32(region.size);
     return true;
 }
 
-INLINE bool locate(Step& s, u32 lanes, int size, bool writes, Places& places) {
-    return locate(s, s.in.mode, s[0], s.in.offset, lanes, size, writes, places);
+INLINE void count_located(Step& s, const Places& places, u32 address, u32 lanes, int size, bool is_a_load) {
+    if (places.block || places.region >= 0) count_together(s, places.offsets, address, lanes, size, places.block, is_a_load);
+}
+
+// Of operand 0. It also counts the access.
+INLINE bool locate(Step& s, u32 lanes, int size, bool writes, Places& places, bool is_a_load = false) {
+    const Register addresses = s[0];
+    if (!locate(s, s.in.mode, addresses, s.in.offset, lanes, size, writes, places)) return count_access(s, lanes, size, is_a_load), false;
+    return count_located(s, places, addresses.low[__builtin_ctz(lanes)] + s.in.offset, lanes, size, is_a_load), true;
 }
 
 // The bytes of each lane, where they cannot be used in place.
@@ -66,11 +74,24 @@ struct Payload {
     }
 };
 
+INLINE bool is_watched(const Step& s, const Places& places, u32 lanes, int size) {
+    if (places.region < 0 || s.run.memory.watches[places.region].is_only_read(s.block())) return false;
+    return is_watched(s, places.region, places.of(__builtin_ctz(lanes)), places.of(31 - __builtin_clz(lanes)) + size);
+}
+
+// Lane i gets its bytes at `to + i * stride`.
+OUT_OF_LINE void read_watched(Step& s, u32 lanes, int size, const Places& places, u8* to, int stride) {
+    GlobalAccess access(s, Touch::READ);
+    FOR_LANES(lane, lanes) copy_bytes(to + lane * stride, places.of(lane), size), access.read(lane, places.region, places.of(lane), size, to + lane * stride);
+    access.finish();
+}
+
 // Afterwards `places` leads to what each of the lanes reads.
-INLINE void read_lanes(Step& s, u32 lanes, int size, Places& places, Payload& payload) {
+INLINE void read_lanes(Step& s, u32 lanes, int size, Places& places, Payload& payload, bool is_a_load = false) {
     u32 left = lanes;
-    if (locate(s, lanes, size, false, places)) {
-        if (!places.block) return;
+    if (locate(s, lanes, size, false, places, is_a_load)) {
+        if (!places.block && !is_watched(s, places, lanes, size)) return;
+        if (!places.block) return read_watched(s, lanes, size, places, payload.bytes[0], sizeof payload.bytes[0]), payload.lend_to(places);
         left = JointAccess(s, *places.block, places.offsets, lanes, size).read(s.warp.reads);
         count_up(s.warp.reads, lanes & ~left);
         if (!left) return;
@@ -82,13 +103,12 @@ INLINE void read_lanes(Step& s, u32 lanes, int size, Places& places, Payload& pa
 
 // Lanes that write one after the other do so at once.
 inline void write_global(Step& s, u32 lanes, int size, const Places& places, const u8* from) {
+    GlobalAccess access(s, Touch::WRITE);
     while (lanes) {
         const int first = __builtin_ctz(lanes);
         int end = first + 1;
         while (end < 32 && lanes >> end & 1 && places.offsets[end] == places.offsets[end - 1] + size) end++;
-        const int length = (end - first) * size;
-        will_write(s, places.of(first), length);
-        if (!are_equal(places.of(first), from + first * size, length)) copy_bytes(places.of(first), from + first * size, length), s.run.progress();
+        if (access.write(first, places.region, places.of(first), (end - first) * size, size, from + first * size)) s.run.progress();
         lanes &= ~low_bits(end);
     }
 }
@@ -96,7 +116,6 @@ inline void write_global(Step& s, u32 lanes, int size, const Places& places, con
 // Lane i has its bytes at `from + i * size`.
 OUT_OF_LINE void write_lanes(Step& s, u32 lanes, int size, const u8* from, Write how = Write::PLAIN) {
     const bool is_asynchronous = how == Write::ASYNCHRONOUS;
-    count_access(s, lanes, size);
     Places places;
     if (locate(s, lanes, size, true, places) && (!is_asynchronous || places.block == &s.block())) {
         if (places.is_local) FOR_LANES(lane, lanes) copy_bytes(places.of(lane), from + lane * size, size);
@@ -137,13 +156,12 @@ INLINE void gather_lanes(const Places& places, int size, Lanes* const* to) {
 }
 
 HANDLER(load) {
-    const Fenced fenced(s);
+    const Fences fences(s);
     const Type type = s.type();
     const int count = s.in.count, size = count * type.bytes();
     Places places;
     Payload payload;
-    count_access(s, s.lanes, size, true);
-    read_lanes(s, s.lanes, size, places, payload);
+    read_lanes(s, s.lanes, size, places, payload, true);
     const bool is_as_it_lies = type.bits == 32 || (count == 1 && !type.is_signed && type.bits < 32);
     const bool is_direct = is_as_it_lies && s.lanes == ALL_LANES && s.has(NARROW);
     Lanes words[8], *to[8];
@@ -171,7 +189,7 @@ template <class Element, int COUNT> INLINE void interleave(const Step& s, u8* by
 }
 
 HANDLER(store) {
-    const Fenced fenced(s);
+    const Fences fences(s);
     const int count = s.in.count, element = s.type().bytes();
     alignas(64) u8 bytes[32 * 32];
     if (element == 4 && count == 4) interleave<u32, 4>(s, bytes);
@@ -196,19 +214,20 @@ HANDLER(copy_async) {
     const Lanes& sizes = s[2].low;
     const u32 whole = s.lanes & lanes_where([&](int part) { return sizes.parts[part] == count; });
     const u32 empty = s.lanes & lanes_where([&](int part) { return sizes.parts[part] == 0; });
-    count_access(s, GLOBAL, s[1], 0, s.lanes & ~empty, count, false);
     Places places;
     if ((whole | empty) == s.lanes && (!whole || locate(s, GLOBAL, s[1], 0, whole, count, false, places))) {
         alignas(64) u8 bytes[32 * 16];
         if (empty) memset(bytes, 0, sizeof bytes);
-        with_size(count, [&](auto size) { FOR_LANES(lane, whole) memcpy(bytes + lane * size, places.of(lane), size); });
+        if (whole) count_located(s, places, s[1].low[__builtin_ctz(whole)], whole, count, false);
+        if (whole && is_watched(s, places, whole, count)) read_watched(s, whole, count, places, bytes, count);
+        else with_size(count, [&](auto size) { FOR_LANES(lane, whole) memcpy(bytes + lane * size, places.of(lane), size); });
         return write_lanes(s, s.lanes, count, bytes, Write::ASYNCHRONOUS);
     }
-    count_access(s, s.lanes, count);
+    count_access(s, GLOBAL, s[1], 0, s.lanes & ~empty, count), count_access(s, s.lanes, count);
     FOR_LANES(lane, s.lanes) {
         u8 bytes[16] = {};
         if (sizes[lane] > u32(count)) throw s.finding("operand", lane);
-        if (sizes[lane]) memcpy(bytes, find_bytes(s, lane, GLOBAL, s[1][lane], sizes[lane], count, false), sizes[lane]);
+        if (sizes[lane]) read_bytes(s, lane, find_bytes(s, lane, GLOBAL, s[1][lane], sizes[lane], count, false), sizes[lane], bytes);
         write_memory(s, lane, bytes, count, Write::ASYNCHRONOUS);
     }
 }

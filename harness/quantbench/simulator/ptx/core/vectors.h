@@ -67,6 +67,15 @@ template <class Value> INLINE Value load_as(const void* from) {
     return value;
 }
 
+// The usual sizes are spelled out, since a call costs more than the bytes.
+inline void copy_bytes(void* to, const void* from, int size) {
+    size == 4 ? memcpy(to, from, 4) : size == 16 ? memcpy(to, from, 16) : size == 2 ? memcpy(to, from, 2) : memcpy(to, from, size);
+}
+
+inline bool are_equal(const void* a, const void* b, int size) {
+    return !(size == 4 ? memcmp(a, b, 4) : size == 16 ? memcmp(a, b, 16) : size == 2 ? memcmp(a, b, 2) : memcmp(a, b, size));
+}
+
 INLINE Words splat(u32 word) { return Words{} + word; }
 
 INLINE u32 bits_of(Ints holds) {

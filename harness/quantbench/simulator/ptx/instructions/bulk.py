@@ -4,7 +4,7 @@ import re
 
 from quantbench.simulator.ptx.instructions.memory import SHARED_SPACES, locate, pointer, without_hints
 from quantbench.simulator.ptx.lowering import Lowering, translates
-from quantbench.simulator.ptx.program import DISCARDED, Space, start_of
+from quantbench.simulator.ptx.program import DISCARDED, POLLS, Space, start_of
 from quantbench.simulator.ptx.tensor_maps import AXES, CODES, DIMS, NOT_A_POINTER, STRIDES
 from quantbench.simulator.ptx.types import PRED, S32, TYPES, U16, U32, U64, integer
 
@@ -66,7 +66,7 @@ def _copy(op: Lowering) -> None:
         signals = [pointer(op, barrier), op.source(mask, U16)]
     direction = "store" if to == "global" else "load" if source == "global" else "send"
     handler = f"{'tensor' if rank else 'bulk'}_{direction}"
-    op.emit(handler, types, DISCARDED, pointer(op, shared), *signals, *extent, mode=mode, count=rank)
+    op.emit(handler, types, DISCARDED, pointer(op, shared), *signals, *extent, mode=mode, count=rank, flags=POLLS)
 
 
 def _box(op: Lowering, text: str, rank: int) -> list[int]:

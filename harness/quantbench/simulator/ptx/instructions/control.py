@@ -45,9 +45,8 @@ def _sleep(op: Lowering) -> None:
 
 @translates("griddepcontrol")
 def _depend_on_earlier_grid(op: Lowering) -> None:
-    """Launches never overlap here."""
-    op.need("wait", "launch_dependents")
     op.operands(0)
+    op.emit("await_earlier_launch" if op.take("wait") else op.need("launch_dependents"), ())
 
 
 @translates("setmaxnreg")

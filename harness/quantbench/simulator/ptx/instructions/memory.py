@@ -2,7 +2,7 @@
 
 from quantbench.simulator.ptx.instructions.integers import EQUAL
 from quantbench.simulator.ptx.lowering import Lowering, translates
-from quantbench.simulator.ptx.program import DISCARDED, ORDERS, POLLS, Space, start_of
+from quantbench.simulator.ptx.program import ACQUIRES, BLOCK_SCOPED, DISCARDED, ORDERS, POLLS, RELEASES, Space, start_of
 from quantbench.simulator.ptx.types import HALVES, SCALARS, TYPES, U32, U64, integer
 
 SHARED_SPACES = ("shared", "shared::cta", "shared::cluster")
@@ -13,6 +13,7 @@ _SPACES = {
     **dict.fromkeys(SHARED_SPACES, Space.SHARED),
 }
 _SCOPES = ("cta", "cluster", "gpu", "sys")
+_FENCES = {"acquire": ACQUIRES, "release": RELEASES, "acq_rel": ACQUIRES | RELEASES, "sc": ACQUIRES | RELEASES}
 _EVICTIONS = ("evict_normal", "evict_unchanged", "evict_first", "evict_last", "no_allocate")
 _CACHE_HINTS = (
     *("ca", "cg", "cs", "lu", "cv", "wb", "wt", "nc", "L2::64B", "L2::128B", "L2::256B"),
@@ -52,6 +53,11 @@ def without_hints(op: Lowering, *counts: int) -> list[str]:
     return op.operands(*counts)
 
 
+def _scoped(op: Lowering, semantics: str | None) -> int:
+    """The flags of an access or a fence."""
+    return BLOCK_SCOPED if op.take(*_SCOPES) in ("cta", "cluster") else _FENCES.get(semantics or "", 0)
+
+
 @translates("ld", "ldu", "st")
 def _load_or_store(op: Lowering) -> None:
     if op.opcode == "ld" and op.take("b128"):  # for clusterlaunchcontrol, which reads only the low half
@@ -60,9 +66,8 @@ def _load_or_store(op: Lowering) -> None:
     of_type, count = op.type(*SCALARS, "b8", "u8", "s8"), int((op.take(*_VECTORS) or "v1")[1:])
     op.require(of_type.bits * count <= 256)
     flags = POLLS if op.has(("cg", "cv")) else 0
-    if op.take("volatile", "relaxed", "acquire", "release"):
-        op.take(*_SCOPES)
-        flags = ORDERS
+    if semantics := op.take("volatile", "relaxed", "acquire", "release"):
+        flags = ORDERS | _scoped(op, semantics)
     op.take("weak")
     if op.opcode == "st":
         address, values = without_hints(op, 2)
@@ -78,9 +83,9 @@ def _load_or_store(op: Lowering) -> None:
 def _atomic(op: Lowering) -> None:
     name = op.need("add", "and", "or", "xor", "min", "max", "inc", "dec", "exch", "cas")
     of_type, count = op.type(*SCALARS, *HALVES), int((op.take(*_VECTORS) or "v1")[1:])
-    flags = ORDERS if op.take("acquire", "release", "acq_rel") else 0
+    semantics = op.take("acquire", "release", "acq_rel")
+    flags = (ORDERS if semantics else 0) | _scoped(op, semantics)
     op.take("relaxed")
-    op.take(*_SCOPES)
     if of_type.is_float:
         op.take("noftz")
         op.require(name in ("add", "min", "max"))
@@ -107,7 +112,7 @@ def _copy(op: Lowering) -> None:
         if step != "commit_group":
             op.emit("await_copies", (), op.constant(integer(pending[0]) if pending else 0))
         return
-    op.need("ca", "cg")
+    flags = POLLS if op.need("ca", "cg") == "cg" else 0
     op.need("global")
     op.require(op.has(("shared", "shared::cta")))
     to, source, size, *read = without_hints(op, 3, 4)
@@ -118,7 +123,7 @@ def _copy(op: Lowering) -> None:
         read_bytes = op.value("select", U32, op.constant(0), op.constant(count), read_bytes)
     base = pointer(op, source)
     register, fields = locate(op, to)
-    op.emit("copy_async", (), register, base, read_bytes, count=count, **fields)
+    op.emit("copy_async", (), register, base, read_bytes, count=count, flags=flags, **fields)
 
 
 @translates("cvta")
@@ -152,11 +157,10 @@ def _fence(op: Lowering) -> None:
             pass
         op.operands(0, 2)
         return
-    op.take("sc", "acq_rel", "acquire", "release")
     op.take(*_RESTRICTIONS)
-    op.need(*_SCOPES, "gl")
+    op.require(op.has(_SCOPES) or op.take("gl"))
     op.operands(0)
-    op.emit("fence", ())
+    op.emit("fence", (), flags=_scoped(op, op.take(*_FENCES) or "acq_rel"))
 
 
 @translates("prefetch", "prefetchu", "applypriority")

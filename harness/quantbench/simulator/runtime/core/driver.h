@@ -59,8 +59,8 @@ DRIVER(cuOccupancyMaxActiveBlocksPerMultiprocessor, (int* to, CUfunction key, in
 DRIVER(cuLaunchKernel,
        (CUfunction key, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz, unsigned shared, CUstream stream,
         void** arguments, void** packed),
-       packed ? qb_lacks("launches with packed arguments") : launch(key, {gx, gy, gz}, {bx, by, bz}, {1, 1, 1}, shared, arguments, stream))
+       packed ? qb_lacks("launches with packed arguments") : launch(key, {gx, gy, gz}, {bx, by, bz}, {}, shared, arguments, stream))
 DRIVER(cuLaunchKernelEx, (const CUlaunchConfig* c, CUfunction key, void** arguments, void** packed),
        packed ? qb_lacks("launches with packed arguments")
-              : launch(key, {c->gridDimX, c->gridDimY, c->gridDimZ}, {c->blockDimX, c->blockDimY, c->blockDimZ}, cluster_of(c),
+              : launch(key, {c->gridDimX, c->gridDimY, c->gridDimZ}, {c->blockDimX, c->blockDimY, c->blockDimZ}, options_of(c),
                        c->sharedMemBytes, arguments, c->hStream))

@@ -131,7 +131,7 @@ RUNTIME(cudaEventRecordWithFlags, (cudaEvent_t event, cudaStream_t stream, unsig
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
     ((Event*)event)->graph = is_captured(stream) ? state.graph : 0;
-    return ask("event", &((Event*)event)->milliseconds);
+    return ask("event", is_captured(stream), &((Event*)event)->milliseconds);
 }
 
 // Graphs. One is captured at a time. A stream joins the capture by waiting for one that is in it, and the work of any
@@ -215,11 +215,13 @@ cudaError_t __cudaPopCallConfiguration(dim3* grid, dim3* block, size_t* shared, 
 
 // Functions
 RUNTIME(cudaLaunchKernel, (const void* key, dim3 grid, dim3 block, void** arguments, size_t shared, cudaStream_t stream),
-        launch(key, grid, block, {1, 1, 1}, shared, arguments, stream))
+        launch(key, grid, block, {}, shared, arguments, stream))
+RUNTIME(cudaLaunchCooperativeKernel, (const void* key, dim3 grid, dim3 block, void** arguments, size_t shared, cudaStream_t stream),
+        launch(key, grid, block, {true}, shared, arguments, stream))
 RUNTIME(__cudaLaunchKernel, (cudaKernel_t key, dim3 grid, dim3 block, void** arguments, size_t shared, cudaStream_t stream),
         cudaLaunchKernel(key, grid, block, arguments, shared, stream))
 RUNTIME(cudaLaunchKernelExC, (const cudaLaunchConfig_t* c, const void* key, void** arguments),
-        launch(key, c->gridDim, c->blockDim, cluster_of(c), c->dynamicSmemBytes, arguments, c->stream))
+        launch(key, c->gridDim, c->blockDim, options_of(c), c->dynamicSmemBytes, arguments, c->stream))
 RUNTIME(__cudaGetKernel, (cudaKernel_t* kernel, const void* stub), answer(kernel, stub))
 RUNTIME(cudaFuncSetAttribute, (const void* key, cudaFuncAttribute which, int to), ask_about(key, "set", which, to))
 RUNTIME(cudaFuncSetCacheConfig, (const void*, cudaFuncCache), cudaSuccess)

@@ -88,22 +88,27 @@ static bool is_captured(const void* stream) {
 }
 
 static cudaError_t synchronize(bool is_in_a_capture) {
-    if (!is_in_a_capture) return note(state.fault);
+    if (!is_in_a_capture) return state.fault || !state.python ? note(state.fault) : ask("synchronize");
     return refuse(cudaErrorStreamCaptureUnsupported, "operation not permitted when stream is capturing");
 }
 
-static cudaError_t launch(const void* key, dim3 grid, dim3 block, dim3 cluster, size_t shared, void** arguments, const void* stream) {
-    const dim3 sizes[] = {grid, block, cluster};
-    return ask_about(key, "launch", is_captured(stream), arguments, shared, sizes);
+struct LaunchOptions { bool is_cooperative = false, overlaps = false; dim3 cluster; };
+
+static cudaError_t launch(const void* key, dim3 grid, dim3 block, LaunchOptions options, size_t shared, void** arguments, const void* stream) {
+    const dim3 sizes[] = {grid, block, options.cluster};
+    return ask_about(key, "launch", is_captured(stream), arguments, shared, sizes, options.overlaps, options.is_cooperative);
 }
 
-template <class Config> static dim3 cluster_of(const Config* config) {  // the runtime's and the driver's attributes are alike
-    for (auto* attribute = config->attrs; attribute < config->attrs + config->numAttrs; attribute++)
-        if (int(attribute->id) == cudaLaunchAttributeClusterDimension) {
-            const auto& size = ((const cudaLaunchAttribute*)attribute)->val.clusterDim;
-            return {size.x, size.y, size.z};
-        }
-    return {1, 1, 1};
+template <class Config> static LaunchOptions options_of(const Config* config) {  // the runtime's and the driver's are alike
+    LaunchOptions options;
+    for (unsigned i = 0; i < config->numAttrs; i++) {
+        const auto& attribute = ((const cudaLaunchAttribute*)config->attrs)[i];
+        const auto& value = attribute.val;
+        if (attribute.id == cudaLaunchAttributeClusterDimension) options.cluster = {value.clusterDim.x, value.clusterDim.y, value.clusterDim.z};
+        if (attribute.id == cudaLaunchAttributeProgrammaticStreamSerialization) options.overlaps = value.programmaticStreamSerializationAllowed;
+        if (attribute.id == cudaLaunchAttributeCooperative) options.is_cooperative = value.cooperative;
+    }
+    return options;
 }
 
 #define RUNTIME(name, parameters, ...) extern "C" cudaError_t name parameters { return __VA_ARGS__; }
