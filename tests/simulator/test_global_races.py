@@ -1,7 +1,7 @@
 """Races in global memory: between blocks, between warps, and with the launch before. Right kernels pass."""
 
 import re
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -230,3 +230,17 @@ def test_a_call_waits_before_it_reads_x(route, prologue, writer):
         assert torch.equal(gpu.call(lambda x: route(prologue(x), True), x).flatten(), 2 * x)
         with pytest.raises(KernelFault, match=f"which {writer} writes, before it has waited"):
             gpu.call(lambda x: route(prologue(x), False), x)
+
+
+def test_an_operator_in_between_excuses_an_early_read_of_x_but_not_a_missing_wait():
+    def call(entry, x):
+        torch.abs(x)
+        gpu.launch(PtxLaunch(ptx_of("overlaps.cu", "waits"), entry, (1, 1, 1), BLOCK, (x, x, y), overlaps=True))
+        return y
+
+    x, y = torch.ones(2, 64, dtype=torch.int32)
+    with simulated_gpu("sm90") as gpu:
+        gpu.is_given_activations = True
+        assert gpu.call(partial(call, "waits"), x).tolist() == [2] * 64
+        with pytest.raises(KernelFault, match=f"{places(KERNELS / 'overlaps.cu', 'reads')[0]}.* reads x .*never waits"):
+            gpu.call(partial(call, "never_waits"), x)

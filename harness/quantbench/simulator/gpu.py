@@ -15,6 +15,7 @@ from quantbench.simulator.compiler_figures import GridLaunch
 from quantbench.simulator.coverage import SourceLines
 from quantbench.simulator.ptx import Allocation, TouchedMemory, UndefinedResult, Unfinished, describe, execute
 from quantbench.simulator.ptx.areas import Find, extent_of
+from quantbench.simulator.ptx.faults import WAIT_FIRST
 
 Work = Callable[[], object]
 
@@ -54,7 +55,8 @@ class SimulatedGpu:
         self._spoiled: list[tuple[Allocation, bytes, UndefinedResult]] = []
         self._inputs: list[Allocation] = []
         self._unfinished = Unfinished()
-        self._activations: list[Allocation] = []  # until the call's first work is enqueued
+        self._activations: list[Allocation] = []  # until the call's first launch is enqueued
+        self._has_other_work = False  # in this call
 
     @property
     def is_capturing(self) -> bool:
@@ -74,7 +76,7 @@ class SimulatedGpu:
 
     def begin_other_work(self) -> None:
         """As host code enqueues anything but a launch of PTX."""
-        self._activations = []
+        self._has_other_work = True
 
     def end_other_work(self, written: Iterable[Tensor] = ()) -> None:
         """As that runs. It waits for all before it. A torch operator is a kernel, and the next may overlap it."""
@@ -89,13 +91,14 @@ class SimulatedGpu:
         if self.is_executing:
             find = partial(self._view_or_allocation, [*launch.views, *self._inputs])
             activations, self._activations = self._activations, []
-            (enqueue or self.enqueue)(partial(self._execute, launch, find, activations))
+            (enqueue or self.enqueue)(partial(self._execute, launch, find, activations, self._has_other_work))
 
     def call(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         """One call of a prepared kernel."""
         self._spoiled = []
         self._inputs = [Allocation(tensor.data_ptr(), tensor.nbytes) for tensor in inputs if tensor.is_contiguous()]
         self._activations = [extent_of(tensor) for tensor in inputs[: self.is_given_activations]]
+        self._has_other_work = False
         if not self.is_capturing:  # only in a graph is one call sure to follow another
             self.end_other_work()
         try:
@@ -137,9 +140,10 @@ class SimulatedGpu:
             self.keep_fault(gap := NotSimulated(str(refusal)))
             raise gap from None
 
-    def _execute(self, launch: PtxLaunch, find: Find, activations: list[Allocation]) -> None:
+    def _execute(self, launch: PtxLaunch, find: Find, activations: list[Allocation], is_shielded: bool) -> None:
+        """`is_shielded` says that other work lies between it and whatever wrote the activations."""
         self.launch_count += 1
-        if activations and launch.overlaps:
+        if activations and launch.overlaps and not is_shielded:
             self._unfinished.touched.append(TouchedMemory.of_writing(activations, "the kernel before it in a model"))
         run = partial(
             execute, launch.ptx, launch.entry, launch.grid, launch.block, launch.arguments, launch.shared_bytes
@@ -153,6 +157,10 @@ class SimulatedGpu:
             except UndefinedResult as error:
                 self.first_doubt = self.first_doubt or error
                 self._spoiled += [(spoiled, ctypes.string_at(*spoiled), error) for spoiled in error.spoiled]
+                return
+            # Safe only while that work stays where it is, and no author means that.
+            if activations and launch.overlaps and (read := self._unfinished.read_with_no_wait(*activations)):
+                raise KernelFault(f"{read} x in an overlapped launch that never waits for the one before: {WAIT_FIRST}")
 
     def _view_or_allocation(self, views: Sequence[Allocation], address: int) -> Allocation | None:
         """Of views that overlap, the one that starts last."""

@@ -46,7 +46,7 @@ _DOUBTS = {
     "race": "that {other} writes, with no {barrier} in between",
     "contested": "that {other} and another both write, with no {barrier} in between",
 }
-_WAIT = "call cudaGridDependencySynchronize() first (griddepcontrol.wait; in Triton, gdc_wait())"
+WAIT_FIRST = "call cudaGridDependencySynchronize() first (griddepcontrol.wait; in Triton, gdc_wait())"
 # In global memory: what is wrong, and the fix.
 _RACES = {
     "global race": ("with nothing to order the two", "use an atomic, a lock or a second launch"),
@@ -60,8 +60,8 @@ _RACES = {
         "with no fence between the flag and this read, so L1 may hold an old value",
         'put __threadfence() after the flag is read (in Triton, sem="acquire" or "acq_rel"), or read with __ldcg',
     ),
-    "early read": ("before it has waited for that launch", _WAIT),
-    "early write": ("before it has waited for that launch", _WAIT),
+    "early read": ("before it has waited for that launch", WAIT_FIRST),
+    "early write": ("before it has waited for that launch", WAIT_FIRST),
 }
 
 
@@ -224,7 +224,7 @@ class Explainer:
         area = min((one for one in self.areas if 0 <= race.address - one.data < one.size), key=lambda one: one.size)
         element, unit = (1, "byte") if area.tensor is None else (area.tensor.element_size(), "element")
         if race.other_pc < 0:
-            rival = self.overlapped.access_to(race.address, race.size)
+            rival = self.overlapped.access_to(Allocation(race.address, race.size))
         else:
             thread = f"thread {race.other_thread}" if is_in_a_block else f"block {self._block(race.other_block)}"
             rival = f"{thread} at {self._place(race.other_pc)} {self._access(race.other_pc)}"

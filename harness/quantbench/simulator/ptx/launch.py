@@ -91,6 +91,7 @@ def execute(
         lambda pc: f"{kernel.name} at {place_of(kernel.program, kernel.files, pc)}",
     )
     unfinished.touched = [own] if execution.waits_before_dependents else [*overlapped.touched, own]
+    unfinished.last_has_waited = any(execution.reached[pc] for pc in kernel.wait_pcs)
     return kernel.reach(execution.reached)
 
 

@@ -49,6 +49,8 @@ class LoadedKernel:
             offset: _memory(ptx, variable.name, initial_bytes(variable))
             for variable, offset in self.program.constant_variables
         }
+        handlers = (instruction.handler for instruction in self.program.instructions)
+        self.wait_pcs = [pc for pc, handler in enumerate(handlers) if handler == "await_earlier_launch"]
 
     def declared(self, directive: str) -> tuple[int, ...] | None:
         found = re.search(rf"\.{directive}\s+([\d, \t]+)", self.directives)

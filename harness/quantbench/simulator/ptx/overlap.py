@@ -8,11 +8,13 @@ import numpy as np
 
 from quantbench.simulator.ptx.areas import Allocation
 
-_FIELDS = _AREA, _OFFSET, _SIZE, _PC, _WRITES = range(5)  # of Trail in core/overlap.h
+# Of Trail in core/overlap.h.
+_FIELDS = _AREA, _OFFSET, _SIZE, _PC, _KIND = range(5)
+WRITE, LATE_READ, FIRST_READ = range(3)
 
 
 class TouchedMemory:
-    """The bytes that some work wrote, and those that it read after it let the next launch start."""
+    """By a launch, or by other work."""
 
     def __init__(self, trails: bytes, memory: Sequence[Allocation], author_at: Callable[[int], str]) -> None:
         self._trails, self._memory = np.frombuffer(trails, np.int64).reshape(-1, len(_FIELDS)), memory
@@ -21,17 +23,17 @@ class TouchedMemory:
     @classmethod
     def of_writing(cls, memory: Iterable[Allocation], author: str) -> "TouchedMemory":
         written = [allocation for allocation in memory if allocation.size]
-        trails = np.array([(index, 0, size, 0, True) for index, (_, size) in enumerate(written)], np.int64)
+        trails = np.array([(index, 0, size, 0, WRITE) for index, (_, size) in enumerate(written)], np.int64)
         return cls(trails.tobytes(), written, lambda _: author)
 
-    def spans(self, writes: bool) -> np.ndarray:
+    def spans(self, kind: int) -> np.ndarray:
         """int64 [spans, 2]: the start and the end on the host"""
-        return self._spans[self._trails[:, _WRITES] == writes]
+        return self._spans[self._trails[:, _KIND] == kind]
 
-    def access_to(self, address: int, size: int, writes: bool) -> str | None:
-        meets = (self._spans[:, 0] < address + size) & (address < self._spans[:, 1])
-        pcs = self._trails[meets & (self._trails[:, _WRITES] == writes), _PC]
-        return f"{self._author_at(int(pcs[0]))} {'writes' if writes else 'reads'}" if len(pcs) else None
+    def access_to(self, memory: Allocation, kind: int) -> str | None:
+        meets = (self._spans[:, 0] < memory.start + memory.size) & (memory.start < self._spans[:, 1])
+        pcs = self._trails[meets & (self._trails[:, _KIND] == kind), _PC]
+        return f"{self._author_at(int(pcs[0]))} {'writes' if kind == WRITE else 'reads'}" if len(pcs) else None
 
     @cached_property
     def _spans(self) -> np.ndarray:
@@ -41,7 +43,7 @@ class TouchedMemory:
 
 
 class Overlapped(NamedTuple):
-    """For one launch. The spans are as Spans in core/interface.h wants them."""
+    """By one launch. The spans are as Spans in core/interface.h wants them."""
 
     touched: tuple[TouchedMemory, ...]
     written: np.ndarray
@@ -53,8 +55,8 @@ class Overlapped(NamedTuple):
         clipped = (np.clip(spans - start, 0, size) for spans in both for start, size in memory)
         return tuple(spans[spans[:, 0] < spans[:, 1]].tobytes() for spans in clipped)
 
-    def access_to(self, address: int, size: int) -> str:
-        found = (one.access_to(address, size, writes) for writes in (True, False) for one in reversed(self.touched))
+    def access_to(self, memory: Allocation) -> str:
+        found = (work.access_to(memory, kind) for kind in (WRITE, LATE_READ) for work in reversed(self.touched))
         return next(filter(None, found))
 
 
@@ -63,10 +65,15 @@ class Unfinished:
 
     def __init__(self) -> None:
         self.touched: list[TouchedMemory] = []
+        self.last_has_waited = False
 
     def overlapped(self, overlaps: bool) -> Overlapped:
         touched = tuple(self.touched) if overlaps else ()
-        return Overlapped(touched, *(_merged([one.spans(writes) for one in touched]) for writes in (True, False)))
+        return Overlapped(touched, *(_merged([work.spans(kind) for work in touched]) for kind in (WRITE, LATE_READ)))
+
+    def read_with_no_wait(self, memory: Allocation) -> str | None:
+        """By the launch that has just ended, if it never waited at all."""
+        return None if self.last_has_waited else self.touched[-1].access_to(memory, FIRST_READ)
 
 
 def _merged(parts: list[np.ndarray]) -> np.ndarray:

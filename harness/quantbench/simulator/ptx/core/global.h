@@ -61,7 +61,7 @@ INLINE bool is_watched(const Step& s, int region, const u8* first, const u8* end
     if (region < 0) return false;
     Watch& watch = s.run.memory.watches[region];
     if (s.block().has_launched_dependents) watch.note_late_read(first, end, s.pc);
-    watch.was_read = true;
+    if (watch.read_pc < 0) watch.read_pc = s.pc, watch.first_read = first;
     return watch.is_written || (watch.is_left_by_earlier && is_early(s));
 }
 
@@ -71,7 +71,7 @@ OUT_OF_LINE void begin_watch(const Step& s, int region) {
     memory.watches[region].write_pc = s.pc;
     for (size_t i = 0; i < memory.regions.size(); i++) {
         Watch& watch = memory.watches[i];
-        if (!watch.is_written && memory.regions[i].overlaps(memory.regions[region])) watch.is_written = true, has_missed_reads |= watch.was_read;
+        if (!watch.is_written && memory.regions[i].overlaps(memory.regions[region])) watch.is_written = true, has_missed_reads |= watch.read_pc >= 0;
     }
     if (has_missed_reads && s.run.is_first()) throw Restart();
 }

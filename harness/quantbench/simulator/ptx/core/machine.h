@@ -24,11 +24,12 @@ struct Alteration { DoubtKind kind = DOUBT_KINDS; int last_pc = -1; u8 filler = 
 
 // Of a region.
 struct Watch {
-    bool is_written, is_left_by_earlier, was_read = false;
-    int write_pc = -1, late_read_pc = -1;
+    bool is_written, is_left_by_earlier;
+    int write_pc = -1, read_pc = -1, late_read_pc = -1;  // of the first
+    const u8* first_read = nullptr;
     const u8 *first_late = nullptr, *end_late = nullptr;  // of the reads that the next launch may overlap
 
-    bool is_only_read(const Block& by) const { return was_read & !(is_written | is_left_by_earlier | by.has_launched_dependents); }
+    bool is_only_read(const Block& by) const { return (read_pc >= 0) & !(is_written | is_left_by_earlier | by.has_launched_dependents); }
 
     void note_late_read(const u8* first, const u8* end, int pc) {
         if (late_read_pc < 0) late_read_pc = pc, first_late = end_late = first;

@@ -29,17 +29,20 @@ OUT_OF_LINE bool learns_of_a_wait(const Step& s) {
 
 inline bool is_early(const Step& s) { return !s.warp.has_waited && !learns_of_a_wait(s); }
 
-// What the launch after this one must keep away from. Each region has the pc of its first such access.
-struct Trail { Piece piece; i64 pc, writes; };
+// What a launch has touched, with the pc of its first such access to the region. The next one may overlap a late read.
+struct Trail { Piece piece; i64 pc; enum : i64 { WRITE, LATE_READ, FIRST_READ } kind; };
 
 inline void hand_over_trails(const Launch& launch, const GlobalMemory& memory, bool waits_before_dependents) {
     std::vector<Trail> trails;
     for_pieces(memory.before, memory.regions, [&](Piece piece, const u8*) {
         const int pc = memory.watches[piece.region].write_pc;
-        if (pc >= 0 && (trails.empty() || !trails.back().piece.extend(piece))) trails.push_back({piece, pc, true});
+        if (pc >= 0 && (trails.empty() || !trails.back().piece.extend(piece))) trails.push_back({piece, pc, Trail::WRITE});
     });
-    for (size_t i = 0; i < memory.regions.size(); i++)
-        if (const Watch& watch = memory.watches[i]; watch.late_read_pc >= 0)
-            trails.push_back({{i64(i), watch.first_late - memory.regions[i].data, watch.end_late - watch.first_late}, watch.late_read_pc, false});
+    for (i64 i = 0; i < i64(memory.regions.size()); i++) {
+        const Watch& watch = memory.watches[i];
+        const u8* const start = memory.regions[i].data;
+        if (watch.read_pc >= 0) trails.push_back({{i, watch.first_read - start, 1}, watch.read_pc, Trail::FIRST_READ});
+        if (watch.late_read_pc >= 0) trails.push_back({{i, watch.first_late - start, watch.end_late - watch.first_late}, watch.late_read_pc, Trail::LATE_READ});
+    }
     launch.leave(trails.data(), trails.size() * sizeof(Trail), waits_before_dependents);
 }
