@@ -160,6 +160,14 @@ def test_a_bad_option_gets_one_line(suite, argument, message):
         ("\nimport not_installed", r"mine.py:2: ModuleNotFoundError"),
         ("import quantbench\nquantbench.kernel(formats=['int3'], targets=['cpu'])", "formats cannot be"),
         ("import quantbench\nquantbench.kernel(formats='int4', targets='cpu', activations='x')", "unknown activations"),
+        (
+            "import quantbench\nquantbench.kernel(formats='int4', targets='cpu', activations={'cpu': 'x'})",
+            "unknown act",
+        ),
+        (
+            "import quantbench\nquantbench.kernel(formats='int4', targets='cpu', activations={'sm70': 'mxfp4'})",
+            "keep to",
+        ),
         ("import quantbench\n" + 2 * "@quantbench.kernel(formats='int4', targets='cpu')\ndef f(w): ...\n", "already"),
     ],
 )

@@ -41,7 +41,7 @@ class Declaration:
     targets: tuple[str, ...]
     op: str = DEFAULT_OPERATION
     dtype: str | None = None
-    activations: str | None = None
+    activations: str | dict[str, str] | None = None  # one for all targets, or by target
     mma: dict[str, str] = field(default_factory=dict)
     backend_name: str = OUTSIDE.name
     is_slow: bool = False
@@ -61,7 +61,8 @@ class Declaration:
     @property
     def label(self) -> str:
         """For a table."""
-        return self.key + allowances(self.activations, self.accumulate, self.zero_points, self.overlaps)
+        quantizers = dict.fromkeys(filter(None, map(self.activations_on, self.targets)))
+        return self.key + allowances(" or ".join(quantizers), self.accumulate, self.zero_points, self.overlaps)
 
     @property
     def backend(self) -> Backend:
@@ -81,8 +82,11 @@ class Declaration:
     def dtype_on(self, target: str) -> torch.dtype:
         return getattr(torch, self.dtype_name_on(target))
 
+    def activations_on(self, target: str) -> str | None:
+        return self.activations.get(target) if isinstance(self.activations, dict) else self.activations
+
     def arithmetic_on(self, target: str) -> Arithmetic:
-        return Arithmetic(self.dtype_on(target), self.activations, self.accumulate, self.zero_points)
+        return Arithmetic(self.dtype_on(target), self.activations_on(target), self.accumulate, self.zero_points)
 
     def arithmetic_names(self, target: str) -> dict[str, Any]:
         """As a record's conditions hold them."""
@@ -122,7 +126,7 @@ def kernel(
     targets: Iterable[str],
     op: str = DEFAULT_OPERATION,
     dtype: torch.dtype | None = None,
-    activations: str | None = None,
+    activations: str | Mapping[str, str] | None = None,
     mma: str | Mapping[str, str] | None = None,
     accumulate: str = ACCUMULATIONS[0],
     zero_points: str = ZERO_POINTS[0],
@@ -137,7 +141,7 @@ def kernel(
     `formats` may name variants, such as "fp8:block".
     `op` is the operation that it computes.
     `dtype` is that of x and of the result: bfloat16 by default, float16 on sm70.
-    `activations` names how the kernel quantizes x, so that the reference does the same.
+    `activations` names how the kernel quantizes x, so that the reference does the same: one way, or one by target.
     `mma` is a piece of the tensor-core instruction that a Triton kernel must compile to: one, or one by target.
     "a|b" takes either.
     `accumulate` is "float32", "split" (pieces in float32, added in x's type), "float16" or "fp8_fast" (FP8 tensor
@@ -157,16 +161,15 @@ def kernel(
     if dtype is not None and dtype not in _DTYPES:
         raise InputError(f"a kernel's dtype cannot be {dtype!r}: choose from {', '.join(map(str, _DTYPES))}")
     if activations is not None:
-        quantizer_named(activations)
-    Arithmetic(torch.float32, activations, accumulate, zero_points)  # which checks them
+        for quantizer in _by_target("activations", activations, known_targets).values():
+            quantizer_named(quantizer)
+    Arithmetic(torch.float32, None, accumulate, zero_points)  # which checks them
     if not isinstance(overlaps, bool):
         raise InputError(f"a kernel's overlaps cannot be {overlaps!r}: give True or False")
     if refused := _names(refuses):
         _require_known("refused range", refused, tuple(RANGES))
     sweep = combinations(params or {})
-    by_target = dict.fromkeys(known_targets, mma) if isinstance(mma, str) else dict(mma or {})
-    if not by_target.keys() <= set(known_targets):
-        raise InputError(f"mma names the targets {list(by_target)}: keep to the kernel's own, {list(known_targets)}")
+    instructions = _by_target("mma", mma or {}, known_targets)
 
     def register(function: Prepare) -> Prepare:
         if not getattr(function, "__name__", "").isidentifier():
@@ -179,8 +182,8 @@ def kernel(
             known_targets,
             op=op,
             dtype=_DTYPES[dtype] if dtype else None,
-            activations=activations,
-            mma=by_target,
+            activations=dict(activations) if isinstance(activations, Mapping) else activations,
+            mma=instructions,
             backend_name=backend.name,
             is_slow=is_slow,
             paro_role=paro_role,
@@ -222,6 +225,13 @@ def with_file(known: Sequence[Kernel], path: Path) -> list[Kernel]:
 
 def _names(given: Iterable[Any]) -> tuple[str, ...]:
     return tuple(str(name).lower() for name in ([given] if isinstance(given, str) else given))
+
+
+def _by_target(argument: str, given: str | Mapping[str, str], targets: Sequence[str]) -> dict[str, str]:
+    by_target = dict(given) if isinstance(given, Mapping) else dict.fromkeys(targets, given)
+    if not by_target.keys() <= set(targets):
+        raise InputError(f"{argument} names the targets {list(by_target)}: keep to the kernel's own, {list(targets)}")
+    return by_target
 
 
 def _require_known(kind: str, names: Sequence[str], choices: Sequence[str]) -> None:

@@ -167,7 +167,9 @@ class MeasuredTimes(Times):
     def _cases(self, problem: Problem, kernels: Sequence[Declaration], batch: int) -> list[Case]:
         """A slow kernel is left out of a large layer, as in the suite, but never from the float row."""
         target = str(self.target)
-        fitting = [kernel for kernel in kernels if may_take_x_as(problem.model, problem.site, kernel.activations)]
+        fitting = [
+            kernel for kernel in kernels if may_take_x_as(problem.model, problem.site, kernel.activations_on(target))
+        ]
         able = able_kernels(target, problem, fitting)
         able = [kernel for kernel in able if kernel.name != _LAST_RESORT] or able
         if problem.format != "dense" and not problem.operation.is_small(problem):
