@@ -195,6 +195,7 @@ def interpret():
     ("kernel", "target", "request_"),
     [
         *(("triton_int4", t, f"int4:{v}") for t in ("sm70", "sm90") for v in ("g16", "g32:sym", "channel")),
+        ("triton_int4", "sm120", "int4:channel:sym"),
         *((name, "sm90", f"fp8:{v}") for name in ("triton_fp8", "triton_fp8_block") for v in ("tensor", "block")),
         *(("triton_fp8_weight_only", target, "fp8:block") for target in ("sm70", "sm80")),
         ("triton_int8", "sm80", "int8:block"),
@@ -230,7 +231,7 @@ from quantbench.simulator.thin_front import absent_driver
 gpu = SimulatedGpu("sm120")
 gpu.is_executing = False
 TritonLauncher(gpu)
-for target, dtype in [("sm70", torch.float16), ("sm120", torch.bfloat16)]:
+for target, dtype in [("sm70", torch.float16), ("sm89", torch.bfloat16)]:
     triton.runtime.driver.set_active(absent_driver(target))
     triton_int4(make_layer("int4", 1024, 128), target)(torch.ones(1, 1024, dtype=dtype))
     (compiled,) = product.device_caches[target][0].values()

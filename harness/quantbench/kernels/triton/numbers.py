@@ -76,3 +76,19 @@ def lift_nibbles(nibbles: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
         return (nibbles.to(tl.uint16) | 0x4300).to(tl.bfloat16, bitcast=True)
     else:
         return (nibbles.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def centre_nibbles(fours: tl.tensor, zeros: tl.tensor, NIBBLE: tl.constexpr) -> tl.tensor:
+    """int16 -> one of its four nibbles less the zero point, in bfloat16. In PTX of sm90 on, two at a time."""
+    return tl.inline_asm_elementwise(
+        f"""{{ .reg .b32 lifted;
+        shr.b32 lifted, $1, {4 * NIBBLE};
+        lop3.b32 lifted, lifted, 0x000F000F, 0x43004300, 0xEA;
+        sub.bf16x2 $0, lifted, $2; }}""",
+        "=r,r,r",
+        [fours, lift_nibbles(zeros, tl.bfloat16)],
+        dtype=tl.bfloat16,
+        is_pure=True,
+        pack=2,
+    )

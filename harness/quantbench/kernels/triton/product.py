@@ -3,13 +3,14 @@
     totals [tile rows, tile tokens] += weights [tile rows, piece of K] @ x.T [piece of K, tile tokens]
 
 PATH says how: "decoded" turns the weights into floats first, "8-bit" gives both sides to the tensor cores as they
-are, and "block-scaled" does that for FP4 with its scales. tiles.py lays the weights out.
+are, and "block-scaled" does that for FP4 with its scales. "centred" is for int4 whose groups are whole tiles: it only
+takes the zero points off, and scales the sums. tiles.py lays the weights out.
 """
 
 import triton
 import triton.language as tl
 
-from quantbench.kernels.triton.numbers import decode_e2m1, decode_e4m3, decode_e8m0, lift_nibbles
+from quantbench.kernels.triton.numbers import centre_nibbles, decode_e2m1, decode_e4m3, decode_e8m0, lift_nibbles
 
 
 @triton.jit
@@ -110,7 +111,19 @@ def product(
             codes + k_tile * (ROWS * ROW_BYTES) + rows[:, None] * ROW_BYTES + tl.arange(0, ROW_BYTES)[None, :]
         )
 
-        if PATH == "block-scaled":
+        if PATH == "centred":
+            PIECE: tl.constexpr = TILE_K // 4
+            tile_fours = (codes + k_tile * (ROWS * ROW_BYTES)).to(tl.pointer_type(tl.int16))
+            fours = tl.load(tile_fours + rows[:, None] * PIECE + tl.arange(0, PIECE)[None, :])
+            # One plain load. With arithmetic on the row numbers, Triton decodes by way of shared memory.
+            scale_and_zero = tl.load(scales + first_k // GROUP * ROWS + rows[:, None])
+            partial = tl.zeros((ROWS, TOKENS), tl.float32)
+            for quarter in tl.static_range(4):
+                columns = _load_columns(x + x_rows * k, is_token, first_k + quarter * PIECE, k, PIECE)
+                partial = tl.dot(centre_nibbles(fours, scale_and_zero & 15, quarter), columns, partial)
+            totals += partial * (scale_and_zero & -16).to(tl.float32, bitcast=True)
+
+        elif PATH == "block-scaled":
             columns = _load_columns(
                 x + x_rows * tl.multiple_of(k // 2, 8), is_token, k_tile * ROW_BYTES, k // 2, ROW_BYTES
             )

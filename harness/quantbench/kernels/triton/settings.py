@@ -17,6 +17,7 @@ class LaunchSettings:
     row_bytes: int = 64  # of one weight row, in a tile that is decoded before it is multiplied
     most_stages: int = 3
     tokens_for_four_warps: int = MOST_TOKENS  # a larger tile takes eight, or it would spill
+    centred_rows: int = 0  # of a tile on the "centred" path, where that is taken. It has never been timed
     attention_warps: int = 4  # with tensor cores
 
     def tile_tokens(self, m: int) -> int:
@@ -44,6 +45,6 @@ SETTINGS = {
     "sm89": LaunchSettings(processors=128),
     "sm90": LaunchSettings(processors=132),
     "sm100": LaunchSettings(processors=148),
-    "sm120": LaunchSettings(processors=170, tokens_for_four_warps=32),
+    "sm120": LaunchSettings(processors=170, tokens_for_four_warps=32, centred_rows=128),
     "gfx1201": LaunchSettings(processors=64, most_stages=2, attention_warps=8),
 }

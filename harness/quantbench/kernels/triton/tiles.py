@@ -4,8 +4,12 @@ Each part is padded to whole tiles, and a tile's bytes lie together, so weights 
 mask. On the "decoded" path a byte holds two k that are half a tile apart, so each half meets a contiguous piece of x:
 
     byte j of a row's tile:  | k = j + row_bytes | k = j |
+
+On the "centred" path, 16 bits hold four k that are a quarter of a tile apart. A scale is a float32 whose last four
+bits have given way to the zero point.
 """
 
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -37,6 +41,9 @@ class TiledLayer:
         weights: list[Any] = [part.weight for part in layer.parts]
         scheme, device = weights[0].scheme, weights[0].codes.device
         self._format, self._group = scheme.base, scheme.block[1]
+        is_whole_tiles = scheme.base == "int4" and self._group % (2 * self._settings.row_bytes) == 0
+        if is_whole_tiles and self._settings.centred_rows:
+            self._path, self._settings = "centred", replace(self._settings, tile_rows=self._settings.centred_rows)
         self._row_bytes = self._settings.row_bytes if path == "decoded" else _NATIVE_ROW_BYTES
         tile_k, rows = self._row_bytes * 8 // scheme.code_bits, self._settings.tile_rows
         self._k_tiles = blocks_along(self._k, tile_k)
@@ -50,7 +57,10 @@ class TiledLayer:
 
         self._codes = torch.cat([self._tile_codes(weight) for weight in weights])
         self._scales = self._zeros = self._row_scales = None
-        if scheme.code_bits == 4:
+        if self._path == "centred":
+            words = (weight.scales.contiguous().view(torch.int32) & -16 | weight.zeros for weight in weights)
+            self._scales = torch.cat([self._by_tile(own, self._groups).mT.contiguous() for own in words])
+        elif scheme.code_bits == 4:
             dtype = narrowest_scale_dtype(layer) if scheme.base == "int4" else None
             scales = (w.scales.to(dtype) if dtype else w.scales.view(torch.uint8) for w in weights)
             self._scales = torch.cat([self._by_tile(own, self._groups).mT.contiguous() for own in scales])
@@ -60,7 +70,7 @@ class TiledLayer:
         else:
             by_row = (w.scales.repeat_interleave(w.block[0], 0)[: w.shape[0]] for w in weights)
             self._row_scales = torch.cat([self._by_tile(own, 1) for own in by_row])
-        if scheme.zero_bits:
+        if scheme.zero_bits and self._path != "centred":
             self._zeros = torch.cat([pack_nibbles(self._by_tile(w.zeros, self._groups).mT) for w in weights])
         if scheme.base == "nvfp4":
             self._row_scales = torch.cat([self._by_tile(w.global_scale.expand(w.shape[0], 1), 1) for w in weights])
@@ -89,7 +99,7 @@ class TiledLayer:
         n, row_tiles = (bounds[end_part] - bounds[first_part] for bounds in (self._columns, self._tiles))
         tile_tokens = settings.tile_tokens(m)
         token_tiles = blocks_along(m, tile_tokens)
-        decodes = self._path == "decoded"
+        decodes = self._path in ("decoded", "centred")
         k_tiles_per_split = blocks_along(self._k_tiles, settings.splits(row_tiles * token_tiles, self._k, m, decodes))
         splits = blocks_along(self._k_tiles, k_tiles_per_split)
         y = self._codes.new_empty(m, n, dtype=self._dtype)
@@ -128,4 +138,6 @@ class TiledLayer:
         if self._path == "decoded" and weight.scheme.code_bits == 4:
             low, high = unpack_nibbles(codes).chunk(2, dim=-1)
             codes = low | high << 4
+        elif self._path == "centred":
+            codes = pack_nibbles(unpack_nibbles(codes).unflatten(-1, (4, -1)).mT.flatten(-2))
         return codes.contiguous()
