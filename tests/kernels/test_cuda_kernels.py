@@ -11,6 +11,7 @@ from quantbench.formats.linear import Linear
 from quantbench.kernels.cuda.packing import TileFormat
 from quantbench.kernels.cuda.product import require_indexable
 from quantbench.kernels.cuda.tiling import ProductTiling, choose_tiling
+from quantbench.kernels.cuda.turns import pack_rotation
 from quantbench.kernels.registry import load_kernels
 from quantbench.operations import operation_named
 from quantbench.operations.linear.operands import LinearOperands
@@ -32,6 +33,21 @@ def place(request, monkeypatch):
     if not (gpu := gpu_device()):
         pytest.skip("needs a GPU")
     return gpu.torch_device
+
+
+@pytest.fixture(params=["executor", pytest.param("device", marks=pytest.mark.gpu)])
+def place_on(request, monkeypatch):
+    """For a test of one target's own code."""
+
+    def place(target):
+        if request.param == "executor":
+            stand_in(monkeypatch, target)
+            return CPU
+        if not (gpu := gpu_device()) or gpu.target != target:
+            pytest.skip(f"needs an {target} GPU")
+        return gpu.torch_device
+
+    return place
 
 
 def linear(request, k, *part_rows):
@@ -82,6 +98,85 @@ def test_an_nvfp4_scale_of_zero_gives_zero(place):
     check("cuda_nvfp4", LinearOperands(with_each(make_layer("nvfp4", 128, 16), "weight", without_first_row)), 65, place)
 
 
+@pytest.mark.parametrize(
+    ("target", "name"), [("sm70", "cuda_nvfp4"), ("sm90", "cuda_nvfp4"), ("sm120", "cuda_nvfp4_w4a4")]
+)
+def test_every_e4m3_number_can_be_an_nvfp4_scale(place_on, target, name):
+    """Each is a whole row's, so that no larger one hides it."""
+
+    def with_all_scales(weight):
+        numbers = torch.arange(256, dtype=torch.uint8)
+        scales = torch.where(numbers % 128 == 127, 0, numbers)[:, None].repeat(1, 8)  # but the two NaN
+        return replace(weight, scales=scales.view(weight.scales.dtype), global_scale=torch.tensor(2.0**-5))
+
+    layer = with_each(make_layer("nvfp4", 128, 256), "weight", with_all_scales)
+    check(name, LinearOperands(layer), 3, place_on(target))
+
+
+@pytest.mark.parametrize("request_", ["fp8", "int8"])
+def test_sm70_decodes_every_byte(place_on, request_):
+    def with_all_codes(weight):
+        numbers = torch.arange(256, dtype=torch.uint8)
+        codes = torch.where((numbers % 128 == 127) & (request_ == "fp8"), 0, numbers)[:, None].repeat(1, 128)
+        return replace(weight, codes=codes.view(weight.codes.dtype), scales=torch.full_like(weight.scales, -0.125))
+
+    layer = with_each(make_layer(request_, 128, 256), "weight", with_all_codes)
+    check(f"cuda_{request_}", LinearOperands(layer), 3, place_on("sm70"))
+
+
+@pytest.mark.parametrize("exponent", [-28, 17])
+@pytest.mark.parametrize("request_", ["int4", "mxfp4"])
+def test_sm70_takes_scales_that_float16_cannot_hold(place_on, request_, exponent):
+    def rescaled(weight):
+        return replace(
+            weight, scales=torch.full_like(weight.scales, 2.0**exponent if request_ == "int4" else 127 + exponent)
+        )
+
+    layer = with_each(make_layer(request_, 128, 16), "weight", rescaled)
+    factor = 2.0 ** (9 if exponent < 0 else -13)  # so that float16 holds x and the result
+    check(f"cuda_{request_}", LinearOperands(layer), 3, place_on("sm70"), edit=lambda inputs: (inputs[0] * factor,))
+
+
+@slow
+@pytest.mark.parametrize(
+    ("target", "name", "layer", "m"),
+    [
+        ("sm70", "cuda_int4", ("int4:g32", 1408, 48, 32), 15),
+        ("sm70", "cuda_int4", ("int4:g64:sym", 640, 80), 67),  # three blocks of tokens
+        ("sm70", "cuda_int4", ("int4:channel", 1408, 48), 3),
+        ("sm70", "cuda_nvfp4", ("nvfp4", 640, 48, 32), 67),
+        ("sm70", "cuda_fp8", ("fp8:block", 640, 144, 16), 9),
+        ("sm70", "cuda_int8", ("int8:tensor", 640, 48, 32), 9),
+        ("sm70", "cuda_paro_mxfp4_two_pass", ("paro_mxfp4", 2176, 64, 64), 3),  # a warp takes two groups
+        ("sm70", "cuda_paro_mxfp4_single", ("paro_mxfp4", 2176, 48, 16, 32), 3),
+        ("sm80", "cuda_paro_mxfp4_fused", ("paro_mxfp4", 256, 32, 32), 3),
+        ("sm89", "cuda_fp8", ("fp8:block", 1408, 144, 16), 9),
+        ("sm120", "cuda_int8", ("int8:block", 1408, 144, 16), 9),
+        ("sm120", "cuda_fp8", ("fp8:tensor", 2176, 48, 32), 67),
+        ("sm120", "cuda_mxfp4_w4a4", ("mxfp4", 640, 48, 32), 67),
+        ("sm120", "cuda_nvfp4_w4a4", ("nvfp4", 4224, 16), 67),  # two clusters look for the global scale
+    ],
+)
+def test_variants_and_edges_of_the_other_products(place_on, target, name, layer, m):
+    check(name, linear(*layer), m, place_on(target))
+
+
+@pytest.mark.parametrize("input_scales", [(0.02, 0.02), (0.02, 0.001)])
+def test_each_part_quantizes_x_under_its_stored_scale(place_on, input_scales):
+    scales = map(torch.tensor, input_scales)
+    layer = with_each(make_layer("nvfp4", 384, 64, 48), "weight", lambda w: replace(w, input_scale=next(scales)))
+    check("cuda_nvfp4_w4a4", LinearOperands(layer), 3, place_on("sm120"))
+
+
+def test_a_packed_rotation_has_the_same_turns_and_meets_no_bank_twice():
+    rotation = make_layer("paro_int4", 1024, 16).parts[0].rotation
+    turns = pack_rotation(rotation)[0].permute(1, 3, 0, 4, 2, 5).flatten(0, 1)  # [round, group, pair, lane, bytes]
+    assert ((turns[..., :2] % 32).sort(dim=3).values == torch.arange(32)[:, None]).all()
+    pairs, theta = turns[..., :2].flatten(1).short(), turns[..., 2:].flatten(1).view(torch.float16)
+    x = torch.eye(1024, dtype=torch.float64)[::37]
+    torch.testing.assert_close(replace(rotation, pairs=pairs, theta=theta).apply(x), rotation.apply(x))
+
+
 def test_overlapped_fetches_are_waited_for_across_uneven_splits(place):
     check("cuda_mxfp4_overlapped", linear("mxfp4", 1664, 144), 8, place, tiling=ProductTiling(2, 4, 1, 3, splits=3))
 
@@ -130,6 +225,7 @@ def test_one_expert_takes_every_token_in_several_blocks_and_another_ranks_are_pa
         ("cuda_paro_int4", ("paro_int4", 128, 8, 8), "each with a multiple of 16 rows"),
         ("cuda_paro_mxfp4_single", ("paro_mxfp4", 128, 16, 16, 16, 16), "at most 3 rotated parts"),
         ("cuda_paro_mxfp4_fused", ("paro_mxfp4", 16512, 16), "only up to K=16384"),
+        ("cuda_int8", ("int8", 132224, 16), "K of up to 132104"),
     ],
 )
 def test_what_is_not_taken_is_refused_before_any_launch(monkeypatch, name, layer, reason):

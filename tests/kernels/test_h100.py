@@ -20,7 +20,7 @@ from quantbench.runner.cases.matrix import Selection, list_cases
 from quantbench.runner.devices import Device
 from quantbench.runner.recording import conditions_of
 from quantbench.runner.timing.timers import Timing
-from support.absent_gpu import H100
+from support.absent_gpu import CARDS, H100
 from support.samples import ROOT
 
 DESCRIBED_H100 = Device("sm90", "NVIDIA H100 80GB HBM3", "sm90", 50 * 2**20, "cuda:0")
@@ -68,6 +68,23 @@ def test_every_choice_can_be_launched(card, tile_bytes, row_tiles, k_tiles, toke
     assert 32 <= tiling.threads <= 512
     assert 1 <= tiling.splits <= min(k_tiles, 8 if card.has_clusters else 1)
     assert 16 * unit % tiling.rows == 0
+
+
+@given(
+    st.sampled_from(["sm70", "sm89", "sm120"]),
+    st.sampled_from([("int4", 32), ("mxfp4", 32), ("nvfp4", 16), ("fp8", 0), ("fp8", 128)]),
+    st.integers(1, 4000),
+    st.integers(1, 200),
+    st.integers(1, 64),
+    st.integers(0, 40),
+)
+def test_every_choice_for_the_other_products_can_be_launched(target, sizes, row_tiles, k_tiles, tokens, unit):
+    card, tiles = CARDS[target], TileFormat(*sizes, "float16" if target == "sm70" else "codes")
+    tiling = choose_tiling(card, tiles.tile_bytes, 16 * row_tiles, 128 * k_tiles, tokens, 16 * unit, tiles.token_bytes)
+    assert tiling.shared_bytes(tiles.tile_bytes, tokens, tiles.token_bytes) <= card.shared_bytes
+    assert 1 <= tiling.splits <= min(k_tiles, 8 if card.has_clusters else 1)
+    assert 16 * unit % tiling.rows == 0
+    assert (tiling.stages == 2) == card.is_volta
 
 
 def test_every_case_of_the_baseline_exists_and_would_be_compared():

@@ -14,7 +14,13 @@ from quantbench.simulator.gpu import SimulatedGpu
 from support.checking import built_in
 
 H100 = Card(132, 227 * 1024, has_clusters=True)
-CARDS = {"sm89": Card(128, 99 * 1024, has_clusters=False), "sm90": H100, "sm120": Card(170, 99 * 1024, True)}
+CARDS = {
+    "sm70": Card(80, 96 * 1024, has_clusters=False, is_volta=True),
+    "sm80": Card(108, 163 * 1024, has_clusters=False),
+    "sm89": Card(128, 99 * 1024, has_clusters=False),
+    "sm90": H100,
+    "sm120": Card(170, 99 * 1024, has_clusters=True),
+}
 CPU = torch.device("cpu")
 
 
@@ -38,12 +44,13 @@ def stand_in(monkeypatch, target, executes=True, launcher=NotingLauncher):
 def check(name, operands, rows, place=CPU, edit=lambda inputs: inputs, **options):
     """One call of a built-in kernel, under the suite's own limits."""
     kernel = built_in(name)
-    if place != CPU and gpu_device().target not in kernel.targets:
+    target = CudaKernel.launcher.architecture() if place == CPU else gpu_device().target
+    if place != CPU and target not in kernel.targets:
         pytest.skip(f"{name} is not for this GPU")
-    arithmetic = kernel.arithmetic_on("sm90")
+    arithmetic = kernel.arithmetic_on(target)
     (trial,) = operands.trials([edit(operands.draw(Draw(rows, "outliers"), arithmetic))], arithmetic)
     inputs = GuardedInputs(trial.inputs, place)
-    output = kernel.prepare(operands.copy(place, 0), "sm90")(*inputs.tensors, **options)
+    output = kernel.prepare(operands.copy(place, 0), target)(*inputs.tensors, **options)
     if gpu := getattr(CudaKernel.launcher, "gpu", None):
         assert not gpu.first_doubt
     assert inputs.hold(trial.inputs)

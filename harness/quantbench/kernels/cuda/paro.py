@@ -22,7 +22,7 @@ def two_pass(layer: Linear, overlaps: bool) -> Call:
     prologue, multiply = Prologue(layer, overlaps), _part_by_part(layer, overlaps)
 
     def call(x: Tensor) -> Tensor:
-        rotated, _ = prologue(x, rotates=True, quantizes=False)
+        rotated, _ = prologue(x, rotates=True, quantizes=False, for_quantizer=True)
         return multiply(*prologue(rotated, rotates=False, quantizes=True))
 
     return call

@@ -1,13 +1,17 @@
 """How a product is cut into blocks, and the rule that chooses. See docs/reference/built-in-kernels.md."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from math import ceil
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 
 MOST_TOKENS = 64  # in one block; a larger M reads the weights once for each block
 MOST_SPLITS = 8  # the blocks of one cluster
+_FLOAT_TOKEN_BYTES = 256  # of 128 k
+
+Blocks = TypeVar("Blocks")
 
 
 @dataclass(frozen=True)
@@ -15,11 +19,13 @@ class Card:
     processors: int
     shared_bytes: int  # the most that a block may ask for
     has_clusters: bool
+    is_volta: bool = False
 
     @classmethod
     def at_hand(cls) -> Self:
         properties: Any = torch.cuda.get_device_properties(torch.cuda.current_device())
-        return cls(properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.major >= 9)
+        sizes = properties.multi_processor_count, properties.shared_memory_per_block_optin
+        return cls(*sizes, has_clusters=properties.major >= 9, is_volta=properties.major < 8)
 
 
 class ProductTiling(NamedTuple):
@@ -37,9 +43,9 @@ class ProductTiling(NamedTuple):
     def threads(self) -> int:
         return 32 * self.row_warps * self.k_warps
 
-    def shared_bytes(self, tile_bytes: int, tokens: int) -> int:
+    def shared_bytes(self, tile_bytes: int, tokens: int, token_bytes: int = _FLOAT_TOKEN_BYTES) -> int:
         """`tile_bytes` are those of 16 x 128 weights."""
-        ring = self.stages * self.k_warps * (self.rows // 16 * tile_bytes + 256 * tokens)
+        ring = self.stages * self.k_warps * (self.rows // 16 * tile_bytes + token_bytes * tokens)
         sums = self.k_warps * tokens * (self.rows + 4) * 4
         return 4 * self.rows + max(ring, sums)
 
@@ -57,11 +63,47 @@ _BLOCKS = {
 }
 _NARROW, _MEDIUM = 48, 64  # the most rows for each processor
 
+# The blocks below have never been timed. Up to so many tokens -> the block for FP4 and for 8-bit codes, and how many
+# each processor should get. With nothing to decode, a few warps keep up with memory.
+_CODE_BLOCKS = {
+    16: ((ProductTiling(4, 1, 2, 3), 2), (ProductTiling(2, 2, 1, 4), 2)),
+    64: ((ProductTiling(2, 4, 1, 3), 2), (ProductTiling(1, 4, 1, 3), 2)),
+}
+# Up to so many tokens -> sm70's block for 4 and for 8 bits. There a tile has four times the sums, and its copies wait
+# in registers.
+_VOLTA_BLOCKS = {
+    8: (ProductTiling(2, 1, 4, 2), ProductTiling(1, 2, 4, 2)),
+    16: (ProductTiling(2, 2, 4, 2), ProductTiling(1, 4, 2, 2)),
+    64: (ProductTiling(1, 4, 2, 2), ProductTiling(1, 4, 2, 2)),
+}
+_BYTE_TILE = 16 * 128
 
-def choose_tiling(card: Card, tile_bytes: int, rows: int, k: int, tokens: int, row_unit: int = 0) -> ProductTiling:
-    """`rows` counts W's once for each block of `tokens`. With a `row_unit`, a block's rows divide it."""
+
+def _first_choice(card: Card, tile_bytes: int, rows: int, tokens: int, token_bytes: int) -> tuple[ProductTiling, float]:
+    has_bytes = tile_bytes >= _BYTE_TILE
+    if card.is_volta:
+        return _for_tokens(_VOLTA_BLOCKS, tokens)[has_bytes], 0
+    if token_bytes < _FLOAT_TOKEN_BYTES:
+        return _for_tokens(_CODE_BLOCKS, tokens)[has_bytes]
     width = (rows > _NARROW * card.processors) + (rows > _MEDIUM * card.processors)
-    tiling, blocks_a_processor = next(blocks for most, blocks in _BLOCKS.items() if tokens <= most)[width]
+    return _for_tokens(_BLOCKS, tokens)[width]
+
+
+def _for_tokens(table: Mapping[int, Blocks], tokens: int) -> Blocks:
+    return next(blocks for most, blocks in table.items() if tokens <= most)
+
+
+def choose_tiling(
+    card: Card,
+    tile_bytes: int,
+    rows: int,
+    k: int,
+    tokens: int,
+    row_unit: int = 0,
+    token_bytes: int = _FLOAT_TOKEN_BYTES,
+) -> ProductTiling:
+    """`rows` counts W's once for each block of `tokens`. With a `row_unit`, a block's rows divide it."""
+    tiling, blocks_a_processor = _first_choice(card, tile_bytes, rows, tokens, token_bytes)
     while row_unit % tiling.rows:
         tiling = tiling.with_half_the_rows()
 
@@ -73,7 +115,7 @@ def choose_tiling(card: Card, tile_bytes: int, rows: int, k: int, tokens: int, r
     elif splits > 1 and tiling.row_warps > 1 and tiling.k_warps < 8:  # then warps split K, in twice as many blocks
         tiling = tiling._replace(row_warps=tiling.row_warps // 2, k_warps=2 * tiling.k_warps)
 
-    while tiling.shared_bytes(tile_bytes, tokens) > card.shared_bytes:
+    while tiling.shared_bytes(tile_bytes, tokens, token_bytes) > card.shared_bytes:
         if tiling.stages > 3:
             tiling = tiling._replace(stages=3)
         elif tiling.k_warps > 1:

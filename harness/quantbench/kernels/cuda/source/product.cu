@@ -1,10 +1,23 @@
-// out [M, N] = x [M, K] @ W.T for 4-bit W and bfloat16 x. sm80 and later.
+// out [M, N] = x [M, K] @ W.T for quantized W: the skeleton of all our products.
 //
-// A block takes ROWS rows of W, one split of K, and up to 64 tokens. Weights are the left operand of mma.m16n8k16, so
+// A block takes ROWS rows of W, one split of K, and up to 64 tokens. Weights are the left operand of the mma, so
 // tokens pad to a multiple of 8. Even a harmless edit can change the machine code that was timed:
 // experiments/timed_code.py says whether it has.
-// Defined by the build: TOKENS, TOKEN_TILES (of 8), ROW_TILES (of 16, for each warp), ROW_WARPS, K_WARPS, STAGES.
-#include "decoding.cuh"
+// Defined by the build: OPERANDS, TOKENS, TOKEN_TILES (of 8), ROW_TILES (of 16, for each warp), ROW_WARPS, K_WARPS,
+// STAGES.
+
+// What the tensor cores are given. Each header has TOKEN_BYTES, those of a token's 128 k, and `Sums`.
+#define BFLOAT16 0
+#define FLOAT16 1
+#define CODES 2  // of both sides, as they are
+#if OPERANDS == BFLOAT16
+#include "bfloat16_sums.cuh"
+#elif OPERANDS == FLOAT16
+#include "float16_sums.cuh"
+#else
+#include "code_sums.cuh"
+#endif
+#include "copies.cuh"
 
 #define ONE_BLOCK 0    // all tokens fit one block
 #define MANY_BLOCKS 1  // each block takes the next 8 * TOKEN_TILES
@@ -17,15 +30,16 @@ constexpr int THREADS = 32 * ROW_WARPS * K_WARPS, ROWS = 16 * ROW_TILES * ROW_WA
 constexpr int WEIGHT_STAGE = ROW_WARPS * K_WARPS * ROW_TILES * TILE_BYTES;
 constexpr int SUM_STRIDE = ROWS + 4;  // floats; the padding keeps stores off each other's banks
 
+// A lane's 16-byte copies for one step.
+constexpr int TILE_COPIES = CODE_BYTES / 512 + 1, WEIGHT_COPIES = ROW_TILES * TILE_COPIES;
+constexpr int X_PIECES = 8 * TOKEN_TILES * (OPERANDS == CODES ? TOKEN_BYTES / 16 : 16);
+constexpr int X_COPIES = (X_PIECES + 32 * ROW_WARPS - 1) / (32 * ROW_WARPS);
+
 // Left to itself, the compiler may spill a little to fit one more block on a processor, and each release does so in
 // other launches. So it is told how many to fit: 16 warps, if a thread has few sums. Only the timed code is left alone.
 constexpr bool WAS_TIMED = __CUDA_ARCH__ == 900 && TOKENS == ONE_BLOCK && (TOKEN_TILES <= 2 || TOKEN_TILES == 8);
-constexpr int LEAST_BLOCKS = WAS_TIMED ? 0 : ROW_TILES * TOKEN_TILES <= 4 ? 512 / THREADS : 1;
-
-// Where the 16-byte piece of a token's 128 k lies, so that neither copying nor reading it meets a bank conflict.
-__device__ inline int place_of(int piece, int token) {
-    return token * 256 + (piece ^ piece >> 3 ^ (token & 1) << 1) * 16;
-}
+constexpr int LEAST_BLOCKS =
+    OPERANDS != BFLOAT16 ? 1 : WAS_TIMED ? 0 : ROW_TILES * TOKEN_TILES <= 4 ? 512 / THREADS : 1;
 
 __device__ inline void await_earlier_kernel() {
 #if __CUDA_ARCH__ >= 900
@@ -57,7 +71,7 @@ extern "C" __global__ __launch_bounds__(THREADS, LEAST_BLOCKS) void product(
     const char* codes,        // [N / 16, K / 128, CODE_BYTES]; if ROUTED, these three have the experts in front
     const char* scales,       // [N / 16, K / 128, SCALE_BYTES]
     const float* row_scales,  // [N]
-    const char* x,            // [inputs, M, K]
+    const char* x,            // [inputs, M, K], or for CODES [inputs, K / 128, M, TOKEN_BYTES]
 #if TOKENS == ROUTED
     const float* biases,      // [experts, N], or null
     char* out, int n, int k, int k_tiles,
@@ -89,9 +103,11 @@ extern "C" __global__ __launch_bounds__(THREADS, LEAST_BLOCKS) void product(
 
     char* const ring = shared + ROWS * 4;
     const u32 ring_address = __cvta_generic_to_shared(ring);
-    const int stage_bytes = WEIGHT_STAGE + K_WARPS * m * 256;
-    const int own_weights = warp * ROW_TILES * TILE_BYTES, own_x = WEIGHT_STAGE + k_warp * m * 256;
-#if TOKENS != ROUTED
+    const int stage_bytes = WEIGHT_STAGE + K_WARPS * m * TOKEN_BYTES;
+    const int own_weights = warp * ROW_TILES * TILE_BYTES, own_x = WEIGHT_STAGE + k_warp * m * TOKEN_BYTES;
+#if OPERANDS == CODES
+    x += (((size_t)input * k_tiles + first + k_warp) * all_tokens + first_token) * TOKEN_BYTES;
+#elif TOKENS != ROUTED
     x += (((size_t)input * all_tokens + first_token) * k_tiles + first + k_warp) * 256;
 #endif
 
@@ -100,28 +116,38 @@ extern "C" __global__ __launch_bounds__(THREADS, LEAST_BLOCKS) void product(
     for (int r = 0; r < ROW_TILES; r++)
         first_tile[r] = min(first_row / 16 + row_warp * ROW_TILES + r, n / 16 - 1) * k_tiles + first + k_warp;
 
-    auto fetch_weights = [&](int step, int slot) {
+    Copies<WEIGHT_COPIES + X_COPIES> copies;
+    auto fetch_weights = [&](int step, int slot, Leg leg = LEAVING) {
         if (step >= steps) return;
 #pragma unroll
         for (int r = 0; r < ROW_TILES; r++) {
             const size_t tile = first_tile[r] + step * K_WARPS;
             const u32 to = ring_address + slot * stage_bytes + own_weights + r * TILE_BYTES + lane * 16;
-            copy16(to, codes + tile * CODE_BYTES + lane * 16);
-            copy16(to + 512, codes + tile * CODE_BYTES + lane * 16 + 512);
-            if (lane < SCALE_BYTES / 16) copy16(to + CODE_BYTES, scales + tile * SCALE_BYTES + lane * 16);
+#pragma unroll
+            for (int i = 0; i < CODE_BYTES / 512; i++)
+                copies.move(leg, r * TILE_COPIES + i, to + 512 * i, codes + tile * CODE_BYTES + lane * 16 + 512 * i);
+            if (lane < SCALE_BYTES / 16)
+                copies.move(leg, (r + 1) * TILE_COPIES - 1, to + CODE_BYTES, scales + tile * SCALE_BYTES + lane * 16);
         }
     };
-    auto fetch_x = [&](int step, int slot) {
+    auto fetch_x = [&](int step, int slot, Leg leg = LEAVING) {
         if (step >= steps) return;
 #pragma unroll
-        for (int i = 0; i < (4 * TOKEN_TILES + ROW_WARPS - 1) / ROW_WARPS; i++) {
+        for (int i = 0; i < X_COPIES; i++) {
+#if OPERANDS == CODES  // the quantizer has laid them out
+            const int byte = i * ROW_WARPS * 512 + (row_warp * 32 + lane) * 16;
+            if (byte < m * TOKEN_BYTES)
+                copies.move(leg, WEIGHT_COPIES + i, ring_address + slot * stage_bytes + own_x + byte,
+                            x + (size_t)step * (K_WARPS * TOKEN_BYTES) * all_tokens + byte);
+#else
             const int token = (i * ROW_WARPS + row_warp) * 2 + lane / 16, piece = lane % 16;
             if (token < m)
-                copy16(ring_address + slot * stage_bytes + own_x + place_of(piece, token),
+                copies.move(leg, WEIGHT_COPIES + i, ring_address + slot * stage_bytes + own_x + place_of(piece, token),
 #if TOKENS == ROUTED
-                       routed.piece(token, (first + k_warp + step * K_WARPS) * 16 + piece));
+                            routed.piece(token, (first + k_warp + step * K_WARPS) * 16 + piece));
 #else
-                       x + (token * k_tiles + step * K_WARPS) * 256 + piece * 16);
+                            x + (token * k_tiles + step * K_WARPS) * 256 + piece * 16);
+#endif
 #endif
         }
     };
@@ -138,9 +164,10 @@ extern "C" __global__ __launch_bounds__(THREADS, LEAST_BLOCKS) void product(
         commit_copies();
     }
 
-    float sums[ROW_TILES][TOKEN_TILES][4] = {};
+    Sums sums;
     for (int step = 0, slot = 0, free_slot = STAGES - 1; step < steps; step++) {
         await_copies<STAGES - 2>();
+        if (COPIES_STOP_IN_REGISTERS) fetch_weights(step, slot, ARRIVING), fetch_x(step, slot, ARRIVING);
         // Only the warps that share a tile of x wait for each other.
         if (ROW_WARPS == 1) __syncwarp();
         else asm volatile("bar.sync %0, %1;" ::"r"(1 + k_warp), "n"(32 * ROW_WARPS) : "memory");
@@ -149,6 +176,9 @@ extern "C" __global__ __launch_bounds__(THREADS, LEAST_BLOCKS) void product(
         commit_copies();
 
         const char* const stage = ring + slot * stage_bytes;
+#if OPERANDS != BFLOAT16
+        sums.add(stage + own_weights, stage + own_x, lane, m);
+#else  // written out, since as a function it compiles to other code than was timed
         u32 words[ROW_TILES][8];
         Scales factors[ROW_TILES];
 #pragma unroll
@@ -172,9 +202,10 @@ extern "C" __global__ __launch_bounds__(THREADS, LEAST_BLOCKS) void product(
                     factors[r].decode(words[r][2 * j + half], j / 2, a);
 #pragma unroll
                     for (int t = 0; t < TOKEN_TILES; t++)
-                        mma(sums[r][t], a, half ? b[t].z : b[t].x, half ? b[t].w : b[t].y);
+                        mma(sums.totals[r][t], a, half ? b[t].z : b[t].x, half ? b[t].w : b[t].y);
                 }
         }
+#endif
         free_slot = slot;
         slot = slot + 1 == STAGES ? 0 : slot + 1;
     }
@@ -183,15 +214,16 @@ extern "C" __global__ __launch_bounds__(THREADS, LEAST_BLOCKS) void product(
     await_copies<0>();
     __syncthreads();
     float* const partials = (float*)ring;
+    const int place = sums.finish(lane);
 #pragma unroll
     for (int r = 0; r < ROW_TILES; r++)
 #pragma unroll
         for (int t = 0; t < TOKEN_TILES; t++)
 #pragma unroll
             for (int i = 0; i < 4; i++) {
-                const int token = 8 * t + lane % 4 * 2 + i % 2;
-                const int row = (row_warp * ROW_TILES + r) * 16 + lane / 4 + i / 2 * 8;
-                if (token < m) partials[(k_warp * m + token) * SUM_STRIDE + row] = sums[r][t][i];
+                const int token = 8 * t + place % 4 * 2 + i % 2;
+                const int row = (row_warp * ROW_TILES + r) * 16 + place / 4 + i / 2 * 8;
+                if (token < m) partials[(k_warp * m + token) * SUM_STRIDE + row] = sums.totals[r][t][i];
             }
     sync_splits();
     const int share = (m * (ROWS / 4) + gridDim.y - 1) / gridDim.y;
@@ -213,11 +245,11 @@ extern "C" __global__ __launch_bounds__(THREADS, LEAST_BLOCKS) void product(
 #if TOKENS == ROUTED
         routed.store(token, first_row + row, {sum.x * by_row.x, sum.y * by_row.y, sum.z * by_row.z, sum.w * by_row.w});
 #else
-        uint2 rounded;
-        asm("cvt.rn.bf16x2.f32 %0, %1, %2;"
-            : "=r"(rounded.x) : "f"(sum.y * by_row.y * by_token), "f"(sum.x * by_row.x * by_token));
-        asm("cvt.rn.bf16x2.f32 %0, %1, %2;"
-            : "=r"(rounded.y) : "f"(sum.w * by_row.w * by_token), "f"(sum.z * by_row.z * by_token));
+        uint2 rounded;  // the order of these products is that of the timed code
+        const float y = sum.y * by_row.y * by_token;
+        rounded.x = to_pair(sum.x * by_row.x * by_token, y);
+        const float w = sum.w * by_row.w * by_token;
+        rounded.y = to_pair(sum.z * by_row.z * by_token, w);
         *(uint2*)(out + ((size_t)(first_token + token) * n + first_row + row) * 2) = rounded;
 #endif
     }

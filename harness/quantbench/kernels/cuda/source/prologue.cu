@@ -2,22 +2,10 @@
 //
 // A warp takes one group of 128 channels of TOKENS tokens. A token's scale needs its whole row, so when quantizing,
 // the blocks along K are one cluster (sm90 or later). Codes are written widened to bfloat16, which holds them exactly.
-// Defined by the build: ROTATES, QUANTIZES, TOKENS.
-#include "instructions.cuh"
+// Defined by the build: ROTATES, QUANTIZES, TOKENS, and FOR_QUANTIZER, which writes bfloat16 whatever x's type is.
+#include "rotation.cuh"
 
-constexpr int ROUNDS = 8, MOST_WARPS = 16;
-
-__device__ inline float from_fp16(unsigned short bits) {
-    float value;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
-    return value;
-}
-__device__ inline u32 through_e4m3(float first, float second) {
-    u32 pair;
-    asm("{ .reg .b16 c; cvt.rn.satfinite.e4m3x2.f32 c, %1, %2; cvt.rn.f16x2.e4m3x2 %0, c; }"
-        : "=r"(pair) : "f"(second), "f"(first));
-    return to_bf16(from_fp16(pair), from_fp16(pair >> 16));
-}
+constexpr int MOST_WARPS = 16;
 
 // Grid: [blocks along K, ceil(M / TOKENS), parts].
 extern "C" __global__ __launch_bounds__(32 * MOST_WARPS) void prologue(
@@ -34,14 +22,8 @@ extern "C" __global__ __launch_bounds__(32 * MOST_WARPS) void prologue(
     // A warp past the end repeats the last group, and stores nothing.
     const int slot = blockIdx.x * (blockDim.x / 32) + warp, group = min(slot, groups - 1);
 
-    u32 turn[2 * ROUNDS];
-    float4 by_channel;
-    if (ROTATES) {
-#pragma unroll
-        for (int i = 0; i < ROUNDS / 2; i++)
-            *(uint4*)(turn + 4 * i) = turns[((part * groups + group) * (ROUNDS / 2) + i) * 32 + lane];
-        by_channel = channel_scales[(part * groups + group) * 32 + lane];
-    }
+    Rotation rotation;
+    if (ROTATES) rotation.read(turns, channel_scales, part * groups + group, lane);
 #if __CUDA_ARCH__ >= 900
     // Every block must have started before it is written to.
     if (QUANTIZES) asm volatile("barrier.cluster.arrive.relaxed;");
@@ -56,37 +38,12 @@ extern "C" __global__ __launch_bounds__(32 * MOST_WARPS) void prologue(
         values[t] = x[(token * groups + group) * 32 + lane];
     }
     if (ROTATES) {
-#pragma unroll
-        for (int t = 0; t < TOKENS; t++)
-            *(float4*)(held[warp][t] + 4 * lane) = {low(values[t].x) * by_channel.x, high(values[t].x) * by_channel.y,
-                                                    low(values[t].y) * by_channel.z, high(values[t].y) * by_channel.w};
-#pragma unroll
-        for (int round = 0; round < ROUNDS; round++) {
-            __syncwarp();
-            float a[2][TOKENS], b[2][TOKENS];
-#pragma unroll
-            for (int p = 0; p < 2; p++)
-#pragma unroll
-                for (int t = 0; t < TOKENS; t++) {
-                    a[p][t] = held[warp][t][turn[2 * round + p] & 0xFF];
-                    b[p][t] = held[warp][t][turn[2 * round + p] >> 8 & 0xFF];
-                }
-#pragma unroll
-            for (int p = 0; p < 2; p++) {
-                float sin, cos;
-                __sincosf(from_fp16(turn[2 * round + p] >> 16), &sin, &cos);
-#pragma unroll
-                for (int t = 0; t < TOKENS; t++) {
-                    held[warp][t][turn[2 * round + p] & 0xFF] = fmaf(cos, a[p][t], sin * b[p][t]);
-                    held[warp][t][turn[2 * round + p] >> 8 & 0xFF] = fmaf(cos, b[p][t], -sin * a[p][t]);
-                }
-            }
-        }
-        __syncwarp();
+        rotation.apply(values, held[warp], lane);
 #pragma unroll
         for (int t = 0; t < TOKENS; t++) {
             const float4 rotated = *(const float4*)(held[warp][t] + 4 * lane);
-            values[t] = {to_bf16(rotated.x, rotated.y), to_bf16(rotated.z, rotated.w)};
+            if (FOR_QUANTIZER) values[t] = {to_bf16(rotated.x, rotated.y), to_bf16(rotated.z, rotated.w)};
+            else values[t] = {to_pair(rotated.x, rotated.y), to_pair(rotated.z, rotated.w)};
         }
     }
 #if QUANTIZES

@@ -1,17 +1,28 @@
-// From a tile of 4-bit weights, as packing.py lays it out, to the left operand of mma.m16n8k16.
+// 4-bit weights, decoded to bfloat16 for mma.m16n8k16. sm80 and later.
 //
-// A tile is 16 rows by 128 k. Lane (g, t) = (lane / 4, lane % 4) owns rows g and g + 8 and the 32 k from 32 t on,
-// so it needs one scale for each row (two for NVFP4).
-// Defined by the build: FORMAT, and GROUP, the number of k that share a scale.
+// A lane's 32 k need one scale for each of its rows, or two for NVFP4.
 #pragma once
-#include "instructions.cuh"
+#include "tile.cuh"
 
-enum { INT4, MXFP4, NVFP4 };
-
-constexpr int CODE_BYTES = 1024;
-constexpr int SCALE_BYTES = 16 * (128 / GROUP) * (FORMAT == INT4 ? 4 : 1);
-constexpr int TILE_BYTES = CODE_BYTES + SCALE_BYTES;
+constexpr int TOKEN_BYTES = 256;
 constexpr u32 ONE = 0x3F803F80, MINUS_ZERO = 0x80008000;
+
+// Where the 16-byte piece of a token's 128 k lies, so that neither copying nor reading it meets a bank conflict.
+__device__ inline int place_of(int piece, int token) {
+    return token * 256 + (piece ^ piece >> 3 ^ (token & 1) << 1) * 16;
+}
+
+// On two bfloat16 at once.
+__device__ inline u32 fma2(u32 a, u32 b, u32 c) {
+    u32 d;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+    return d;
+}
+__device__ inline void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
 
 // One lane's factors for a tile, as bfloat16 pairs.
 struct Scales {
@@ -50,4 +61,10 @@ struct Scales {
 #pragma unroll
         for (int q = 0; q < 4; q++) a[q] = fma2(a[q], scale[block][q % 2], MINUS_ZERO);
     }
+};
+
+struct Sums {  // product.cu adds to them
+    float totals[ROW_TILES][TOKEN_TILES][4] = {};
+
+    __device__ int finish(int lane) { return lane; }
 };
