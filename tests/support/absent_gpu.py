@@ -50,7 +50,9 @@ def check(name, operands, rows, place=CPU, edit=lambda inputs: inputs, **options
     arithmetic = kernel.arithmetic_on(target)
     (trial,) = operands.trials([edit(operands.draw(Draw(rows, "outliers"), arithmetic))], arithmetic)
     inputs = GuardedInputs(trial.inputs, place)
-    output = kernel.prepare(operands.copy(place, 0), target)(*inputs.tensors, **options)
+    layer = operands.copy(place, 0)
+    call = kernel.function(layer) if options else kernel.prepare(layer, target)  # whose call takes only tensors
+    output = call(*inputs.tensors, **options)
     if gpu := getattr(CudaKernel.launcher, "gpu", None):
         assert not gpu.first_doubt
     assert inputs.hold(trial.inputs)
