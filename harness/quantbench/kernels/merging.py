@@ -1,6 +1,7 @@
 """Joining a merged layer's parts into the operands that kernels take, and refusing those that cannot be joined."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -119,7 +120,9 @@ def nvfp4_input_scales(layer: Linear) -> Callable[[Tensor], Tensor]:
     """x -> its global scales: [1] if all parts agree, else [parts]"""
     stored: list[Any] = [part.weight.input_scale for part in layer.parts]
     if all(scale is None for scale in stored):
-        return lambda x: choose_global_scale(torch.linalg.vector_norm(x, torch.inf, dtype=torch.float32)).view(1)
+        # An empty x has no largest element, and any other norm of it is zero.
+        norm = partial(torch.linalg.vector_norm, dtype=torch.float32)
+        return lambda x: choose_global_scale(norm(x, torch.inf if len(x) else 2)).view(1)
     if any(scale is None for scale in stored):
         raise Unsupported("needs an input scale in every part or in none")
     scales = torch.stack(stored)

@@ -38,7 +38,8 @@ def torch_attention(cache: PagedCache, target: str) -> Call:
 
     def weighted(q: Tensor, keys: Tensor, values: Tensor, is_seen: Tensor | None) -> Tensor:
         # A group's heads stand where the tokens of a prompt would, so that they share one read of their KV head.
-        out = scaled_dot_product_attention(q.unflatten(1, (kv_heads, -1)), keys, values, is_seen, scale=score_scale)
+        groups = q.unflatten(1, (kv_heads, -1))
+        out = scaled_dot_product_attention(groups, keys, values, attn_mask=is_seen, scale=score_scale)
         return out.flatten(1, 2) * value_scale
 
     def one_by_one(q: Tensor, page_table: Tensor, lengths: Tensor) -> Tensor:

@@ -47,6 +47,8 @@ _FEW_EXPERTS = 16
 _NARROW = 256  # H and I: what nearly every kernel takes
 _WIDE_SPAN = Span(2.0**-24, 2.0**20)  # the reference carries variances in float32
 _ROWS = 19  # no other check has it, so a plan that is kept for each M is made here
+_GATE_GAIN = 20  # with the usual weights, a gate is then about 0.3 at any H
+_SUBNORMAL_STEPS = 4
 _FAR_EXPERTS, _FAR_WIDTH = 256, 1280
 
 
@@ -117,10 +119,13 @@ def _in_ranges(subject: Subject, like: Expert, count: int, names: Sequence[str])
         parts = (extreme(part, [name], USUAL_SPAN, seed) for seed, part in enumerate(like.gate_up.parts))
         originals.append(replace(like, gate_up=Linear(tuple(parts)), down=down))
     operands = _layer_of(subject, originals, count, top_k)
-    x = operands.draw(Draw(_ROWS, "plain"), Arithmetic(arithmetic.dtype))[0] / 4
+    x = operands.draw(Draw(_ROWS, "plain"), Arithmetic(arithmetic.dtype))[0]
+    x *= _GATE_GAIN / x.shape[1] ** 0.5
     ids = (torch.arange(_ROWS)[:, None] + torch.arange(top_k)) % count
     one_expert_each = torch.zeros(_ROWS, top_k).index_fill_(1, torch.tensor(0), 1.0)  # or a large one hides the rest
     trial = _trial(operands, arithmetic, x, ids, one_expert_each)
+    # In float16, the smallest weights of all three products together give sums that are subnormal at every step.
+    trial = replace(trial, magnitude=trial.magnitude.clamp(min=_SUBNORMAL_STEPS * torch.finfo(arithmetic.dtype).tiny))
     return range_feed(names, [trial, trial.repeated(1)], copy_of(operands), "experts")
 
 

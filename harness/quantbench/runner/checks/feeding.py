@@ -29,6 +29,7 @@ from quantbench.runner.worker.child import describe_error, is_kernels_frame
 _MOST_SECONDS = 30  # that a far feed may take, by its pilot
 _SHARE_OF_MEMORY = 2 / 3
 _OUT_OF_MEMORY = re.compile(r"can't allocate memory|out of memory|bad_alloc")
+_OF_STRIDES = re.compile(r"contiguous|stride")
 
 Context = Callable[[], AbstractContextManager[object]]
 
@@ -176,7 +177,7 @@ def _as_refusals(takes_any: bool) -> Iterator[None]:
 
 
 def _is_deliberate(error: BaseException) -> bool:
-    """A `raise` or an `assert` in the kernel's own Python, or the check of contiguity that C++ has."""
+    """A `raise` or an `assert` in the kernel's own Python, or the check of strides that C++ has."""
     last = error.__traceback__
     while last and last.tb_next:
         last = last.tb_next
@@ -184,7 +185,7 @@ def _is_deliberate(error: BaseException) -> bool:
     is_raised = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
     is_its_own = last.tb_frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "triton")
     is_its_own = is_its_own and is_kernels_frame(traceback.format_tb(last)[0])
-    return isinstance(error, Exception) and ((is_raised and is_its_own) or "contiguous" in str(error))
+    return isinstance(error, Exception) and ((is_raised and is_its_own) or bool(_OF_STRIDES.search(str(error))))
 
 
 def _peak_bytes(reset: bool = False) -> int:
