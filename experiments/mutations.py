@@ -47,7 +47,9 @@ GROUPS = {
 def drawn(group: tuple[str, str, str], kernels: Path, seed: int) -> list[Mutation]:
     """In a seeded order. A rule's chance grows with the root of its places, or constants would crowd out barriers."""
     _, folder, names = GROUPS[group]
-    found = [one for name in names.split() for one in mutations_of(folder + name, (kernels / folder / name).read_text())]
+    found = [
+        one for name in names.split() for one in mutations_of(folder + name, (kernels / folder / name).read_text())
+    ]
     found = [one for one in found if group[0] != "Triton" or one.is_jitted == (group[2] == "device")]
     places = Counter(one.rule for one in found)
     return sorted(found, key=lambda one: random.Random(f"{seed} {one.key}").expovariate(places[one.rule] ** -0.5))
@@ -61,6 +63,10 @@ def read_log(folder: Path) -> dict[str, dict[str, dict]]:
     return log
 
 
+def read_readings() -> dict[str, dict[str, str]]:
+    return json.loads((ROOT / "experiments/mutations_readings.json").read_text())["readings"]
+
+
 def outcome_of(by_target: dict[str, dict]) -> str:
     outcomes = [entry["outcome"] for entry in by_target.values()]
     return next((one for one in (*COUNTED, "not compiled", "same code") if one in outcomes), "not reached")
@@ -70,7 +76,7 @@ def judge_all(target: str, folder: Path, seed: int, again: list[str]) -> None:
     """In a process that imports the copy."""
     from mutations_judge import Judge
 
-    log, judge = read_log(folder), None
+    log, readings, judge = read_log(folder), read_readings(), None
     for group, (count, *_) in GROUPS.items():
         if (group[0] == "C++") != (target == "cpu") or (target == "sm70" and group[0] != "Triton"):
             continue
@@ -83,7 +89,7 @@ def judge_all(target: str, folder: Path, seed: int, again: list[str]) -> None:
                 judge = judge or Judge(target, folder / KERNELS, folder / "builds")
                 is_first = target != "sm70" or known["sm120"]["outcome"] not in COUNTED
                 start = sum(os.times()[:4])
-                verdict = judge.verdict(mutation, is_first)
+                verdict = judge.verdict(mutation, is_first, readings.get(mutation.key, {}).get("affects"))
                 names = {name: getattr(mutation, name) for name in ("key", "file", "line", "rule", "before", "after")}
                 known[target] = names | {"group": group, "target": target} | verdict
                 with (folder / "log.jsonl").open("a") as file:
@@ -103,12 +109,11 @@ def copy_sources(folder: Path, revision: str) -> None:
 
 def report(folder: Path) -> None:
     """A survivor counts as a miss unless it has been read, and found to change no result."""
-    readings = json.loads((ROOT / "experiments/mutations_readings.json").read_text())["readings"]
-    counts, others = {}, Counter[str]()
+    readings, counts, others = read_readings(), {}, Counter[str]()
     for key, by_target in read_log(folder).items():
         entry, outcome = next(iter(by_target.values())), outcome_of(by_target)
         if outcome == "survived":
-            outcome = "missed" if readings.get(key, {"kind": "gap"})["kind"] == "gap" else "equivalent"
+            outcome = "missed" if "equivalent" not in readings.get(key, {}) else "equivalent"
         if outcome in ("missed", "hazard"):
             print(f"{outcome}: {key} {entry['file']}:{entry['line']}\n  - {entry['before']}\n  + {entry['after']}")
         if outcome in ("not compiled", "same code", "not reached"):

@@ -140,7 +140,9 @@ class Checks:
         prefix = f"quantbench.kernels.{package}"
         for name in [name for name in sys.modules if name.startswith(prefix)]:
             del sys.modules[name]
-        registry._registered[:] = [one for one in registry._registered if not one.function.__module__.startswith(prefix)]
+        registry._registered[:] = [
+            one for one in registry._registered if not one.function.__module__.startswith(prefix)
+        ]
         linecache.clearcache()
         cpp._build_once.cache_clear()
         self._worker._library = KernelLibrary(KernelFiles())

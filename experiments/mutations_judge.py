@@ -47,36 +47,38 @@ class Judge:
                 return random.Random(mutation.key).sample(found, len(found))
         return []
 
-    def verdict(self, mutation: Mutation, is_first_target: bool) -> dict[str, object]:
-        """On a later target, the checks run only if a result has changed."""
-        takers, checks = self.takers(mutation), self._checks
+    def verdict(self, mutation: Mutation, is_first_target: bool, affected: str | None) -> dict[str, object]:
+        """A GPU's slower checks run only if a result has changed, or if a reading names the setup that is `affected`."""
+        checks, named = self._checks, [setup for setup in self._setups if setup.name == affected]
+        takers = named or self.takers(mutation)
         is_gpu_code = checks.is_gpu and (mutation.is_jitted or not mutation.file.endswith(".py"))
         takers = takers[:_MOST_GPU_BUILDS] if is_gpu_code else takers
         if not takers:
             return {"outcome": "not reached"}
-        if mutation.file.endswith((".h", ".cpp")):
-            if verdict := self._unless_built_anew(mutation):
-                return verdict
-        if is_first_target and "step" in (first := self._forked(mutation, takers, checks.first_steps)):
+        if mutation.file.endswith((".h", ".cpp")) and (verdict := self._unless_built_anew(mutation)):
+            return verdict
+        first_takers = takers[:1] if is_gpu_code else takers
+        if is_first_target and "step" in (first := self._forked(mutation, first_takers, checks.first_steps)):
             return first
         changes, is_new_code = {}, False
         for setup in takers:
-            wider = self._forked(mutation, [setup], self._compared)
+            calls = 1 if is_gpu_code and (setup != takers[0] or not is_first_target) else None
+            wider = self._forked(mutation, [setup], partial(self._compared, calls))
             is_new_code |= wider.get("is_new_code", True)
             if wider["outcome"] == "not compiled":
                 return wider
             if change := wider.get("message") or wider.get("largest"):
                 changes[setup] = change
                 break
-        if is_gpu_code and not is_new_code:
+        if is_gpu_code and not (is_new_code or named):
             return {"outcome": "same code"}
-        # Where only a range of weights would show a change, it is cheap to try every format of a CPU.
-        chosen = list(changes) or (takers[: 1 if checks.is_gpu else None] if is_first_target else [])
+        chosen = list(changes) or (named if checks.is_gpu else takers)
         found = {"changes": {setup.name: change for setup, change in changes.items()}}
         for setup in set(chosen) - self._warm:
             self._run_original([*checks.other_steps(setup), *checks.hazard_steps(setup)])
             self._warm.add(setup)
-        rest = self._forked(mutation, chosen, checks.other_steps, checks.hazard_steps)
+        stages = checks.other_steps, checks.hazard_steps
+        rest = self._forked(mutation, chosen, *stages) if chosen else {"outcome": "survived"}
         return found | rest | {"checked": [setup.name for setup in chosen]}
 
     def _unless_built_anew(self, mutation: Mutation) -> dict[str, object] | None:
@@ -99,7 +101,7 @@ class Judge:
                 if isinstance(refusal, NotSimulated):
                     raise
 
-    def _compared(self, setup: Setup) -> Iterator[Step]:
+    def _compared(self, calls: int | None, setup: Setup) -> Iterator[Step]:
         outputs = self._checks.wider_outputs(setup)
 
         def difference(original: torch.Tensor | None) -> float:
@@ -110,7 +112,7 @@ class Judge:
             rows = [tensor.double().flatten(1) for tensor in (output, original)]
             return float(((rows[0] - rows[1]).norm(dim=1) / rows[1].norm(dim=1).clamp(min=1e-300)).nan_to_num(9).max())
 
-        return (("the wider calls", partial(difference, original)) for original in self._outputs[setup])
+        return (("the wider calls", partial(difference, original)) for original in self._outputs[setup][:calls])
 
     def _apply(self, mutation: Mutation) -> Callable[[], object]:
         path = self._kernels / mutation.file
@@ -144,7 +146,7 @@ class Judge:
             self._checks.import_again(mutation.file.partition("/")[0])
         except Exception:
             return send(outcome="not compiled")
-        for setup, (name, step) in ((setup, one) for stage in stages for setup in setups for one in stage(setup)):
+        for setup, (name, step) in ((own, one) for stage in stages for own in setups for one in stage(own)):
             send(setup=setup.name, step=name)
             signal.setitimer(signal.ITIMER_PROF, _SECONDS_A_STEP)
             try:

@@ -217,6 +217,15 @@ def test_a_prefill_path_is_checked_with_usual_and_with_extreme_weights():
         run_probes(as_kernel(lambda layer: prepare(layer, with_scales(torch.abs)), FP32), linear("int4"))
 
 
+def test_a_ragged_last_chunk_of_tokens_is_checked():
+    def prepare(layer):
+        call = product(layer)
+        return lambda x: call(x) * (len(x) < 1024 or len(x) % 1024 == 0)
+
+    with pytest.raises(KernelFault, match="wrong result on M=1027"):
+        run_probes(as_kernel(prepare, FP32), linear("int4"), name="prefill")
+
+
 def test_a_kernel_for_one_size_is_checked_at_that_size_and_not_failed_at_ours():
     def prepare(layer, most_rows):
         assert layer.in_features == 512
@@ -224,7 +233,7 @@ def test_a_kernel_for_one_size_is_checked_at_that_size_and_not_failed_at_ours():
         return lambda x: call(x) * (len(x) <= most_rows)
 
     gaps = run_probes(as_kernel(lambda layer: prepare(layer, 4096), FP32), linear("int4"), name="prefill")
-    assert gaps[0].startswith("was not checked on M=2048, K=256 and N=256: it refuses M=3")
+    assert gaps[-1].startswith("was not checked on M=2048, K=256 and N=256: it refuses M=3")
     with pytest.raises(KernelFault, match="wrong result on M=259, K=512"):
         run_probes(as_kernel(lambda layer: prepare(layer, 256), FP32), linear("int4"), name="prefill")
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,14 +11,16 @@ from quantbench.formats.activations import quantizer_named
 from quantbench.formats.schemes import rounded_up
 from quantbench.operations.inputs import FEW_ROWS, KINDS, Draw, Kind
 from quantbench.operations.operation import Operands
-from quantbench.operations.probe import Feed, Probe, Subject
+from quantbench.operations.probe import PILOT_SHARE, Feed, Probe, Subject, copy_of
 from quantbench.operations.trial import Arithmetic, Trial
 
 TO_REFUSE_AN_M = "If it is not meant for that M, raise quantbench.Unsupported"
+TALL_GRID = "a batch of over 65,535 rows"
 
 # A kernel often has a path for each. Those at 1 and 16 get every kind of input.
 _USUAL_SIZES: dict[int, tuple[Kind, ...]] = {1: KINDS, 8: KINDS[:2], 16: KINDS, 64: KINDS[:2]}
 _HAZARD_ROWS = 4
+_MOST_BLOCKS = 2**16 - 1  # along a grid's y and z
 _ALIGNMENT = 64  # elements, so that a strided x is aligned as any slice of a merged projection is
 
 
@@ -26,6 +29,24 @@ def trial_of(operands: Operands, arithmetic: Arithmetic, rows: int, kind: Kind =
     draw = Draw(min(rows, FEW_ROWS - 1), kind, number=rows)
     (trial,) = operands.trials([operands.draw(draw, arithmetic)], arithmetic)
     return trial.shuffled(rows, draw.generator())
+
+
+def at_both_ends(few: Trial, rows: int, what: str, operands: Operands) -> Feed:
+    """At least so many rows, of which only the first and the last few are judged."""
+    rows = rounded_up(rows, few.rows)
+    ends = replace(few.repeated(2 * few.rows), inputs=tuple(one.repeat(rows // few.rows, 1) for one in few.inputs))
+
+    def first_and_last(output: Tensor) -> Tensor:
+        return torch.cat([output[: few.rows], output[rows - few.rows :]])
+
+    return Feed(what.format(rows=rows), [ends], copy_of(operands), judged=first_and_last, has_far_output=True)
+
+
+def tall_grid(operands: Operands, arithmetic: Arithmetic, rows_a_token: int = 1) -> Feed:
+    """Too many for a launch that has them on its grid's y or z. The rows are a multiple of 16, as at prefill."""
+    few, tokens = trial_of(operands, arithmetic, 16), _MOST_BLOCKS // rows_a_token + 1
+    pilot = partial(at_both_ends, few, tokens // PILOT_SHARE, "M={rows}", operands)
+    return replace(at_both_ends(few, tokens, "M={rows}", operands), control=pilot)
 
 
 def _other_sizes(subject: Subject) -> Iterator[Feed]:

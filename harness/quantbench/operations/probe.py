@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 FAR = 2**31  # elements: the first offset that int32 cannot hold
 PILOT_SHARE = 64  # a far feed is tried at this fraction of its size first
-PREFILL_SIZES = (259, 2048)
+PREFILL_SIZES = (259, 1027, 2048)  # a kernel that takes tokens in chunks gets a ragged last one
 
 Make = Callable[[torch.device], object]  # gives what a kernel's function is called with
 

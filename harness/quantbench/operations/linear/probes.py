@@ -1,4 +1,4 @@
-"""A linear kernel on extreme weights, at prefill, on a long sum, and with an output past 2^31 elements."""
+"""A linear kernel on extreme weights, at prefill, on a long sum, on quiet channels, and with a huge output."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -7,11 +7,21 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from quantbench.formats.activations import quantizer_named
+from quantbench.formats.elements import E4M3_MAX, round_to_e4m3
 from quantbench.formats.encoding import draw_part, encode_part
 from quantbench.formats.linear import Linear, Part
 from quantbench.formats.ranges import FLOAT16_SPAN, Span, in_ranges, loud_columns, ranges_of, ranges_together
 from quantbench.formats.schemes import Scheme, rounded_up
-from quantbench.operations.common_probes import HAZARDS, OTHER_SIZES, TO_REFUSE_AN_M, trial_of
+from quantbench.operations.common_probes import (
+    HAZARDS,
+    OTHER_SIZES,
+    TALL_GRID,
+    TO_REFUSE_AN_M,
+    at_both_ends,
+    tall_grid,
+    trial_of,
+)
 from quantbench.operations.inputs import Draw, draw_input
 from quantbench.operations.linear.operands import LinearOperands
 from quantbench.operations.linear.reference import make_trials
@@ -42,6 +52,8 @@ _MOST_TOKENS = 2**17  # that an engine sends in one step
 _WIDE_SPAN = Span(2.0**-100, 2.0**100)
 _DECODE_SIZES = (1, 17)
 _DISTINCT_ROWS = 7
+_QUIET_CHANNELS = "channels of x that become subnormal in E4M3"
+_LOUD = 1000.0
 _FLOAT16_GAIN = 2.0**-4  # of x, so that a sum of the largest weights fits
 
 
@@ -51,10 +63,11 @@ def linear_probes(out_features: int) -> list[Probe]:
         Probe("extreme codes and scales", _extreme_weights),
         Probe("a prefill size", _prefill),
         Probe(LONG_SUM_INPUT, _long_sum),
+        Probe(_QUIET_CHANNELS, _quiet_channels),
     ]
     if out_features * _MOST_TOKENS > FAR:
         probes.append(Probe("an output of over 2^31 elements", _far_output, "far"))
-    return [*probes, *HAZARDS]
+    return [*probes, *HAZARDS, Probe(TALL_GRID, _tall_grid, "hazard")]
 
 
 def holds_float16(arithmetic: Arithmetic) -> bool:
@@ -181,6 +194,30 @@ def _long_sum(subject: Subject) -> Iterator[Feed]:
     yield Feed(LONG_SUM_INPUT, trials, copy_of(sample), control=control, advice=LONG_SUM_ADVICE)
 
 
+def _quiet_channels(subject: Subject) -> Iterator[Feed]:
+    """The loud ones set the scale, and have weights of zero. So the quantizer's lowest codes make the whole answer."""
+    arithmetic, part = subject.arithmetic, subject.operands.layer.parts[0]
+    if not arithmetic.activations or quantizer_named(arithmetic.activations).to_grid is not round_to_e4m3:
+        return
+    draw, columns = Draw(_DISTINCT_ROWS, "plain"), rounded_up(_NARROW, part.scheme.column_alignment)
+    is_loud = torch.arange(columns) // (part.scheme.rotation_group or 16) % 2 == 0
+    weights = torch.randn(_NARROW, columns, generator=draw.generator()) / 16 * ~is_loud
+    sample = LinearOperands(Linear((encoded_like(part, weights),))).cast(arithmetic.dtype)
+    quiet = _LOUD / E4M3_MAX * torch.finfo(torch.float8_e4m3fn).tiny
+    x = draw_input(draw, columns, torch.float32) * torch.where(is_loud, _LOUD, quiet)
+    x = settle(x.to(arithmetic.dtype), sample.layer, arithmetic.activations, draw.generator())
+    (trial,) = sample.trials([(x,)], arithmetic)
+    control = partial(_usual, _resized(subject, _NARROW, _NARROW), arithmetic)
+    advice = f"Scale by amax / {E4M3_MAX:g}, and keep subnormal codes"
+    trials = [trial.repeated(rows) for rows in _DECODE_SIZES]
+    yield Feed(_QUIET_CHANNELS, trials, copy_of(sample), control=control, advice=advice)
+
+
+def _tall_grid(subject: Subject) -> Iterator[Feed]:
+    if subject.device != "cpu":
+        yield tall_grid(_resized(subject, _NARROW, _NARROW), subject.arithmetic)
+
+
 def _far_output(subject: Subject) -> Iterator[Feed]:
     """The layer's own N, and a short K. The last rows lie past 2^31 elements."""
     width = subject.operands.layer.out_features
@@ -188,14 +225,8 @@ def _far_output(subject: Subject) -> Iterator[Feed]:
     few = trial_of(operands, subject.arithmetic, _DISTINCT_ROWS)
 
     def feed(elements: int) -> Feed:
-        rows = rounded_up(elements // width + _DISTINCT_ROWS, _DISTINCT_ROWS)
-        ends = replace(few.repeated(2 * _DISTINCT_ROWS), inputs=few.repeated(rows).inputs)
-
-        def first_and_last(output: Tensor) -> Tensor:
-            return torch.cat([output[:_DISTINCT_ROWS], output[rows - _DISTINCT_ROWS :]])
-
-        what = f"an output of {rows} x {width} elements, which is over 2^31"
-        advice = "Compute offsets in 64 bits"
-        return Feed(what, [ends], copy_of(operands), judged=first_and_last, has_far_output=True, advice=advice)
+        what = f"an output of {{rows}} x {width} elements, which is over 2^31"
+        found = at_both_ends(few, elements // width + _DISTINCT_ROWS, what, operands)
+        return replace(found, advice="Compute offsets in 64 bits")
 
     yield replace(feed(FAR), control=partial(feed, FAR // PILOT_SHARE))

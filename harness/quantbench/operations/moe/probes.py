@@ -10,7 +10,7 @@ from torch import Tensor
 from quantbench.formats.linear import Linear, Part
 from quantbench.formats.ranges import FLOAT16_SPAN, USUAL_SPAN, Span, in_ranges, ranges_of, ranges_together
 from quantbench.formats.schemes import rounded_up
-from quantbench.operations.common_probes import HAZARDS, OTHER_SIZES, TO_REFUSE_AN_M, trial_of
+from quantbench.operations.common_probes import HAZARDS, OTHER_SIZES, TALL_GRID, TO_REFUSE_AN_M, tall_grid, trial_of
 from quantbench.operations.inputs import Draw
 from quantbench.operations.linear.probes import (
     HEAD_TERMS,
@@ -178,6 +178,14 @@ def _changing_routings(subject: Subject) -> Iterator[Feed]:
     yield Feed("a routing that narrows to a few experts, in the same tensors", in_reverse, in_place=True)
 
 
+def _tall_grid(subject: Subject) -> Iterator[Feed]:
+    """A row is a token with one of its experts."""
+    if subject.device != "cpu":
+        top_k = subject.operands.router.top_k
+        narrow = _layer_of(subject, [_resized(subject, _NARROW, _NARROW)], max(_FEW_EXPERTS, top_k), top_k)
+        yield tall_grid(narrow, subject.arithmetic, top_k)
+
+
 def _far_experts(subject: Subject) -> Iterator[Feed]:
     """All experts but the last are one object, so only the kernel's own stack takes memory."""
     like, arithmetic = subject.operands.originals.load(0), subject.arithmetic
@@ -209,4 +217,5 @@ MOE_PROBES = (
     Probe(LONG_SUM_INPUT, _long_sums),
     Probe("a stack of experts of over 2^31 elements", _far_experts, "far", fills_memory=True),
     *HAZARDS,
+    Probe(TALL_GRID, _tall_grid, "hazard"),
 )
