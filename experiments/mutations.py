@@ -33,9 +33,9 @@ GROUPS = {
     ("C++", "moe", "host"): (6, "native/", "packed_experts.py"),
     ("C++", "attention", "device"): (26, "native/attention_core/", "attend.h blocks.h vectors.h"),
     ("C++", "attention", "host"): (20, "native/", "attention_core/core.cpp attention.py"),
-    ("CUDA", "linear", "device"): (44, "cuda/source/", "product.cu prologue.cu decoding.cuh instructions.cuh"),
+    ("CUDA", "linear", "device"): (44, "cuda/source/", "[!r]* rot*"),
     ("CUDA", "linear", "host"): (20, "cuda/", "product.py prologue.py packing.py"),
-    ("CUDA", "moe", "device"): (22, "cuda/source/", "routing.cu routed_tokens.cuh"),
+    ("CUDA", "moe", "device"): (22, "cuda/source/", "rout*"),
     ("CUDA", "moe", "host"): (10, "cuda/", "experts.py"),
     ("Triton", "linear", "device"): (40, "triton/", "product.py tokens.py numbers.py rotations.py"),
     ("Triton", "linear", "host"): (20, "triton/", "tiles.py tokens.py rotations.py"),
@@ -46,10 +46,9 @@ GROUPS = {
 
 def drawn(group: tuple[str, str, str], kernels: Path, seed: int) -> list[Mutation]:
     """In a seeded order. A rule's chance grows with the root of its places, or constants would crowd out barriers."""
-    _, folder, names = GROUPS[group]
-    found = [
-        one for name in names.split() for one in mutations_of(folder + name, (kernels / folder / name).read_text())
-    ]
+    _, folder, patterns = GROUPS[group]
+    paths = [path for pattern in patterns.split() for path in kernels.glob(folder + pattern)]
+    found = [one for path in paths for one in mutations_of(str(path.relative_to(kernels)), path.read_text())]
     found = [one for one in found if group[0] != "Triton" or one.is_jitted == (group[2] == "device")]
     places = Counter(one.rule for one in found)
     return sorted(found, key=lambda one: random.Random(f"{seed} {one.key}").expovariate(places[one.rule] ** -0.5))

@@ -233,7 +233,7 @@ def test_a_kernel_for_one_size_is_checked_at_that_size_and_not_failed_at_ours():
         return lambda x: call(x) * (len(x) <= most_rows)
 
     gaps = run_probes(as_kernel(lambda layer: prepare(layer, 4096), FP32), linear("int4"), name="prefill")
-    assert gaps[-1].startswith("was not checked on M=2048, K=256 and N=256: it refuses M=3")
+    assert gaps[1].startswith("was not checked on M=2048, K=256 and N=256: it refuses M=3")
     with pytest.raises(KernelFault, match="wrong result on M=259, K=512"):
         run_probes(as_kernel(lambda layer: prepare(layer, 256), FP32), linear("int4"), name="prefill")
 

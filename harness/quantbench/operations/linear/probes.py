@@ -47,6 +47,7 @@ LONG_SUM_INPUT = "a long sum of small terms after large ones"
 LONG_SUM_ADVICE = "An accumulator in bfloat16 loses those terms: keep it in float32"
 
 _NARROW = 256  # K and N: what nearly every kernel takes
+_TINY = 32, 128  # N and K
 _SHORT = 64  # K, or a whole group
 _MOST_TOKENS = 2**17  # that an engine sends in one step
 _WIDE_SPAN = Span(2.0**-100, 2.0**100)
@@ -214,8 +215,11 @@ def _quiet_channels(subject: Subject) -> Iterator[Feed]:
 
 
 def _tall_grid(subject: Subject) -> Iterator[Feed]:
+    def feed(rows: int, columns: int) -> Feed:
+        return tall_grid(_resized(subject, rows, columns), subject.arithmetic)
+
     if subject.device != "cpu":
-        yield tall_grid(_resized(subject, _NARROW, _NARROW), subject.arithmetic)
+        yield replace(feed(*_TINY), fallback=partial(feed, _NARROW, _NARROW))
 
 
 def _far_output(subject: Subject) -> Iterator[Feed]:
