@@ -48,8 +48,8 @@ class Judge:
         return []
 
     def verdict(self, mutation: Mutation, is_first_target: bool, affected: str | None) -> dict[str, object]:
-        """A GPU's slower checks run only if a result has changed, or if a reading names the setup that is `affected`."""
-        checks, named = self._checks, [setup for setup in self._setups if setup.name == affected]
+        """A GPU's slower checks run only if a result has changed, or on the setup that a reading says is `affected`."""
+        checks, named = self._checks, self._named(affected) if affected and is_first_target else []
         takers = named or self.takers(mutation)
         is_gpu_code = checks.is_gpu and (mutation.is_jitted or not mutation.file.endswith(".py"))
         takers = takers[:_MOST_GPU_BUILDS] if is_gpu_code else takers
@@ -80,6 +80,13 @@ class Judge:
         stages = checks.other_steps, checks.hazard_steps
         rest = self._forked(mutation, chosen, *stages) if chosen else {"outcome": "survived"}
         return found | rest | {"checked": [setup.name for setup in chosen]}
+
+    def _named(self, name: str) -> list[Setup]:
+        """A linear kernel can be named with any format."""
+        setup = next((setup for setup in self._setups if setup.name == name), None) or Setup(*name.split("/"))
+        if setup not in self._outputs:
+            self._outputs[setup] = list(self._checks.wider_outputs(setup))
+        return [setup]
 
     def _unless_built_anew(self, mutation: Mutation) -> dict[str, object] | None:
         sources = (self._kernels / mutation.file).parent
