@@ -37,7 +37,7 @@ def ab(
     context: Repeated = None,
     expert_parallel: Annotated[bool, typer.Option("--expert-parallel", help="As in the suite.")] = False,
     keyword: Annotated[str, typer.Option("-k", help="Select cases by name, as in pytest.")] = "",
-    marker: Annotated[str, typer.Option("-m", help="The target, such as sm120. With no such GPU: simulated.")] = "",
+    marker: Annotated[str, typer.Option("-m", help="The target, such as sm120. With no such GPU: its work.")] = "",
     threads: Annotated[str, typer.Option(help="CPU threads for kernels.")] = "1",
     hot: Annotated[bool, typer.Option("--hot", help="Leave the weights in cache.")] = False,
     eager: Annotated[bool, typer.Option("--eager", help="On a GPU, launch from Python.")] = False,
@@ -46,10 +46,13 @@ def ab(
     case_timeout: Annotated[float, typer.Option(help="Seconds after which a kernel has hung.")] = CASE_TIMEOUT,
     allow_unchecked: Annotated[bool, typer.Option("--allow-unchecked", help="Pass an unchecked or gone case.")] = False,
     fail_inconclusive: FailInconclusive = False,
-    save: Annotated[Path | None, typer.Option(help="Save HEAD's times and the verdicts, for `report`.")] = None,
+    save: Annotated[Path | None, typer.Option(help="Save HEAD's results and the verdicts, for `report`.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON only.")] = False,
 ) -> None:
-    """Time two versions of the kernels in turns. Exits 1 if a case is slower, wrong or gone, or none compared."""
+    """Time two versions of the kernels in turns. With no GPU, compare their work.
+
+    Exits 1 if a case is slower, does more work, is wrong or is gone, or if none was compared.
+    """
     from quantbench.files.saving import require_writable_file, scratch_folder
     from quantbench.results.gate.limits import parse_share
     from quantbench.results.verdict import doubt_about
@@ -124,7 +127,7 @@ def _with_simulated_checks(
     from quantbench.runner.ab.simulating import simulated_pairs
 
     try:
-        for pair in simulated_pairs(simulators, pairing, listing.simulated):
+        for pair in simulated_pairs(simulators, pairing, listing.simulated, result.rule.least_effect):
             result = replace(result, simulated=[*result.simulated, pair])
         result = replace(result, compiler_changes=compare_compiled(simulators, pairing, listing.cases))
     except KeyboardInterrupt:  # what was found is still to be saved

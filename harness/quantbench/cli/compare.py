@@ -32,7 +32,8 @@ def compare(
         gone = [case.name for case in comparison.gone]
         rest = {"failures": comparison.failures, "missing": comparison.missing + gone, "notes": comparison.notes}
         rest |= {"complaints": comparison.complaints, "reasons": comparison.run.reasons, "gone": gone}
-        typer.echo(json.dumps({"cases": cases, **rest}, indent=2))
+        counted = [{"name": name, **vars(verdict)} for name, verdict in comparison.work.items()]
+        typer.echo(json.dumps({"cases": cases, "counted": counted, **rest}, indent=2))
     else:
         typer.echo(as_text(comparison_sheets(comparison)))
     raise typer.Exit(int(comparison.has_failed))

@@ -17,12 +17,13 @@ from quantbench.plugin.samples import store_record
 from quantbench.plugin.simulated import checks_of
 from quantbench.plugin.simulated_callables import simulated_gpu_of
 from quantbench.plugin.suite import case_of, suite_of, target_of
+from quantbench.plugin.work_gate import COUNTED
 from quantbench.results.gate.retries import middle_attempt
 from quantbench.results.record import MachineState, Record
 from quantbench.runner.cases.case import Case
 from quantbench.runner.devices import Device
 from quantbench.runner.probing import Ask
-from quantbench.runner.recording import bare_record, conditions_of, kernel_result
+from quantbench.runner.recording import bare_record, conditions_of, counted_case, kernel_result
 from quantbench.runner.simulated.client import SimulatedClient
 from quantbench.runner.simulated.requests import GetSimulation, RunAsIfTimed
 from quantbench.runner.suite.requests import (
@@ -101,8 +102,11 @@ def timed(
                 passed.append(client.ask(GetSimulation()))  # for the lines that it reached
                 return gaps
 
+            def count() -> None:
+                request.node.stash[COUNTED] = counted_case(request.node.name, case, client.ask(RunAsIfTimed()))
+
             with client.opened(case, client.device, selected_batches, evidence):
-                yield Timed(client.ask, lambda: client.ask(RunAsIfTimed()))
+                yield Timed(client.ask, count)
             passed.append(client.ask(GetSimulation()))
             probe(case, client.device, ask)
 

@@ -1,7 +1,7 @@
 """The gate, in place of pytest-benchmark's own comparing and saving. docs/run-the-suite/baselines.md says why."""
 
 import json
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Mapping, Set
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +18,7 @@ from quantbench.plugin.gate_options import comparing_options, destinations
 from quantbench.plugin.options import as_usage_error, is_xdist_worker
 from quantbench.plugin.scope import scope_of
 from quantbench.plugin.suite import case_of, suite_of, target_of, uses
+from quantbench.plugin.work_gate import COUNTED, WorkGate
 from quantbench.results.conditions import Conditions
 from quantbench.results.failure_details import fault_line_in, shared_command
 from quantbench.results.failures import FailedKernels, failed_kernels
@@ -31,6 +32,7 @@ from quantbench.results.record import Record, grouped, kernel_records
 from quantbench.results.run import Commit, CompilerChange, DeviceInfo, Failure, Run, as_reason
 from quantbench.results.saved_run import read_run
 from quantbench.results.verdict import Verdict, doubt_about
+from quantbench.results.work import CountedCase
 from quantbench.runner.cases.case import Case
 from quantbench.runner.devices import Device
 from quantbench.runner.doctor import package_versions
@@ -70,6 +72,7 @@ class Gate:
         self.is_comparing, self.is_accepting = bool(self._wanted), bool(self._to.accepted)
 
         self.judge = Judge(Baseline([]), History([]), Tolerances())
+        self.work = WorkGate(config, self.storage, self._wanted)
         self.run = Run(complete=False)  # so far. `as_run` completes it
         self.verdicts: dict[str, Verdict] = {}
         self.gone: list[GoneCase] = []
@@ -86,7 +89,7 @@ class Gate:
 
     @property
     def notes(self) -> list[str]:
-        return self._warnings + self.judge.notes + self._killed_saves
+        return self._warnings + self.judge.notes + self.work.notes + self._killed_saves
 
     @property
     def failed_kernels(self) -> FailedKernels:
@@ -109,6 +112,14 @@ class Gate:
         if self.is_comparing:
             record.verdict = self.verdicts[record.name] = self.judge.judge(record)
 
+    def give_work_verdict(self, case: CountedCase) -> None:
+        if self.is_comparing:
+            case.verdict = self.work.verdicts[case.name] = self.work.judge.judge(case)
+
+    @property
+    def judged(self) -> Set[str]:
+        return self.verdicts.keys() | self.work.verdicts.keys()
+
     @property
     def _ceilings(self) -> dict[Device, CaseMetrics]:
         """The highest of each device."""
@@ -127,28 +138,29 @@ class Gate:
             return
         suite = suite_of(self._config)
         conditions: dict[str, Conditions] = {}  # of the selected cases that can be timed here
-        absent: dict[str, None] = {}
+        absent: dict[str, list[pytest.Item]] = {}
         for item in session.items:
             if not uses(item, "benchmark"):
                 continue
             if not (device := suite.machine.device_for(target_of(item))):
-                absent[target_of(item)] = None
-                self.note_failure(item, "lost", suite.machine.why_not(target_of(item)))
+                absent.setdefault(target_of(item), []).append(item)
             elif (case := case_of(item)) and not case.problem.refusal():
                 conditions[item.name] = conditions_of(case, device, suite.timing)
             else:
                 conditions[item.name] = Conditions(device.key)  # the rest shows when it has run
-        for target in absent:
-            self.complaints.append(
-                f"no {target} GPU, so nothing of {target} was compared ({suite.machine.why_not(target)}). "
-                f"Run `pytest -m {suite.machine.own_target} --benchmark-compare` here, "
-                f"or `pytest -m {target}` alone for the checks that need no GPU"
-            )
-        if conditions:
-            with as_usage_error():
+        with as_usage_error():
+            self.work.load(absent)
+            self.complaints += self.work.complaints
+            if conditions:
                 self._load_baseline(conditions)
-        self.gone = gone_cases(self.judge.baseline, self.run.scope)
-        self.unasked = unasked_cases(self.judge.baseline, self.run.scope)
+            else:  # for its notes on the limits
+                work = self.work.judge
+                self.judge = Judge(Baseline([]), History([]), work.tolerances, counted=work.baseline.entries)
+        for item in self.work.lost:
+            self.note_failure(item, "lost", suite.machine.why_not(target_of(item)))
+        for baseline in (self.judge.baseline, self.work.judge.baseline):
+            self.gone += gone_cases(baseline, self.run.scope)
+            self.unasked += unasked_cases(baseline, self.run.scope)
         if not self._config.option.allow_unchecked:
             self._gone_reasons = {case.name: f"its {case.what} is gone" for case in self.gone if case.is_selected}
         if self._gone_reasons:
@@ -157,6 +169,12 @@ class Gate:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
         yield  # a case that failed raises here, and so is never recorded
+        if case := item.stash.get(COUNTED, None):
+            self.run.counted.append(case)
+            self.give_work_verdict(case)
+            if case.verdict and case.verdict.outcome == "more work":
+                self._note_replay(item, self._comparing_options)
+                pytest.fail("\n".join([str(case.verdict.complaint), *case.verdict.grown]), pytrace=False)
         benchmark = getattr(item, "funcargs", {}).get("benchmark")
         if benchmark is None or not benchmark.stats:
             return
@@ -184,13 +202,13 @@ class Gate:
         report = yield
         if item.name in self.run.disturbed:
             return report
-        if report.skipped and item.name in self.judge.baseline:
+        if report.skipped and (item.name in self.judge.baseline or item.name in self.work.judge.baseline):
             reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else "an expected failure"
             report.outcome, report.when = "failed", "call"
             report.longrepr = f"the baseline has this case, and it now skips ({reason.removeprefix('Skipped: ')})"
             vars(report).pop("wasxfail", None)
             self.note_failure(item, "lost", report.longrepr)
-        elif report.failed and item.name not in self.verdicts:
+        elif report.failed and item.name not in self.judged:
             self.note_failure(item, "failed", failure_message(report).partition(TO_REPLAY)[0], failure_place(report))
         elif report.skipped:
             self.run.skipped.append(item.name)
@@ -204,13 +222,17 @@ class Gate:
         self.save(self.has_run_to_the_end(session))
         self.complaints[:0] = suite_of(self._config).faults
         compared = any(verdict.ratio is not None for verdict in self.verdicts.values())
-        if self.is_comparing and not compared and not self.complaints:
+        if self.is_comparing:
+            self.complaints += self.work.closing_complaints(self.run.counted, is_failing=bool(self.complaints))
+        if self.is_comparing and not (compared or self.work.verdicts or self.complaints):
             self.complaints.append("nothing was compared: select cases that are timed here and are in the baseline")
         doubt = doubt_about(self.verdicts.values(), len(self.run.disturbed))
         if doubt and self._config.option.fail_inconclusive:
             self.complaints.append(doubt)
         # Without a GPU, --benchmark-save stores compiler figures, and --benchmark-json keeps what the checks found.
-        wants_times = self._to.history or (self._to.any and not (suite_of(self._config).has_simulated and self.saved))
+        wants_times = self._to.any and not (suite_of(self._config).has_simulated and self.saved)
+        if self._to.history and not self.work.is_enough_history(self.run.counted):
+            wants_times = True
         if wants_times and not self.run.records:
             self.complaints.append("no time was saved, since no case was both right and timed")
         if self.complaints and session.exitstatus == pytest.ExitCode.OK:
@@ -247,7 +269,8 @@ class Gate:
         run.commit_info = Commit(commit.get("id"), commit.get("time"), commit.get("dirty"))
         run.gone, run.reasons = list(self._gone_reasons), run.reasons | self._gone_reasons
         run.failures = run.failures | dict.fromkeys(run.gone, "lost")
-        run.bases, run.compiler_changes = [base.label for base in self.judge.bases], self.compiler_changes
+        run.bases = [base.label for base in (*self.judge.bases, *self.work.judge.bases)]
+        run.compiler_changes = self.compiler_changes
         by_target = grouped(suite_of(self._config).findings.simulated, lambda case: case.target)
         run.simulated = {target: {case.name: case.outcome for case in own} for target, own in by_target.items()}
         findings = suite_of(self._config).findings
@@ -275,14 +298,15 @@ class Gate:
 
     def _load_baseline(self, conditions: Mapping[str, Conditions]) -> None:
         devices = list(dict.fromkeys(str(here.device) for here in conditions.values()))
-        if isinstance(self._wanted, str):
+        if isinstance(self._wanted, str) and not self.work.asks_only_for_work:
             paths, lacking = named_runs(self.storage, devices, self._wanted), []
         else:
             paths = accepted_runs(self.storage, devices)
             lacking = [device for device in devices if not accepted_runs(self.storage, [device])]
         history = History.read(recent_runs(self.storage / device for device in devices))
         tolerances = read_tolerances(self._config.option.limits, self.storage)
-        self.judge = Judge(accepted_baseline(map(read_run, paths)), history, tolerances, self._checks, set(conditions))
+        baseline, counted = accepted_baseline(map(read_run, paths)), self.work.judge.baseline.entries
+        self.judge = Judge(baseline, history, tolerances, self._checks, set(conditions), counted)
 
         differences = []
         for name, here in conditions.items():

@@ -26,6 +26,7 @@ from quantbench.report.sheet import Sheet, listing
 from quantbench.report.step_table import operation_step_sheets
 from quantbench.report.sweep_table import sweep_sheets
 from quantbench.report.verdict_table import gone_sheets, verdict_sheets
+from quantbench.report.work_table import operator_sheets, stale_work_sheets, work_sheets, work_verdict_sheets
 from quantbench.results.failures import FailedKernels, left_out_notes, trusted
 from quantbench.results.record import Record, grouped, kernel_records
 from quantbench.results.saved_run import COMPILER, write_run
@@ -33,7 +34,7 @@ from quantbench.runner.cases.matrix import able_kernels
 from quantbench.runner.simulated.small_cases import SmallCase
 
 _MOST_CASES_WITH_ROWS = 40
-_CONCLUSION_LINES, _LEAST_VERDICT_LINES, _SWEEP_LINES, _CHECK_LINES = 49, 14, 16, 48
+_CONCLUSION_LINES, _LEAST_VERDICT_LINES, _SWEEP_LINES, _CHECK_LINES, _WORK_LINES = 49, 14, 16, 48, 32
 _MOST_HEADLINES = 3
 
 
@@ -86,6 +87,8 @@ class Terminal:
         checks = checks_of(self._config).sheets(timed)
         checks = checks if is_verbose(self._config) else fitted(checks, _CHECK_LINES)
         show(terminalreporter, "compiled and simulated", checks)
+        work = work_sheets(gate.run.counted, is_verbose(self._config)) + operator_sheets(gate.run.counted)
+        show(terminalreporter, "work", work if is_verbose(self._config) else fitted(work, _WORK_LINES))
         left_out = self._left_out_lines() if timed and not self._config.option.keyword else []
         show(terminalreporter, "skipped", [Sheet(notes=self._skip_lines() + left_out + self._absent_lines())])
         show(terminalreporter, "checkpoints", [Sheet(notes=self._checkpoint_lines())])
@@ -121,7 +124,7 @@ class Terminal:
             ending.notes.append("-v prints the row of every case" + (", and so does:" if ending.verbatim else "."))
         findings = suite_of(self._config).findings
         caveats = caveat_sheets(findings.hazards, findings.gaps)
-        verdict = [failure_sheet(reporter, gate.verdicts), *caveats, *self._verdict_sheets(gate)]
+        verdict = [failure_sheet(reporter, gate.judged), *caveats, *self._verdict_sheets(gate)]
         warnings, steps = Sheet(notes=gate.notes + left_out[:_MOST_HEADLINES]), conclusion_sheets(timed)
         if not is_verbose(self._config):
             room = _CONCLUSION_LINES - count_lines([warnings, ending]) - 2
@@ -186,10 +189,12 @@ class Terminal:
         return [f"{how} unless -k names them: {', '.join(dict.fromkeys(own))}" for how, own in names.items() if own]
 
     def _verdict_sheets(self, gate: Gate) -> list[Sheet]:
-        if not gate.verdicts:
+        if not gate.judged:
             return []
         unasked = listing("in the baseline, but not compared, since -k does not name their kernel:", gate.unasked)
-        return verdict_sheets(gate.verdicts, gate.run.records) + gone_sheets(gate.gone) + unasked
+        timed = verdict_sheets(gate.verdicts, gate.run.records) if gate.verdicts else []
+        work = work_verdict_sheets(gate.work.verdicts) + stale_work_sheets(gate.work.verdicts)
+        return timed + work + gone_sheets(gate.gone) + unasked
 
 
 def _heading(item: pytest.Item) -> str | None:

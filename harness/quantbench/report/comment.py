@@ -7,8 +7,10 @@ from collections.abc import Iterable, Sequence
 from quantbench.phrases import counted, duration
 from quantbench.report.sheet import Sheet, listing, none_worse, times
 from quantbench.report.step_table import change_sheets
+from quantbench.report.work_table import operator_sheets, work_verdict_sheets, work_verdicts
 from quantbench.results.failures import left_out_notes, trusted
 from quantbench.results.gate.timeline import Timeline
+from quantbench.results.gate.work_judge import incomparable_complaints
 from quantbench.results.record import Record, short_name
 from quantbench.results.run import CompilerChange
 from quantbench.results.steps import step_changes
@@ -21,7 +23,7 @@ def comment_sheets(timeline: Timeline) -> list[Sheet]:
     steps = change_sheets(step_changes(trusted(timeline.newest, timeline.failed_kernels)), _MOST_STEPS)
     newest = timeline.runs[-1]
     caveats = caveat_sheets(newest.hazards, newest.gaps, _MOST_CASES)
-    return [*_cases(timeline), *caveats, *steps, *compiler_change_sheets(newest.compiler_changes)]
+    return [*_cases(timeline), *_work(timeline), *caveats, *steps, *compiler_change_sheets(newest.compiler_changes)]
 
 
 def caveat_sheets(hazards: Iterable[str], gaps: Iterable[str], most: int | None = None) -> list[Sheet]:
@@ -30,6 +32,14 @@ def caveat_sheets(hazards: Iterable[str], gaps: Iterable[str], most: int | None 
         *listing("HazardWarning: engines send what these kernels get wrong", dict.fromkeys(hazards), most),
         *listing("Not checked:", dict.fromkeys(gaps), most),
     ]
+
+
+def _work(timeline: Timeline) -> list[Sheet]:
+    verdicts = work_verdicts(timeline.counted)
+    notable = sum(verdict.outcome not in ("same work", "new") for verdict in verdicts.values())
+    replays = {name: command for run in timeline.runs for name, command in run.replays.items()}
+    sheets = work_verdict_sheets(verdicts, min(max(notable, _MOST_UNCHANGED), _MOST_CASES), replays)
+    return [*sheets, Sheet(notes=incomparable_complaints(verdicts.items())), *operator_sheets(timeline.counted)]
 
 
 def _cases(timeline: Timeline) -> list[Sheet]:
@@ -42,11 +52,11 @@ def _cases(timeline: Timeline) -> list[Sheet]:
     if doubt := doubt_about(verdicts):
         title.insert(len(title) if verdicts[0].has_failed else 0, "mostly inconclusive")
     is_only_simulated = bool(timeline.simulated) and not timed
-    title += _simulated_counts(timeline)
+    title = _work_counts(timeline) + title + _simulated_counts(timeline)
     if is_only_simulated:
         title.append("nothing was timed")
     elif not compared:
-        title.insert(0, "nothing was compared")
+        title.insert(0, "no time was compared" if timeline.counted else "nothing was compared")
 
     notable = sum(verdict.wording not in ("same", "new") for verdict in verdicts)
     shown = cases[: min(max(notable, min(compared, _MOST_UNCHANGED)), _MOST_CASES)]
@@ -66,6 +76,16 @@ def _cases(timeline: Timeline) -> list[Sheet]:
     columns = 2 if is_only_simulated else len(headers)
     table = Sheet(f"Kernels: {', '.join(title)}", headers[:columns], [_row(*case)[:columns] for case in shown], notes)
     return [table, *(_failure(timeline, name, verdict) for verdict, name, _ in shown if verdict.has_failed)]
+
+
+def _work_counts(timeline: Timeline) -> list[str]:
+    """Only what keeps it from being green."""
+    verdicts = work_verdicts(timeline.counted).values()
+    outcomes = Counter(verdict.outcome for verdict in verdicts)
+    parts = [f"{outcomes['more work']} with more work"] if outcomes["more work"] else []
+    parts += [f"{outcomes['incomparable']} whose work cannot be compared"] if outcomes["incomparable"] else []
+    is_idle = verdicts and not any(verdict.is_compared for verdict in verdicts)
+    return parts or (["no work was compared"] if is_idle else [])
 
 
 def _simulated_counts(timeline: Timeline) -> list[str]:

@@ -19,10 +19,12 @@ from quantbench.report.rendering import as_csv, as_markdown, as_text
 from quantbench.report.sheet import Sheet
 from quantbench.report.step_table import step_sheets
 from quantbench.report.sweep_table import sweep_sheets
+from quantbench.report.work_table import work_figures, work_sheets
 from quantbench.results.conditions import LINEAR_DIMENSIONS
 from quantbench.results.failures import trusted
 from quantbench.results.gate.timeline import Timeline
 from quantbench.results.record import kernel_records
+from quantbench.results.work import COMPARED
 
 _BEFORE_DIMENSIONS = ("device", "timer", "cache", "threads", "model", "tp", "shape")
 _AFTER_DIMENSIONS = ("M", "scheme", "kernel", "gbps", "rel_error", "format_error", "outcome", "ratio")
@@ -62,6 +64,7 @@ class Report:
             + step_sheets(records)
             + callable_sheets(self.timeline.newest)
             + rank_sheets(sound)
+            + work_sheets(self.timeline.counted, has_rows=True)
             + spaced
             + [sheet for choice in self.choices for sheet in choice_sheets(choice)]
         )
@@ -97,8 +100,11 @@ class Report:
             | ({"kernel_failed": record.result.kernel in failed} if record.kernel else {})
             for record in newest
         ]
+        cases += map(work_figures, counted := self.timeline.counted)
         cases += [{"name": name, "outcome": how} for name, how in self.timeline.failures.items()]
-        named = (name for record in newest for name in record.conditions.dimensions)
+        conditions = [record.conditions for record in newest] + [case.conditions for case in counted]
+        named = (name for own in conditions for name in own.dimensions)
         dimensions = dict.fromkeys([*LINEAR_DIMENSIONS, *named])
         columns = ["name", "seconds", *_BEFORE_DIMENSIONS, *dimensions, *_AFTER_DIMENSIONS, *_NEWER]
+        columns += COMPARED if counted else []
         return [{column: case.get(column) for column in columns} for case in cases]

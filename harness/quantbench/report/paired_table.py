@@ -6,6 +6,7 @@ from quantbench.phrases import counted, duration, percent
 from quantbench.report.comment import arithmetic_notes, caveat_sheets, compiler_change_sheets
 from quantbench.report.sheet import Sheet, listing
 from quantbench.report.step_table import change_sheets
+from quantbench.report.work_table import operator_sheets, work_sheets, work_verdict_sheets, work_verdicts
 from quantbench.results.verdict import WORST_FIRST, doubt_about
 from quantbench.runner.ab.intervals import CONFIDENCE
 from quantbench.runner.ab.results import PairedCase, PairedResult
@@ -77,7 +78,9 @@ def _simulated_sheets(result: PairedResult) -> list[Sheet]:
             sheets.append(_failure(pair.case.id, pair.failure, side + pair.head.reason))
     right = sum(pair.head.outcome == "passed" for pair in shown)
     summary = f"HEAD is right in {right} of {counted(len(shown), 'case')}. Nothing was timed, with no {targets} GPU."
-    return [*sheets, Sheet(notes=[*result.base_notes, summary])]
+    work = work_sheets(result.counted) + operator_sheets(result.counted)
+    work += work_verdict_sheets(work_verdicts(result.counted))
+    return [*sheets, *work, Sheet(notes=[*result.base_notes, summary])]
 
 
 def _side_cells(side: SideOutcome | None) -> list[str]:

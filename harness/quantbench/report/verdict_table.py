@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from quantbench.phrases import counted, printable
 from quantbench.report.sheet import Sheet, listing, times
+from quantbench.report.work_table import work_verdict_sheets
 from quantbench.results.gate.comparison import RunComparison
 from quantbench.results.gate.gone import GoneCase
 from quantbench.results.record import Record, grouped, short_name
@@ -18,7 +19,8 @@ def comparison_sheets(comparison: RunComparison) -> list[Sheet]:
     verdicts, run = comparison.verdicts, comparison.run
     complaints = (f"{short_name(name)}: {verdict.complaint}" for name, verdict in verdicts.items() if verdict.complaint)
     return [
-        *verdict_sheets(verdicts, run.records),
+        *(verdict_sheets(verdicts, run.records) if verdicts or not comparison.work else []),
+        *work_verdict_sheets(comparison.work),
         *listing("failed:", complaints),
         *listing("failed in that run, before they had a time:", failure_lines(comparison.failures, run.reasons)),
         *gone_sheets(comparison.gone),

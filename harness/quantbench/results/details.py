@@ -11,22 +11,34 @@ AnyNumber = Annotated[int | Annotated[float, Bounds(allow_inf_nan=True)], Bounds
 
 
 @dataclass
-class KernelResult:
-    """What a kernel case adds, whatever its operation. docs/reference/reports.md explains each field."""
+class CaseFacts:
+    """Which kernel case it is, whether it was timed or counted."""
 
     target: str
     model: str
-    weights: str
     tp: int
     shape: str
     site: str
-    model_sites: dict[str, int]
     format: str
     variant: str
-    bits_per_weight: float
     kernel: str
     backend: str
     M: int
+    params: dict = field(default_factory=dict, kw_only=True)
+
+    @property
+    def kernel_key(self) -> str:
+        """Its settings and its name, as they end a case's id."""
+        return "-".join([*setting_words(self.params), self.kernel])
+
+
+@dataclass
+class KernelResult(CaseFacts):
+    """What a kernel case adds, whatever its operation. docs/reference/reports.md explains each field."""
+
+    weights: str
+    model_sites: dict[str, int]
+    bits_per_weight: float
     calls_per_step: Number
     routing_estimated: bool
     rel_error: float
@@ -35,7 +47,6 @@ class KernelResult:
     tflops: float
     ceiling_gbps: float
     bandwidth_share: float
-    params: dict = field(default_factory=dict)
     paro_role: str | None = None
     noise: float | None = None
     copies: int | None = None
@@ -45,11 +56,6 @@ class KernelResult:
     compute_type: str | None = None  # that `ceiling_tflops` was measured in
     ceiling_tflops: float | None = None
     roofline_share: float | None = None
-
-    @property
-    def kernel_key(self) -> str:
-        """Its settings and its name, as they end a case's id."""
-        return "-".join([*setting_words(self.params), self.kernel])
 
     def set_ceilings(self, gbps: float, tflops: float | None) -> None:
         """The roofline is the time that memory or arithmetic needs, whichever is longer."""

@@ -2,21 +2,23 @@
 
 import platform
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from quantbench.files.schema import WrongField, read_as
 from quantbench.results.failure_details import FaultLine
 from quantbench.results.record import Record
 from quantbench.results.scope import RunScope
+from quantbench.results.work import CountedCase
 
 _PACKAGES = ("torch", "triton", "onnxruntime", "transformers", "nvidia-modelopt", "tensorrt_llm", "quantbench")
 _MOST_REASON_CHARACTERS = 2000
 
+Kept = TypeVar("Kept", Record, CountedCase)  # what a run keeps of a case that was right
 Failure = Literal["wrong", "lost", "failed"]
 SimulatedOutcome = Literal["passed", "failed", "refused", "not run"]
 
@@ -92,7 +94,9 @@ class Run:
     untimed_checks: list[str] = field(default_factory=list)  # those of them that never have one
     gone: list[str] = field(default_factory=list)  # those of them that only the baseline or the base has
     fault_lines: dict[str, FaultLine] = field(default_factory=dict)  # of those whose reason points at one
-    replays: dict[str, str] = field(default_factory=dict)  # the command for each of them, and for each slower case
+    replays: dict[str, str] = field(
+        default_factory=dict
+    )  # the command for each of them, and for each that the gate failed
     simulated: dict[str, dict[str, SimulatedOutcome]] = field(default_factory=dict)  # by target, and by case
     skipped: list[str] = field(default_factory=list)
     disturbed: list[str] = field(default_factory=list)  # right, but other processes left them no true time
@@ -103,6 +107,7 @@ class Run:
     compiler_changes: list[CompilerChange] = field(default_factory=list)
     scope: RunScope | None = None  # of a run of the suite's kernel cases
     records: list[Record] = field(default_factory=list)
+    counted: list[CountedCase] = field(default_factory=list)  # on the simulated GPU, in the place of records
     source: str = ""  # the file's name
 
     @classmethod
@@ -119,26 +124,35 @@ class Run:
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "Run":
         """Raises WrongField."""
-        run = read_as(cls, stored | {"benchmarks": [], "records": []})
-        if not isinstance(entries := stored.get("benchmarks"), list):
-            raise WrongField("benchmarks is no list")
-        for number, entry in enumerate(entries, 1):
-            try:
-                run.records.append(Record.from_stored(entry))
-            except WrongField as error:
-                raise WrongField(f"in case {number}, {error}") from None
+        run = read_as(cls, stored | {"benchmarks": [], "records": [], "counted": []})
+        run.records = _cases_in("benchmarks", stored.get("benchmarks"), Record.from_stored)
+        run.counted = _cases_in("counted", stored.get("counted", []), CountedCase.from_stored)
         return run
 
     @property
     def identity(self) -> tuple[object, ...]:
         """One run can be saved twice."""
-        return self.datetime, *self.failures, *(record.seconds for record in self.records)
+        times, counted = (record.seconds for record in self.records), (case.name for case in self.counted)
+        return self.datetime, *self.failures, *times, *counted
 
     @property
     def label(self) -> str:
         return f"{self.source} at {self.commit_info}"
 
     def as_stored(self) -> dict[str, Any]:
-        stored = asdict(replace(self, records=[]))
-        del stored["records"], stored["source"]
-        return stored | {"benchmarks": [record.as_stored() for record in self.records]}
+        stored = asdict(replace(self, records=[], counted=[]))
+        del stored["records"], stored["counted"], stored["source"]
+        stored["benchmarks"] = [record.as_stored() for record in self.records]
+        return stored | ({"counted": [case.as_stored() for case in self.counted]} if self.counted else {})
+
+
+def _cases_in(name: str, entries: Any, read: Callable[[Any], Kept]) -> list[Kept]:
+    if not isinstance(entries, list):
+        raise WrongField(f"{name} is no list")
+    cases = []
+    for number, entry in enumerate(entries, 1):
+        try:
+            cases.append(read(entry))
+        except WrongField as error:
+            raise WrongField(f"in case {number}, {error}") from None
+    return cases

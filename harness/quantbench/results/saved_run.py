@@ -46,7 +46,11 @@ def _number(path: Path) -> int:
 
 
 def run_as_json(run: Run) -> str:
-    return json.dumps(RUN_FILE.stamped(run.as_stored()), indent=1, default=str)
+    stored = RUN_FILE.stamped(run.as_stored())
+    # One line for each counted case. Indented, its source lines would take hundreds.
+    counted = ",\n".join(f"  {json.dumps(case, default=str)}" for case in stored.pop("counted", ()))
+    text = json.dumps(stored, indent=1, default=str)
+    return text.removesuffix("\n}") + f',\n "counted": [\n{counted}\n ]\n}}' if counted else text
 
 
 def write_run(path: Path, run: Run) -> Path:

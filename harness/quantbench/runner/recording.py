@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 
 from quantbench.kernels.registry import Declaration
 from quantbench.results.conditions import Conditions
-from quantbench.results.details import KernelResult
+from quantbench.results.details import CaseFacts, KernelResult
 from quantbench.results.record import Record
 from quantbench.results.run import installed_versions
+from quantbench.results.work import CallWork, CountedCase, simulated_device
 from quantbench.runner.cases.case import Case
 from quantbench.runner.devices import Device
 from quantbench.runner.timing.sampling import Measurement, noise
@@ -33,9 +34,17 @@ class CaseMetrics:
 
 
 def conditions_of(case: Case, device: Device, timing: Timing) -> Conditions:
+    return _with_case(timing.conditions(device), case)
+
+
+def counted_case(name: str, case: Case, call: CallWork) -> CountedCase:
+    return CountedCase(name, _facts_of(case), _with_case(Conditions(simulated_device(case.target)), case), call)
+
+
+def _with_case(conditions: Conditions, case: Case) -> Conditions:
     problem, operation, kernel = case.problem, case.operation, case.kernel
     return replace(
-        timing.conditions(device),
+        conditions,
         op=operation.name,
         op_options=dict(problem.options),
         dimensions=operation.dimensions(problem),
@@ -55,23 +64,31 @@ def bare_record(name: str, conditions: Conditions, measurement: Measurement) -> 
     return replace(Record.from_samples(name, measurement.samples, {}), conditions=conditions, state=measurement.state)
 
 
+def _facts_of(case: Case) -> CaseFacts:
+    problem, kernel = case.problem, case.kernel
+    return CaseFacts(
+        target=case.target,
+        model=problem.model.name,
+        tp=problem.world,
+        shape=problem.site.name,
+        site=problem.site.key,
+        format=problem.format,
+        variant=problem.request,
+        kernel=kernel.name,
+        backend=kernel.backend.name,
+        M=case.batch,
+        params=kernel.params,
+    )
+
+
 def kernel_result(case: Case, measurement: Measurement, metrics: CaseMetrics) -> KernelResult:
     problem, seconds = case.problem, measurement.seconds
     gbps = metrics.moved_bytes / seconds / 1e9
     result = KernelResult(
-        target=case.target,
-        model=problem.model.name,
+        **vars(_facts_of(case)),
         weights="checkpoint" if problem.model.checkpoint else "synthetic",
-        tp=problem.world,
-        shape=problem.site.name,
-        site=problem.site.key,
         model_sites=case.operation.layers_by_site(problem.model),
-        format=problem.format,
-        variant=problem.request,
         bits_per_weight=metrics.bits_per_weight,
-        kernel=case.kernel.name,
-        backend=case.kernel.backend.name,
-        M=case.batch,
         calls_per_step=case.calls_per_step,
         routing_estimated=case.operation.is_estimate(problem),
         rel_error=metrics.rel_error,
@@ -80,7 +97,6 @@ def kernel_result(case: Case, measurement: Measurement, metrics: CaseMetrics) ->
         tflops=metrics.flop / seconds / 1e12,
         ceiling_gbps=metrics.ceiling_gbps,
         bandwidth_share=gbps / metrics.ceiling_gbps,
-        params=case.kernel.params,
         paro_role=case.kernel.paro_role,
         noise=noise(measurement.samples),
         copies=metrics.copies,

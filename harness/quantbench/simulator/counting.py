@@ -5,7 +5,8 @@ with counting() as work:
 work.launches, work.total.instructions, work.by_line
 """
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -38,6 +39,7 @@ class CountedWork:
     from_the_end: bool = False
     launches: int = 0
     by_line: dict[SourceLine, Counts] = field(default_factory=dict)
+    operators: Counter[str] = field(default_factory=Counter)  # what ran with no PTX -> the bytes of its tensors
 
     @property
     def total(self) -> Counts:
@@ -65,6 +67,16 @@ def counting(first_blocks: int | None = None, from_the_end: bool = False) -> Ite
         yield work
     finally:
         open_counts.pop()
+
+
+def note_operator(name: str, size: int) -> None:
+    for work in open_counts:
+        work.operators[name] += size
+
+
+def bytes_of(values: Iterable[object]) -> int:
+    """Of the tensors among them, each once."""
+    return sum({id(value): getattr(value, "nbytes", 0) for value in values}.values())
 
 
 def _sum_of(*counts: Counts) -> Counts:

@@ -32,5 +32,7 @@ def take_over(config: pytest.Config, line: str) -> None:
     run = Run.from_stored(handover.run)
     for record in run.records:
         gate.give_verdict(record)
+    for case in run.counted:
+        gate.give_work_verdict(case)
     move_into(gate.run, run)
     move_into(suite_of(config).findings, handover.findings)

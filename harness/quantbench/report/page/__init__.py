@@ -21,6 +21,7 @@ from quantbench.report.page.drawing import STYLE, Chart
 from quantbench.report.rank_table import rank_sheets
 from quantbench.report.sheet import Sheet
 from quantbench.report.sweep_table import sweep_sheets
+from quantbench.report.work_table import work_sheets, work_verdicts
 from quantbench.results.failures import trusted
 from quantbench.results.gate.timeline import Timeline
 from quantbench.results.record import kernel_records, short_name
@@ -54,6 +55,8 @@ def render_page(timeline: Timeline, arms: ArmComparison | None, choices: Sequenc
         shown, others = charts.of_kernels(sound) if sound else ([], [])
         setting = ": ".join(describe_setting(records))
         sections.append(PageSection(title, setting, sweep_sheets(sound), shown, folded, folded_charts=others))
+    if timeline.counted:
+        sections.append(PageSection("Work", sheets=work_sheets(timeline.counted)))
     if timeline.histories:
         chart = charts.history(timeline.histories, [run.datetime for run in runs])
         sections.append(PageSection("History", counted(len(runs), "run"), (), [chart], _regressions(timeline)))
@@ -71,6 +74,7 @@ def _conclusion_section(timeline: Timeline) -> PageSection:
     run, timed = timeline.runs[-1], trusted(kernel_records(timeline.newest), timeline.failed_kernels)
     verdicts = comment_sheets(timeline)
     has_bad_verdict = any(record.verdict and record.verdict.has_failed for record in timeline.newest)
+    has_bad_verdict |= any(verdict.has_failed for verdict in work_verdicts(timeline.counted).values())
     return PageSection(
         "Conclusion",
         f"As of {run.datetime[:16].replace('T', ' ')} UTC",

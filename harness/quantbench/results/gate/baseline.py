@@ -1,44 +1,56 @@
 """What each case is compared with: the newest accepted run that has it."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Generic
 
 from quantbench.errors import InputError
 from quantbench.results.conditions import Conditions
 from quantbench.results.record import Record, grouped
-from quantbench.results.run import Run
+from quantbench.results.run import Kept, Run
 from quantbench.results.saved_run import COMPILER, HISTORY, numbered_runs
+from quantbench.results.work import CountedCase
+
+CasesOf = Callable[[Run], list[Any]]  # one of the two below
+
+
+def timed_cases(run: Run) -> list[Record]:
+    return run.records
+
+
+def counted_cases(run: Run) -> list[CountedCase]:
+    return run.counted
 
 
 @dataclass(frozen=True)
-class SavedRecord:
-    record: Record
+class SavedRecord(Generic[Kept]):
+    record: Kept
     run: Run
 
     @property
-    def identity(self) -> tuple[str, float]:
+    def identity(self: "SavedRecord[Record]") -> tuple[str, float]:
         """One run can be saved twice, as a baseline and as history."""
         return self.run.datetime, self.record.seconds
 
 
-def saved_by_name(runs: Iterable[Run]) -> dict[str, list[SavedRecord]]:
-    entries = (SavedRecord(record, run) for run in runs for record in run.records)
+def saved_by_name(runs: Iterable[Run], cases_of: CasesOf = timed_cases) -> dict[str, list[SavedRecord]]:
+    entries = (SavedRecord(record, run) for run in runs for record in cases_of(run))
     return grouped(entries, lambda entry: entry.record.name)
 
 
-class Baseline:
-    def __init__(self, runs: Iterable[Run]) -> None:
+class Baseline(Generic[Kept]):
+    def __init__(self, runs: Iterable[Run], cases_of: CasesOf = timed_cases) -> None:
         """Their dates decide which is the newest, since two branches can each accept a run of one number."""
         runs = sorted(runs, key=lambda run: run.datetime)
         if interrupted := [run.source for run in runs if not run.complete]:
             raise InputError(f"{interrupted[0]} was interrupted, so it is no baseline: use a run that finished")
-        self.entries = saved_by_name(runs)
+        self.entries: dict[str, list[SavedRecord[Kept]]] = saved_by_name(runs, cases_of)
 
     def __contains__(self, name: str) -> bool:
         return name in self.entries
 
-    def find(self, name: str, conditions: Conditions) -> SavedRecord | None:
+    def find(self, name: str, conditions: Conditions) -> SavedRecord[Kept] | None:
         """The newest entry taken under these conditions, or else the newest under any."""
         newest_first = self.entries.get(name, [])[::-1]
         return min(newest_first, key=lambda entry: bool(entry.record.conditions.differences(conditions)), default=None)

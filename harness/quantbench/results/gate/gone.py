@@ -10,10 +10,11 @@ from dataclasses import dataclass
 
 from quantbench.formats.schemes import is_variant_of
 from quantbench.phrases import counted
-from quantbench.results.gate.baseline import Baseline, SavedRecord
+from quantbench.results.gate.baseline import Baseline, CasesOf, SavedRecord, timed_cases
 from quantbench.results.record import Record, short_name
 from quantbench.results.run import Run
 from quantbench.results.scope import RunScope, matches_expression, names_opt_in
+from quantbench.results.work import CountedCase
 
 _OUTSIDE = "outside"  # the back end of a --kernel-file's kernels
 
@@ -44,10 +45,10 @@ def unasked_cases(baseline: Baseline, scope: RunScope | None) -> list[str]:
     return [record.name for record in opt_in if not _what_is_gone(record, scope)]
 
 
-def accepted_baseline(runs: Iterable[Run]) -> Baseline:
+def accepted_baseline(runs: Iterable[Run], cases_of: CasesOf = timed_cases) -> Baseline:
     """A run that asked for a case that was gone, and was accepted, has accepted that removal too."""
     runs = list(runs)
-    baseline = Baseline(runs)
+    baseline: Baseline = Baseline(runs, cases_of)
     for run in runs:
         for gone in gone_cases(baseline, run.scope):
             if gone.is_selected and baseline.entries[gone.name][-1].run.datetime < run.datetime:
@@ -65,10 +66,11 @@ def complaint_about(names: list[str]) -> str:
 def _kernel_cases(baseline: Baseline, scope: RunScope) -> list[SavedRecord]:
     """The newest of each, for the targets that the run has."""
     newest = (entries[-1] for entries in baseline.entries.values())
-    return [saved for saved in newest if saved.record.kernel and saved.record.kernel.target in scope.kernels]
+    of_kernels = (saved for saved in newest if isinstance(saved.record, CountedCase) or saved.record.kernel)
+    return [saved for saved in of_kernels if saved.record.result.target in scope.kernels]
 
 
-def _what_is_gone(record: Record, scope: RunScope) -> str | None:
+def _what_is_gone(record: Record | CountedCase, scope: RunScope) -> str | None:
     case, operation = record.result, record.conditions.op
     if not record.name.startswith(f"test_{operation}["):  # a user's own test, which the scope does not describe
         return None
@@ -94,7 +96,7 @@ def _would_be_selected(saved: SavedRecord, scope: RunScope) -> bool:
     )
 
 
-def _is_layer_selected(record: Record, scope: RunScope) -> bool:
+def _is_layer_selected(record: Record | CountedCase, scope: RunScope) -> bool:
     case = record.result
     if record.name.rpartition(f"-M{case.M}-{case.variant}-")[0] in scope.layers:
         return True
@@ -124,7 +126,7 @@ def _is_kernel_asked_for(saved: SavedRecord, scope: RunScope) -> bool:
     return any(file in scope.files or given.intersection(names) for file, names in own_files.items())
 
 
-def _is_name_selected(record: Record, scope: RunScope) -> bool:
+def _is_name_selected(record: Record | CountedCase, scope: RunScope) -> bool:
     """By pytest's own means: node ids, --deselect and -k."""
     name, test = record.name, record.name.partition("[")[0]
     parents = "bench", f"test_{record.conditions.op}.py"  # -k matches their names too

@@ -1,7 +1,7 @@
 """Judging a case against its accepted baseline, in the light of its history."""
 
 import math
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from functools import cache
 from typing import Any, Protocol
 
@@ -34,24 +34,26 @@ class Check(Protocol):
 class Judge:
     def __init__(
         self,
-        baseline: Baseline,
+        baseline: Baseline[Record],
         history: History,
         tolerances: Tolerances,
         checks: Sequence[Check] = (),
         selected: Set[str] | None = None,
+        counted: Iterable[str] = (),
     ) -> None:
-        """`selected` names all timed cases of the run that is judged."""
-        self._selected = selected
+        """`selected` names all timed cases of the run that is judged. `counted` names those of the baseline of work."""
+        self._selected, self._counted = selected, list(counted)
         self._bases: dict[int, Run] = {}
         self.baseline, self._history, self._tolerances, self._checks = baseline, history, tolerances, checks
         self._learned = cache(self._learn)
 
     @property
     def notes(self) -> list[str]:
+        names = [*self.baseline.entries, *self._counted]
         return self._history.problems + [
             f"the limit for {pattern!r} matches no case in the baseline"
             for pattern in self._tolerances.by_pattern
-            if not any(matches(pattern, name) for name in self.baseline.entries)
+            if not any(matches(pattern, name) for name in names)
         ]
 
     @property

@@ -45,12 +45,11 @@ class Destinations:
             complaints.append("the run was interrupted, so it is kept as history and not accepted: run it again")
         saves: list[Callable[[], Path]] = []
         # A run of failures alone is no baseline, but without it a report would show the last good one.
-        by_device = grouped(run.records, lambda record: str(record.conditions.device)) or {own_device: []}
-        for device, records in by_device.items():
-            if accepted and records:
-                saves.append(partial(add_run, self.storage / device, accepted, replace(run, records=records)))
-            if history and (records or run.failures):
-                saves.append(partial(add_run, self.storage / device / HISTORY, history, replace(run, records=records)))
+        for device, own in (_by_device(run) or {own_device: run}).items():
+            if accepted and (own.records or own.counted):
+                saves.append(partial(add_run, self.storage / device, accepted, own))
+            if history and (own.records or own.counted or run.failures):
+                saves.append(partial(add_run, self.storage / device / HISTORY, history, own))
         if self.file:
             saves.append(partial(write_run, self.file, run))
         saved, problems = [], []
@@ -60,3 +59,12 @@ class Destinations:
             except InputError as error:
                 problems.append(str(error))
         return saved, complaints + ([problems[0] + rescue(run)] if problems else [])
+
+
+def _by_device(run: Run) -> dict[str, Run]:
+    timed = grouped(run.records, lambda record: str(record.conditions.device))
+    counted = grouped(run.counted, lambda case: str(case.conditions.device))
+    return {
+        device: replace(run, records=timed.get(device, []), counted=counted.get(device, []))
+        for device in (*timed, *counted)
+    }

@@ -8,14 +8,16 @@ from functools import cached_property
 from typing import NamedTuple
 
 from quantbench.results.failures import failed_in
-from quantbench.results.gate.baseline import Baseline
+from quantbench.results.gate.baseline import Baseline, counted_cases, saved_by_name
 from quantbench.results.gate.history import MOST_RUNS, History
 from quantbench.results.gate.judge import Judge
 from quantbench.results.gate.limits import Tolerances
 from quantbench.results.gate.noise import Observation, Series
 from quantbench.results.gate.warnings import warnings_about
+from quantbench.results.gate.work_judge import WORK_LIMIT, judge_against
 from quantbench.results.record import Record
 from quantbench.results.run import Failure, Run, SimulatedOutcome
+from quantbench.results.work import CountedCase
 
 _TYPICAL_NOISE = 0.05
 
@@ -43,6 +45,7 @@ class Timeline:
             if not run.complete:
                 self.notes.append(f"{run.source} was interrupted, and lacks some cases")
         self._judge_the_unjudged()
+        self.counted = self._newest_work()
         self.notes = list(dict.fromkeys(self.notes))
 
     @cached_property
@@ -61,10 +64,13 @@ class Timeline:
             timed = {record.name for record in run.records}
             outcomes = {name: outcome for own in run.simulated.values() for name, outcome in own.items()}
             mended = timed | {name for name in only_simulated if outcomes.get(name) == "passed"}
-            found = {name: how for name, how in found.items() if not mended_by[name] & mended} | run.failures
+            counted = {f"work of {case.name}" for case in run.counted}  # it puts right only what is gone
+            found = {name: how for name, how in found.items() if not mended_by[name] & (mended | counted)}
+            found |= run.failures
             only_simulated = (only_simulated - run.failures.keys()) | (run.failures.keys() & outcomes.keys())
-            never_timed = {*run.untimed_checks, *run.gone}
+            never_timed = set(run.untimed_checks)
             mended_by |= {name: {name, *timed} if name in never_timed else {name} for name in run.failures}
+            mended_by |= {name: {name, *timed, *counted} for name in run.gone}
         return found
 
     @cached_property
@@ -96,6 +102,21 @@ class Timeline:
             found.append((newest, points))
         return found
 
+    def _newest_work(self) -> list[CountedCase]:
+        """Without a case that has since been wrong or gone. One with no verdict is judged against its oldest."""
+        newest: dict[str, tuple[CountedCase, Run]] = {}
+        for run in self.runs:
+            newest = {name: pair for name, pair in newest.items() if name not in run.failures}
+            newest |= {case.name: (case, run) for case in run.counted}
+        finished = saved_by_name((run for run in self.runs if run.complete), counted_cases)
+        for name, (case, run) in newest.items():
+            earlier = [saved for saved in finished.get(name, []) if saved.run.datetime < run.datetime]
+            if case.verdict is None and earlier:
+                base = min(earlier, key=lambda saved: bool(saved.record.differences(case)))
+                case.verdict = judge_against(base, case, WORK_LIMIT)
+                self.notes.append(f"{run.source} is judged against an older run, {base.run.label}")
+        return [case for case, _ in newest.values()]
+
     def _judge_the_unjudged(self) -> None:
         """A case whose newest run was saved without --benchmark-compare is judged against its oldest."""
         waiting: dict[int, list[dict[int, Record]]] = defaultdict(list)  # by the place of that newest run
@@ -107,7 +128,9 @@ class Timeline:
             firsts: dict[int, list[Record]] = defaultdict(list)
             for own in cases:
                 firsts[min(own)].append(own[min(own)])
-            baseline = Baseline(replace(self.runs[first], records=records) for first, records in firsts.items())
+            baseline: Baseline[Record] = Baseline(
+                replace(self.runs[first], records=records) for first, records in firsts.items()
+            )
             earlier = ((before, own[before]) for own in cases for before in list(own)[-MOST_RUNS - 1 : -1])
             history = History(replace(self.runs[before], records=[record]) for before, record in earlier)
             selected = {record.name for record in self.runs[place].records}

@@ -1,4 +1,4 @@
-"""What `ab` found: a verdict for each case, a record for each that was timed, and what was only simulated."""
+"""What `ab` found: a verdict for each case, a record for each that was timed, and the work of each simulated one."""
 
 import statistics
 from collections.abc import Sequence
@@ -17,6 +17,7 @@ from quantbench.results.run import Commit, CompilerChange, Failure, Run, as_reas
 from quantbench.results.saved_run import save_run
 from quantbench.results.steps import StepChange, step_changes
 from quantbench.results.verdict import Verdict
+from quantbench.results.work import CountedCase
 from quantbench.runner.ab.intervals import DecisionRule
 from quantbench.runner.ab.sides import Side
 from quantbench.runner.ab.simulating import SimulatedPair
@@ -83,6 +84,14 @@ class PairedResult:
         return [paired.record() for paired in self.cases if paired.verdict.ratio and paired.metrics]
 
     @property
+    def counted(self) -> list[CountedCase]:
+        return [pair.counted for pair in self.simulated if pair.counted]
+
+    @property
+    def with_more_work(self) -> list[str]:
+        return [case.name for case in self.counted if case.verdict and case.verdict.has_failed]
+
+    @property
     def steps(self) -> list[StepChange]:
         """Without the kernels that were wrong or lost in some case."""
         failed = failed_kernels(paired.case.name for paired in self.cases if paired.verdict.outcome in _FAILURES)
@@ -90,11 +99,14 @@ class PairedResult:
 
     @property
     def has_failed_case(self) -> bool:
-        return any(paired.verdict.has_failed for paired in self.cases) or any(pair.failure for pair in self.simulated)
+        is_wrong = any(pair.failure for pair in self.simulated)
+        return is_wrong or bool(self.with_more_work) or any(paired.verdict.has_failed for paired in self.cases)
 
     @property
     def is_empty(self) -> bool:
-        return not (self.records or any(pair.head.outcome == "passed" for pair in self.simulated))
+        """No time and no work was compared, and no wrong kernel of the base was mended."""
+        bases = (pair.base.outcome for pair in self.simulated if pair.base and pair.head.outcome == "passed")
+        return not (self.records or {"passed", "failed"}.intersection(bases))
 
     @property
     def has_failed(self) -> bool:
@@ -144,7 +156,9 @@ class PairedResult:
             if line := fault_line_in(reason, next((root for root in roots if str(root) in reason), here)):
                 run.fault_lines[case.name] = line
         slower = (paired.case.name for paired in self.cases if paired.verdict.has_failed)
-        run.replays = {name: shared_command([*command, "-k", name], here) for name in (*run.failures, *slower)}
+        failed = *run.failures, *slower, *self.with_more_work
+        run.replays = {name: shared_command([*command, "-k", name], here) for name in failed}
+        run.counted = self.counted
         by_target = grouped(self.simulated, lambda pair: pair.case.target)
         run.simulated = {target: {one.case.name: one.head.outcome for one in own} for target, own in by_target.items()}
         run.hazards, run.gaps = (list(map(as_reason, own)) for own in astuple(self.all_caveats))
@@ -173,7 +187,8 @@ class PairedResult:
                 *({"name": paired.case.id, **paired.verdict.as_stored()} for paired in self.cases),
             ],
             "simulated": [
-                {"name": pair.case.id, "base": pair.base and asdict(pair.base), "head": asdict(pair.head)}
+                {"name": pair.case.id, "base": pair.base and pair.base.as_json(), "head": pair.head.as_json()}
+                | ({"verdict": asdict(pair.counted.verdict)} if pair.counted and pair.counted.verdict else {})
                 for pair in self.simulated
             ],
             "steps": list(map(asdict, self.steps)),

@@ -1,15 +1,20 @@
-"""With no GPU: both sides' accuracy on the simulated one, at real sizes. Nothing is timed."""
+"""With no GPU: both sides' accuracy and work on the simulated one, at real sizes. Nothing is timed."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
+from typing import Any
 
 from quantbench.errors import InputError, KernelFault, NotSimulated, Unsupported
+from quantbench.kernels.registry import Declaration
 from quantbench.progress import tracked
+from quantbench.results.gate.work_judge import compare_work
 from quantbench.results.run import Failure, SimulatedOutcome
+from quantbench.results.work import CallWork, CountedCase, WorkVerdict
 from quantbench.runner.ab.pairing import Pairing
 from quantbench.runner.cases.case import Case
 from quantbench.runner.probing import Caveats, Probing
+from quantbench.runner.recording import counted_case
 from quantbench.runner.simulated.client import Simulator
 from quantbench.runner.simulated.requests import GetSimulation, RunAsIfTimed
 from quantbench.runner.suite.requests import CheckAfterTiming, CheckBeforeTiming
@@ -21,6 +26,14 @@ class SideOutcome:
     reason: str = ""
     rel_error: float | None = None
     caveats: Caveats = field(default_factory=Caveats)
+    call: CallWork | None = None  # if it passed
+
+    def as_json(self) -> dict[str, Any]:
+        figures = asdict(replace(self, call=None))
+        del figures["call"]
+        return figures | (
+            {"work": vars(self.call.work), "torch_operators": self.call.torch_operators} if self.call else {}
+        )
 
 
 @dataclass(frozen=True)
@@ -28,6 +41,7 @@ class SimulatedPair:
     case: Case
     base: SideOutcome | None  # None: only HEAD has the kernel
     head: SideOutcome
+    counted: CountedCase | None = None  # HEAD's work, with its verdict
 
     @property
     def failure(self) -> Failure | None:
@@ -42,7 +56,7 @@ class SimulatedPair:
 
 
 def simulated_pairs(
-    simulators: Sequence[Simulator], pairing: Pairing, cases: Sequence[Case]
+    simulators: Sequence[Simulator], pairing: Pairing, cases: Sequence[Case], tolerated: float
 ) -> Iterator[SimulatedPair]:
     base, head = simulators
     batches, probing = sorted({case.batch for case in cases}), Probing()
@@ -50,9 +64,22 @@ def simulated_pairs(
         rival = pairing.rival_of(case)
         if case.kernel.backend.compiler:
             before = _check(base, replace(case, kernel=rival), batches) if rival else None
-            yield SimulatedPair(case, before, _check(head, case, batches, probing))
+            after = _check(head, case, batches, probing)
+            counted = counted_case(case.name, case, after.call) if after.call else None
+            if counted:
+                counted.verdict = _judge(counted, rival, before, tolerated)
+            yield SimulatedPair(case, before, after, counted)
         else:
             yield SimulatedPair(case, None, SideOutcome("refused", "a closed library's kernel has no PTX to run"))
+
+
+def _judge(head: CountedCase, rival: Declaration | None, base: SideOutcome | None, tolerated: float) -> WorkVerdict:
+    """The work of a wrong base is no measure, since it may leave out what makes HEAD right."""
+    if not (rival and base and base.call):
+        return WorkVerdict("new")
+    conditions = replace(head.conditions, **rival.arithmetic_names(head.result.target))
+    changes = conditions.differences(head.conditions, ("in the base", "in the head")) or None
+    return replace(compare_work(base.call, head.call, tolerated, "the base"), changes=changes)
 
 
 def _check(simulator: Simulator, case: Case, batches: Sequence[int], probing: Probing | None = None) -> SideOutcome:
@@ -60,13 +87,13 @@ def _check(simulator: Simulator, case: Case, batches: Sequence[int], probing: Pr
     client = simulator.client(case.target)
     try:
         with client.opened(case, client.device, batches):
-            for step in (CheckBeforeTiming(), RunAsIfTimed(), CheckAfterTiming()):
-                client.ask(step)
-        rel_error, ask = (
-            client.ask(GetSimulation()).rel_error,
-            partial(client.ask_prepared, case, client.device, batches, None),
-        )
-        return SideOutcome("passed", "", rel_error, probing.run(case, client.device, ask) if probing else Caveats())
+            client.ask(CheckBeforeTiming())
+            call = client.ask(RunAsIfTimed())
+            client.ask(CheckAfterTiming())
+        rel_error = client.ask(GetSimulation()).rel_error
+        ask = partial(client.ask_prepared, case, client.device, batches, None)
+        caveats = probing.run(case, client.device, ask) if probing else Caveats()
+        return SideOutcome("passed", "", rel_error, caveats, call)
     except Unsupported as refusal:
         return SideOutcome("not run" if isinstance(refusal, NotSimulated) else "refused", str(refusal))
     except (KernelFault, InputError) as fault:

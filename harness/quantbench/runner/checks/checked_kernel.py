@@ -1,7 +1,7 @@
 """Where a case is checked: before it is timed, on every sample, and afterwards."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -60,9 +60,11 @@ class CheckedKernel:
             self.copies.advance()
             self._check_timed_path(second, "while warming up")
 
-    def sample(self, when: str = "while being timed") -> float:
+    def sample(self, when: str = "while being timed", around: AbstractContextManager | None = None) -> float:
         """Seconds for one call, whose output is checked off the clock. `check_before_timing` sets its input."""
-        seconds, output = self.timer.sample()
+        timer = self.timer
+        with around or nullcontext():
+            seconds, output = timer.sample()
         trial = (self._timed, *self._timed.variations)[self.timer.sampled_variation]
         self._check_output(trial, self.timer.sampled_copy, output, when)
         return seconds

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from quantbench.results.work import CallWork
 from quantbench.runner.ab.sides import Side
 from quantbench.runner.cases.case import CaseAddress
 from quantbench.runner.devices import Device
@@ -31,11 +32,11 @@ class Simulation:
 
 
 @dataclass(frozen=True)
-class RunAsIfTimed(Request["SimulatedWorker", None]):
-    """In the place of `TakeSamples`."""
+class RunAsIfTimed(Request["SimulatedWorker", CallWork]):
+    """In the place of `TakeSamples`. It counts the work of that one call."""
 
-    def run(self, worker: "SimulatedWorker") -> None:
-        worker.run_as_if_timed()
+    def run(self, worker: "SimulatedWorker") -> CallWork:
+        return worker.run_as_if_timed()
 
 
 @dataclass(frozen=True)

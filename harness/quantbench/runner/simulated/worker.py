@@ -1,7 +1,7 @@
 """In the worker's process: the suite's worker, on a simulated GPU."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Self
 
@@ -14,10 +14,12 @@ from quantbench.kernels.nvrtc.compiler import nvrtc_for
 from quantbench.kernels.registry import Call, Declaration
 from quantbench.operations.inputs import Draw
 from quantbench.operations.trial import Arithmetic
+from quantbench.results.work import CallWork
 from quantbench.runner.ab.side_library import SideLibrary
 from quantbench.runner.case_loader import CaseLoader, SingleEntryCache
 from quantbench.runner.cases.case import CaseAddress
 from quantbench.runner.checks.evidence import saving_evidence
+from quantbench.runner.simulated.call_work import NotingOperators, call_work
 from quantbench.runner.simulated.explaining import explained
 from quantbench.runner.simulated.requests import CheckSmallCase, SimulatedSettings, Simulation
 from quantbench.runner.suite.requests import SetUpCase
@@ -27,7 +29,7 @@ from quantbench.runner.worker.child import serve
 from quantbench.runner.worker.library import KernelFiles, KernelLibrary
 from quantbench.runner.worker.messages import Reply, Request
 from quantbench.simulator.compiler_figures import Compiled
-from quantbench.simulator.counting import counting
+from quantbench.simulator.counting import CountedWork, counting
 from quantbench.simulator.cuda_launches import CudaLauncher
 from quantbench.simulator.ptx import repeats
 from quantbench.simulator.runtime.bridge import RuntimeGpu
@@ -75,8 +77,28 @@ class SimulatedWorker(SuiteWorker):
         super().set_up(request)
         self._begin()
 
-    def run_as_if_timed(self) -> None:
-        self._checked.sample("where it would be timed")
+    def run_as_if_timed(self) -> CallWork:
+        """A sample is one call here, since the operands have one copy and no variations."""
+        counted: list[CountedWork] = []
+        is_thin = isinstance(self._gpu, ThinGpu)
+
+        @contextmanager
+        def counting_it() -> Iterator[None]:
+            with counting() as work, NotingOperators() if is_thin else nullcontext():
+                counted.append(work)
+                yield
+
+        self._checked.sample("where it would be timed", counting_it())
+        of_triton = self._triton.launches if isinstance(self._triton, TritonLauncher) else []
+        names = {launch.compiler for launch in self._gpu.seen} | ({"Triton"} if of_triton else set())
+        return call_work(
+            counted[0],
+            self._loader.operands(self._case),
+            self._case.rows,
+            compilers={name: self._version_of(name) for name in sorted(names)},
+            is_autotuned=any(launch.config for launch in of_triton),
+            torch_build="CPU" if is_thin else "CUDA",
+        )
 
     def check_after_timing(self) -> None:
         super().check_after_timing()
@@ -130,14 +152,16 @@ class SimulatedWorker(SuiteWorker):
         inputs = operands.draw(Draw(case.rows, "plain"), Arithmetic(case.kernel.dtype_on(case.target)))
         key = case.problem, case.kernel
         call = self._compiled_call.get(key, lambda: self._preparing(operands.copy(place, 0), case.target))
-        self._forget_launches()  # those that prepare the weights are not the kernel's cost
         output = call(*(tensor.to(place) for tensor in inputs))
         shape = output.shape if isinstance(output, torch.Tensor) and output.ndim > 1 else (1, 1)
         if not (launches := triton_side.launches + [launch.tiled_for(shape) for launch in self._gpu.seen]):
             raise NotSimulated(_NO_LAUNCH)
         compiler = max((launch.compiler for launch in self._gpu.seen), default="Triton")
+        return Compiled(launches, len(triton_side.dropped), compiler, self._version_of(compiler))
+
+    def _version_of(self, compiler: str) -> str:
         version = {"Triton": triton.__version__, "CUDA": torch.version.cuda}.get(compiler)
-        return Compiled(launches, len(triton_side.dropped), compiler, version or nvrtc_for(case.target).version)
+        return version or nvrtc_for(self._case.target).version
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -156,6 +180,7 @@ class SimulatedWorker(SuiteWorker):
         with self._gpu.host_code():
             call = super()._preparing(operands, target)
         self._gpu.launch_count = 0
+        self._forget_launches()  # those that prepare the weights are not the kernel's cost
         return partial(self._gpu.call, call) if callable(call) else call
 
     @contextmanager

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from quantbench.errors import NotSimulated, first_line
+from quantbench.simulator.counting import bytes_of, note_operator
 
 if TYPE_CHECKING:
     from quantbench.simulator.runtime.bridge import RuntimeGpu
@@ -95,6 +96,7 @@ def _run(gpu: "RuntimeGpu", operator: Any, args: tuple, kwargs: dict[str, Any], 
     originals = {id(aliases[id(tensor)]): tensor for tensor in written}
     args, kwargs = tree_map(lambda given: aliases.get(id(given), _on_cpu(given)), (args, kwargs))
     results = operator(*args, **kwargs)
+    note_operator(operator.__name__.partition(".")[0], bytes_of(tree_leaves((args, kwargs, results))))
     for tensor in written:
         if (alias := aliases[id(tensor)]).shape != tensor.shape:  # an empty out= tensor
             _on_cpu(tensor.resize_(alias.shape)).copy_(alias)

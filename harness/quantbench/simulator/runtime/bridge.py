@@ -18,6 +18,7 @@ from quantbench.kernels.nvrtc.compiler import Binary
 from quantbench.kernels.triton.settings import SETTINGS
 from quantbench.operations.memory import host_bytes
 from quantbench.simulator.compiler_figures import SHARED_LIMITS, Figures, GridLaunch
+from quantbench.simulator.counting import note_operator
 from quantbench.simulator.cuda_launches import figures_of, usage_of
 from quantbench.simulator.extensions import use_toolkit
 from quantbench.simulator.gpu import PtxLaunch, SimulatedGpu, Work
@@ -142,16 +143,19 @@ class RuntimeGpu(SimulatedGpu):
 
     def _on_copy(self, is_captured: int, to: int, source: int, size: int) -> None:
         self._require_room("a copy", size, to, source)
+        self._on_stream(is_captured, partial(note_operator, "cudaMemcpy", 2 * size))
         self._other_work(is_captured, partial(ctypes.memmove, to, source, size))
 
     def _on_fill(self, is_captured: int, to: int, byte: int, size: int) -> None:
         self._require_room("a memset", size, to)
+        self._on_stream(is_captured, partial(note_operator, "cudaMemset", size))
         self._other_work(is_captured, partial(ctypes.memset, to, byte, size))
 
     def _on_product(self, is_captured: int, fields: int, compute_type: int, alpha: int, beta: int) -> None:
         a, b, c = map(BlasMatrix._make, (ctypes.c_int64 * len(BlasMatrix._fields) * 3).from_address(fields))
         for matrix in (a, b, c):
             self._require_room("a matrix for cuBLAS", matrix.nbytes, matrix.address)
+        self._on_stream(is_captured, partial(note_operator, "cuBLAS", a.nbytes + b.nbytes + c.nbytes))
         self._other_work(is_captured, product(a, b, c, compute_type, alpha, beta))
 
     def _on_variable(self, image: int, name: int, to: int) -> None:

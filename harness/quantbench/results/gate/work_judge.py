@@ -1,0 +1,90 @@
+"""Judging a case's work against its base's. Counts are exact, so there is no noise to learn."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from quantbench.phrases import counted
+from quantbench.results.gate.baseline import Baseline, SavedRecord, counted_cases
+from quantbench.results.gate.limits import Tolerances
+from quantbench.results.record import short_name
+from quantbench.results.run import Run
+from quantbench.results.work import COMPARED, CallWork, CountedCase, LineWork, WorkVerdict
+
+WORK_LIMIT = 0.05
+_MOST_LINES = 3  # for each count that grew
+
+
+class WorkJudge:
+    def __init__(self, baseline: Baseline[CountedCase] | None = None, tolerances: Tolerances | None = None) -> None:
+        self.baseline, self.tolerances = baseline or Baseline([], counted_cases), tolerances or Tolerances()
+        self._bases: dict[int, Run] = {}
+
+    @property
+    def bases(self) -> list[Run]:
+        """The accepted runs that were used so far."""
+        return list(self._bases.values())
+
+    def judge(self, case: CountedCase) -> WorkVerdict:
+        """Against the newest entry that can be compared, so baselines of several compilers can lie side by side."""
+        if not (newest_first := self.baseline.entries.get(case.name, [])[::-1]):
+            return WorkVerdict("new")
+        entry = min(newest_first, key=lambda entry: bool(entry.record.differences(case)))
+        self._bases[id(entry.run)] = entry.run
+        return judge_against(entry, case, self.tolerances.of(case.name) or WORK_LIMIT)
+
+
+def judge_against(base: SavedRecord[CountedCase], case: CountedCase, tolerated: float) -> WorkVerdict:
+    if differences := base.record.differences(case):
+        return WorkVerdict("incomparable", complaint=f"not comparable with {base.run.source} ({differences})")
+    return compare_work(base.record.call, case.call, tolerated, base.run.source)
+
+
+def compare_work(base: CallWork, head: CallWork, tolerated: float, source: str) -> WorkVerdict:
+    """No count makes up for another, since which one bounds a kernel shows only on a device."""
+    old, new, limit = base.counts, head.counts, 1 + tolerated
+    ratios = {name: new[name] / old[name] if old[name] else None for name in COMPARED if old[name] or new[name]}
+    if not (grown := [name for name in COMPARED if new[name] > old[name] * limit]):
+        has_shrunk = any(new[name] * limit < old[name] for name in COMPARED)
+        return WorkVerdict("less work" if has_shrunk else "same work", ratios, limit)
+    figures = (
+        f"{new[name]:,} {COMPARED[name]} against {old[name]:,}" + (f" ({ratios[name]:.2f}x)" if old[name] else "")
+        for name in grown
+    )
+    complaint = f"more work than {source}: {', '.join(figures)}, and the limit is {limit:g}x"
+    if base.is_autotuned or head.is_autotuned:
+        complaint += ". It is counted on one autotune config, which changes with the list of configs"
+    lines = [line for name in grown if name in LineWork._fields for line in _grown_lines(base.lines, head.lines, name)]
+    if "torch_bytes" in grown:
+        operators = Counter(head.torch_operators) - Counter(base.torch_operators)
+        lines += [f"+{size:,} bytes in torch's {name}" for name, size in operators.most_common(_MOST_LINES)]
+    return WorkVerdict("more work", ratios, limit, complaint, lines)
+
+
+def _grown_lines(base: Sequence[LineWork], head: Sequence[LineWork], name: str) -> list[str]:
+    """Edits move lines, so a line is known by its file's name and its text. One that was edited is new."""
+    common_files = {line.file for line in base} & {line.file for line in head}
+
+    def key_of(line: LineWork) -> tuple[str, str | int]:
+        return line.file if line.file in common_files else "", line.text or line.number  # a file may be renamed
+
+    growth: Counter[tuple[str, str | int]] = Counter()
+    for sign, lines in ((1, head), (-1, base)):
+        for line in lines:
+            growth[key_of(line)] += sign * getattr(line, name)
+    costliest = {key_of(line): line for line in sorted(head, key=lambda line: getattr(line, name))}
+    found = [(costliest[key], size) for key, size in (+growth).most_common(_MOST_LINES)]
+    return [f"+{size:,} {COMPARED[name]} at {_place(line)}" for line, size in found]
+
+
+def _place(line: LineWork) -> str:
+    return f"{line.file}:{line.number}: {line.text}" if line.number else f"{line.file}, which has no source lines"
+
+
+def incomparable_complaints(verdicts: Iterable[tuple[str, WorkVerdict]]) -> list[str]:
+    """One line for all, since another compiler is the same cause in every case."""
+    found = [(name, verdict) for name, verdict in verdicts if verdict.outcome == "incomparable"]
+    return [
+        f"the work of {counted(len(found), 'case')}, such as {short_name(name)}, is {verdict.complaint}: "
+        "match it, or accept a run like this one with --benchmark-save=NAME"
+        for name, verdict in found[:1]
+    ]
