@@ -54,6 +54,9 @@ jobs:
           MODE: ${{ inputs.accept && '--benchmark-save=nightly' || '--benchmark-compare' }}
         run: make bench ARGS="-m $TARGET $MODE --benchmark-autosave --junitxml=junit.xml"
 
+      - name: Require the GPU, since work on a simulated one is no stand-in for times
+        run: .venv/bin/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'
+
       - if: failure()
         run: .venv/bin/quantbench doctor
 

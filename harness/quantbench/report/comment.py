@@ -51,7 +51,7 @@ def _cases(timeline: Timeline) -> list[Sheet]:
     title = [f"{count} {wording}" for wording, count in Counter(verdict.wording for verdict in verdicts).items()]
     if doubt := doubt_about(verdicts):
         title.insert(len(title) if verdicts[0].has_failed else 0, "mostly inconclusive")
-    is_only_simulated = bool(timeline.simulated) and not timed
+    is_only_simulated = bool(timeline.simulated or timeline.counted) and not timed
     title = _work_counts(timeline) + title + _simulated_counts(timeline)
     if is_only_simulated:
         title.append("nothing was timed")

@@ -12,7 +12,7 @@ from quantbench.results.work import COMPARED, CallWork, CountedCase, WorkVerdict
 _WARP = 32
 _MOST_CASES_WITH_ROWS, _MOST_EXPLAINED = 12, 3
 _COUNTS = ["instructions\na weight", "bytes a byte\nof operands", "wavefronts\n/ fewest", "launches"]
-_RATIOS = ["instruc-\ntions", "global\nbytes", "shared\nwavefronts", "launches", "torch's\nbytes"]
+_RATIOS = ["instructions", "global\nbytes", "shared\nwavefronts", "launches", "torch's\nbytes"]
 
 
 def work_sheets(cases: Sequence[CountedCase], has_rows: bool = False) -> list[Sheet]:
