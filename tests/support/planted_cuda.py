@@ -16,7 +16,8 @@ def product(layer, accumulator="float", shared_mem=0, **defines):
 
     def call(x):
         y = x.new_empty(len(x), n)
-        gemv((ceil(n / 4), len(x)), 128, (x, w, y, n, k), shared_mem=shared_mem)
+        if len(x):
+            gemv((ceil(n / 4), len(x)), 128, (x.contiguous(), w, y, n, k), shared_mem=shared_mem)
         return y
 
     return call

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Generator, Mapping, Set
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -22,7 +21,7 @@ from quantbench.plugin.work_gate import COUNTED, WorkGate
 from quantbench.results.conditions import Conditions
 from quantbench.results.failure_details import fault_line_in, shared_command
 from quantbench.results.failures import FailedKernels, failed_kernels
-from quantbench.results.gate.baseline import Baseline, accepted_runs, explain_no_baseline, named_runs
+from quantbench.results.gate.baseline import Baseline, accepted_runs, explain_no_baseline, explain_no_match, named_runs
 from quantbench.results.gate.gone import GoneCase, accepted_baseline, complaint_about, gone_cases, unasked_cases
 from quantbench.results.gate.history import History, recent_runs
 from quantbench.results.gate.judge import Judge
@@ -308,21 +307,8 @@ class Gate:
         baseline, counted = accepted_baseline(map(read_run, paths)), self.work.judge.baseline.entries
         self.judge = Judge(baseline, history, tolerances, self._checks, set(conditions), counted)
 
-        differences = []
-        for name, here in conditions.items():
-            if entry := self.judge.baseline.find(name, here):
-                there = entry.record.conditions
-                differences.append(there.differences(here if here.op else replace(there, device=here.device)))
-        if lacking:
-            complaint = explain_no_baseline(self.storage, lacking[0])
-        elif not differences:
-            complaint = (
-                f"nothing to compare: the selected cases are all new, such as {next(iter(conditions))}: "
-                "accept them with --benchmark-save=NAME"
-            )
-        elif all(differences):
-            complaint = f"the baseline is not comparable ({differences[0]}): match it, or accept a run like this one"
-        else:
+        complaint = explain_no_baseline(self.storage, lacking[0]) if lacking else explain_no_match(baseline, conditions)
+        if not complaint:
             return
         if not self._to.any:
             raise InputError(complaint)  # now, not after minutes of timing

@@ -1,7 +1,7 @@
 """What each case is compared with: the newest accepted run that has it."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic
 
@@ -76,6 +76,23 @@ def named_runs(storage: Path, devices: Iterable[str], wanted: str) -> list[Path]
     if Path(wanted.partition("::")[0]).exists():
         raise InputError(f"{wanted} was taken as the name of a baseline: put test paths before --benchmark-compare")
     raise InputError(f"this device has no saved run {wanted!r} in {storage}: give a run's number, name or file")
+
+
+def explain_no_match(baseline: Baseline[Record], conditions: Mapping[str, Conditions]) -> str | None:
+    """None if one of the selected cases, each under its conditions, can be compared."""
+    differences = []
+    for name, here in conditions.items():
+        if entry := baseline.find(name, here):
+            there = entry.record.conditions
+            differences.append(there.differences(here if here.op else replace(there, device=here.device)))
+    if not differences:
+        return (
+            f"nothing to compare: the selected cases are all new, such as {next(iter(conditions))}: "
+            "accept them with --benchmark-save=NAME"
+        )
+    if all(differences):
+        return f"the baseline is not comparable ({differences[0]}): match it, or accept a run like this one"
+    return None
 
 
 def explain_no_baseline(storage: Path, device: str) -> str:
