@@ -70,6 +70,7 @@ def opened(source, texts):
 def test_perplexities_are_those_of_the_whole_model(family, texts, windows, tmp_path, monkeypatch):
     monkeypatch.setattr(passes, "PASS_TOKENS", 512)
     monkeypatch.setattr(head, "_LOGITS_AT_ONCE", 100 * 257)
+    monkeypatch.setattr("quantbench.formats.weight._CHUNK_WEIGHTS", 50 * 64)
     monkeypatch.setattr(head, "_WEIGHTS_AT_ONCE", 100 * 64)
     model = tiny_model(family, torch.float32, **FAMILIES[family])
     source = save_tiny(tmp_path / "model", model)

@@ -66,7 +66,11 @@ def test_experts_caches_families_and_stored_checkpoints_have_obstacles_of_their_
     uneven = write_json(tmp_path / "uneven.json", EXPERTS | {"moe_intermediate_size": 192})
     assert "not int4:g128 and int4:g64" in start_of(uneven, "int4", "sm80")["obstacle"]
     assert start_of(uneven, "int4:g64", "sm80")["kernel"] == "Marlin"
+    assert "blocks of 128 do not divide moe" in start_of(uneven, "fp8:block", "sm90")["obstacle"]
+    assert start_of(even, "fp8:block", "sm90")["kernel"] == "DeepGEMM or CUTLASS"
     assert "nvfp4 KV cache" in start_of(even, "fp8", "sm90", "--engine=sglang", "--kv=nvfp4")["obstacle"]
+    assert "no heads of 64" in start_of(even, "fp8", "sm90", "--kv=nvfp4")["obstacle"]
+    assert start_of(even, "fp8", "sm100", "--kv=nvfp4")["kernel"] == "CUTLASS"
     gemma = write_json(tmp_path / "gemma.json", TINY_LLAMA | {"model_type": "gemma2"})
     assert "refuses gemma2 in float16" in start_of(gemma, "bf16", "sm70")["obstacle"]
     settings = json.loads((GOLDEN / "ct_int8_w8a8" / "config.json").read_text())["quantization_config"]

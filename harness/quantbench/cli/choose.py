@@ -70,7 +70,7 @@ def choose(
 ) -> None:
     """Recommend a format to serve: the fastest that fits the card and stays within a budget of accuracy."""
     from quantbench.files.saving import require_writable_file
-    from quantbench.formats.schemes import FORMATS, parse_request
+    from quantbench.formats.schemes import FORMATS, ROTATED, parse_request
     from quantbench.models.options import listed, require_within
 
     fraction = settings.parse_budget(budget)
@@ -108,7 +108,8 @@ def choose(
         named = engine and engine_name(engine)
         deployment = Deployment(vram, util, tp, overhead_gib, context_len, None if named == "none" else named)
         planner = Planner(model, deployment, float_name(times.target) if kv.lower() == "bf16" else kv.lower())
-        requests, files, how = requests or list(FORMATS), checkpoint or [], None
+        usual = [name for name in FORMATS if not (export and name.startswith(ROTATED))]  # no export holds a rotation
+        requests, files, how = requests or usual, checkpoint or [], None
         if export:
             export = export.expanduser()
             require_exportable(export, row, original, requests, named, planner.kv, [*files, save])

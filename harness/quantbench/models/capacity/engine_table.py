@@ -32,6 +32,7 @@ class ServingEngine:
     caches: Mapping[str, Targets]  # the quantized ones
     methods: tuple[str, ...]  # each quant_method that it loads
     takes_act_order: bool = True
+    refused_heads: Mapping[tuple[str, int], Targets] = field(default_factory=dict)  # by cache, and the size of a head
     refuses_float16: tuple[str, ...] = ()  # families
     caveats: Mapping[str, str] = field(default_factory=dict)  # by target
 
@@ -115,6 +116,7 @@ SERVING_ENGINES = {
         {"fp8": (*AMPERE_ON, *_RDNA4), "nvfp4": AMPERE_ON},
         (*_METHODS, "fbgemm_fp8"),
         takes_act_order=False,
+        refused_heads={("nvfp4", 64): (*_BEFORE_BLACKWELL, "sm120")},
         refuses_float16=("gemma2", "gemma3"),
         caveats={"sm70": "vLLM 0.36.0 has code for a V100 only if you build it with a CUDA before 12.8"},
     ),

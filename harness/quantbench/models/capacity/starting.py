@@ -56,13 +56,13 @@ class StartUp:
 
 @dataclass(frozen=True)
 class TargetEngine:
-    """An engine on some cards, with a model of one family."""
+    """An engine on some cards, with one model."""
 
     engine_name: str
     target: str
     world: int
     kv: str
-    model_type: str = ""
+    config: Config | None = None  # None for a GGUF, or where only the count of parameters is known
 
     @property
     def engine(self) -> ServingEngine:
@@ -113,8 +113,14 @@ class TargetEngine:
             return f"it does not load {method} files"
         if self.kv not in FLOAT_NAMES and self.target not in self.engine.caches.get(self.kv, ()):
             return f"it has no {self.kv} KV cache for {self.target}"
-        if float_name(self.target) == "fp16" and self.model_type in self.engine.refuses_float16:
-            return f"it refuses {self.model_type} in float16, and {self.target} has no bfloat16"
+        if not (config := self.config):
+            return ""
+        heads = config.size("num_attention_heads", default=1)
+        head = config.size("head_dim", default=config.size("hidden_size", default=0) // heads)
+        if self.target in self.engine.refused_heads.get((self.kv, head), ()):
+            return f"its {self.kv} KV cache takes no heads of {head} on {self.target}"
+        if float_name(self.target) == "fp16" and config.model_type in self.engine.refuses_float16:
+            return f"it refuses {config.model_type} in float16, and {self.target} has no bfloat16"
         return ""
 
     def _kernels(self, scheme: Scheme, is_routed: bool) -> list[EngineKernel]:
@@ -138,6 +144,8 @@ class TargetEngine:
         kernel = next((kernel for kernel in fitting if kernel.has_experts or not layer.is_routed), None)
         if kernel is None:
             return self._refused(f"no kernel is known for experts in that format on {self.target}")
+        if layer.scheme.row_alignment > 1 and layer.shape and not _has_whole_blocks(layer, self.world):
+            return self._refused(f"blocks of {layer.scheme.row_alignment} do not divide {layer.shape.name}")
         if kernel.needs_marlin_tiles and layer.shape and not _has_marlin_tiles(layer.shape, self.world):
             return self._refused(f"Marlin's tiles do not divide {layer.shape.name}")
         return self._refused(kernel.failure) if kernel.failure else StartUp(self.engine.title, kernel.name)
@@ -172,6 +180,14 @@ def _element(activations: str | None) -> str:
 def _has_marlin_tiles(shape: ShapeClass, world: int) -> bool:
     k, n = shape.shard_shape(shape.spellings[0], world)
     return k % 128 == 0 or (k % 64 == 0 and rounded_up(n, 64) % 128 == 0)
+
+
+def _has_whole_blocks(layer: ServedLayer, world: int) -> bool:
+    """Along K, and along N for all but the last of the projections that are merged."""
+    assert layer.shape
+    shards = [layer.shape.shard_shape({name: rows}, world) for name, rows in layer.shape.spellings[0].items()]
+    rows, columns = layer.scheme.block
+    return not any(k % (columns or 1) for k, _ in shards) and not any(n % rows for _, n in shards[:-1])
 
 
 def _unlike_experts(layers: Sequence[ServedLayer]) -> str:

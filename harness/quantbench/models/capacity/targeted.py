@@ -24,11 +24,11 @@ _TYPICAL_WIDTH = 4096
 def with_starts(plan: Plan, model: Footprint, source: str | None, keeps_all: bool) -> Plan:
     """A row that is not known to start is left out, unless the user named it or it is the model as stored."""
     assert plan.target
-    model_type = open_source(source).config.model_type if source and not is_gguf(source) else ""
+    config = open_source(source).config if source and not is_gguf(source) else None
     rows, notes = [], []
     for row in plan.rows:
         engine = engine_for(plan.engine, row.kv, row.weights == "q8_0")
-        server = TargetEngine(engine, plan.target, plan.tp, row.kv, model_type)
+        server = TargetEngine(engine, plan.target, plan.tp, row.kv, config)
         rows.append(replace(row, start=_start(row, server, model, source)))
         notes += server.notes
     notes += start_notes((row.name, row.start) for row in rows)

@@ -14,13 +14,14 @@ from quantbench.checkpoints.locations import locate
 from quantbench.checkpoints.store import INDEX
 from quantbench.files.jsonfile import read_object
 from quantbench.models.choose.export_config import Fields, compressed, group_of, quantization_config, settings_of
+from quantbench.models.choose.heap import release_freed_memory
 from quantbench.models.choose.recipes import DENSE, Recipe
 from quantbench.models.choose.rounding import ExportRounder
 from quantbench.models.choose.simulation import stored_name
 from quantbench.models.choose.variants import Variants
 from quantbench.progress import tracked
 
-SHARD_BYTES = 2**29  # a shard is whole in memory
+SHARD_BYTES = 2**28  # a shard is whole in memory
 
 # The tokenizer, the processor and the licence. Never a model's code.
 _COMPANIONS = re.compile(
@@ -64,6 +65,7 @@ def _quantized(variants: Variants, recipe: Recipe) -> Iterator[tuple[str, dict[s
     rounder = ExportRounder(variants.model, recipe, variants.input_scales(recipe))
     keys = sorted((key for key, method in recipe.items() if method.scheme.base != DENSE), key=lambda key: key[1])
     for key in tracked(keys, "writing the quantized layers"):
+        release_freed_memory()
         routing = recipe[key].site.shape.routing
         for expert in range(routing.experts if routing else 1):
             for projection in rounder.projections(key, str(expert)):
@@ -113,3 +115,4 @@ class _Shards:
             raise OSError(str(error)) from None
         self._written.append(list(self._waiting))
         self._waiting, self._total_bytes, self._waiting_bytes = {}, self._total_bytes + self._waiting_bytes, 0
+        release_freed_memory()

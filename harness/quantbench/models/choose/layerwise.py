@@ -19,6 +19,7 @@ from quantbench.checkpoints.model import Model
 from quantbench.errors import InputError
 from quantbench.models.choose.float_tensors import FloatTensors
 from quantbench.models.choose.head import Head
+from quantbench.models.choose.heap import release_freed_memory
 from quantbench.models.choose.model_files import other_model
 from quantbench.models.choose.recipes import Recipe
 from quantbench.models.choose.simulation import ModelVariant, find_positions
@@ -98,6 +99,7 @@ class LayerwiseModel:
         return output.last_hidden_state.flatten(0, 1)
 
     def head(self, variant: ModelVariant) -> Head:
+        release_freed_memory()
         layer = self._skeleton.get_output_embeddings()
         name = next(name for name, module in self._skeleton.named_modules() if module is layer)
         tensors = self._read([name for name, _ in layer.named_parameters(name)], variant)
@@ -114,6 +116,7 @@ class LayerwiseModel:
         **options: Any,
     ) -> Any:
         next(steps, None)
+        release_freed_memory()
         layer = self._filled(name, variant, self._linear_weights.__contains__ if variant.linear else lambda _: False)
         own = {path.removeprefix(f"{name}."): path for path in self.positions if path.startswith(f"{name}.")}
         if variant.linear or watch:

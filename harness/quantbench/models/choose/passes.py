@@ -111,19 +111,18 @@ class Passes:
             return _Tap.apply(y, x, anchor, partial(weigh, name, bias))
 
         hidden = network.hidden_states(self._float, batch, doing, tap)
-        head, generator, gradient = (
-            network.head(self._float),
-            torch.Generator().manual_seed(0),
-            torch.empty_like(hidden),
-        )
+        hidden.backward(self._probe_gradient(hidden.detach(), batch, drawn))
+        return torch.tensor(list(damage.values()), dtype=torch.float64).T
+
+    def _probe_gradient(self, hidden: Tensor, batch: Tensor, drawn: int) -> Tensor:
+        """[tokens, H]. It is apart from the layers' backward pass, so that the head is gone by then."""
+        head, generator, gradients = self._network.head(self._float), torch.Generator().manual_seed(0), []
         torch.rand(drawn, generator=generator)
         for rows, _ in head.pieces(batch):
-            piece = hidden[rows].detach().requires_grad_()
+            piece = hidden[rows].requires_grad_()
             probe = Perplexity().probe(head(piece), generator) * math.sqrt(len(piece) / len(hidden))
-            (gradient[rows],) = torch.autograd.grad(probe, piece)
-        del head
-        hidden.backward(gradient)
-        return torch.tensor(list(damage.values()), dtype=torch.float64).T
+            gradients += torch.autograd.grad(probe, piece)
+        return torch.cat(gradients)
 
     def _each_pass(
         self,

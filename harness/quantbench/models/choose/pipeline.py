@@ -18,16 +18,7 @@ from quantbench.models.choose.candidates import RowMaker, list_candidates, maker
 from quantbench.models.choose.capacity import Planner
 from quantbench.models.choose.kv_cache import KvRounding, cache_obstacle
 from quantbench.models.choose.layerwise import LayerwiseModel, build_skeleton
-from quantbench.models.choose.recipes import (
-    DENSE,
-    LinearMethod,
-    Recipe,
-    exportable_recipes,
-    head_problems,
-    problems_of,
-    recipe_of,
-    recipes,
-)
+from quantbench.models.choose.recipes import LinearMethod, Recipe, exportable_recipes, head_problems, recipes
 from quantbench.models.choose.recommendation import recommend, withheld
 from quantbench.models.choose.result import Choice
 from quantbench.models.choose.times import Times
@@ -37,6 +28,7 @@ from quantbench.models.language.placement import model_device
 from quantbench.models.language.settings import require_extra
 from quantbench.models.language.study import Sizes, Study, _windows
 from quantbench.models.language.texts import read_texts
+from quantbench.operations.operation import Problem
 from quantbench.phrases import counted
 from quantbench.progress import announce
 
@@ -80,12 +72,10 @@ def choose_format(
     if accuracy:
         require_extra("transformers", "models")
         read_texts(accuracy.calibration, accuracy.text)
-        _require_memory(model, device)
+        _require_memory(model, candidates[0].problems, device)
     is_for_export, server, gguf_server = bool(accuracy and accuracy.is_for_export), None, None
-    if asks_engine and times.target and model.config:
-        server = TargetEngine(
-            engine_for(deployment.engine, kv), times.target, deployment.tp, kv, model.config.model_type
-        )
+    if asks_engine and times.target:
+        server = TargetEngine(engine_for(deployment.engine, kv), times.target, deployment.tp, kv, model.config)
         gguf_server = replace(server, engine_name=engine_for(deployment.engine, kv, is_gguf=not is_for_export))
 
     problems = [problem for candidate in candidates for problem in candidate.problems if not problem.refusal()]
@@ -174,15 +164,15 @@ def _simulated_cache(variants: Variants, planner: Planner) -> tuple[KvRounding |
     return None if obstacle else cache, obstacle
 
 
-def _require_memory(model: Model, device: torch.device) -> None:
+def _require_memory(model: Model, problems: Sequence[Problem], device: torch.device) -> None:
     assert model.config
     if device.type == "cuda":
         where, there = "the GPU", torch.cuda.mem_get_info()[0]
     else:
         where, there = "this machine", os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     weights = Counter({"head": model.config.hidden * model.config.size("vocab_size", default=0) // 2})
-    for (_, layer), method in recipe_of(list(map(LinearMethod, problems_of(model, DENSE, 1)))).items():
-        weights[str(layer)] += method.weights_a_layer
+    for method in map(LinearMethod, problems):
+        weights.update(dict.fromkeys(map(str, method.site.layers), method.weights_a_layer))
     if (needed := max(weights.values()) * _BYTES_NEEDED) > there:
         raise InputError(
             f"measuring one layer of {model.name} takes about {needed / GIB:.0f} GiB, and {where} has "

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +12,8 @@ from quantbench.checkpoints.model import Model
 from quantbench.formats.dense import DenseWeight
 from quantbench.formats.encoding import encode_part
 from quantbench.formats.linear import Linear, Part
-from quantbench.formats.schemes import WHOLE
+from quantbench.formats.schemes import WHOLE, Scheme
+from quantbench.formats.weight import chunk_rows
 from quantbench.models.choose.layerwise import stored_dtype
 from quantbench.models.choose.recipes import LinearMethod, Recipe, SiteInLayer
 from quantbench.models.choose.simulation import LayerPosition, stored_name
@@ -28,7 +30,7 @@ class Rounder:
     def __call__(self, position: LayerPosition) -> Linear:
         values = torch.cat([self._float_weight(name) for name in position.stored_names(self._model)])
         scheme = self._recipe[position.key_in(self._recipe)].scheme
-        return Linear((encode_part(values, scheme, zlib.crc32(position.module.encode())),))
+        return Linear((_encoded(values, scheme, zlib.crc32(position.module.encode())),))
 
     def _float_weight(self, name: str) -> Tensor:
         assert self._model.checkpoint
@@ -73,10 +75,19 @@ class ExportRounder(Rounder):
         return [ExportedProjection(*names, part) for names, part in zip(floats, parts, strict=True)]
 
 
+def _encoded(values: Tensor, scheme: Scheme, seed: int = 0) -> Part:
+    """Rows that share nothing are taken a few at a time, which keeps the steps in cache."""
+    if scheme.block[0] != 1 or scheme.global_scale_bits or scheme.rotation_group:
+        return encode_part(values, scheme, seed)
+    chunks = [encode_part(values[rows], scheme).weight for rows in chunk_rows(*values.shape)]
+    joined: dict[str, Any] = {name: torch.cat([getattr(own, name) for own in chunks]) for name in chunks[0].tiles()}
+    return Part(replace(chunks[0], **joined))
+
+
 def _encoded_together(weights: list[Tensor], method: LinearMethod) -> list[Part]:
     scheme = method.scheme
     if not scheme.global_scale_bits and (scheme.block[0] != WHOLE or not scheme.scale_bits):
-        return [encode_part(values, scheme) for values in weights]
+        return [_encoded(values, scheme) for values in weights]
     whole, parts, start = encode_part(torch.cat(weights), scheme), [], 0
     for values in weights:
         parts.append(Part(whole.weight.take_rows([range(start, start := start + len(values))])))
