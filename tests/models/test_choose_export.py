@@ -60,10 +60,10 @@ def settings_in(out):
     [
         ("int8", "sm90", "int8/token", 5e-4),
         ("int4:g32", "sm80", None, 1e-4),
-        ("nvfp4", "sm120", "nvfp4", 2e-3),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
             for case in [
+                ("nvfp4", "sm120", "nvfp4", 2e-3),
                 ("int8:tensor", "cpu", "int8/token", 5e-4),
                 ("fp8", "sm89", "e4m3/token", 2e-4),
                 ("fp8", "sm80", None, 2e-5),
@@ -123,6 +123,7 @@ def test_merged_projections_share_their_global_scales_and_x_has_a_calibrated_one
     assert any(scale == pytest.approx(6 * 448 / value, rel=1e-5) for value in of_any_token.tolist())
 
 
+@pytest.mark.slow
 def test_an_fp8_cache_gets_its_scales_and_the_serve_line_names_it(folder, texts, windows, tmp_path):
     out = tmp_path / "out"
     choice, row = exported(folder, out, "int4:g32", *texts, "--target=sm90", "--kv=fp8", "--engine=sglang")

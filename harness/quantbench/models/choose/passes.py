@@ -116,7 +116,7 @@ class Passes:
 
     def _probe_gradient(self, hidden: Tensor, batch: Tensor, drawn: int) -> Tensor:
         """[tokens, H]. It is apart from the layers' backward pass, so that the head is gone by then."""
-        head, generator, gradients = self._network.head(self._float), torch.Generator().manual_seed(0), []
+        head, generator, gradients = self._network.head(self._float), torch.Generator().manual_seed(0), list[Tensor]()
         torch.rand(drawn, generator=generator)
         for rows, _ in head.pieces(batch):
             piece = hidden[rows].requires_grad_()
