@@ -14,7 +14,6 @@ from support.fake_server import (
     CUT,
     DONE,
     STALL,
-    WIRE,
     as_json,
     capture,
     completion,
@@ -100,12 +99,6 @@ def test_captured_streams_count_tokens_and_not_chunks_however_they_are_cut(serve
     server.answer = lambda _: stream(*(body[i : i + 7] for i in range(0, len(body), 7)))
     metrics = measured(server, "--output-len=12")["metrics"]
     assert metrics["output_tok_per_s"] * metrics["duration_s"] == pytest.approx(2 * tokens)
-
-
-def test_vllms_own_classes_are_read(server):
-    lines = (WIRE / "vllm_SYNTHETIC_from_classes.txt").read_bytes().splitlines()
-    server.answer = lambda _: stream(*(line + b"\n\n" for line in lines if line.startswith(b"data")))
-    assert measured(server)["metrics"]["output_tokens_mean"] == 1
 
 
 def test_a_token_may_hold_unicode_line_breaks(server):

@@ -1,4 +1,4 @@
-"""plan, latency and report from end to end, with a real llama-server on loopback."""
+"""plan, latency, perplexity and report from end to end, with a real llama-server on loopback."""
 
 import json
 import shutil
@@ -114,6 +114,20 @@ def test_a_model_that_wants_half_a_character_fails_no_request(checkpoint, ggufs,
             f"{url}/v1/completions", json=asked | ENGINES["llamacpp"].extensions, trust_env=False, timeout=60
         )
     assert answer.json()["usage"]["completion_tokens"] == 3
+
+
+def test_a_request_rate_is_searched_and_a_perplexity_is_refused(ggufs, tmp_path):
+    saved = tmp_path / "rate.json"
+    with llama_server(ggufs["Q8_0"], tmp_path / "log", "-c", "1024", "-np", "2") as url:
+        assert "llamacpp at http://127.0.0.1" in (line := refusal("perplexity", "--base-url", url))
+        assert "gives no log-probabilities of the prompt" in line
+        load = "latency", "--base-url", url, *BRIEFLY, "--input-len=8"
+        printed(*load, "--request-rate=4,8", "--save", saved)
+        search = "--request-rate=4", "--max-request-rate=8", "--max-ttft=60000", "--iters=1"
+        assert "is at least 8 a second" in printed(*load, *search)
+    infos = [record["extra_info"] for record in json.loads(saved.read_text())["benchmarks"]]
+    assert {(info["completed"], info["metrics"]["output_tokens_mean"]) for info in infos} == {(2, 6)}
+    assert [row["request_rate"] for row in parsed("report", saved)["rows"]] == [4, 8]
 
 
 def test_a_full_context_and_the_gate(ggufs, tmp_path, command):

@@ -97,7 +97,7 @@ def names_in(path):
 
 def test_a_saved_run_has_its_samples_and_no_host_or_path(run, tmp_path_factory):
     text = json.dumps(run)
-    assert run["quantbench_format"] == 3
+    assert run["quantbench_format"] == 4
     for private in (str(ROOT), str(tmp_path_factory.getbasetemp()), f'"{socket.gethostname()}"', '"/'):
         assert private not in text
     record = run["benchmarks"][1]

@@ -60,7 +60,17 @@ def routes_of(engine):
     return routes
 
 
+def echoed(prompt, logprobs):
+    """`logprobs` are those of prompt[1:]. The first token has none, and the one that was generated comes last."""
+    choice = {"index": 0, "text": "", "logprobs": {"token_logprobs": [None, *logprobs, -0.25]}}
+    return as_json({"choices": [choice], "usage": usage(1, len(prompt))})
+
+
 def completion(engine, request):
+    if "add_special_tokens" in request:  # to /tokenize. Each byte is a token
+        return as_json({"tokens": list(request["prompt"].encode())})
+    if request.get("echo"):
+        return echoed(request["prompt"], [-token / 50 for token in request["prompt"][1:]])
     if unknown := request.keys() - _STRICT.get(engine, request.keys()):
         return as_json({"object": "error", "message": f"extra inputs are not permitted: {unknown}", "code": 400}, 400)
     count, prompt = request["max_tokens"], len(request["prompt"])

@@ -51,7 +51,10 @@ _SHORTENED = [
     (rf"^quantbench quantize \w+ {SMOL}", "--samples=4"),
     (rf"^quantbench choose {SMOL}", "--format=int8,int4"),
     (r"^quantbench latency", "--base-url={server} --input-len=8 --output-len=4 --warmup=0 --iters=1"),
-    (r"^quantbench latency.*--max-ttft", "--max-concurrency=2 --max-ttft=60000 --max-tpot=60000"),
+    (r"^quantbench latency.*--max-ttft", "--max-ttft=60000 --max-tpot=60000"),
+    (r"^quantbench latency(?!.*--request-rate).*--max-ttft", "--max-concurrency=2"),
+    (r"^quantbench latency.*--request-rate.*--max-ttft", "--max-request-rate=8"),
+    (r"^quantbench perplexity", "--base-url={server} --tokens=128"),
     (r"--serving-url", "--serving-url={server} --serving-input-len=8 --serving-output-len=4 --serving-iters=1"),
     (r"--python /", f"--python={sys.prefix}"),
 ]

@@ -6,7 +6,7 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
-from quantbench.cli import ab, choose, compare, doctor, language, latency, onnx, plan, profile, report, run
+from quantbench.cli import ab, choose, compare, doctor, language, latency, onnx, perplexity, plan, profile, report, run
 from quantbench.errors import InputError
 from quantbench.files.interrupts import Terminated, terminating_gently
 
@@ -43,6 +43,7 @@ app.command(cls=report.ReportCommand)(report.report)
 app.command()(plan.plan)
 app.command()(choose.choose)
 app.command()(latency.latency)
+app.command()(perplexity.perplexity)
 app.command()(onnx.check)
 app.add_typer(quantize, name="quantize")
 quantize.command("torch")(language.quantize_torch)

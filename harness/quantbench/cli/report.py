@@ -23,7 +23,10 @@ class ReportCommand(TyperCommand):
 def report(
     files: Annotated[
         list[Path],
-        Argument(help="Saved runs or their folder, a plan, a choice, lm-eval results, or rows in JSON or CSV."),
+        Argument(
+            help="Saved runs or their folder, a plan, a choice, perplexities, results of lm-eval or "
+            "`vllm bench serve`, or rows in JSON or CSV."
+        ),
     ],
     base: Annotated[
         str | None, Option(help="The label to compare with. [default: the float arm, or the first]")
@@ -35,6 +38,9 @@ def report(
     task: Annotated[str | None, Option(help="lm-eval's TASK or TASK:METRIC. [default: its only one, or gsm8k]")] = None,
     plan_row: Annotated[
         list[str] | None, Option(help="LABEL=WEIGHTS/KV, for a label that names no format; repeatable.")
+    ] = None,
+    choice_row: Annotated[
+        list[str] | None, Option(help="LABEL=ROW, for a label that names no row of the choice; repeatable.")
     ] = None,
     output_format: Annotated[str | None, Option("--format", help="table, markdown, csv, json or html.")] = None,
     markdown: Annotated[bool, Option("--markdown", help="For a pull request: worst first.")] = False,
@@ -60,8 +66,8 @@ def report(
         gc.freeze()
         gc.enable()
     has_arms = inputs.arms or inputs.plan or inputs.evaluations
-    wants_arms = has_arms or accuracy or base or not (inputs.kernel_runs or inputs.choices)
-    arms = compare_arms(inputs, base, accuracy or [], plan_row or [], task) if wants_arms else None
+    wants_arms = has_arms or accuracy or base or choice_row or not (inputs.kernel_runs or inputs.choices)
+    arms = compare_arms(inputs, base, accuracy or [], plan_row or [], task, choice_row or []) if wants_arms else None
     made = Report(Timeline(inputs.kernel_runs, inputs.problems), arms, inputs.choices)
     if chosen == "html":
         from quantbench.report.page import render_page  # which needs matplotlib

@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from quantbench.models.compare.arm import MODEL, SERVING
-from quantbench.models.compare.comparison import ArmComparison, Compared, Sustained
-from quantbench.models.compare.scores import BARE, TYPED, Score
+from quantbench.models.compare.comparison import ArmComparison, Compared, search_of
+from quantbench.models.compare.scores import BARE, PREDICTED, TYPED, Score
 from quantbench.phrases import blend, figure
+from quantbench.report.prediction_table import prediction_figures, prediction_sheet
 from quantbench.report.sheet import Sheet, times
 
 FILL_IN = "FILL IN"
@@ -20,6 +21,7 @@ def arm_sheets(comparison: ArmComparison) -> list[Sheet]:
     """One for the serving arms and one for whole models, of those that there are."""
     served, whole = ([row for row in comparison.rows if row.arm.kind == kind] for kind in (SERVING, MODEL))
     sheets = [_serving_sheet(served, comparison)] if served else []
+    sheets += [prediction_sheet(comparison.predictions.values())] if comparison.predictions else []
     sheets += [_capacity_sheet(comparison)] if comparison.sustained else []
     sheets += [_model_sheet(whole)] if whole else []
     sheets[0].notes[:0] = comparison.notes
@@ -32,7 +34,7 @@ def _sheet(title: str, columns: Columns, rows: Sequence[Compared], notes: list[s
     renamed = {"accuracy": "perplexity"} if scores and all(score.is_perplexity for score in scores) else {}
     kept = {renamed.get(header, header): column for header, column in cells.items() if any(column)}
     if renamed and "perplexity" in kept:
-        kept["perplexity"] = [cell.removesuffix(_PERPLEXITY) for cell in kept["perplexity"]]
+        kept["perplexity"] = [cell.replace(_PERPLEXITY, "") for cell in kept["perplexity"]]
     return Sheet(title, list(kept), [[cell or "-" for cell in row] for row in zip(*kept.values(), strict=True)], notes)
 
 
@@ -51,6 +53,7 @@ def _serving_sheet(rows: Sequence[Compared], comparison: ArmComparison) -> Sheet
         "<label": lambda row: row.arm.label,
         "<engine": lambda row: row.arm.engine,
         "clients": lambda row: str(row.arm.concurrency or ""),
+        "requests/s": lambda row: f"{row.arm.request_rate:g}" if row.arm.request_rate else "",
         "TTFT ms": _time("ttft_p50_ms"),
         "TPOT ms": _time("tpot_mean_ms"),
         "E2E ms": _time("e2e_p50_ms"),
@@ -59,9 +62,10 @@ def _serving_sheet(rows: Sequence[Compared], comparison: ArmComparison) -> Sheet
         "KV tokens": _capacity,
     }
     notes = ["TTFT and E2E are medians and TPOT is a mean; the speed-up is the base arm's E2E over this arm's"]
+    notes = notes if any(row.arm.is_timed for row in rows) else []
     if plain := _labels(rows, lambda row: row.arm.is_plain and row.arm.times["tpot_mean_ms"] is not None):
         notes.append(f"* TPOT from plain rows may include prefill: {plain}")
-    if unstated := _labels(rows, lambda row: not (all(row.arm.lengths) and row.arm.concurrency)):
+    if unstated := _labels(rows, _lacks_its_load):
         notes.append(f"lengths or concurrency (taken as 1) are not stated, and so not checked: {unstated}")
     notes += _accuracy_notes(rows)
     ties = {f"{row.arm.label} as {row.plan_row.name}": None for row in rows if row.plan_row}
@@ -81,12 +85,17 @@ def _serving_sheet(rows: Sequence[Compared], comparison: ArmComparison) -> Sheet
     return sheet
 
 
+def _lacks_its_load(row: Compared) -> bool:
+    arm = row.arm
+    return arm.is_timed and not ((all(arm.lengths) or all(arm.counted)) and (arm.concurrency or arm.request_rate))
+
+
 def _capacity_sheet(comparison: ArmComparison) -> Sheet:
     sustained = comparison.sustained
 
-    def clients(row: Compared) -> str:
-        own = sustained[row.arm.label]
-        return f"at least {own.clients}" if own.is_lower_bound else str(own.clients or "none")
+    def highest(row: Compared) -> str:
+        own = sustained[search_of(row)]
+        return f"at least {own.level:g}" if own.is_lower_bound else f"{own.level:g}" if own.level else "none"
 
     def requests(row: Compared) -> str:
         return f"{int(row.plan_row.concurrency):,}" if row.plan_row and row.plan_row.concurrency is not None else ""
@@ -94,7 +103,8 @@ def _capacity_sheet(comparison: ArmComparison) -> Sheet:
     columns: Columns = {
         "<label": lambda row: row.arm.label,
         "<limits": lambda row: row.arm.limits.words if row.arm.limits else "",
-        "clients within them": clients,
+        "clients within them": lambda row: "" if row.arm.request_rate else highest(row),
+        "requests/s within them": lambda row: highest(row) if row.arm.request_rate else "",
         "tokens/s there": lambda row: _time("output_tok_per_s")(row) if row.arm.is_within_limits else "",
         "KV requests": requests,
         "KV tokens": _capacity,
@@ -102,7 +112,7 @@ def _capacity_sheet(comparison: ArmComparison) -> Sheet:
     rows = [own.row for own in sustained.values()]
     stated = (row.arm.lengths for row in rows if all(row.arm.lengths))
     lengths = dict.fromkeys(f"{prompt:g} tokens in and {reply:g} out" for prompt, reply in stated)
-    notes = [f"clients are measured, with {'; or '.join(lengths)}"] if lengths else []
+    notes = [f"loads are measured, with {'; or '.join(lengths)}"] if lengths else []
     if comparison.plan:
         notes.append(f"KV requests are arithmetic: those of {comparison.plan.context_len:,} tokens that fit at once")
     return _sheet("Capacity", columns, rows, notes)
@@ -144,7 +154,8 @@ def _accuracy_notes(rows: Sequence[Compared]) -> list[str]:
 
 
 def _value(score: Score) -> str:
-    return f"{score.value:.1%}" if score.is_share else f"{score.value:.4g}{_PERPLEXITY if score.is_perplexity else ''}"
+    unit = (_PERPLEXITY if score.is_perplexity else "") + (" predicted" if score.metric == PREDICTED else "")
+    return f"{score.value:.1%}" if score.is_share else f"{score.value:.4g}{unit}"
 
 
 def _interval(row: Compared) -> str:
@@ -155,11 +166,12 @@ def _interval(row: Compared) -> str:
 def _difference(row: Compared) -> str:
     if row.difference is None or row.score is None:
         return ""
+    doubt = " ~" if row.is_within_error else ""
     if row.relative_difference is not None:
         relative = f"{row.relative_difference:+.1%}"
-        return f"{row.difference:+.3g} ({relative})" if row.score.metric == BARE else relative
+        return f"{row.difference:+.3g} ({relative})" if row.score.metric == BARE else relative + doubt
     amount = f"{row.difference * 100:+.1f} pt" if row.score.is_share else f"{row.difference:+.3g}"
-    return f"{amount} ~" if row.is_within_error else amount
+    return amount + doubt
 
 
 def _capacity(row: Compared) -> str:
@@ -179,13 +191,14 @@ _AGAINST_BASE: Columns = {
 
 def arm_figures(comparison: ArmComparison) -> list[dict[str, Any]]:
     sustained = comparison.sustained
-    return [
-        _figures(row, comparison, sustained.get(row.arm.label) if row.arm.limits else None) for row in comparison.rows
-    ]
+    levels = [sustained[search_of(row)].level if row.arm.limits else None for row in comparison.rows]
+    return [_figures(row, comparison, level) for row, level in zip(comparison.rows, levels, strict=True)]
 
 
-def _figures(row: Compared, comparison: ArmComparison, sustained: Sustained | None) -> dict[str, Any]:
+def _figures(row: Compared, comparison: ArmComparison, highest: float | None) -> dict[str, Any]:
     arm, score, capacity = row.arm, row.score, row.plan_row
+    label = arm.label if arm.kind == SERVING else ""
+    measured = comparison.perplexities.get(label)
     low, high = (score and score.interval) or (None, None)
     return {
         "label": arm.label,
@@ -215,5 +228,9 @@ def _figures(row: Compared, comparison: ArmComparison, sustained: Sustained | No
         "accuracy_relative_difference": row.relative_difference,
         "latency_limits": arm.limits and arm.limits.words,
         "within_limits": arm.is_within_limits if arm.limits else None,
-        "highest_concurrency_within_limits": sustained and sustained.clients,
+        "highest_concurrency_within_limits": None if arm.request_rate else highest,
+        "request_rate": arm.request_rate,
+        "highest_request_rate_within_limits": highest if arm.request_rate else None,
+        "measured_perplexity": measured and measured.perplexity,
+        **prediction_figures(comparison.predictions.get(label)),
     }

@@ -77,7 +77,7 @@ class Report:
             raise InputError(
                 "kernel cases and arms have other columns, and one CSV cannot hold both: report them apart"
             )
-        if self.choices and (self.arms or self.timeline.runs):
+        if self.choices and (self.timeline.runs or (self.arms and not self.arms.predictions)):
             raise InputError("a choice has columns of its own, and one CSV cannot hold others: report it apart")
         rows = self._cases() + [row for choice in self.choices for row in choice_figures(choice)]
         if self.arms:

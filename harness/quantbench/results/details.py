@@ -153,10 +153,10 @@ class ServerInfo:
 
 @dataclass
 class ServingResult:
-    """What a server adds, at one concurrency."""
+    """What a server adds, under one load."""
 
     label: str
-    concurrency: Annotated[int, Bounds(gt=0)]
+    concurrency: Annotated[int, Bounds(gt=0)]  # its clients; with a request rate, the most requests in flight
     metrics: dict[str, Annotated[float, Bounds(ge=0)] | None]  # as `vllm bench serve` defines them
     engine: str = ""
     model: str = ""
@@ -175,3 +175,10 @@ class ServingResult:
     warnings: list[str] = field(default_factory=list)
     latency_limits: LatencyLimits | None = None
     within_limits: bool | None = None
+    # Of an open loop.
+    request_rate: Positive | None = None
+    arrival_seed: int | None = None
+
+    @property
+    def load(self) -> float:
+        return self.request_rate or self.concurrency

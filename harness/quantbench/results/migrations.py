@@ -47,6 +47,11 @@ def from_2_to_3(run: Fields) -> Fields:
     return run
 
 
+def from_3_to_4(run: Fields) -> Fields:
+    """Nothing is missing. But a reader of format 3 would take a server's request rate for a number of clients."""
+    return run
+
+
 def backend_of(kernel: str) -> str:
     """In format 1, its name was all that told of a kernel's back end."""
     prefix = kernel.partition("_")[0]

@@ -16,10 +16,10 @@ from quantbench.files.jsonfile import read_object
 from quantbench.files.saving import explaining_failure, write_atomically
 from quantbench.files.versioned import FileFormat
 from quantbench.progress import announce
-from quantbench.results.migrations import from_1_to_2, from_2_to_3
+from quantbench.results.migrations import from_1_to_2, from_2_to_3, from_3_to_4
 from quantbench.results.run import Run
 
-RUN_FILE = FileFormat(Run.from_stored, "has a damaged case", migrations=(from_1_to_2, from_2_to_3))
+RUN_FILE = FileFormat(Run.from_stored, "has a damaged case", migrations=(from_1_to_2, from_2_to_3, from_3_to_4))
 HISTORY = "history"
 COMPILER = "compiler"  # beside the devices' folders
 

@@ -11,6 +11,8 @@ from quantbench.errors import InputError
 from quantbench.files.schema import Bounds, WrongField, read_as
 from quantbench.models.compare.scores import Score, model_score
 from quantbench.models.latency.engines import ENGINES, engine_name
+from quantbench.models.latency.search import held_back_by_client
+from quantbench.models.perplexity.result import ServedPerplexity
 from quantbench.phrases import printable
 from quantbench.results.details import LatencyLimits, ModelResult, ServingResult
 from quantbench.results.record import Record
@@ -20,7 +22,7 @@ TIMES = ("ttft_p50_ms", "tpot_mean_ms", "e2e_p50_ms", "output_tok_per_s")
 # How far the input and the output tokens may differ. Tokenizers differ on a prompt, but a reply's length is its time.
 SAME_LENGTH = (0.05, 0.01)
 
-NUMERIC_COLUMNS = (*TIMES, "concurrency", "input_len", "output_len")
+NUMERIC_COLUMNS = (*TIMES, "concurrency", "request_rate", "input_len", "output_len")
 
 Amount = Annotated[float, Bounds(gt=1e-9, lt=1e15)]
 
@@ -35,7 +37,8 @@ class Arm:
     model: str
     source: str  # the file's name
     times: dict[str, float | None]
-    concurrency: int | None = None
+    concurrency: int | None = None  # clients. Beside a rate, a cap on the requests in flight
+    request_rate: float | None = None
     lengths: tuple[float | None, float | None] = (None, None)  # input and output, as asked for
     counted: tuple[float | None, float | None] = (None, None)  # the same, as the server counted them
     is_plain: bool = False
@@ -45,12 +48,21 @@ class Arm:
     is_client_bound: bool = False
     limits: LatencyLimits | None = None
     is_within_limits: bool = False
+    workload: str = ""  # what else must agree for a speed-up
     # Of a whole model only.
-    workload: str = ""
     is_float: bool = False
     size_bytes: float | None = None
     score: Score | None = None
     shares: dict[str, float] = field(default_factory=dict)  # of its linear weights, by format
+
+    @property
+    def load(self) -> tuple[float, int]:
+        """(requests a second, clients), with 0 for one that is not set. Speed is compared under the same load."""
+        return self.request_rate or 0, self.concurrency or (0 if self.request_rate else 1)
+
+    @property
+    def is_timed(self) -> bool:
+        return any(time is not None for time in self.times.values())
 
 
 @dataclass(frozen=True)
@@ -62,6 +74,7 @@ class _PlainRow:
     e2e_p50_ms: Amount | None
     output_tok_per_s: Amount | None
     concurrency: Annotated[Amount, Bounds(multiple_of=1)] | None
+    request_rate: Amount | None
     input_len: Amount | None
     output_len: Amount | None
 
@@ -75,37 +88,44 @@ def arm_of_record(record: Record, source: str) -> Arm | None:
 
 def _served_arm(result: ServingResult, source: str) -> Arm:
     times = {name: result.metrics.get(name) for name in TIMES}
-    arm = Arm(SERVING, _text(result.label), _engine(result.engine), _text(result.model), source, times)
-    arm.concurrency, arm.lengths = result.concurrency, (result.input_len, result.output_len)
+    arm = Arm(SERVING, plain_text(result.label), _engine(result.engine), plain_text(result.model), source, times)
+    arm.concurrency = None if result.request_rate else result.concurrency
+    arm.request_rate, arm.lengths = result.request_rate, (result.input_len, result.output_len)
     output_tokens = result.metrics.get("output_tokens_mean")
     arm.counted = result.metrics.get("input_tokens_mean"), output_tokens
     if output_tokens is None and (asked := result.output_len):
         arm.has_unknown_length = bool(result.short) or abs(result.length_mean - asked) > SAME_LENGTH[1] * asked
-    arm.port, arm.is_client_bound = result.server.port, result.is_client_bound
+    arm.port, arm.is_client_bound = result.server.port, held_back_by_client(result)
     arm.limits, arm.is_within_limits = result.latency_limits, bool(result.within_limits)
-    arm.caveats = list(map(_text, result.warnings))
+    arm.caveats = list(map(plain_text, result.warnings))
     if result.failed:
         arm.caveats.insert(0, f"{result.failed} requests failed, and are in none of its latencies")
     return arm
 
 
+def untimed_arm(label: str, measured: ServedPerplexity) -> Arm:
+    """Of a server that has a perplexity, and no latency."""
+    engine, model = _engine(measured.engine), plain_text(measured.model)
+    return Arm(SERVING, label, engine, model, "", dict.fromkeys(TIMES), port=measured.server.port)
+
+
 def _model_arm(record: Record, result: ModelResult, source: str) -> Arm:
     times = dict.fromkeys(TIMES) | {"e2e_p50_ms": record.seconds * 1e3}
-    arm = Arm(MODEL, _text(result.label), _text(result.method), _text(result.model), source, times)
-    arm.workload, arm.is_float = _text(record.conditions.workload), result.is_float
+    arm = Arm(MODEL, plain_text(result.label), plain_text(result.method), plain_text(result.model), source, times)
+    arm.workload, arm.is_float = plain_text(record.conditions.workload), result.is_float
     arm.size_bytes, arm.score = result.size_bytes, model_score(result, source)
-    arm.caveats, arm.shares = list(map(_text, result.failures or ())), result.shares or {}
+    arm.caveats, arm.shares = list(map(plain_text, result.failures or ())), result.shares or {}
     if result.within_budget is False:
         loss = "" if result.loss is None else f" of {result.loss:.1%}"
         arm.caveats.append(f"its loss{loss} is past the budget of {result.budget or 0:.1%}")
     if len(arm.shares) > 1:
-        parts = (f"{share:.0%} {_text(name)}" for name, share in arm.shares.items())
+        parts = (f"{share:.0%} {plain_text(name)}" for name, share in arm.shares.items())
         arm.caveats.append(f"its linear weights are {', '.join(parts)}")
     return arm
 
 
 def arm_of_row(row: Mapping[str, Any], source: str, where: str) -> Arm:
-    cells = {column_name(name): _text(value) for name, value in row.items()}
+    cells = {column_name(name): plain_text(value) for name, value in row.items()}
     if not (label := cells.get("label")):
         raise InputError(f"{where} has no label: give every row one")
     try:
@@ -119,6 +139,7 @@ def arm_of_row(row: Mapping[str, Any], source: str, where: str) -> Arm:
         raise InputError(f"{where}: {label} has no time: give it one of {', '.join(TIMES)}")
     arm = Arm(SERVING, label, _engine(cells.get("engine", "")), cells.get("model", ""), source, times, is_plain=True)
     arm.concurrency, arm.lengths = int(numbers.concurrency or 0) or None, (numbers.input_len, numbers.output_len)
+    arm.request_rate = numbers.request_rate
     return arm
 
 
@@ -127,10 +148,10 @@ def column_name(spelling: str) -> str:
 
 
 def _engine(spelling: str) -> str:
-    return engine_name(spelling) if engine_name(spelling) in ENGINES else _text(spelling)
+    return engine_name(spelling) if engine_name(spelling) in ENGINES else plain_text(spelling)
 
 
-def _text(value: object) -> str:
+def plain_text(value: object) -> str:
     return "" if value is None else " ".join(printable(unicodedata.normalize("NFC", str(value))).split())
 
 

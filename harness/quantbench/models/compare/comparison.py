@@ -1,6 +1,5 @@
 """Each arm against its base arm: speed, accuracy and capacity, all against the same one."""
 
-import re
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -10,13 +9,15 @@ from quantbench.errors import InputError
 from quantbench.models.capacity.plan import Plan, PlanRow
 from quantbench.models.compare.arm import MODEL, SAME_LENGTH, SERVING, Arm
 from quantbench.models.compare.inputs import ReportFiles
+from quantbench.models.compare.labels import find_label, is_float_label
+from quantbench.models.compare.predictions import Prediction, tie_predictions
 from quantbench.models.compare.scores import BARE, Score
-from quantbench.models.compare.ties import find_label, tie_plan_rows, tie_scores
+from quantbench.models.compare.ties import tie_plan_rows, tie_scores
 from quantbench.models.latency.engines import ENGINES
 from quantbench.models.latency.search import highest_within
-
-_FLOAT_LABEL = re.compile(r"(?i)(.*[\W_])?(bf16|fp?16|fp?32|b?float(16|32)?|base(line)?)")
-_QUANTIZED_LABEL = re.compile(r"(?i)fp[48]|int[48]|q\d|awq|gptq")
+from quantbench.models.latency.workload import load_words
+from quantbench.models.perplexity.result import ServedPerplexity
+from quantbench.results.record import grouped
 
 
 @dataclass
@@ -35,9 +36,9 @@ class Compared:
 class Sustained:
     """The load that one arm bore within limits on its latency."""
 
-    row: Compared  # at the highest concurrency that was within them, or else at the lowest
-    clients: int
-    is_lower_bound: bool  # no concurrency was past them, but for one at which the client itself was too busy
+    row: Compared  # at the highest load that was within them, or else at the lowest
+    level: float  # clients, or requests a second
+    is_lower_bound: bool  # no load was past them, but for one at which the client itself was too busy
 
 
 @dataclass
@@ -46,18 +47,24 @@ class ArmComparison:
     plan: Plan | None
     notes: list[str]
     commands: dict[str, str]  # a label without an accuracy -> how to measure it
+    predictions: dict[str, Prediction]  # by label, as the next is
+    perplexities: dict[str, ServedPerplexity]
 
     @property
-    def sustained(self) -> dict[str, Sustained]:
-        """By label. Of an arm that was held to several limits, the first."""
+    def sustained(self) -> dict[tuple[str, bool], Sustained]:
+        """By `search_of`. Of an arm that was held to several limits, the first."""
         found = {}
-        for label in dict.fromkeys(row.arm.label for row in self.rows if row.arm.limits):
-            rows = [row for row in self.rows if row.arm.limits and row.arm.label == label]
-            levels = {row.arm.concurrency or 1: row for row in rows if row.arm.limits == rows[0].arm.limits}
+        for search, rows in grouped([row for row in self.rows if row.arm.limits], search_of).items():
+            levels = {max(row.arm.load): row for row in rows if row.arm.limits == rows[0].arm.limits}
             within, past = highest_within({level: row.arm.is_within_limits for level, row in levels.items()})
             is_lower_bound = past is None or (within > 0 and levels[past].arm.is_client_bound)
-            found[label] = Sustained(levels.get(within, rows[0]), within, is_lower_bound)
+            found[search] = Sustained(levels.get(within, rows[0]), within, is_lower_bound)
         return found
+
+
+def search_of(row: Compared) -> tuple[str, bool]:
+    """Its label, and whether its load is a rate."""
+    return row.arm.label, bool(row.arm.request_rate)
 
 
 def compare_arms(
@@ -66,6 +73,7 @@ def compare_arms(
     accuracies: Sequence[str] = (),
     plan_rows: Sequence[str] = (),
     task: str | None = None,
+    choice_rows: Sequence[str] = (),
 ) -> ArmComparison:
     if not inputs.arms:
         raise InputError("there is no arm to report: give what `quantbench latency --save` wrote, or rows of your own")
@@ -75,15 +83,17 @@ def compare_arms(
     if base is not None and not find_label(base, labels):
         raise InputError(f"--base {base!r} is no label: choose from {', '.join(labels)}")
     scores = tie_scores(inputs, accuracies, task, notes)
+    predictions = tie_predictions(inputs, choice_rows, notes)
+    scores = {label: one.score for label, one in predictions.items() if one.score} | scores
     capacities = tie_plan_rows(inputs.plan, inputs.arms, plan_rows, notes)
 
     groups: dict[tuple[str, ...], list[Arm]] = defaultdict(list)
-    for arm in sorted(inputs.arms, key=lambda arm: (arm.kind == MODEL, arm.concurrency or 1)):
+    for arm in sorted(inputs.arms, key=lambda arm: (arm.kind == MODEL, arm.load)):
         groups[_group(arm)].append(arm)
     rows = []
     for key, arms in groups.items():
         chosen = _base_label([arm for arm in inputs.arms if _group(arm) == key], base)
-        for arm in sorted(arms, key=lambda arm: (arm.concurrency or 1, arm.label != chosen)):
+        for arm in sorted(arms, key=lambda arm: (arm.load, arm.label != chosen)):
             is_served = arm.kind == SERVING
             score = scores.get(arm.label) if is_served or len(groups) == 1 else None
             rows.append(Compared(arm, chosen, score or arm.score, capacities.get(arm.label) if is_served else None))
@@ -94,7 +104,7 @@ def compare_arms(
     for arm in inputs.arms:
         notes += [f"{_named(arm)}: {caveat}" for caveat in arm.caveats]
     commands = {row.arm.label: _gsm8k(row.arm) for row in rows if row.arm.kind == SERVING and not row.score}
-    return ArmComparison(rows, inputs.plan, list(dict.fromkeys(notes)), commands)
+    return ArmComparison(rows, inputs.plan, list(dict.fromkeys(notes)), commands, predictions, inputs.perplexities)
 
 
 def _group(arm: Arm) -> tuple[str, ...]:
@@ -103,14 +113,14 @@ def _group(arm: Arm) -> tuple[str, ...]:
 
 
 def _named(arm: Arm) -> str:
-    return arm.label if (arm.concurrency or 1) == 1 else f"{arm.label} at concurrency {arm.concurrency}"
+    return arm.label if arm.load == (0, 1) else f"{arm.label} at {load_words(arm.concurrency, arm.request_rate)}"
 
 
 def _told_apart(arms: Sequence[Arm], notes: list[str]) -> list[Arm]:
     seen: Counter[tuple[object, ...]] = Counter()
     distinct = []
     for arm in arms:
-        key = (_group(arm), arm.label, arm.concurrency or 1)
+        key = (_group(arm), arm.label, arm.load)
         seen[key] += 1
         if seen[key] > 1:
             label = f"{arm.label} ({seen[key]})"
@@ -122,18 +132,21 @@ def _told_apart(arms: Sequence[Arm], notes: list[str]) -> list[Arm]:
 
 def _base_label(arms: Sequence[Arm], wanted: str | None) -> str:
     labels = [arm.label for arm in arms]
-    looks_float = (label for label in labels if _FLOAT_LABEL.fullmatch(label) and not _QUANTIZED_LABEL.search(label))
+    looks_float = filter(is_float_label, labels)
     is_float = next((arm.label for arm in arms if arm.is_float), None)
     return (wanted and find_label(wanted, labels)) or is_float or next(looks_float, labels[0])
 
 
 def _compare(rows: Sequence[Compared], notes: list[str]) -> None:
-    bases = {row.arm.concurrency or 1: row for row in rows if row.arm.label == row.base}
+    bases = {row.arm.load: row for row in rows if row.arm.label == row.base}
     base_score = next(iter(bases.values())).score
     for row in rows:
-        arm, base = row.arm, bases.get(row.arm.concurrency or 1)
-        if base is None:
-            where = "every concurrency of the others' searches" if arm.limits else f"concurrency {arm.concurrency or 1}"
+        arm, base = row.arm, bases.get(row.arm.load)
+        if not arm.is_timed:
+            pass
+        elif base is None or not base.arm.is_timed:
+            searched = f"every {'rate' if arm.request_rate else 'concurrency'} of the others' searches"
+            where = searched if arm.limits else load_words(arm.concurrency, arm.request_rate)
             notes.append(f"{row.base} was not run at {where}, so there is no speed-up there")
         elif base is not row and (unknown := [one.label for one in (arm, base.arm) if one.has_unknown_length]):
             cause = f"replies of {unknown[0]} were uncounted, and may have ended early or run on"
@@ -147,6 +160,8 @@ def _compare(rows: Sequence[Compared], notes: list[str]) -> None:
             continue
         if not base_score:
             notes.append(f"{row.base} has no accuracy, so there is no difference from it")
+        elif row.score.has_other_inputs_than(base_score):
+            notes.append(f"{arm.label} and {row.base} were scored on other texts, windows or tokenizers: no difference")
         elif not row.score.is_comparable(base_score):
             notes.append(f"{arm.label} has {row.score.metric} and {row.base} has {base_score.metric}: no difference")
         else:
@@ -159,7 +174,7 @@ def _compare(rows: Sequence[Compared], notes: list[str]) -> None:
 
 def _differences(arm: Arm, base: Arm) -> str | None:
     if arm.workload != base.workload:
-        return f"the workloads are different: {arm.workload} against {base.workload}"
+        return f"the workloads are different: {arm.workload or 'the usual'} against {base.workload or 'the usual'}"
     found = []
     for side, name in enumerate(("input", "output")):
         asked, base_asked = arm.lengths[side], base.lengths[side]

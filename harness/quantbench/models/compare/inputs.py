@@ -17,17 +17,35 @@ from quantbench.files.userfile import read_utf8
 from quantbench.files.versioned import VERSION_FIELD, FileFormat
 from quantbench.models.capacity.plan import PLAN_FILE, Plan
 from quantbench.models.choose.result import CHOICE_FILE, Choice
-from quantbench.models.compare.arm import NUMERIC_COLUMNS, TIMES, Arm, arm_of_record, arm_of_row, column_name
+from quantbench.models.compare.arm import (
+    NUMERIC_COLUMNS,
+    SERVING,
+    TIMES,
+    Arm,
+    arm_of_record,
+    arm_of_row,
+    column_name,
+    plain_text,
+    untimed_arm,
+)
+from quantbench.models.compare.labels import find_label
 from quantbench.models.compare.scores import is_evaluation
+from quantbench.models.compare.vllm_bench import arm_of_bench, bench_results
+from quantbench.models.perplexity.result import PERPLEXITY_FILE, ServedPerplexity
 from quantbench.results.run import Run
 from quantbench.results.saved_run import COMPILER, HISTORY, run_in
 
 MAX_ROWS = 2000
 MOST_FILES = 1000
-# What `report --json` wrote. Its rows are read as a user's own are.
-REPORT_FILE = FileFormat(lambda stored: read_as(list[dict], stored.get("rows"), "rows"), "is a damaged report")
+# What `report --json` wrote. Its rows are read as a user's own are. Those of format 1 had no request rate.
+REPORT_FILE = FileFormat(
+    lambda stored: read_as(list[dict], stored.get("rows"), "rows"), "is a damaged report", migrations=[dict]
+)
 
-_KINDS = "a saved run, a plan's or a choice's JSON, lm-eval's results, or rows with a label in JSON, JSON Lines or CSV"
+_KINDS = (
+    "a saved run, plan, choice or perplexity, the results of lm-eval or `vllm bench serve`, "
+    "or rows with a label in JSON, JSON Lines or CSV"
+)
 _SUMMARY = re.compile(
     r"(?i)((grand|sub) ?)?(totals?|sum|average|avg|mean|median|overall|gesamt|summe|totale|合计|合計)\W*(\(.*\))?"
 )
@@ -40,6 +58,7 @@ class ReportFiles:
     arms: list[Arm] = field(default_factory=list)
     plan: Plan | None = None
     choices: list[Choice] = field(default_factory=list)
+    perplexities: dict[str, ServedPerplexity] = field(default_factory=dict)  # by the label of an arm
     evaluations: dict[Path, dict[str, Any]] = field(default_factory=dict)
     kernel_runs: list[Run] = field(default_factory=list)  # the saved runs that hold more than arms
     problems: list[str] = field(default_factory=list)
@@ -70,7 +89,22 @@ def read_inputs(paths: Sequence[Path]) -> ReportFiles:
             if path in paths or path.parent.name != HISTORY:
                 raise
             inputs.problems.append(f"left out of the history: {error}")
+    _tie_perplexities(inputs)
     return inputs
+
+
+def _tie_perplexities(inputs: ReportFiles) -> None:
+    """Each goes to the arms of its label. With no such arm, it is one."""
+    served, measured = {arm.label: arm for arm in inputs.arms if arm.kind == SERVING}, inputs.perplexities
+    inputs.perplexities = {}
+    for spelling, own in measured.items():
+        label = find_label(spelling, served) or spelling
+        inputs.perplexities[label], model = own, plain_text(own.model).rpartition("/")[2]
+        inputs.notes += [f"{label}: {plain_text(warning)}" for warning in own.warnings]
+        if label not in served:
+            inputs.arms.append(untimed_arm(label, own))
+        elif served[label].model.rpartition("/")[2] not in ("", model):
+            inputs.notes.append(f"{label} was timed as the model {served[label].model}, and scored as {model}")
 
 
 def _add_file(inputs: ReportFiles, path: Path) -> None:
@@ -85,11 +119,20 @@ def _add_file(inputs: ReportFiles, path: Path) -> None:
         inputs.plan = PLAN_FILE.open(path, fields)
     elif fields.get("kind") == "choice":
         inputs.choices.append(CHOICE_FILE.open(path, fields))
+    elif fields.get("kind") == "perplexity":
+        measured = PERPLEXITY_FILE.open(path, fields)
+        if find_label(label := plain_text(measured.label), inputs.perplexities):
+            raise InputError(
+                f"{path} is a second perplexity of {label}: leave one out, or measure it with another --label"
+            )
+        inputs.perplexities[label] = measured
+    elif results := bench_results(content):
+        inputs.arms += [arm_of_bench(result, path) for result in results]
     elif is_evaluation(fields):
         inputs.evaluations[path] = fields
     else:
         if fields.get("kind") == "report" and VERSION_FIELD in fields:
-            content = REPORT_FILE.open(path, fields)
+            content = [row for row in REPORT_FILE.open(path, fields) if any(map(row.get, TIMES))]
         rows = _csv_rows(path, text) if content is None else _json_rows(path, content)
         inputs.arms += _plain_arms(path, rows, inputs.notes)
 

@@ -3,16 +3,20 @@
 import math
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from statistics import fmean, stdev
 from typing import Any
 
 from quantbench.errors import InputError
+from quantbench.models.choose.result import Choice, Row
+from quantbench.models.perplexity.result import ServedPerplexity
 from quantbench.phrases import printable
 from quantbench.results.details import ModelResult
 
 TYPED = "as given"
 BARE = "a number without a unit"
+PREDICTED = "predicted perplexity"
 
 _OPTION = "--accuracy"
 _MOST_SAMPLES = 10**9
@@ -29,6 +33,8 @@ class Score:
     source: str
     is_share: bool = True  # of questions answered rightly, from 0 to 1
     samples: int | None = None
+    inputs_sha256: str | None = None  # of what it was measured on
+    window_losses: tuple[float, ...] = ()  # of a server's perplexity
 
     @property
     def is_perplexity(self) -> bool:
@@ -44,15 +50,25 @@ class Score:
         low, high = binomtest(round(self.value * self.samples), self.samples).proportion_ci(method="wilson")
         return float(low), float(high)
 
+    def has_other_inputs_than(self, other: "Score") -> bool:
+        return bool(self.inputs_sha256 and other.inputs_sha256) and self.inputs_sha256 != other.inputs_sha256
+
     def is_comparable(self, other: "Score") -> bool:
         """A value that the user typed is taken to be of the same task as the other."""
         metrics = {self.metric, other.metric}
+        if self.has_other_inputs_than(other):
+            return False
         if any(score.source == _OPTION and not score.is_share for score in (self, other)):
             return all(score.is_perplexity or score.metric == BARE for score in (self, other))
         return len(metrics) == 1 or (TYPED in metrics and _AGREEMENT not in metrics and self.is_share == other.is_share)
 
     def is_within_error_of(self, other: "Score") -> bool | None:
-        """Whether Newcombe's 95% interval of the difference holds 0. None if that cannot be told."""
+        """Whether the 95% interval of the difference holds 0: Newcombe's, or Student's. None if that cannot be told."""
+        if len(self.window_losses) == len(other.window_losses) > 1:
+            from scipy.stats import t
+
+            changes = [own - base for own, base in zip(self.window_losses, other.window_losses, strict=True)]
+            return abs(fmean(changes)) <= float(t.ppf(0.975, len(changes) - 1)) * stdev(changes) / len(changes) ** 0.5
         low, high = sorted((self, other), key=lambda score: score.value)
         if not (low.interval and high.interval) or self.metric == _AGREEMENT:  # the float model's 100% is no sample
             return None
@@ -114,7 +130,20 @@ def model_score(result: ModelResult, source: str) -> Score | None:
     metric = next((name for name in _MODEL_METRICS if _is_number(result.accuracy.get(name))), None)
     if metric is None:
         return None
-    return _measured(metric, result.accuracy[metric], source, metric == _AGREEMENT, _count(result.accuracy_samples))
+    score = _measured(metric, result.accuracy[metric], source, metric == _AGREEMENT, _count(result.accuracy_samples))
+    return replace(score, inputs_sha256=result.inputs_sha256)
+
+
+def served_score(measured: ServedPerplexity) -> Score:
+    digest, losses = measured.inputs_sha256, tuple(measured.window_losses)
+    return Score("perplexity", measured.perplexity, "the server", False, measured.tokens, digest, losses)
+
+
+def predicted_score(choice: Choice, row: Row) -> Score | None:
+    if not row.cost:
+        return None
+    source = f"the row {row.name} of the choice for {choice.model}"
+    return Score(PREDICTED, row.cost.perplexity, source, False, choice.tokens, choice.inputs_sha256)
 
 
 def is_evaluation(content: Mapping[str, Any]) -> bool:

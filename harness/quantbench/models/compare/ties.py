@@ -9,7 +9,16 @@ from quantbench.models.capacity.footprint import STORED
 from quantbench.models.capacity.plan import Plan, PlanRow
 from quantbench.models.compare.arm import MODEL, SERVING, Arm
 from quantbench.models.compare.inputs import ReportFiles, read_inputs
-from quantbench.models.compare.scores import Score, bare_scores, evaluation_score, is_bare, typed_score
+from quantbench.models.compare.labels import find_label, labelled_values
+from quantbench.models.compare.scores import (
+    Score,
+    bare_scores,
+    evaluation_score,
+    is_bare,
+    predicted_score,
+    served_score,
+    typed_score,
+)
 
 _FORMAT_WORD = re.compile(
     r"(?<![a-z0-9])(?:kv)?(bf16|fp?16|fp8|int[48]|(?:mx|nv)fp4|q[48]_0|awq|gptq)(?:kv)?(?![a-z0-9])"
@@ -18,34 +27,11 @@ _SAME = {"f16": "fp16", "awq": "int4", "gptq": "int4"}
 _SIXTEEN_BITS = ("bf16", "fp16")
 
 
-def find_label(spelling: str, labels: Collection[str]) -> str | None:
-    """In another letter case too, if that is not ambiguous."""
-    alike = [label for label in dict.fromkeys(labels) if label.casefold() == spelling.strip().casefold()]
-    return spelling if spelling in labels else alike[0] if len(alike) == 1 else None
-
-
-def _pairs(option: str, given: Sequence[str], labels: Collection[str], notes: list[str]) -> dict[str, str]:
-    pairs: dict[str, str] = {}
-    for text in given:
-        # Either side may hold an equals sign of its own.
-        cuts = [(text[: match.start()], text[match.end() :].strip()) for match in re.finditer("=", text)]
-        if not cuts or not cuts[-1][0].strip() or not cuts[-1][1]:
-            raise InputError(f"{option} cannot be {text!r}: write it as LABEL=VALUE")
-        label, value = next(((found, rest) for name, rest in cuts if (found := find_label(name, labels))), (None, ""))
-        if label is None:
-            notes.append(
-                f"{option} for {cuts[0][0]!r} is not used: that label is unknown; there are {', '.join(labels)}"
-            )
-        elif pairs.setdefault(label, value) != value:
-            raise InputError(f"{option} gives {label} both {pairs[label]} and {value}: keep one")
-    return pairs
-
-
 def tie_scores(inputs: ReportFiles, given: Sequence[str], task: str | None, notes: list[str]) -> dict[str, Score]:
-    """For the serving arms: --accuracy, else an evaluation of that name, else a whole model's of that label."""
+    """For the serving arms: --accuracy, else the evaluation, the perplexity or the whole model of that label."""
     served = [arm for arm in inputs.arms if arm.kind == SERVING]
     labels = dict.fromkeys(arm.label for arm in served)
-    explicit = _pairs("--accuracy", given, labels or dict.fromkeys(arm.label for arm in inputs.arms), notes)
+    explicit = labelled_values("--accuracy", given, labels or dict.fromkeys(arm.label for arm in inputs.arms), notes)
     bare = {label: value for label, value in explicit.items() if is_bare(value)}
     scores = {label: _score_of(label, value, task) for label, value in explicit.items() if label not in bare}
 
@@ -59,6 +45,12 @@ def tie_scores(inputs: ReportFiles, given: Sequence[str], task: str | None, note
         elif path not in named:
             reason = f"{label} has an accuracy already" if label else "it names no single arm"
             notes.append(f"{path.name} is not used, since {reason}: tie it to one with --accuracy LABEL=FILE")
+
+    for label, measured in inputs.perplexities.items():
+        if label in scores | bare:
+            notes.append(f"{label} also has a measured perplexity, of {measured.perplexity:.5g}")
+        else:
+            scores[label] = served_score(measured)
 
     for label, arm in {arm.label: arm for arm in served if arm.label not in scores | bare}.items():
         namesakes = [other for other in inputs.arms if other.score and other.label.casefold() == label.casefold()]
@@ -89,9 +81,15 @@ def _score_of(label: str, value: str, task: str | None) -> Score:
     inputs = read_inputs([path])
     if inputs.evaluations:
         return evaluation_score(inputs.evaluations[path], path.name, task)
+    if inputs.perplexities:
+        return served_score(*inputs.perplexities.values())
     variants = {arm.label: arm.score for arm in inputs.arms if arm.kind == MODEL and arm.score}
+    for choice in inputs.choices:
+        variants |= {row.name: score for row in choice.rows if (score := predicted_score(choice, row))}
     if not variants:
-        raise InputError(f"{path} holds no accuracy: give lm-eval's results, or what `quantbench quantize` saved")
+        raise InputError(
+            f"{path} holds no accuracy: give lm-eval's results, or a perplexity, a choice or a whole model"
+        )
     if not (found := find_label(variant or label, variants)):
         raise InputError(f"{path} has {', '.join(variants)}: choose one with --accuracy '{label}={path}#VARIANT'")
     return variants[found]
@@ -111,7 +109,7 @@ def tie_plan_rows(plan: Plan | None, arms: Sequence[Arm], given: Sequence[str], 
         return {}
     rows = {row.name: row for row in plan.rows}
     labels = dict.fromkeys(arm.label for arm in arms if arm.kind == SERVING)
-    explicit = _pairs("--plan-row", given, labels, notes)
+    explicit = labelled_values("--plan-row", given, labels, notes)
     tied = {}
     for label in labels:
         wanted = explicit.get(label)

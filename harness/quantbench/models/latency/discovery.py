@@ -15,7 +15,7 @@ from quantbench.errors import InputError
 from quantbench.models.latency.client_limits import naming_thread_limit
 from quantbench.models.latency.endpoint import Endpoint
 from quantbench.models.latency.engines import ENGINES, engine_name
-from quantbench.models.latency.stream import Failure, failure_of_response, read_body, unreachable
+from quantbench.models.latency.stream import MAX_BODY, Failure, failure_of_response, read_body, unreachable
 from quantbench.models.options import one_of
 
 _LONGEST_WAIT = 30.0
@@ -54,7 +54,7 @@ def find_server(
 
 async def _discover(endpoint: Endpoint, engine: str | None, model: str | None, timeout: float) -> Server:
     try:
-        listing = (await _get(endpoint, "v1/models", timeout)).get("data")
+        listing = (await _answer(endpoint, "v1/models", timeout)).get("data")
     except Failure as failure:
         # A server need not list its models, but it must be there and let us in.
         if failure.status not in (200, 404, 405, 500, 501):
@@ -106,15 +106,29 @@ def _name(endpoint: Endpoint, model_id: str) -> str:
 async def _first_answer(endpoint: Endpoint, routes: tuple[str, ...], timeout: float) -> dict[str, Any]:
     for route in routes:
         with suppress(Failure):
-            return await _get(endpoint, route, timeout)
+            return await _answer(endpoint, route, timeout)
     return {}
 
 
-async def _get(endpoint: Endpoint, route: str, timeout: float) -> dict[str, Any]:
-    url = endpoint.url(route)
+def ask(
+    endpoint: Endpoint, route: str, request: dict[str, Any], timeout: float, most_bytes: int = MAX_BODY
+) -> dict[str, Any]:
+    """Posts one request whose reply is no stream. Raises Failure."""
+    with naming_thread_limit():
+        return asyncio.run(_answer(endpoint, route, timeout, request, most_bytes))
+
+
+async def _answer(
+    endpoint: Endpoint, route: str, timeout: float, request: dict[str, Any] | None = None, most_bytes: int = MAX_BODY
+) -> dict[str, Any]:
+    method, url = "POST" if request else "GET", endpoint.url(route)
     try:
-        async with asyncio.timeout(timeout), endpoint.client() as client, client.stream("GET", url) as response:
-            status, body = response.status_code, await read_body(response)
+        async with (
+            asyncio.timeout(timeout),
+            endpoint.client() as client,
+            client.stream(method, url, json=request) as response,
+        ):
+            status, body = response.status_code, await read_body(response, most_bytes)
     except TimeoutError:
         raise Failure(f"{endpoint.address} stalled: no reply to /{route} within {timeout:g} s: see its log") from None
     except httpx.HTTPError as error:
@@ -122,4 +136,4 @@ async def _get(endpoint: Endpoint, route: str, timeout: float) -> dict[str, Any]
     with suppress(ValueError, RecursionError):
         if status == 200 and isinstance(answer := json.loads(body), dict):
             return answer
-    raise failure_of_response(endpoint, status, body)
+    raise failure_of_response(endpoint, status, body, "JSON object")

@@ -1,24 +1,19 @@
-"""A closed loop of a fixed number of clients: each sends its next request when its last has ended."""
+"""One load on a server, from its warm-up to its record."""
 
-import asyncio
-import gc
 import re
 import statistics
-import sys
-import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
-import httpx
-from tqdm import tqdm
-
 from quantbench.errors import InputError
-from quantbench.models.latency.client_limits import allow_connections, naming_thread_limit
+from quantbench.models.latency.arrivals import Arrivals, load_metrics, load_warnings, most_in_flight, usual_requests
+from quantbench.models.latency.client_limits import allow_connections
 from quantbench.models.latency.discovery import Server
 from quantbench.models.latency.metrics import end_to_end, first_token, is_buffered, reply_length, summarize
-from quantbench.models.latency.stream import Failure, Reply, complete
-from quantbench.models.latency.workload import Workload
+from quantbench.models.latency.sending import send_load
+from quantbench.models.latency.stream import Failure, Reply
+from quantbench.models.latency.workload import MAX_PROMPT_TOKENS, Workload, load_words
 from quantbench.results.conditions import Conditions
 from quantbench.results.details import ServerInfo, ServingResult
 from quantbench.results.record import Record
@@ -28,26 +23,35 @@ _NOTICEABLE = 0.05  # of a prompt or a reply; a few tokens match by chance, or a
 _URL_OR_PATH = re.compile(r"[^\s(]*[/\\]\S*[/\\][^\s)]*")  # runs are shared
 
 
-def measure_latency(server: Server, workload: Workload, concurrency: int, label: str | None = None) -> Record:
-    """The samples are the end-to-end times. Raises InputError if no request succeeds."""
+def measure_latency(server: Server, workload: Workload, load: int | Arrivals, label: str | None = None) -> Record:
+    """The load is a number of clients, or an open loop. The samples are the end-to-end times.
+
+    Raises InputError if no request succeeds.
+    """
     if workload.vocab_size is None and type(vocabulary := server.settings.get("n_vocab")) is int and vocabulary > 1:
         workload = replace(workload, vocab_size=vocabulary)
-    allow_connections(concurrency)
+    arrivals, clients = (load, 1) if isinstance(load, Arrivals) else (None, load)
+    rate, seed = (arrivals.rate, arrivals.seed) if arrivals else (None, None)
+    words = load_words(clients, rate)
+    allow_connections(clients)
     try:
-        _, cold_failures, _ = _send_all(server, workload, concurrency, workload.warmup, "warming up")
-        replies, failures, busy = _send_all(server, workload, concurrency, workload.iters, "measuring")
+        cold = send_load(server, workload, clients, workload.warmup, f"warming up for {words}")
+        traffic = send_load(server, workload, load, workload.iters, f"measuring at {words}")
     except Failure as failure:
         if server.engine == "openai" and failure.status in (400, 422) and not workload.as_text:
-            return measure_latency(server, replace(workload, as_text=True), concurrency, label)
-        raise InputError(f"no request succeeded at concurrency {concurrency}: {failure}") from None
+            return measure_latency(server, replace(workload, as_text=True), load, label)
+        raise InputError(f"no request succeeded at {words}: {failure}") from None
 
     label = server.endpoint.clean(label or server.model, is_name=True)
-    metrics = summarize(replies)
+    replies, failures, busy = traffic.replies, traffic.failures, traffic.busy
+    metrics = summarize(replies) | (load_metrics(replies, arrivals) if arrivals else {})
     result = ServingResult(
         label=label,
         engine=server.engine,
         model=server.model,
-        concurrency=concurrency,
+        concurrency=most_in_flight(replies) if arrivals else clients,
+        request_rate=rate,
+        arrival_seed=seed,
         input_len=workload.input_len,
         output_len=workload.output_len,
         metrics=metrics,
@@ -61,51 +65,18 @@ def measure_latency(server: Server, workload: Workload, concurrency: int, label:
         client_cpu_share=busy,
         is_client_bound=busy > _BUSY_SHARE and (metrics["duration_s"] or 0) > 1,
     )
-    result.warnings = server.warnings + _warnings(result, workload, len(cold_failures)) + _chunk_warnings(replies)
-    samples, conditions = list(map(end_to_end, replies)), Conditions(workload=workload.describe(concurrency))
-    return Record.of(f"serving[{label}-c{concurrency}]", samples, conditions, serving=result)
+    result.warnings = server.warnings + _warnings(result, workload, len(cold.failures)) + _chunk_warnings(replies)
+    result.warnings += load_warnings(metrics)
+    samples, conditions = list(map(end_to_end, replies)), Conditions(workload=workload.describe(words))
+    name = f"r{rate:g}" if rate else f"c{clients}"
+    return Record.of(f"serving[{label}-{name}]", samples, conditions, serving=result)
 
 
-def _send_all(
-    server: Server, workload: Workload, concurrency: int, rounds: int, doing: str
-) -> tuple[list[Reply], list[Failure], float]:
-    """The replies, the failures, and the share of the time that this thread was computing."""
-    if not rounds:
-        return [], [], 0.0
-    bodies = workload.bodies(rounds * concurrency, server.engine, server.model_id)
-    replies: list[Reply] = []
-    failures: list[Failure] = []
-
-    async def one_client(client: httpx.AsyncClient, own: Sequence[bytes], advance: Callable[[], object]) -> None:
-        async with client:
-            for body in own:
-                try:
-                    replies.append(await complete(client, server.endpoint, body, workload.timeout, workload.output_len))
-                except Failure as failure:
-                    failures.append(failure)
-                    if failure.is_stall and not replies:
-                        return  # a server that hangs costs one timeout, not one for each request
-                advance()
-
-    async def all_clients(advance: Callable[[], object]) -> float:
-        # A pool for each, since httpx searches the whole of a pool for every request.
-        clients = [server.endpoint.client() for _ in range(concurrency)]
-        wall, cpu = time.perf_counter(), time.thread_time()
-        await asyncio.gather(*(one_client(c, bodies[i::concurrency], advance) for i, c in enumerate(clients)))
-        return (time.thread_time() - cpu) / (time.perf_counter() - wall)
-
-    pace = 0.2 if sys.stderr.isatty() else 20
-    title = f"{doing} at concurrency {concurrency}"
-    with tqdm(total=len(bodies), desc=title, unit="request", delay=pace, mininterval=pace) as progress:
-        gc.freeze()  # a collection that walks all of torch's objects, under pytest, would pass for a slow token
-        try:
-            with naming_thread_limit():
-                busy = asyncio.run(all_clients(progress.update))
-        finally:
-            gc.unfreeze()
-    if not replies:
-        raise failures[0]
-    return replies, failures, busy
+def measure_rate(
+    server: Server, workload: Workload, rate: float, requests: int | None, seed: int, label: str | None = None
+) -> Record:
+    requests = requests or min(usual_requests(rate), MAX_PROMPT_TOKENS // workload.input_len)
+    return measure_latency(server, workload, Arrivals(rate, requests, seed), label)
 
 
 def _is_short(reply: Reply, asked: int) -> bool:

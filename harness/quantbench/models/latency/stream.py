@@ -45,6 +45,7 @@ class Reply:
     output_tokens: int | None = None
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
+    due: float = 0.0  # in an open loop: when it was to be sent
 
 
 async def complete(client: httpx.AsyncClient, endpoint: Endpoint, body: bytes, timeout: float, asked: int) -> Reply:
@@ -89,11 +90,11 @@ async def complete(client: httpx.AsyncClient, endpoint: Endpoint, body: bytes, t
     return reply
 
 
-async def read_body(response: httpx.Response) -> bytes:
+async def read_body(response: httpx.Response, most_bytes: int = MAX_BODY) -> bytes:
     body = bytearray()
     async for piece in response.aiter_bytes():
         body += piece
-        if len(body) > MAX_BODY:
+        if len(body) > most_bytes:
             break
     return bytes(body)
 
@@ -116,7 +117,7 @@ def _root_causes(error: BaseException) -> list[BaseException]:
     return _root_causes(deeper) if (deeper := error.__cause__ or error.__context__) else [error]
 
 
-def failure_of_response(endpoint: Endpoint, status: int, body: bytes) -> Failure:
+def failure_of_response(endpoint: Endpoint, status: int, body: bytes, expected: str = "event stream") -> Failure:
     # Neither of the first two is quoted: a refusal may show part of the key, and a redirect may carry a token.
     if status in (401, 403):
         return Failure(f"HTTP {status}, not authorized: put the server's API key in {endpoint.key_variable}", status)
@@ -126,7 +127,7 @@ def failure_of_response(endpoint: Endpoint, status: int, body: bytes) -> Failure
     with suppress(ValueError, RecursionError):
         said = _error_in(json.loads(said)) or said
     if status == 200:
-        return Failure(f"HTTP 200, but no event stream ({endpoint.clean(said)}): check the URL", status)
+        return Failure(f"HTTP 200, but no {expected} ({endpoint.clean(said)}): check the URL", status)
     return Failure(f"HTTP {status} ({endpoint.clean(said)}): {_ADVICE.get(status, 'see its log')}", status)
 
 

@@ -46,9 +46,9 @@ class Workload:
                 "lower iters, the concurrency or the input length"
             )
 
-    def describe(self, concurrency: int) -> str:
+    def describe(self, load: str) -> str:
         prompt = "words" if self.as_text else "tokens"
-        return f"{self.input_len} {prompt} in, {self.output_len} out, concurrency {concurrency}"
+        return f"{self.input_len} {prompt} in, {self.output_len} out, {load}"
 
     def bodies(self, count: int, engine: str, model: str) -> list[bytes]:
         """Never seeded: a second run must not find its prompts in the server's prefix cache."""
@@ -58,6 +58,10 @@ class Workload:
         fields |= {"stream": True, "stream_options": {"include_usage": True}}
         prompts = (draw.choices(choices, k=self.input_len) for _ in range(count))
         return [json.dumps(fields | {"prompt": " ".join(map(str, p)) if self.as_text else p}).encode() for p in prompts]
+
+
+def load_words(concurrency: float | None, request_rate: float | None) -> str:
+    return f"{request_rate:g} requests/s" if request_rate else f"concurrency {concurrency or 1}"
 
 
 def parse_concurrencies(option: str, given: list[str]) -> tuple[int, ...]:

@@ -16,6 +16,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 from quantbench.formats.schemes import FORMATS
 from quantbench.kernels.targets import CPU
 from quantbench.models.compare.comparison import ArmComparison
+from quantbench.models.latency.workload import load_words
 from quantbench.phrases import figure as three_digits
 from quantbench.phrases import printable
 from quantbench.report.conclusion import one_kernel_a_format
@@ -179,7 +180,8 @@ def _speed_ups(comparison: ArmComparison) -> Chart:
     figure, (axis,) = panels(1, 1, 0.25 * len(rows) + 0.6)
     bars = axis.barh(range(len(rows)), [row.speedup or 0 for row in rows], color=PALETTE[5])
     axis.bar_label(bars, fmt="{:.2f}x", padding=3)
-    clients = [f", concurrency {row.arm.concurrency}" if row.arm.concurrency else "" for row in rows]
+    loads = [(row.arm.concurrency, row.arm.request_rate) for row in rows]
+    clients = [f", {load_words(*load)}" if any(load) else "" for load in loads]
     labels = [
         f"{row.arm.model} {row.arm.engine} {row.arm.label}{more}".strip()
         for row, more in zip(rows, clients, strict=True)
