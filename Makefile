@@ -24,6 +24,7 @@ test: $(READY)
 
 test-slow: $(READY)
 	.ci/install-llama
+	.ci/install-ggml
 	.ci/install-chromium
 	$(IN_PARALLEL) tests -m slow $(ARGS)
 

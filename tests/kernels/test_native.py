@@ -17,7 +17,7 @@ from quantbench import InputError, open_checkpoint
 from quantbench.formats.elements import pack_nibbles, unpack_nibbles
 from quantbench.formats.encoding import encode_part
 from quantbench.formats.linear import Linear
-from quantbench.formats.schemes import choose_scheme
+from quantbench.formats.schemes import Q8_0, choose_scheme
 from quantbench.kernels import cpp
 from quantbench.kernels.native import library
 from quantbench.kernels.native.library import default_core
@@ -39,16 +39,19 @@ from support.samples import (
     write_checkpoint,
 )
 
-SANITIZED = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O1"] if os.environ.get("SANITIZE") else []
+QUICKLY = ["-O1", "-DUNROLL="]
+SANITIZED = (
+    ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", *QUICKLY] if os.environ.get("SANITIZE") else []
+)
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 BUILDS = {
     "this_cpu": list(cpp.FOR_THIS_CPU),
-    "portable_16_lanes": ["-O1", "-DPORTABLE_LANES=16"],  # the layout of AVX-512, on any CPU
-    "portable": ["-O1"],
+    "portable_16_lanes": [*QUICKLY, "-DPORTABLE_LANES=16", "-DFAST_SUBNORMALS"],  # Zen 4's layout, on any CPU
+    "portable": QUICKLY,
 }
 if platform.machine() == "x86_64":
-    BUILDS["avx2"] = [*AVX2, "-O1"]
-    BUILDS["fake_vnni"] = [*AVX2, "-O1", "-include", str(ROOT / "tests" / "support" / "fake_vnni.h")]
+    BUILDS["avx2"] = [*AVX2, *QUICKLY]
+    BUILDS["fake_vnni"] = [*AVX2, *QUICKLY, "-include", str(ROOT / "tests" / "support" / "fake_vnni.h")]
 QUICK_BUILDS = "this_cpu", "portable_16_lanes"
 
 REQUESTS = {
@@ -56,6 +59,8 @@ REQUESTS = {
     "native_mxfp4": ["mxfp4"],
     "native_nvfp4": ["nvfp4"],
     "native_fp8": ["fp8:tensor", "fp8:channel", "fp8:block"],
+    "native_int8": ["int8:tensor", "int8:channel", "int8:block"],
+    "native_bf16": ["dense"],
     "native_paro_int4": ["paro_int4:g32:r32", "paro_int4:g128:r64", "paro_int4:g128:r128"],
     **{f"native_paro_mxfp4_{way}": ["paro_mxfp4:r32", "paro_mxfp4:r128"] for way in ("two_pass", "fused", "single")},
 }
@@ -75,6 +80,7 @@ def core(request, monkeypatch):
 
 def check(name, layer, x):
     kernel = built_in(name)
+    layer, x = LinearOperands(layer).cast(kernel.dtype_on("cpu")).layer, x.to(kernel.dtype_on("cpu"))
     x = settle(x, layer, kernel.activations, torch.Generator().manual_seed(0))
     return check_output(make_trials(layer, [x], kernel.arithmetic_on("cpu"))[0], kernel.prepare(layer.copy(), "cpu")(x))
 
@@ -83,7 +89,7 @@ def check(name, layer, x):
 def problems(draw, requests):
     request = draw(st.sampled_from(requests))
     scheme = choose_scheme(request, 128)
-    k = draw(st.integers(1, 300)) if scheme.base == "fp8" else scheme.column_alignment * draw(st.integers(1, 5))
+    k = draw(st.integers(1, 300)) if scheme.code_bits >= 8 else scheme.column_alignment * draw(st.integers(1, 5))
     generator = torch.Generator().manual_seed(draw(st.integers(0, 999)))
     # int4 keeps its scales in fp16, and a rotation's are found from sums of squares.
     extremes = [1e-6, 1e4] if scheme.base == "int4" or scheme.rotation_group else [1e-20, 1e20]
@@ -99,7 +105,7 @@ def problems(draw, requests):
 
     rows = draw(st.lists(st.integers(1, 40) | st.just(137), min_size=1, max_size=3))
     parts = tuple(encode_part(matrix(n, extremes), scheme, seed) for seed, n in enumerate(rows))
-    return Linear(parts), matrix(draw(st.integers(1, 19)), [1e-12, 1e12])
+    return Linear(parts), matrix(draw(st.integers(1, 19) | st.just(35)), [1e-12, 1e12])
 
 
 @pytest.mark.usefixtures("core")
@@ -112,9 +118,54 @@ def test_matches_the_reference(name, data, threads):
 
 
 @pytest.mark.usefixtures("core")
-@pytest.mark.parametrize("request_", ["fp8", "fp8:block"])
-def test_fp8_takes_more_tokens_than_one_decoding_serves(request_):
-    check("native_fp8", make_layer(request_, 300, 137), random_weight(128 + 13, 300))
+@pytest.mark.parametrize("name", ["native_int4", "native_mxfp4", "native_nvfp4", "native_fp8", "native_int8"])
+def test_takes_more_tokens_than_one_decoding_serves(name):
+    check(name, make_layer(REQUESTS[name][-1], 384, 137), random_weight(64 + 13, 384))
+
+
+def with_tensors(request, n, k, **tensors):
+    part = make_layer(request, k, n).parts[0]
+    return Linear((replace(part, weight=replace(part.weight, **tensors)),))
+
+
+@pytest.mark.usefixtures("core")
+@pytest.mark.parametrize("rows", [1, 9])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_no_int8_code_saturates(sign, rows):
+    codes = torch.arange(-128, 128, dtype=torch.int8)[:, None].repeat(1, 256)
+    check("native_int8", with_tensors("int8", 256, 256, codes=codes), torch.full((rows, 256), sign * 1.0))
+
+
+@pytest.mark.usefixtures("core")
+@pytest.mark.parametrize("rows", [1, 3, 9])
+def test_int8_takes_the_blocks_of_a_gguf(rows):
+    part = encode_part(random_weight(21, 160), Q8_0, 0)
+    check("native_int8", Linear((part,)), random_weight(rows, 160))
+
+
+@pytest.mark.usefixtures("core")
+@pytest.mark.parametrize("least", [0, 1, 120, 200])
+@pytest.mark.parametrize("spread", [14, 15, 16])
+def test_mxfp4_scales_may_be_too_far_apart_for_16_bits(spread, least):
+    scales = torch.full((37, 2), least, dtype=torch.uint8)
+    scales[20:, 1] += spread  # so that a narrow panel is read beside a wide one
+    codes = pack_nibbles(torch.arange(37)[:, None].expand(37, 64) % 16)
+    check("native_mxfp4", with_tensors("mxfp4", 37, 64, scales=scales, codes=codes), torch.full((9, 64), 100.0))
+
+
+@pytest.mark.usefixtures("core")
+@pytest.mark.parametrize("size", [1e-33, 1.0, 1e33])
+@pytest.mark.parametrize("rows", [1, 9])
+def test_subnormal_fp8_codes_survive_any_x_and_a_thread_that_flushes(rows, size):
+    codes = torch.arange(1, 8, dtype=torch.uint8)[:, None].repeat(1, 8).view(torch.float8_e4m3fn)
+    layer = with_tensors("fp8", 7, 8, codes=codes, scales=torch.ones(7, 1))
+    call, x = built_in("native_fp8").prepare(layer, "cpu"), torch.full((rows, 8), size)
+    torch.set_flush_denormal(True)
+    try:
+        y = call(x)
+    finally:
+        torch.set_flush_denormal(False)
+    torch.testing.assert_close(y, (8 * size * 2.0**-9 * torch.arange(1, 8)).expand(rows, 7), rtol=1e-6, atol=0)
 
 
 @pytest.mark.usefixtures("core")
@@ -132,13 +183,10 @@ def test_the_largest_sums_do_not_overflow_16_bits(name, sign):
 
 @pytest.mark.usefixtures("core")
 def test_every_scale_byte_and_fp8_code_decodes():
-    def with_tensors(request, n, k, **tensors):
-        part = make_layer(request, k, n).parts[0]
-        return Linear((replace(part, weight=replace(part.weight, **tensors)),))
-
     finite = torch.tensor([byte for byte in range(256) if byte & 0x7F != 0x7F], dtype=torch.uint8)[:, None]
     e4m3, exponents = finite.view(torch.float8_e4m3fn), torch.arange(240, dtype=torch.uint8)[:, None]
-    check("native_fp8", with_tensors("fp8", 254, 1, codes=e4m3), torch.ones(1, 1))
+    # In each byte of a word.
+    check("native_fp8", with_tensors("fp8", 254, 4, codes=torch.cat([e4m3.roll(k) for k in range(4)], 1)), torch.eye(4))
     check("native_nvfp4", with_tensors("nvfp4", 254, 16, scales=e4m3), random_weight(1, 16))
     check("native_mxfp4", with_tensors("mxfp4", 240, 32, scales=exponents), random_weight(1, 32) * 50)
 
@@ -159,19 +207,23 @@ def test_fused_and_two_pass_give_identical_bytes(rows):
     assert torch.equal(packed.encode(x), packed.encode_rotated(packed.rotate(x)))
 
 
-@pytest.mark.parametrize("request_", ["int4", "int4:g32:sym", "mxfp4", "nvfp4", "fp8:tensor", "fp8", "fp8:block"])
+@pytest.mark.parametrize(
+    "request_", ["int4", "int4:g32:sym", "mxfp4", "nvfp4", "fp8:tensor", "fp8", "fp8:block", "int8", "dense"]
+)
 def test_weights_are_kept_at_the_formats_own_size(request_):
-    layer = make_layer(request_, 1024, 256)
+    layer = LinearOperands(make_layer(request_, 1024, 256)).cast(torch.bfloat16).layer
     (packed,) = PackedLayer(layer).packed_parts
     kept = packed.panels.nbytes + (0 if packed.row_scales is None else packed.row_scales.nbytes)
     assert kept == pytest.approx(LinearOperands(layer).stored_bytes, rel=0.004)
 
 
-def test_a_nan_reaches_the_output_of_its_own_token_only():
-    x = random_weight(2, 128)
+@pytest.mark.parametrize("rows", [2, 9])
+@pytest.mark.parametrize("name", ["mxfp4", "fp8", "int8"])
+def test_a_nan_reaches_the_output_of_its_own_token_only(name, rows):
+    x = random_weight(rows, 128)
     x[1, 5] = torch.nan
-    y = built_in("native_mxfp4").prepare(make_layer("mxfp4", 128, 8), "cpu")(x)
-    assert y.isnan().all(1).tolist() == y.isnan().any(1).tolist() == [False, True]
+    y = built_in(f"native_{name}").prepare(make_layer(name, 128, 8), "cpu")(x)
+    assert y.isnan().all(1).tolist() == y.isnan().any(1).tolist() == [row == 1 for row in range(rows)]
 
 
 @pytest.mark.parametrize(
@@ -219,7 +271,7 @@ class TestBuilding:
     @pytest.mark.parametrize("flags", [["-mavxvnni"], ["-mavx512vnni", "-mavx512bw"]] * ("fake_vnni" in BUILDS))
     def test_the_real_vnni_instruction_is_emitted(self, flags):
         assembly = subprocess.run(
-            ["objdump", "-d", cpp.build(library.SOURCES, [*AVX2, "-O1", *flags])], capture_output=True, text=True
+            ["objdump", "-d", cpp.build(library.SOURCES, [*AVX2, *QUICKLY, *flags])], capture_output=True, text=True
         )
         assert "vpdpbusd" in assembly.stdout
 

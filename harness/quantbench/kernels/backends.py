@@ -50,10 +50,15 @@ def _native_core() -> object:
     return import_module(f"{__package__}.native.library").default_core()
 
 
+def _ggml() -> object:
+    return import_module(f"{__package__}.vendors.ggml.library").ggml()
+
+
 OUTSIDE = Backend("outside", ("torch", "triton"), compiler="triton")  # whether it uses Triton shows when it runs
 _TORCH = Backend("torch", ("torch",))
 _ONNX_RUNTIME = Backend("onnxruntime", ("onnxruntime", "onnx"), _importing("onnxruntime", "onnx"))
 _NATIVE = Backend("native", ("quantbench",), _native_core)
+_GGML = Backend("ggml", ("llama-cpp-python",), _ggml, optional_module="llama_cpp", is_opt_in=True)
 _CUDA_PACKAGES = ("quantbench", "nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12")
 _FLASHINFER = _optional("flashinfer", "flashinfer-python", is_slow=True)
 
@@ -62,6 +67,7 @@ BUILT_IN = {
     "native": _NATIVE,
     "torch.linear_cpu": _TORCH,
     "ort.linear": _ONNX_RUNTIME,
+    "vendors.ggml": _GGML,
     "ort.moe": _ONNX_RUNTIME,
     "native.moe": _NATIVE,
     "torch.decode_matmul": _TORCH,

@@ -30,6 +30,10 @@ def load_library(sources: Path, signatures: Signatures, flags: Sequence[str] = F
         raise InputError(
             f"cannot load our C++ library ({error}): check CXX, and keep XDG_CACHE_HOME where programs may run"
         ) from None
+    return declare(library, signatures)
+
+
+def declare(library: ctypes.CDLL, signatures: Signatures) -> ctypes.CDLL:
     for name, (result, arguments) in signatures.items():
         getattr(library, name).restype, getattr(library, name).argtypes = result, arguments
     return library

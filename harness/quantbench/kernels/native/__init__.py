@@ -10,6 +10,17 @@ from quantbench.kernels.targets import CPU
 from quantbench.operations.attention.cache import CACHE_FORMATS, PagedCache
 
 
+@kernel(formats=["dense"], targets=[CPU], dtype=torch.bfloat16)
+def native_bf16(layer: Linear) -> Call:
+    multiply = encode_and_multiply(layer)
+    return lambda x: multiply(x.float().contiguous()).bfloat16()
+
+
+@kernel(formats=["int8"], targets=[CPU], dtype=torch.float32, activations="int8/token")
+def native_int8(layer: Linear) -> Call:
+    return encode_and_multiply(layer)
+
+
 @kernel(formats=["fp8"], targets=[CPU], dtype=torch.float32)
 def native_fp8(layer: Linear) -> Call:
     return encode_and_multiply(layer)

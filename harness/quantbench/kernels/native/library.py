@@ -16,8 +16,9 @@ from quantbench.kernels.cpp import FOR_THIS_CPU, Signatures, load_library
 SOURCES = Path(__file__).parent / "core"
 STRETCH = 128
 
-FormatCode = IntEnum("FormatCode", ["int4", "mxfp4", "nvfp4", "fp8"], start=0)
-SCALE_TYPES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2}
+FormatCode = IntEnum("FormatCode", ["int4", "mxfp4", "nvfp4", "fp8", "int8", "dense"], start=0)
+SCALE_TYPES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2}  # with a scale for each row of a panel
+PANEL_SCALE, NO_SCALES = 3, 4
 
 
 class PanelLayout(ctypes.Structure):
@@ -25,7 +26,13 @@ class PanelLayout(ctypes.Structure):
 
 
 class PartPointers(ctypes.Structure):
-    _fields_ = (("panels", c_void_p), ("row_scales", c_void_p), ("n", c_int64), ("scale", c_float))
+    _fields_ = (
+        ("panels", c_void_p),
+        ("row_scales", c_void_p),
+        ("n", c_int64),
+        ("scale", c_float),
+        ("least_exponents", c_void_p),
+    )
 
 
 class RotationPointers(ctypes.Structure):
@@ -38,11 +45,13 @@ _SIGNATURES: Signatures = {
     "qb_lanes": (c_int, []),
     "qb_has_threads": (c_int, []),
     "qb_fields": (c_int, [_LAYOUT]),
+    "qb_fp8_depth": (c_int, []),
     "qb_block_bytes": (c_int, [_LAYOUT]),
     "qb_rotate": (None, [_ROTATIONS, c_int64, c_void_p, c_int64, c_int64, c_void_p, c_int]),
     "qb_encode": (None, [_LAYOUT, _ROTATIONS, c_int64, c_void_p, c_int64, c_int64, c_void_p, c_int]),
     "qb_gemm": (None, [_LAYOUT, _PARTS, c_int64, c_void_p, c_int64, c_int64, c_int64, c_void_p, c_int]),
     "qb_moe": (c_int, [c_void_p, c_void_p, c_void_p, c_void_p, c_int64, c_void_p, c_int]),
+    "qb_multiply_bytes": (c_int64, [c_int64]),
     "qb_read": (c_uint32, [c_void_p, c_int64, c_int, c_int]),
 }
 
@@ -55,6 +64,11 @@ def default_core(flags: Sequence[str] = FOR_THIS_CPU) -> ctypes.CDLL:
 def panel_rows() -> int:
     """One for each lane of this CPU's vectors."""
     return default_core().qb_lanes()
+
+
+def fp8_word() -> torch.dtype:
+    """As many of a row's codes as lie together, which depends on how this CPU decodes them."""
+    return torch.int32 if default_core().qb_fp8_depth() == 4 else torch.uint8
 
 
 def threads_for(core: ctypes.CDLL) -> int:

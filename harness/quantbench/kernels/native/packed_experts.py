@@ -3,7 +3,6 @@
 import ctypes
 from ctypes import POINTER, c_int32, c_int64, c_void_p
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,11 +10,10 @@ from quantbench.errors import InputError, Unsupported
 from quantbench.formats.rotation import Rotation
 from quantbench.kernels.native import library
 from quantbench.kernels.native.library import PanelLayout, PartPointers, RotationPointers, pointer
-from quantbench.kernels.native.packing import PackedPart, pack, pack_rotation
+from quantbench.kernels.native.packing import CACHE_LINE, PackedPart, aligned_bytes, pack, pack_rotation
 from quantbench.operations.moe.layer import MoeLayer
 
 _GATINGS = ("silu", "gelu_tanh", "gpt_oss")
-_CACHE_LINE = 64
 
 
 class _Expert(ctypes.Structure):
@@ -71,13 +69,14 @@ class PackedExperts:
     def _reserve(self, size: int, experts: int) -> None:
         """For all that are left, since numpy asks for huge pages only for a large array, and an expert is small."""
         if len(self._free) < size:
-            self._free = torch.from_numpy(np.empty(size * experts + _CACHE_LINE, dtype=np.uint8))
-            self._free = self._free[-self._free.data_ptr() % _CACHE_LINE :]
+            self._free = aligned_bytes(size * experts)
 
     def _place(self, part: PackedPart, rows: int) -> PartPointers:
         panels = self._free[: part.panels.nbytes].copy_(part.panels.flatten())
         self._free = self._free[_lines(panels) :]
-        return PartPointers(self._keep(panels), self._keep(part.row_scales), rows, part.scale)
+        return PartPointers(
+            self._keep(panels), self._keep(part.row_scales), rows, part.scale, self._keep(part.least_exponents)
+        )
 
     def _point_at(self, rotation: Rotation) -> RotationPointers:
         return RotationPointers(*map(self._keep, pack_rotation(rotation)), rotation.rounds)
@@ -91,7 +90,7 @@ class PackedExperts:
 
 def _lines(tensor: Tensor) -> int:
     """Its bytes, in whole cache lines."""
-    return tensor.nbytes + -tensor.nbytes % _CACHE_LINE
+    return tensor.nbytes + -tensor.nbytes % CACHE_LINE
 
 
 def _shared_rotations(layer: MoeLayer) -> list[Rotation]:

@@ -25,10 +25,13 @@ class PackedLayer:
         for index, (part, packed) in enumerate(zip(layer.parts, self.packed_parts, strict=True)):
             n = part.weight.shape[0]
             shape = (blocks_along(n, library.panel_rows()), blocks, core.qb_block_bytes(self._layout))
-            scales = None
+            scales = least = None
             if packed.row_scales is not None:
                 scales = pointer(packed.row_scales, torch.float32, (shape[0] * library.panel_rows(),))
-            self._parts[index] = PartPointers(pointer(packed.panels, torch.uint8, shape), scales, n, packed.scale)
+            if packed.least_exponents is not None:
+                least = pointer(packed.least_exponents, torch.uint8, shape[:1])
+            panels = pointer(packed.panels, torch.uint8, shape)
+            self._parts[index] = PartPointers(panels, scales, n, packed.scale, least)
 
         # The core holds only addresses, so the tensors are kept here.
         self._rotation_tensors = [pack_rotation(part.rotation) for part in layer.parts if part.rotation]

@@ -23,6 +23,8 @@ int qb_fields(const Layout* layout) {
     return fields;
 }
 
+int qb_fp8_depth() { return Fp8::DEPTH; }
+
 int qb_block_bytes(const Layout* layout) {
     int bytes = 0;
     with_format(*layout, [&](auto format) { bytes = format.block_bytes(*layout); });
@@ -45,7 +47,9 @@ void qb_encode(const Layout* layout, const Rotation* rotations, int64_t parts, c
     with_format(*layout, [&](auto format) {
         using Format = decltype(format);
         const int64_t blocks = divide_up(k, Format::BLOCK);
+        const auto largest = largest_of_rows(x, Format::KIND == INT8 ? m : 0, k, threads);  // INT8 has no rotation
         for_each_stretch(m, k, parts, threads, [&](int64_t part, Stretch& stretch) {
+            if (Format::KIND == INT8) stretch.largest_of_tokens = load<TileInts>(&largest[stretch.first_token]);
             stretch.read(rotations ? x : x + part * m * k, k);
             if (rotations) stretch.rotate(rotations[part]);
             stretch.encode<Format>(tiles + part * m * blocks * Format::FIELDS, blocks);
@@ -58,6 +62,22 @@ void qb_gemm(const Layout* layout, const Part* parts, int64_t count, const int32
     Product product{*layout, tiles, m, divide_up(k, layout->block), y, 0};
     for (int64_t part = 0; part < count; part++) product.y_stride += parts[part].n;
     with_format(*layout, [&](auto format) { gemm<decltype(format)>(product, parts, count, tiles_stride, threads); });
+}
+
+// Multiplies bytes and adds them up, and does nothing else. Returns how many. For measuring the multiplier's peak.
+int64_t qb_multiply_bytes(int64_t rounds) {
+    constexpr int TOKENS = IS_PLAIN_AVX2 ? 4 : 6, PANELS = 2, STEPS = 8;
+    const int32_t tokens[TOKENS] = {};
+    Ints sums[TOKENS][PANELS][1] = {}, codes[PANELS] = {};
+    for (int64_t round = 0; round < rounds; round++) {
+        UNROLL for (int step = 0; step < STEPS; step++) {
+            const int32_t* field = tokens;
+            asm volatile("" : "+r"(field) : "m"(tokens));  // or the products would be known
+            for (Ints& own : codes) own = pinned(own);
+            add_step<Dot, IS_PLAIN_AVX2>(sums, 0, codes, field);
+        }
+    }
+    return rounds * STEPS * TOKENS * PANELS * VECTOR_BYTES;
 }
 
 // The XOR of all 32-bit words, read as `streams` runs on each thread. For measuring bandwidth.

@@ -202,7 +202,7 @@ struct MoeCall {
 
     // Fewer tokens make fewer and larger tasks.
     static void multiply(const Product& product, const Part& part, int64_t task) {
-        if (task < task_span(product, part)) multiply_task<Format>(product, part, task);
+        if (task < task_span<Format>(product, part)) multiply_task<Format>(product, part, task);
     }
 
     // The result takes the place of the gate.
@@ -231,7 +231,7 @@ extern "C" int qb_moe(const MoeLayer* layer, const float* x, const int32_t* ids,
                       float* y, int threads) {
     const int64_t hidden = layer->hidden, top_k = layer->top_k;
     if (std::any_of(ids, ids + m * top_k, [&](int32_t id) { return id < -1 || id >= layer->count; })) return 0;
-    return with_format(layer->experts->down_layout, [&](auto format) {
+    return with_expert_format(layer->experts->down_layout, [&](auto format) {
         for (int64_t first = 0; first < m; first += TOKENS_AT_ONCE) {
             const int64_t tokens = std::min(TOKENS_AT_ONCE, m - first);
             const Pairs pairs(*layer, ids + first * top_k, tokens);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <vector>
 
 #include "formats.h"
 
@@ -23,6 +24,7 @@ struct Stretch {
     int64_t first_token, first_k;
     int tokens, length;
     TileFloats values[STRETCH];
+    TileInts largest_of_tokens;  // over all of K. Only INT8 needs it
 
     void read(const float* x, int64_t k) {
         memset(values, 0, sizeof values);
@@ -60,7 +62,8 @@ struct Stretch {
     void encode(int32_t* tiles, int64_t blocks) const {
         for (int i = 0; i < length; i += Format::BLOCK) {
             TileInts fields[Format::FIELDS];
-            Format::encode_tokens(values + i, fields);
+            const TileInts largest = Format::KIND == INT8 ? largest_of_tokens : largest_of(values + i, Format::BLOCK);
+            Format::encode_tokens(values + i, largest, fields);
             int32_t* to = tiles + (first_token * blocks + (first_k + i) / Format::BLOCK * tokens) * Format::FIELDS;
             for (const TileInts& field : fields) {
                 if (tokens == TILE_TOKENS) memcpy(to, &field, sizeof field);
@@ -73,6 +76,22 @@ struct Stretch {
 };
 
 INLINE int64_t divide_up(int64_t length, int64_t step) { return (length + step - 1) / step; }
+
+// As largest_of gives them, for x [m, k]. Padded to whole tiles.
+inline std::vector<int32_t> largest_of_rows(const float* x, int64_t m, int64_t k, int threads) {
+    std::vector<int32_t> rows(divide_up(m, TILE_TOKENS) * TILE_TOKENS);
+#pragma omp parallel for num_threads(threads) if (threads > 1 && m > 1)
+    for (int64_t row = 0; row < m; row++) {
+        int32_t largest = 0;
+#pragma omp simd reduction(max : largest)
+        for (int64_t i = 0; i < k; i++) {
+            const int32_t size = load<int32_t>(x + row * k + i) & 0x7FFFFFFF;
+            largest = size > largest ? size : largest;
+        }
+        rows[row] = largest;
+    }
+    return rows;
+}
 
 template <class Action>
 void for_each_stretch(int64_t m, int64_t k, int64_t parts, int threads, Action action) {

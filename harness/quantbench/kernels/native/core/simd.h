@@ -5,8 +5,18 @@
 #include <cstdint>
 #include <cstring>
 
-#define INLINE inline __attribute__((always_inline))
+#define ALWAYS __attribute__((always_inline))
+#define INLINE inline ALWAYS
+#ifndef UNROLL  // tests build faster without
 #define UNROLL _Pragma("GCC unroll 32")
+#endif
+#define ROLLED _Pragma("GCC unroll 1")
+#ifdef __AVX2__
+#define UNROLL_DOTS UNROLL
+#else
+#define UNROLL_DOTS ROLLED  // portable ones are long: unrolled, they only take longer to compile
+#endif
+#define FOR_SUMS(t, p) UNROLL for (int t = 0; t < TOKENS; t++) UNROLL for (int p = 0; p < PANELS; p++)
 
 #if defined(__AVX512VNNI__) && defined(__AVX512BW__)
 #define HAS_512_BIT_VNNI
@@ -17,11 +27,19 @@ constexpr int LANES = PORTABLE_LANES;
 constexpr int LANES = 8;
 #endif
 
+// AMD's cores multiply subnormal floats at full speed. Intel's call on microcode.
+#if defined(__znver3__) || defined(__znver4__) || defined(__znver5__) || defined(FAST_SUBNORMALS)
+constexpr bool HAS_FAST_SUBNORMALS = true;
+#else
+constexpr bool HAS_FAST_SUBNORMALS = false;
+#endif
+
 // The product has one output row in each lane.
 constexpr int VECTOR_BYTES = 4 * LANES;
 using Floats = float __attribute__((vector_size(VECTOR_BYTES)));
 using Ints = int32_t __attribute__((vector_size(VECTOR_BYTES)));
 using Words = uint32_t __attribute__((vector_size(VECTOR_BYTES)));
+using Shorts = int16_t __attribute__((vector_size(VECTOR_BYTES)));
 using WideHalves = uint16_t __attribute__((vector_size(VECTOR_BYTES)));
 using Halves = uint16_t __attribute__((vector_size(VECTOR_BYTES / 2)));
 using Bytes = uint8_t __attribute__((vector_size(VECTOR_BYTES)));
@@ -36,6 +54,15 @@ template <class T>
 INLINE T load(const void* from) {
     T value;
     memcpy(&value, from, sizeof value);
+    return value;
+}
+
+// Has a value ready in a register, here. Or compilers regroup sums until they spill, and load a weight for each use.
+template <class Vector>
+INLINE Vector pinned(Vector value) {
+#if defined(HAS_512_BIT_VNNI) || (defined(__AVX2__) && !defined(PORTABLE_LANES))
+    asm volatile("" : "+v"(value));
+#endif
     return value;
 }
 
@@ -68,6 +95,7 @@ INLINE Bytes look_up(Bytes table, Bytes nibbles) {
 }
 
 struct Dot {
+    static constexpr bool IS_ONE_INSTRUCTION = true;
     static constexpr int CHAINS = 4;  // for one token, to cover the instruction's latency
     static INLINE TileInts start(TileInts first_pair, TileInts second_pair) { return first_pair + second_pair; }
     static INLINE Ints add(Ints sum, Bytes u, const int32_t* s) {
@@ -109,6 +137,7 @@ INLINE Ints splat_word(const void* from) {
 #endif
 #define ISA_NAME "vnni"
 struct Dot {
+    static constexpr bool IS_ONE_INSTRUCTION = true;
     static constexpr int CHAINS = 4;  // for one token, to cover the instruction's latency
     static INLINE TileInts start(TileInts first_pair, TileInts second_pair) { return first_pair + second_pair; }
     static INLINE Ints add(Ints sum, Bytes u, const int32_t* s) {
@@ -118,18 +147,22 @@ struct Dot {
 };
 #else
 #define ISA_NAME "avx2"
+#define HAS_ONLY_AVX2
 // Each lane is two 16-bit sums. They may wrap on the way, as long as what they end at fits.
 struct Dot {
+    using Sums = WideHalves;
+    static constexpr bool IS_ONE_INSTRUCTION = false;
     static constexpr int CHAINS = 1;
     static INLINE TileInts start(TileInts first_pair, TileInts second_pair) {
         return (TileInts)(((TileWords)first_pair & 0xFFFF) | (TileWords)second_pair << 16);
     }
     static INLINE Ints add(Ints sum, Bytes u, const int32_t* s) {
-        __m256i next = _mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)u, (__m256i)splat_word(s)));
-        asm("" : "+x"(next));  // or the compiler regroups the additions into a tree, which spills
-        return (Ints)next;
+        return (Ints)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)u, (__m256i)splat_word(s)));
     }
-    static INLINE Ints finish(Ints sum) { return (Ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
+    // The factor stands in both halves of each lane.
+    static INLINE Ints finish(Ints sum, Ints factor = Ints{} + 0x00010001) {
+        return (Ints)_mm256_madd_epi16((__m256i)sum, (__m256i)factor);
+    }
 };
 #endif
 
@@ -168,6 +201,7 @@ INLINE Bytes look_up(Bytes table, Bytes nibbles) {
 }
 
 struct Dot {
+    static constexpr bool IS_ONE_INSTRUCTION = false;
     static constexpr int CHAINS = 1;
     static INLINE TileInts start(TileInts first_pair, TileInts second_pair) { return first_pair + second_pair; }
     static INLINE Ints add(Ints sum, Bytes u, const int32_t* s) {
@@ -178,3 +212,47 @@ struct Dot {
     static INLINE Ints finish(Ints sum) { return sum; }
 };
 #endif
+
+// PairDot::add gives each lane the sum of its two 16-bit products. low_bytes_times takes its bytes as signed.
+#ifdef HAS_ONLY_AVX2
+constexpr bool IS_PLAIN_AVX2 = true;
+
+struct PairDot {
+    using Sums = Ints;
+    static INLINE Ints add(Ints sum, Bytes pairs, const int32_t* s) {
+        return sum + (Ints)_mm256_madd_epi16((__m256i)pairs, (__m256i)splat_word(s));
+    }
+};
+
+template <int FACTOR>
+INLINE Shorts low_bytes_times(WideHalves pairs) {
+    return (Shorts)_mm256_maddubs_epi16(_mm256_set1_epi16(FACTOR), (__m256i)pairs);
+}
+#else
+constexpr bool IS_PLAIN_AVX2 = false;
+
+struct PairDot {
+    static INLINE Ints add(Ints sum, Bytes pairs, const int32_t* s) {
+        return sum + ((Ints)pairs >> 16) * (*s >> 16) + ((Ints)((Words)pairs << 16) >> 16) * (int16_t)*s;
+    }
+};
+
+template <int FACTOR>
+INLINE Shorts low_bytes_times(WideHalves pairs) {
+    return (Shorts)(pairs << 8) >> (8 - __builtin_ctz(FACTOR));
+}
+#endif
+
+// While one lives, this thread keeps subnormal floats, even if some library has told it to take them as zero.
+struct KeepSubnormals {
+#ifdef __SSE__
+    static constexpr unsigned FLUSHING = 0x8040;
+    const unsigned before = __builtin_ia32_stmxcsr();
+    KeepSubnormals() {
+        if (before & FLUSHING) __builtin_ia32_ldmxcsr(before & ~FLUSHING);
+    }
+    ~KeepSubnormals() {
+        if (before & FLUSHING) __builtin_ia32_ldmxcsr(before);
+    }
+#endif
+};
