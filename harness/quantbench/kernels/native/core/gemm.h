@@ -148,6 +148,10 @@ __attribute__((noinline)) void multiply_shared(const Product& product, const Par
             asm("" : "+m"(decoded), "+m"(factors));  // or they are hoisted into registers, and spill
             const int32_t* own_x = x + token / TILE_TOKENS * blocks * TILE_BLOCK + token % TILE_TOKENS;
             asm("" : "+r"(own_x));
+            // The core follows a long block of x by itself, once it has seen its start.
+            if (Format::BLOCK > 32 && token % TILE_TOKENS) {
+                UNROLL for (int line = 0; line < 6; line++) prefetch(own_x, TILE_BLOCK * sizeof *x + 64 * line);
+            }
             Format::template multiply<TOKENS, PANELS, TILE_TOKENS, true>(stored, factors, own_x, totals + token);
         }
         UNROLL for (int p = 0; p < PANELS; p++) weights[p] += block_bytes;

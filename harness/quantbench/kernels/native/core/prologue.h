@@ -27,6 +27,13 @@ struct Stretch {
     TileInts largest_of_tokens;  // over all of K. Only INT8 needs it
 
     void read(const float* x, int64_t k) {
+        if (tokens == TILE_TOKENS && length == STRETCH) {  // one store for each vector, and not eight
+            for (int i = 0; i < STRETCH; i++) {
+                const float* at = x + first_token * k + first_k + i;
+                values[i] = TileFloats{at[0], at[k], at[2 * k], at[3 * k], at[4 * k], at[5 * k], at[6 * k], at[7 * k]};
+            }
+            return;
+        }
         memset(values, 0, sizeof values);
         for (int t = 0; t < tokens; t++) {
             for (int i = 0; i < length; i++) values[i][t] = x[(first_token + t) * k + first_k + i];
