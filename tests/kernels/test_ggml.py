@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from quantbench import InputError, Unsupported, open_checkpoint
+from quantbench.checkpoints.model import bare_source
 from quantbench.formats.linear import Linear
 from quantbench.kernels.vendors.ggml import library
 from quantbench.runner.timing.timers import Timing
-from support.checking import built_in, check_and_time
+from support.checking import built_in, check_and_time, problem_for, run_probes
 from support.gguf_samples import write_model
 from support.samples import DOWN_PROJ, make_layer, random_weight
 
@@ -45,6 +46,12 @@ def changed(layer, **tensors):
 @pytest.mark.parametrize("name", REQUESTS)
 def test_passes_the_suites_checks_repacked_or_not(name, part_rows, threads):
     check(name, make_layer(REQUESTS[name], 192, *part_rows), threads)
+
+
+@pytest.mark.parametrize("name", REQUESTS)
+def test_meets_every_probe(name):
+    problem = problem_for("linear", bare_source("256x128"), REQUESTS[name])
+    assert run_probes(built_in(name), problem, ("check", "hazard")) == []
 
 
 @pytest.mark.parametrize("kind", ["Q4_0", "Q8_0", "MXFP4"])
@@ -100,8 +107,7 @@ def test_a_build_for_a_lesser_cpu_is_no_peer(monkeypatch):
         library.ggml.__wrapped__()
 
 
-def test_the_suite_runs_them_when_named(suite):
-    outcome = suite("-k", "ggml", "--shape=attn_out", "--batch=1", "--hot")
+def test_the_suite_runs_one_when_named(suite):
+    outcome = suite("-k", "ggml_q4_0", "--format=int4", "--shape=attn_out", "--batch=1", "--hot")
     assert outcome.code == 0, outcome.output
-    assert all(name in outcome.output for name in REQUESTS)
-    assert "skipped" not in outcome.output
+    assert "1 passed" in outcome.output

@@ -189,6 +189,7 @@ def test_every_scale_byte_and_fp8_code_decodes():
     check("native_fp8", with_tensors("fp8", 254, 4, codes=torch.cat([e4m3.roll(k) for k in range(4)], 1)), torch.eye(4))
     check("native_nvfp4", with_tensors("nvfp4", 254, 16, scales=e4m3), random_weight(1, 16))
     check("native_mxfp4", with_tensors("mxfp4", 240, 32, scales=exponents), random_weight(1, 32) * 50)
+    check("native_mxfp4", with_tensors("mxfp4", 12, 32, scales=exponents[:12] + 240), random_weight(9, 32) / 50)
 
 
 @pytest.mark.usefixtures("core")

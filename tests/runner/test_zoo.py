@@ -230,7 +230,7 @@ VARIANTS = {
 CPU_CASES = [
     (kernel.name, request)
     for kernel in load_kernels()
-    if "cpu" in kernel.targets and kernel.op == "linear"
+    if "cpu" in kernel.targets and kernel.op == "linear" and kernel.backend.name != "ggml"  # see test_ggml.py
     for name in kernel.formats
     for request in [name, *VARIANTS.get(name, [])]
     if (kernel.name, request) != ("native_int4", "int4:channel")

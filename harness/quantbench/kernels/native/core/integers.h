@@ -42,14 +42,14 @@ INLINE void add_step(Ints (&sums)[TOKENS][PANELS][CHAINS], int chain, const Ints
 
 // 4-bit codes become small unsigned integers, value + OFFSET, and x has one scale per block.
 //
-//     fields: | x[0, 2, 4, 6] | x[1, 3, 5, 7] | x[8, 10, ...] ... | -OFFSET * sum, per run | scale | sum |
+//     fields: | x[0, 2, 4, 6] | x[1, 3, 5, 7] | x[8, 10, ...] ... | -OFFSET * sum, per run | scale | extra |
 //
-// Even and odd k are apart because that is how nibbles come out of a byte.
+// Even and odd k are apart because that is how nibbles come out of a byte. The extra is the sum, except in MXFP4.
 template <class Format, int BLOCK_, int OFFSET>
 struct FourBit {
     static constexpr int BLOCK = BLOCK_, CODE_BYTES = LANES * BLOCK / 2, DEPTH = 4, STEPS = BLOCK / 4;
     static constexpr int RUN = BLOCK < 64 ? BLOCK : 64;  // the longest stretch whose sums fit in 16 bits
-    static constexpr int STARTS = STEPS, SCALE = STARTS + BLOCK / RUN, SUM = SCALE + 1, FIELDS = SUM + 1;
+    static constexpr int STARTS = STEPS, SCALE = STARTS + BLOCK / RUN, EXTRA = SCALE + 1, FIELDS = EXTRA + 1;
     static constexpr int SHARES_FROM = IS_PLAIN_AVX2 ? TILE_TOKENS : 0;  // the only one that it was tuned on
     static_assert(OFFSET * 127 * RUN / 2 < 32768);
 
@@ -71,7 +71,7 @@ struct FourBit {
             sum += pair_sums[0] + pair_sums[1];
         }
         fields[SCALE] = (TileInts)tokens.scale;
-        fields[SUM] = (TileInts)__builtin_convertvector(sum, TileFloats);
+        fields[EXTRA] = (TileInts)Format::extra(sum, tokens.scale);
     }
 
     static INLINE Ints decode(const uint8_t* weights, int step) {
@@ -98,15 +98,15 @@ struct FourBit {
             }
         }
         FOR_SUMS(t, p) {
-            Floats dot = to_floats(dots[t][p]);
-            // Exact: all are whole.
-            if (Format::HAS_ZEROS) dot -= factors[p].zeros * (Floats)splat_word(x + SUM * STRIDE + t);
-            dot *= (Floats)splat_word(x + SCALE * STRIDE + t);
-            totals[t][p] += Format::SCALES_AS_IT_FINISHES ? dot : dot * factors[p].scales;
+            const Floats scale = (Floats)splat_word(x + SCALE * STRIDE + t);
+            totals[t][p] += Format::scaled(to_floats(dots[t][p]), factors[p], scale, x + EXTRA * STRIDE + t);
         }
     }
 
-    static constexpr bool HAS_ZEROS = false, SCALES_AS_IT_FINISHES = false;
+    static INLINE TileFloats extra(TileInts sum, TileFloats) { return __builtin_convertvector(sum, TileFloats); }
+    static INLINE Floats scaled(Floats dot, const Factors& factors, Floats x_scale, const int32_t*) {
+        return dot * x_scale * factors.scales;
+    }
     static INLINE Ints finish(Ints sum, const Factors&) { return Dot::finish(sum); }
 };
 
@@ -114,7 +114,6 @@ template <int BLOCK>
 struct Int4 : FourBit<Int4<BLOCK>, BLOCK, 8> {
     static constexpr Kind KIND = INT4;
     static constexpr float UNIT = 1;
-    static constexpr bool HAS_ZEROS = true;
     static constexpr int SHARES_FROM = IS_PLAIN_AVX2 ? 4 * TILE_TOKENS : 0;  // it has little to decode
     static INLINE int block_bytes(const Layout& layout) {
         return Int4::CODE_BYTES + row_scale_bytes(layout) + LANES / 2 * layout.has_zeros;
@@ -123,6 +122,10 @@ struct Int4 : FourBit<Int4<BLOCK>, BLOCK, 8> {
 
     static INLINE Factors factors(const Layout& layout, const uint8_t* tail) {
         return {row_scales(layout, tail), layout.has_zeros ? zeros(tail + row_scale_bytes(layout)) : Floats{}};
+    }
+
+    static INLINE Floats scaled(Floats dot, const Factors& factors, Floats x_scale, const int32_t* sum) {
+        return (dot - factors.zeros * (Floats)splat_word(sum)) * x_scale * factors.scales;  // exact until it is scaled
     }
 
     // Less the 8 that the offset has already taken off.
@@ -152,18 +155,27 @@ INLINE Floats from_e8m0(Words exponents) {
 struct Mxfp4 : Fp4<Mxfp4, 32> {
     static constexpr Kind KIND = MXFP4;
     static constexpr float UNIT = 0.5;
-    static INLINE Factors factors(const Layout&, const uint8_t* tail) { return {from_e8m0(widen_bytes(tail))}; }
+
+    // The power of two comes first, so that this rounds as NarrowMxfp4 does, and no result depends on M.
+    // x's scale takes 2^16 of it, or the largest would overflow.
+    static INLINE TileFloats extra(TileInts, TileFloats x_scale) { return x_scale * 0x1p16f; }
+    static INLINE Factors factors(const Layout&, const uint8_t* tail) {
+        return {from_e8m0(widen_bytes(tail)) * 0x1p-16f};
+    }
+    static INLINE Floats scaled(Floats dot, const Factors& factors, Floats, const int32_t* raised_x_scale) {
+        return dot * factors.scales * (Floats)splat_word(raised_x_scale);
+    }
 };
 
 // For a panel whose scales are at most 2^14 times its least one. They are then 16-bit multiples of it, by which the
 // instruction that widens the sums multiplies for free.
 struct NarrowMxfp4 : Fp4<NarrowMxfp4, 32> {
     static constexpr float UNIT = Mxfp4::UNIT;
-    static constexpr bool SCALES_AS_IT_FINISHES = true;
     static constexpr int TOO_WIDE = 255;  // in place of a panel's least exponent
     static INLINE Factors factors(Words least, const uint8_t* tail) {
         return {(Floats)((Words{} + 0x00010001) << (widen_bytes(tail) - least))};
     }
+    static INLINE Floats scaled(Floats dot, const Factors&, Floats x_scale, const int32_t*) { return dot * x_scale; }
 #ifdef HAS_ONLY_AVX2
     static INLINE Ints finish(Ints sum, const Factors& factors) { return Dot::finish(sum, (Ints)factors.scales); }
 #endif
