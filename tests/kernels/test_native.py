@@ -123,6 +123,12 @@ def test_takes_more_tokens_than_one_decoding_serves(name):
     check(name, make_layer(REQUESTS[name][-1], 384, 137), random_weight(64 + 13, 384))
 
 
+@pytest.mark.parametrize("name", ["int4", "mxfp4", "nvfp4", "int8"])
+def test_an_integer_product_gives_a_token_the_same_bits_at_any_m(name):
+    call, x = built_in(f"native_{name}").prepare(make_layer(name, 512, 40), "cpu"), random_weight(35, 512)
+    assert torch.equal(call(x), torch.cat([call(token) for token in x.split(1)]))
+
+
 def with_tensors(request, n, k, **tensors):
     part = make_layer(request, k, n).parts[0]
     return Linear((replace(part, weight=replace(part.weight, **tensors)),))

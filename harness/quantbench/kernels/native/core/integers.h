@@ -99,13 +99,13 @@ struct FourBit {
         }
         FOR_SUMS(t, p) {
             const Floats scale = (Floats)splat_word(x + SCALE * STRIDE + t);
-            totals[t][p] += Format::scaled(to_floats(dots[t][p]), factors[p], scale, x + EXTRA * STRIDE + t);
+            Format::add_scaled(totals[t][p], to_floats(dots[t][p]), factors[p], scale, x + EXTRA * STRIDE + t);
         }
     }
 
     static INLINE TileFloats extra(TileInts sum, TileFloats) { return __builtin_convertvector(sum, TileFloats); }
-    static INLINE Floats scaled(Floats dot, const Factors& factors, Floats x_scale, const int32_t*) {
-        return dot * x_scale * factors.scales;
+    static INLINE void add_scaled(Floats& total, Floats dot, const Factors& factors, Floats x_scale, const int32_t*) {
+        total = add_product(total, dot * x_scale, factors.scales);
     }
     static INLINE Ints finish(Ints sum, const Factors&) { return Dot::finish(sum); }
 };
@@ -124,8 +124,10 @@ struct Int4 : FourBit<Int4<BLOCK>, BLOCK, 8> {
         return {row_scales(layout, tail), layout.has_zeros ? zeros(tail + row_scale_bytes(layout)) : Floats{}};
     }
 
-    static INLINE Floats scaled(Floats dot, const Factors& factors, Floats x_scale, const int32_t* sum) {
-        return (dot - factors.zeros * (Floats)splat_word(sum)) * x_scale * factors.scales;  // exact until it is scaled
+    static INLINE void add_scaled(Floats& total, Floats dot, const Factors& factors, Floats x_scale,
+                                  const int32_t* sum) {
+        dot -= factors.zeros * (Floats)splat_word(sum);  // exact: all are whole
+        total = add_product(total, dot * x_scale, factors.scales);
     }
 
     // Less the 8 that the offset has already taken off.
@@ -162,8 +164,8 @@ struct Mxfp4 : Fp4<Mxfp4, 32> {
     static INLINE Factors factors(const Layout&, const uint8_t* tail) {
         return {from_e8m0(widen_bytes(tail)) * 0x1p-16f};
     }
-    static INLINE Floats scaled(Floats dot, const Factors& factors, Floats, const int32_t* raised_x_scale) {
-        return dot * factors.scales * (Floats)splat_word(raised_x_scale);
+    static INLINE void add_scaled(Floats& total, Floats dot, const Factors& factors, Floats, const int32_t* x_scale) {
+        total = add_product(total, dot * factors.scales, (Floats)splat_word(x_scale));
     }
 };
 
@@ -175,7 +177,9 @@ struct NarrowMxfp4 : Fp4<NarrowMxfp4, 32> {
     static INLINE Factors factors(Words least, const uint8_t* tail) {
         return {(Floats)((Words{} + 0x00010001) << (widen_bytes(tail) - least))};
     }
-    static INLINE Floats scaled(Floats dot, const Factors&, Floats x_scale, const int32_t*) { return dot * x_scale; }
+    static INLINE void add_scaled(Floats& total, Floats dot, const Factors&, Floats x_scale, const int32_t*) {
+        total = add_product(total, dot, x_scale);
+    }
 #ifdef HAS_ONLY_AVX2
     static INLINE Ints finish(Ints sum, const Factors& factors) { return Dot::finish(sum, (Ints)factors.scales); }
 #endif
@@ -241,7 +245,8 @@ struct Int8 {
         }
         FOR_SUMS(t, p) {
             UNROLL for (int chain = 1; chain < CHAINS; chain++) sums[t][p][0] += sums[t][p][chain];
-            totals[t][p] += to_floats(sums[t][p][0]) * (Floats)splat_word(x + SCALE * STRIDE + t) * factors[p].scales;
+            const Floats dot = to_floats(sums[t][p][0]) * (Floats)splat_word(x + SCALE * STRIDE + t);
+            totals[t][p] = add_product(totals[t][p], dot, factors[p].scales);
         }
     }
 };

@@ -76,12 +76,14 @@ INLINE void prefetch(const void* base, size_t ahead) {
 }
 
 // Dot::add gives each lane the sum of its four unsigned bytes times its four signed bytes.
+// add_product rounds alike wherever it stands. A compiler would fuse only some.
 // look_up takes a table of 16 bytes, repeated to fill the vector.
 #if defined(HAS_512_BIT_VNNI)
 #include <immintrin.h>
 #define ISA_NAME "vnni512"
 
 INLINE Floats splat(float value) { return _mm512_set1_ps(value); }
+INLINE Floats add_product(Floats sum, Floats a, Floats b) { return _mm512_fmadd_ps(a, b, sum); }
 INLINE Ints splat_word(const void* from) { return (Ints)_mm512_set1_epi32(load<int32_t>(from)); }
 INLINE Floats from_fp16(Halves bits) { return _mm512_cvtph_ps((__m256i)bits); }
 INLINE Words widen_bytes(const void* from) { return (Words)_mm512_cvtepu8_epi32(load<__m128i>(from)); }
@@ -110,6 +112,7 @@ struct Dot {
 #include <immintrin.h>
 
 INLINE Floats splat(float value) { return _mm256_set1_ps(value); }
+INLINE Floats add_product(Floats sum, Floats a, Floats b) { return _mm256_fmadd_ps(a, b, sum); }
 INLINE Floats from_fp16(Halves bits) { return _mm256_cvtph_ps((__m128i)bits); }
 INLINE Words widen_bytes(const void* from) {
     return (Words)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)from));
@@ -170,6 +173,7 @@ struct Dot {
 #define ISA_NAME "portable"
 
 INLINE Floats splat(float value) { return Floats{} + value; }
+INLINE Floats add_product(Floats sum, Floats a, Floats b) { return sum + a * b; }
 INLINE Ints splat_word(const void* from) { return Ints{} + load<int32_t>(from); }
 INLINE Words widen_halves(Halves halves) { return __builtin_convertvector(halves, Words); }
 
