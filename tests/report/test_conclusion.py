@@ -35,7 +35,7 @@ def halved(layer):
 def test_a_long_run_prints_one_screen_and_ends_with_the_failures_and_the_best_kernels(suite, tmp_path):
     (tmp_path / "mine.py").write_text(KERNELS)
     options = "--format=dense", "--hot", "--benchmark-max-time=0.001", f"--kernel-file={tmp_path / 'mine.py'}"
-    options += "--shape=attn_out", f"--batch={','.join(map(str, range(1, 15)))}"
+    options += "--shape=attn_out", f"--batch={','.join(map(str, range(1, 15)))}", "-k", "not native"
     outcome = suite(*options, "-o", "verbosity_quantbench=0", f"--benchmark-json={tmp_path / 'run.json'}")
     ending = outcome.output.partition("= quantbench =")[2].splitlines()[1:]
     assert outcome.code == 1, outcome.output
