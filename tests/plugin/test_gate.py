@@ -20,6 +20,8 @@ from support.samples import ROOT
 KERNELS = """
 import os, torch, quantbench
 
+sizes = []
+
 def mine(layer):
     if os.environ.get("FAULT") == "skips":
         raise quantbench.Unsupported("lost its library")
@@ -28,10 +30,10 @@ def mine(layer):
     weight, calls = layer.dequantize(), []
     if os.environ.get("CORES") == "taken":  # a fake of a scheduler that never runs both threads at once
         from quantbench.runner.timing import stopwatch, timers
-        stopwatch.is_disturbed, timers._PATIENCE_SECONDS = lambda *_: calls[-1], 0
+        stopwatch.is_disturbed, timers._PATIENCE_SECONDS = lambda *_: sizes[-1] == 8, 0
 
     def call(x):
-        calls.append(len(x) == 8)
+        calls.append(len(x) == 8), sizes.append(len(x))
         is_wrong = os.environ.get("FAULT") == "late" and len(x) == 8 and sum(calls) > 5
         return x @ weight.T * (2 if is_wrong or os.environ.get("FAULT") == "wrong" else 1)
 

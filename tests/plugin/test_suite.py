@@ -101,13 +101,17 @@ def picky(layer, target):
 
     def call(x):
         if len(x) == 8:
+            print("the second case")
             raise quantbench.Unsupported("eight is unlucky")
         return x @ weight.T
 
     return call
 """)
     outcome = suite(f"--kernel-file={tmp_path / 'mine.py'}", "-k", "picky", "--shape=attn_out", "--hot", "-s")
-    assert outcome.output.count("prepared for cpu on 1 thread") == 2  # the timed copy, and one that differs
+    first_case, _, later_cases = outcome.output.partition("the second case")
+    assert "prepared for cpu on 1 thread" in first_case
+    assert later_cases
+    assert "prepared for" not in later_cases
     assert "1 case of picky: eight is unlucky" in outcome.output
     assert "3 passed, 1 skipped" in outcome.output
 

@@ -28,8 +28,10 @@ def comment_sheets(timeline: Timeline) -> list[Sheet]:
 
 def caveat_sheets(hazards: Iterable[str], gaps: Iterable[str], most: int | None = None) -> list[Sheet]:
     """What a green verdict does not cover."""
+    # Workers meet one hazard on different layers, so its figures differ.
+    distinct = {hazard.partition(" (")[0]: hazard for hazard in hazards}
     return [
-        *listing("HazardWarning: engines send what these kernels get wrong", dict.fromkeys(hazards), most),
+        *listing("HazardWarning: engines send what these kernels get wrong", distinct.values(), most),
         *listing("Not checked:", dict.fromkeys(gaps), most),
     ]
 

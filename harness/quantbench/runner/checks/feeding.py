@@ -47,7 +47,7 @@ class Feeder:
     own_operands: Callable[[torch.device], object]  # what that was prepared from
     device: Device
     timing: Timing
-    explaining: Context  # turns any error into one of ours
+    running: Context  # around the kernel's code. It turns any error into one of ours
     last_blocks_only: Context | None = None  # on a simulated GPU, which cannot write gigabytes
 
     def check(self, feed: Feed, kind: str) -> list[str]:
@@ -94,7 +94,7 @@ class Feeder:
             return None
         operands = pilot.make(self.device.torch_device) if pilot.make else None
         before, start = _peak_bytes(reset=True), time.process_time()
-        with self.explaining():
+        with self.running():
             call = self.prepare(operands)
             seconds = time.process_time() - start
             self._outputs_checked(pilot, call, [])
@@ -107,7 +107,7 @@ class Feeder:
     def _run(self, feed: Feed, takes_any_refusal: bool) -> None:
         fed: list[Evidence] = []
         try:
-            with self.explaining(), _as_refusals(takes_any_refusal):
+            with self.running(), _as_refusals(takes_any_refusal):
                 call = self.prepare(feed.make(self.device.torch_device)) if feed.make else self.own_call
                 self._outputs_checked(feed, call, fed)
         except DeviceLost as fault:

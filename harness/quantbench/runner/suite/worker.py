@@ -8,6 +8,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
+import torch
+
 from quantbench.errors import CoresBusy, Unsupported
 from quantbench.kernels.registry import Call, Declaration
 from quantbench.operations.probe import Subject, copy_of
@@ -90,11 +92,12 @@ class SuiteWorker(Worker):
             case.kernel.refuses,
             "simulated" if device.is_simulated else "gpu" if device.is_gpu else "cpu",
         )
-        return [gap for feed in probe.feeds(subject) for gap in self._feeder().check(feed, probe.kind)]
+        feeder = self._feeder()
+        return [gap for feed in probe.feeds(subject) for gap in feeder.check(feed, probe.kind)]
 
     def replay(self, path: str) -> None:
-        feed = feed_from(Path(path), self._case.kernel.dtype_on(self._case.target))
-        if gaps := self._feeder().check(feed, "check"):
+        feeder, dtype = self._feeder(), self._case.kernel.dtype_on(self._case.target)
+        if gaps := feeder.check(feed_from(Path(path), dtype), "check"):
             raise Unsupported(f"it {gaps[0]}")
 
     def timed_call(self) -> Callable[[], object]:
@@ -146,13 +149,26 @@ class SuiteWorker(Worker):
         return all(map(_is_busy_while_asleep, _IDLE_PAUSES))
 
     def _feeder(self) -> Feeder:
+        """Feeds are drawn under our own global settings, and the kernel's hold only while it runs."""
+        self._opened.close()
+        threads = self._loader.timing.threads
+
+        def prepare(operands: object) -> Call:
+            with torch_threads(threads):  # which undoes any change that it makes to them
+                return self._preparing(operands, self._case.target)
+
+        @contextmanager
+        def running() -> Iterator[None]:
+            with self._library.running(self._kernel), torch.no_grad(), torch_threads(threads), self._explaining():
+                yield
+
         return Feeder(
-            lambda operands: self._preparing(operands, self._case.target),
+            prepare,
             self._checked.copies.calls[0],
             copy_of(self._loader.operands(self._case)),
             self._device,
             self._loader.timing,
-            self._explaining,
+            running,
             self._last_blocks_only,
         )
 
