@@ -54,6 +54,17 @@ def settings_in(out):
     return json.loads((out / "config.json").read_text())["quantization_config"]
 
 
+@pytest.mark.parametrize(("lacks_vnni", "largest"), [(True, 63), (False, 127)])
+def test_int8_for_a_cpu_without_vnni_cannot_saturate_a_pair_of_products(
+    folder, texts, tmp_path, monkeypatch, lacks_vnni, largest
+):
+    monkeypatch.setattr("quantbench.models.capacity.starting._lacks_vnni", lambda: lacks_vnni)
+    choice, _ = exported(folder, tmp_path / "out", "int8", *texts, "--target=cpu")
+    codes = [tensor for tensor in tensors_in(tmp_path / "out").values() if tensor.dtype == torch.int8]
+    assert {int(tensor.abs().max()) for tensor in codes} == {largest}
+    assert any("7 bits" in note for note in choice["notes"]) == lacks_vnni
+
+
 # The library scales an int8 x by 127.5 where engines take 127, and has another rule for MXFP4's exponents.
 @pytest.mark.parametrize(
     ("name", "target", "x", "tolerance"),

@@ -57,7 +57,7 @@ def _notes(prediction: Prediction) -> list[str]:
                 "model, with that KV cache, and that its engine quantizes x as the row does"
             )
             if choice.target == "cpu" and any(name.startswith("int8") for name in row.activations):
-                notes.append("on a CPU without VNNI, vLLM's INT8 products saturate, which costs accuracy")
+                notes.append("on a CPU without VNNI, vLLM's INT8 products saturate: export on the CPU that serves")
     if row.step_seconds:
         notes.append(
             f"a step is the linear layers alone, in the choice's kernels on {choice.device}. "

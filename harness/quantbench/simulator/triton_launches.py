@@ -11,6 +11,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from hashlib import sha256
 from typing import Any
 
 import torch
@@ -59,7 +60,9 @@ class TritonLauncher:
         self._config: dict[str, str] = {}  # of the launch in hand
         run, tune, digest = JITFunction.run, Autotuner.run, ASTSource.hash
         # Triton's cache ignores a file's path, so a fault would name whichever copy of it was compiled first.
-        ASTSource.hash = lambda source: digest(source) + source.fn.fn.__code__.co_filename
+        ASTSource.hash = lambda source: sha256(
+            f"{digest(source)}{source.fn.fn.__code__.co_filename}".encode()
+        ).hexdigest()
 
         def launch(function: JITFunction, *arguments: Any, grid: Any, warmup: bool, **options: Any) -> Any:
             compiled = run(function, *arguments, grid=grid, warmup=True, **options)

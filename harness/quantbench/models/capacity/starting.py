@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from quantbench.checkpoints.architectures.config import Config
 from quantbench.checkpoints.architectures.decoder import shape_classes
@@ -11,7 +12,7 @@ from quantbench.checkpoints.gguf.header import is_gguf
 from quantbench.checkpoints.quantization.reader import QuantizationConfig
 from quantbench.errors import InputError
 from quantbench.formats.schemes import DENSE, Scheme, is_variant_of, rounded_up
-from quantbench.kernels.targets import TARGETS
+from quantbench.kernels.targets import CPU, TARGETS
 from quantbench.models.capacity.engine_table import SERVING_ENGINES, EngineKernel, ServingEngine
 from quantbench.models.capacity.sources import open_source
 
@@ -71,6 +72,11 @@ class TargetEngine:
     @property
     def notes(self) -> list[str]:
         return [caveat] if (caveat := self.engine.caveats.get(self.target)) else []
+
+    def saturates(self, scheme: Scheme, activations: str | None) -> bool:
+        """Without VNNI, oneDNN adds two INT8 products in 16 bits. That is exact only for weights of 7 bits."""
+        is_integer = scheme.base == "int8" and _element(activations) == "int8"
+        return is_integer and self.target == CPU and _lacks_vnni()
 
     def activations_for(self, scheme: Scheme, is_routed: bool) -> list[str | None]:
         """What a checkpoint in this format may declare, the usual way first. There is always one."""
@@ -170,6 +176,15 @@ def start_notes(starts: Iterable[tuple[str, StartUp | None]]) -> list[str]:
     return [
         f"{start.engine} is not known to start {', '.join(names)}: {start.obstacle}" for start, names in refused.items()
     ]
+
+
+@cache
+def _lacks_vnni() -> bool:
+    """Of this machine's CPU."""
+    import cpuinfo
+
+    flags = cpuinfo.get_cpu_info().get("flags", ())
+    return "sse2" in flags and not any("vnni" in flag for flag in flags)
 
 
 def _element(activations: str | None) -> str:

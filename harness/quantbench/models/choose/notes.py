@@ -11,6 +11,7 @@ from quantbench.models.language.study import WINDOW
 from quantbench.phrases import counted, duration
 
 NO_MIXED_ROW = "There is no mixed row: no format over the budget beats the best one within it, so no blend would."
+SEVEN_BITS = "This CPU has no VNNI, where vLLM's sums of INT8 saturate. So int8 weights with int8 x keep to 7 bits."
 
 
 def on_accuracy(choice: Choice, is_for_export: bool) -> list[str]:

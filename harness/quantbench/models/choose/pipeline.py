@@ -131,6 +131,8 @@ def choose_format(
         timed_models=times.models,
         is_kv_in_costs=cache is not None,
     )
+    ways = (recipe for candidate in candidates for recipe in candidate.recipes)
+    remarks += [notes.SEVEN_BITS] if any(method.has_seven_bits for way in ways for method in way.values()) else []
     choice.notes = notes.on_accuracy(choice, is_for_export) + remarks
     if any(row.step_seconds for row in rows):
         untimed = {candidate.name: times.untimed(candidate.problems, batch) for candidate in candidates}

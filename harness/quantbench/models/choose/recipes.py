@@ -25,6 +25,7 @@ class LinearMethod:
     problem: Problem
     activations: str | None = None
     record: Record | None = None
+    has_seven_bits: bool = False  # int8 codes within +-63, for an engine whose sums would saturate
 
     @property
     def site(self) -> Site:
@@ -136,7 +137,9 @@ def exportable_recipes(problems: Sequence[Problem], times: Times, batch: int, se
             activations = own[min(number, len(own) - 1)]
             records = [] if problem.refusal() else times.of(problem, batch)
             fitting = (record for record in records if record.conditions.activations == activations)
-            methods.append(LinearMethod(problem, activations, min(fitting, key=lambda r: r.seconds, default=None)))
+            fastest = min(fitting, key=lambda record: record.seconds, default=None)
+            saturates = server.saturates(problem.site.scheme(problem.request), activations)
+            methods.append(LinearMethod(problem, activations, fastest, has_seven_bits=saturates))
         ways.append(recipe_of(methods))
     return sorted(ways, key=lambda recipe: seconds_of(recipe) or math.inf)
 

@@ -11,14 +11,16 @@ from torch import Tensor
 from quantbench.checkpoints.model import Model
 from quantbench.formats.dense import DenseWeight
 from quantbench.formats.encoding import encode_part
+from quantbench.formats.int8 import Int8Weight
 from quantbench.formats.linear import Linear, Part
 from quantbench.formats.schemes import WHOLE, Scheme
-from quantbench.formats.weight import chunk_rows
+from quantbench.formats.weight import blockwise, chunk_rows
 from quantbench.models.choose.layerwise import stored_dtype
 from quantbench.models.choose.recipes import LinearMethod, Recipe, SiteInLayer
 from quantbench.models.choose.simulation import LayerPosition, stored_name
 
 _FUSED_EXPERT = "gate_up_proj"
+_LARGEST_OF_SEVEN_BITS = 63
 
 
 class Rounder:
@@ -69,6 +71,8 @@ class ExportRounder(Rounder):
             names = [stored.replace("gate_up", half) for half in ("gate", "up")] if is_fused else [stored]
             floats |= {(name, stored): rows for name, rows in zip(names, values.chunk(len(names)), strict=True)}
         parts = _encoded_together(list(floats.values()), method)
+        if method.has_seven_bits:
+            parts = list(map(_in_seven_bits, parts, floats.values()))
         if method.activations == "nvfp4":
             scale = torch.tensor(self._input_scales[key])
             parts = [replace(part, weight=replace(part.weight, input_scale=scale)) for part in parts]
@@ -82,6 +86,14 @@ def _encoded(values: Tensor, scheme: Scheme, seed: int = 0) -> Part:
     chunks = [encode_part(values[rows], scheme).weight for rows in chunk_rows(*values.shape)]
     joined: dict[str, Any] = {name: torch.cat([getattr(own, name) for own in chunks]) for name in chunks[0].tiles()}
     return Part(replace(chunks[0], **joined))
+
+
+def _in_seven_bits(part: Part, values: Tensor) -> Part:
+    weight = part.weight
+    assert isinstance(weight, Int8Weight)
+    scales = weight.scales * (weight.LARGEST_CODE / _LARGEST_OF_SEVEN_BITS)
+    codes = blockwise(torch.div, values.float(), scales, weight.scheme.block).round().to(torch.int8)
+    return Part(replace(weight, codes=codes.contiguous(), scales=scales))
 
 
 def _encoded_together(weights: list[Tensor], method: LinearMethod) -> list[Part]:

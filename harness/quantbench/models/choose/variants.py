@@ -40,7 +40,8 @@ class Variants:
             return replace(variant, linear=Rounder(self.model, recipe))
         scales, cache = self.input_scales(recipe), self.cache and replace(self.cache, scales=self.kv_scales)
         linear = ExportRounder(self.model, recipe, scales)
-        return replace(variant, linear=linear, cache=cache, rounded_with=f"an export's scales: {scales}")
+        narrowed = [key for key, method in recipe.items() if method.has_seven_bits]
+        return replace(variant, linear=linear, cache=cache, rounded_with=f"an export's scales: {scales} {narrowed}")
 
     def stored(self, name: str, file: str, recipe: Recipe) -> ModelVariant:
         if is_gguf(file):

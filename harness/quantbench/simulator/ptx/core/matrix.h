@@ -206,6 +206,23 @@ HANDLER(mma) {
     d.write(sums);
 }
 
+// The usual form of the instruction below: A by rows, B by columns, and sums in float32. Lanes go four at a time.
+INLINE void add_volta_products(const double (*a)[32], const double (*b)[32], double (*sums)[32]) {
+    for (int quad = 0; quad < 32; quad += 4) {
+        FourDoubles totals[8];
+        UNROLLED for (int i = 0; i < 8; i++) totals[i] = *(FourDoubles*)(sums[i] + quad);
+        UNROLLED for (int k = 0; k < 4; k++) {
+            UNROLLED for (int i = 0; i < 8; i++) {
+                const double *rows = a[k] + quad + (i & 2), *columns = b[k] + quad % 16 + i / 4 * 16 + (i & 1);
+                FourDoubles products{rows[0], rows[1], rows[0], rows[1]};
+                products *= FourDoubles{columns[0], columns[0], columns[2], columns[2]};
+                totals[i] = totals[i] + products;
+            }
+        }
+        UNROLLED for (int i = 0; i < 8; i++) *(FourDoubles*)(sums[i] + quad) = totals[i];
+    }
+}
+
 // Volta's m8n8k4 is four products. Lanes 4 p to 4 p + 3 hold rows 0 to 3 of product p, and the lanes 16 higher rows 4
 // to 7. Bit 0 of the mode says that A is by columns, and bit 1 that B is by rows.
 HANDLER(volta_mma) {
@@ -214,6 +231,12 @@ HANDLER(volta_mma) {
     const Fragment c{s, s.type(3), b.end(), 8};
     alignas(64) double held[8][32], sides[2][4][8][4], sums[4][8][8];  // sides: [A or B, product, row of A or column of B, k]
 
+    if (!s.in.mode && c.type.bits == 32 && d.type.bits == 32) {
+        alignas(64) double of_a[4][32], of_b[4][32];
+        a.read(of_a), b.read(of_b), c.read(held);
+        add_volta_products(of_a, of_b, held);
+        return d.write(held);
+    }
     for (int side = 0; side < 2; side++) {
         (side ? b : a).read(held);
         for (int lane = 0; lane < 32; lane++)
