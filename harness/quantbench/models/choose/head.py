@@ -5,29 +5,51 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from quantbench.models.language.layers import with_layers
 
 _LOGITS_AT_ONCE, _WEIGHTS_AT_ONCE = 2**24, 2**21
 
 
+class _SlicedProduct(torch.autograd.Function):
+    """x [rows, H] times a weight [V, H] in the file's type, of which a slice at a time is widened."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, stored: Tensor) -> Tensor:
+        context.save_for_backward(stored)
+        logits = x.new_empty(len(x), len(stored))
+        for rows, widened in _slices(stored):
+            logits[:, rows] = x @ widened.T
+        return logits
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        (stored,) = context.saved_tensors
+        total = gradient.new_zeros(len(gradient), stored.shape[1])
+        for rows, widened in _slices(stored):
+            total.addmm_(gradient[:, rows], widened)
+        return total, None
+
+
+def _slices(stored: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """All in one buffer. With a new one for each, the heap grew to the size of the whole head in float32."""
+    step = max(_WEIGHTS_AT_ONCE // stored.shape[1], 1)
+    buffer = stored.new_empty(step, stored.shape[1], dtype=torch.float32)
+    for start in range(0, len(stored), step):
+        rows = slice(start, start + step)
+        yield rows, buffer[: len(stored[rows])].copy_(stored[rows])
+
+
 class _Projection(nn.Module):
     def __init__(self, stored: Tensor, bias: Tensor | None) -> None:
-        """`stored` is [V, H], in the file's type."""
         super().__init__()
-        self._slices, self._bias = stored.split(max(_WEIGHTS_AT_ONCE // stored.shape[1], 1)), bias
+        self._stored, self._bias = stored, bias
         self.weight = stored.new_empty(0, dtype=torch.float32)  # some models cast x to its type
 
     def forward(self, x: Tensor) -> Tensor:
-        def multiply(x: Tensor, rows: Tensor) -> Tensor:
-            return x @ rows.float().T
-
-        pieces = [
-            checkpoint(multiply, x, rows, use_reentrant=False) if x.requires_grad else multiply(x, rows)
-            for rows in self._slices
-        ]
-        return torch.cat(pieces, dim=-1) if self._bias is None else torch.cat(pieces, dim=-1) + self._bias
+        """[1, rows, H] -> [1, rows, V]"""
+        logits = _SlicedProduct.apply(x[0], self._stored)[None]
+        return logits if self._bias is None else logits + self._bias
 
 
 class _BodyOutput:
