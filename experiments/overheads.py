@@ -1,8 +1,8 @@
-"""What the worker process, and the checks beyond the timed inputs, add to a run of the suite.
+"""What the worker process, the checks beyond the timed inputs, and the probes add to a run of the suite.
 
     python experiments/overheads.py [pytest's options]
 
-Both are timed inside one real run, since two runs on a shared machine differ by more than either adds.
+All are timed inside one real run, since two runs on a shared machine differ by more than any adds.
 """
 
 import sys
@@ -16,6 +16,7 @@ import pytest
 from quantbench.operations.inputs import FEW_ROWS
 from quantbench.operations.linear.operands import LinearOperands
 from quantbench.runner.checks import checked_kernel, margins
+from quantbench.runner.probing import Probing
 from quantbench.runner.suite.worker import SuiteWorker
 from quantbench.runner.timing.timers import Copies
 from quantbench.runner.worker import global_settings
@@ -116,13 +117,19 @@ def main():
             if child.is_running:
                 seconds.update(ask(child, TakeAccounts(), timeout))
 
+    charge(Probing, "run", "probes")
     WorkerProcess.start, WorkerProcess.ask = start_ours, timed_ask
     start = time.perf_counter()
     status = pytest.main([str(Path(__file__).parents[1] / "bench"), *sys.argv[1:]])
     whole = time.perf_counter() - start
     seconds["isolation"] += seconds["asking"] - seconds["handling"]  # the worker's start, and every message
     checks = {name: round(seconds[name], 1) for name in ("references", "calls", "copies", "margins")}
-    for what, part in (("isolation", seconds["isolation"]), (f"extra checks {checks}", sum(checks.values()))):
+    parts = {
+        "isolation": seconds["isolation"],
+        f"extra checks {checks}": sum(checks.values()),
+        "probes": seconds["probes"],
+    }
+    for what, part in parts.items():
         print(f"{what}: {part:.1f} s of {whole:.0f}, which adds {part / (whole - part):.1%}")
     sys.exit(status)
 
