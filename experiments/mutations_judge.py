@@ -20,8 +20,8 @@ from quantbench.errors import InputError, NotSimulated, Unsupported, first_line
 
 _NOT_COMPILED = re.compile(r"does not compile|CompilationError|^at \d+:\d+:|PassManager::run failed", re.MULTILINE)
 _MOST_GPU_BUILDS = 2  # setups that a change of device code is tried on, since each is compiled anew
-_SECONDS_A_STEP = 12  # of CPU time. The original takes under a third of it
-_SPARE_BYTES = {False: 3 * 2**30, True: 16 * 2**30}  # by whether a pool of 2^31 elements is mapped
+_SECONDS_A_STEP = 30  # of CPU time, after which it has hung
+_SPARE_BYTES = {False: 3 * 2**30, True: 16 * 2**30}  # by whether a probe maps 2^31 elements
 
 
 class Judge:
@@ -146,7 +146,8 @@ class Judge:
     def _run_mutant(self, mutation: Mutation, setups: list[Setup], stages: tuple, send: Callable[..., None]) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
         mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-        resource.setrlimit(resource.RLIMIT_AS, (mapped + _SPARE_BYTES["attention" in str(setups)],) * 2)
+        is_far = self._checks.is_gpu and any(self._checks.case(setup).operation.name != "linear" for setup in setups)
+        resource.setrlimit(resource.RLIMIT_AS, (mapped + _SPARE_BYTES[is_far],) * 2)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         known, largest = set(self._checks.launched), 0.0
         try:

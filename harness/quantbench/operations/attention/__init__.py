@@ -21,6 +21,7 @@ CONTEXT = Option(
 )
 
 _LEAST_HEAD_DIM = 8
+_RAGGED_HEAD_DIM = 96  # as in Phi-3
 _LEAST_TILE = 64  # tokens
 _MOST_TILED_REQUESTS = 2
 
@@ -83,7 +84,7 @@ class AttentionOperation(Operation):
             raise InputError(f"nvfp4 needs a head dim that is a multiple of {SCALE_BLOCK}, not {width}: use fp8")
 
     def tiled_problems(self, problems: Sequence[Problem], rows: int, tiling: Tiling) -> list[list[SmallProblem]]:
-        """Each real site's heads, on a context of several tiles and an edge."""
+        """Each real site's heads, on a context of several tiles and an edge. Then heads with an edge."""
         tile, m = max(tiling.columns, _LEAST_TILE), min(rows, _MOST_TILED_REQUESTS)
         found: dict[SmallProblem, None] = {}
         for problem in problems:
@@ -91,6 +92,7 @@ class AttentionOperation(Operation):
             kv_heads, window = min(sizes["kv"], 2), 4 * tile + 5 if problem.site.geometry.window else None
             heads = sizes["heads"] // sizes["kv"] * kv_heads
             found[_small_problem(m, 4 * tile + 2 * PAGE_SIZE + 7, heads, kv_heads, sizes["dim"], window)] = None
+        found[_small_problem(1, 40, 2, 1, _RAGGED_HEAD_DIM, None)] = None
         return [[small] for small in found]
 
     def probes(self, problem: Problem) -> Sequence[Probe]:

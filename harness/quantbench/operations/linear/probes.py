@@ -54,7 +54,8 @@ _WIDE_SPAN = Span(2.0**-100, 2.0**100)
 _DECODE_SIZES = (1, 17)
 _DISTINCT_ROWS = 7
 _QUIET_CHANNELS = "channels of x that become subnormal in E4M3"
-_LOUD = 1000.0
+_LOUD, _FAINT = 1000.0, 2.0**-6
+_LONG = 128, 18944  # N and K. That is Qwen2.5-7B's longest, and no sum of two powers of two
 _FLOAT16_GAIN = 2.0**-4  # of x, so that a sum of the largest weights fits
 
 
@@ -65,6 +66,7 @@ def linear_probes(out_features: int) -> list[Probe]:
         Probe("a prefill size", _prefill),
         Probe(LONG_SUM_INPUT, _long_sum),
         Probe(_QUIET_CHANNELS, _quiet_channels),
+        Probe("long and faint tokens", _faint_tokens),
     ]
     if out_features * _MOST_TOKENS > FAR:
         probes.append(Probe("an output of over 2^31 elements", _far_output, "far"))
@@ -212,6 +214,19 @@ def _quiet_channels(subject: Subject) -> Iterator[Feed]:
     advice = f"Scale by amax / {E4M3_MAX:g}, and keep subnormal codes"
     trials = [trial.repeated(rows) for rows in _DECODE_SIZES]
     yield Feed(_QUIET_CHANNELS, trials, copy_of(sample), control=control, advice=advice)
+
+
+def _faint_tokens(subject: Subject) -> Iterator[Feed]:
+    """A quantizer takes a long row in pieces. It must find the largest value in any, and not in their padding."""
+    if not (arithmetic := subject.arithmetic).activations:
+        return
+    operands, draw = _resized(subject, *_LONG), Draw(_DISTINCT_ROWS, "plain")
+    x = draw_input(draw, operands.layer.in_features, arithmetic.dtype) * _FAINT
+    x[0, -_SHORT:] *= 8
+    trials = operands.trials([(settle(x, operands.layer, arithmetic.activations, draw.generator()),)], arithmetic)
+    control = partial(_usual, _resized(subject, _NARROW, _NARROW), arithmetic)
+    what, advice = f"faint tokens with K={x.shape[1]}", "If it is not meant for that K, raise quantbench.Unsupported"
+    yield Feed(what, trials, copy_of(operands), control=control, advice=advice)
 
 
 def _tall_grid(subject: Subject) -> Iterator[Feed]:

@@ -10,7 +10,15 @@ from torch import Tensor
 from quantbench.formats.linear import Linear, Part
 from quantbench.formats.ranges import FLOAT16_SPAN, USUAL_SPAN, Span, in_ranges, ranges_of, ranges_together
 from quantbench.formats.schemes import rounded_up
-from quantbench.operations.common_probes import HAZARDS, OTHER_SIZES, TALL_GRID, TO_REFUSE_AN_M, tall_grid, trial_of
+from quantbench.operations.common_probes import (
+    HAZARDS,
+    OTHER_SIZES,
+    TALL_GRID,
+    TO_REFUSE_AN_M,
+    at_both_ends,
+    tall_grid,
+    trial_of,
+)
 from quantbench.operations.inputs import Draw
 from quantbench.operations.linear.probes import (
     HEAD_TERMS,
@@ -50,6 +58,7 @@ _ROWS = 19  # no other check has it, so a plan that is kept for each M is made h
 _GATE_GAIN = 20  # with the usual weights, a gate is then about 0.3 at any H
 _SUBNORMAL_STEPS = 4
 _FAR_EXPERTS, _FAR_WIDTH = 256, 1280
+_FAR_TOP_K, _FAR_HIDDEN = 8, 2048  # H and I
 
 
 def _layer_of(subject: Subject, originals: Sequence[Expert], count: int, top_k: int) -> MoeOperands:
@@ -209,6 +218,24 @@ def _far_experts(subject: Subject) -> Iterator[Feed]:
     yield replace(feed(_FAR_EXPERTS), control=partial(feed, _FAR_EXPERTS // PILOT_SHARE))
 
 
+def _far_pairs(subject: Subject) -> Iterator[Feed]:
+    """Scratch with a row for each pair of a token and an expert passes 2^31 elements long before the output does.
+
+    Every expert gets every token, and one more than whole tiles. So the last blocks of a padded grid have work.
+    """
+    if subject.device == "cpu":  # it would take minutes
+        return
+    operands = _layer_of(subject, [_resized(subject, _FAR_HIDDEN, _FAR_HIDDEN)], _FAR_TOP_K, _FAR_TOP_K)
+    one = trial_of(operands, subject.arithmetic, 1)
+
+    def feed(elements: int) -> Feed:
+        what = f"M={{rows}} with top_k={_FAR_TOP_K} and H=I={_FAR_HIDDEN}, whose pairs have over 2^31 elements"
+        found = at_both_ends(one, elements // (_FAR_TOP_K * _FAR_HIDDEN) + 1, what, operands)
+        return replace(found, advice="Compute offsets in 64 bits")
+
+    yield replace(feed(FAR), control=partial(feed, FAR // PILOT_SHARE))
+
+
 MOE_PROBES = (
     OTHER_SIZES,
     Probe("routings that change", _changing_routings),
@@ -216,6 +243,7 @@ MOE_PROBES = (
     Probe("a prefill size", _prefill),
     Probe(LONG_SUM_INPUT, _long_sums),
     Probe("a stack of experts of over 2^31 elements", _far_experts, "far", fills_memory=True),
+    Probe("pairs of a token and an expert with over 2^31 elements", _far_pairs, "far"),
     *HAZARDS,
     Probe(TALL_GRID, _tall_grid, "hazard"),
 )
