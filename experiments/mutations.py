@@ -68,7 +68,7 @@ def read_readings() -> dict[str, dict[str, str]]:
 
 def outcome_of(by_target: dict[str, dict]) -> str:
     outcomes = [entry["outcome"] for entry in by_target.values()]
-    return next((one for one in (*COUNTED, "not compiled", "same code") if one in outcomes), "not reached")
+    return next((one for one in ("caught", "not compiled", *COUNTED, "same code") if one in outcomes), "not reached")
 
 
 def judge_all(target: str, folder: Path, seed: int, again: list[str]) -> None:

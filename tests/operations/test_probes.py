@@ -12,6 +12,8 @@ from quantbench.formats.elements import decode_e4m3, unpack_nibbles
 from quantbench.formats.ranges import FLOAT16_SPAN, Span, in_ranges, ranges_of
 from quantbench.kernels.registry import load_kernels
 from quantbench.operations.moe.small import small_model
+from quantbench.operations.probe import Subject
+from quantbench.operations.trial import Arithmetic
 from support import attention_zoo, moe_zoo
 from support.checking import as_kernel, built_in, check_and_time, problem_for, run_probes
 from support.samples import make_layer
@@ -226,6 +228,27 @@ def test_a_ragged_last_chunk_of_tokens_is_checked():
         run_probes(as_kernel(prepare, FP32), linear("int4"), name="prefill")
 
 
+@pytest.mark.parametrize(
+    "largest_of",
+    [lambda x: x.abs().amax(1).clamp(min=1 if x.shape[1] > 256 else 0), lambda x: x[:, : 2**14].abs().amax(1)],
+    ids=["counts padding as 1", "stops early"],
+)
+def test_a_quantizer_must_find_the_largest_value_of_a_long_and_faint_token(largest_of):
+    def kernel(largest_of):
+        def prepare(layer):
+            def call(x):
+                scale = largest_of(x)[:, None] / 127
+                return ((x / scale).round().clamp(-127, 127) * scale) @ layer.dequantize().T
+
+            return call
+
+        return as_kernel(prepare, FP32, "int8/token")
+
+    assert run_probes(kernel(lambda x: x.abs().amax(1)), linear("int8"), name="faint") == []
+    with pytest.raises(KernelFault, match="wrong result on faint tokens"):
+        run_probes(kernel(largest_of), linear("int8"), name="faint")
+
+
 def test_a_kernel_for_one_size_is_checked_at_that_size_and_not_failed_at_ours():
     def prepare(layer, most_rows):
         assert layer.in_features == 512
@@ -347,6 +370,18 @@ def test_an_experts_offset_in_int32_fails(request_):
 
     with pytest.raises(KernelFault, match="the last of 256 experts"):
         run_probes(as_kernel(prepare, FP32), moe(request_), ["far"])
+
+
+def test_the_last_tile_of_a_full_grid_of_pairs_lies_past_2_to_the_31():
+    problem = moe("int4")
+    (probe,) = (probe for probe in problem.operation.probes(problem) if probe.name.startswith("pairs"))
+    subject = Subject(problem.operation.load(problem), Arithmetic(BF16))
+    assert list(probe.feeds(subject)) == []
+    (feed,) = probe.feeds(replace(subject, device="simulated"))
+    x, ids, _ = feed.trials[0].inputs
+    assert len(x) <= 2**17
+    assert (ids.numel() - 2**16) * x.shape[1] > 2**31
+    assert (ids.flatten().bincount() % 256).tolist() == [1] * 8
 
 
 def test_a_kernel_that_would_expand_the_whole_pool_is_not_given_it(monkeypatch):

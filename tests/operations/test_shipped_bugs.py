@@ -40,7 +40,7 @@ def test_a_bug_fails_on_a_cpu(name, message, tmp_path):
 def simulated(outcomes_of):
     """{(kernel, whether it is fixed): what its failed cases say}"""
     selection = f"--kernel-file={SHIPPED}", "--op=linear", "-m", "sm120", "--shape=256x128", "--batch=16"
-    cases = "shipped and not freed_workspace and (test_linear or M5-K192 or (tiles and narrow_tile))"
+    cases = "shipped and (test_linear or M5-K192 or (tiles and narrow_tile))"
     strict = "-W", "error::quantbench.HazardWarning"
     outcomes, run, _ = outcomes_of(
         "bench/test_triton.py", *selection, "-k", cases, *strict, file="bench/test_linear.py"
@@ -66,3 +66,8 @@ def simulated(outcomes_of):
 def test_a_bug_shows_on_the_simulated_gpu(simulated, name, message):
     assert message in simulated[name, False]
     assert simulated[name, True] == ""
+
+
+@pytest.mark.slow
+def test_a_freed_workspace_is_the_miss_that_the_manual_names(simulated):
+    assert (simulated["freed_workspace", False], simulated["freed_workspace", True]) == ("", "")

@@ -58,7 +58,7 @@ _ROWS = 19  # no other check has it, so a plan that is kept for each M is made h
 _GATE_GAIN = 20  # with the usual weights, a gate is then about 0.3 at any H
 _SUBNORMAL_STEPS = 4
 _FAR_EXPERTS, _FAR_WIDTH = 256, 1280
-_FAR_TOP_K, _FAR_HIDDEN = 8, 2048  # H and I
+_FAR_TOP_K, _FAR_HIDDEN = 8, 2560  # that takes fewer than the 2^17 tokens that an engine may send
 
 
 def _layer_of(subject: Subject, originals: Sequence[Expert], count: int, top_k: int) -> MoeOperands:
@@ -222,16 +222,17 @@ def _far_pairs(subject: Subject) -> Iterator[Feed]:
     """Scratch with a row for each pair of a token and an expert passes 2^31 elements long before the output does.
 
     Every expert gets every token, and one more than whole tiles. So the last blocks of a padded grid have work.
+    An eighth of the pairs lie past 2^31, since a sort need not keep their order.
     """
     if subject.device == "cpu":  # it would take minutes
         return
-    operands = _layer_of(subject, [_resized(subject, _FAR_HIDDEN, _FAR_HIDDEN)], _FAR_TOP_K, _FAR_TOP_K)
+    operands = _layer_of(subject, [_resized(subject, _FAR_HIDDEN, _FAR_WIDTH)], _FAR_TOP_K, _FAR_TOP_K)
     one = trial_of(operands, subject.arithmetic, 1)
 
     def feed(elements: int) -> Feed:
-        what = f"M={{rows}} with top_k={_FAR_TOP_K} and H=I={_FAR_HIDDEN}, whose pairs have over 2^31 elements"
-        found = at_both_ends(one, elements // (_FAR_TOP_K * _FAR_HIDDEN) + 1, what, operands)
-        return replace(found, advice="Compute offsets in 64 bits")
+        what = f"M={{rows}} with top_k={_FAR_TOP_K} and H={_FAR_HIDDEN}, whose pairs have over 2^31 elements"
+        rows = rounded_up(elements // (_FAR_TOP_K * _FAR_HIDDEN) * 9 // 8, _NARROW) + 1
+        return replace(at_both_ends(one, rows, what, operands), advice="Compute offsets in 64 bits")
 
     yield replace(feed(FAR), control=partial(feed, FAR // PILOT_SHARE))
 
