@@ -71,7 +71,7 @@ MISREADINGS = {
     "flushes float16 subnormals": ("int4", with_scales(lambda s: s * ((s == 0) | (s.abs() >= 2**-14))), "smallest"),
     "takes 1 for a scale of 0": ("int8", with_scales(lambda s: torch.where(s == 0, 1.0, s)), "scales of zero"),
     "keeps an 8-bit scale in float16": ("fp8:block", with_scales(lambda s: s * (s.abs() > 2**-25)), "smallest"),
-    "negates codes": ("int8:tensor", with_codes(lambda codes: codes.clamp(min=-127)), "every code"),
+    "negates codes": ("int8:tensor", with_codes(lambda codes: torch.where(codes == -128, 127, codes)), "every code"),
     "flushes subnormal codes": ("fp8", with_codes(without_subnormals), "subnormal codes"),
     "flushes subnormal block scales": ("nvfp4", with_scales(without_subnormals), "smallest"),
     "caps an exponent": ("mxfp4", with_scales(lambda s: s.clamp(max=127)), "largest scales"),
@@ -84,6 +84,15 @@ def test_a_misread_range_fails_and_is_named(name):
     request, change, named = MISREADINGS[name]
     with pytest.raises(KernelFault, match=f"wrong result on weights with [a-z ]*{named}"):
         run_probes(as_kernel(lambda layer: product(misread(layer, change)), BF16), linear(request), name="extreme")
+
+
+def test_a_code_of_minus_128_taken_for_minus_127_fails_in_float16():
+    """In bfloat16 that is one rounding."""
+    change = with_codes(lambda codes: codes.clamp(min=-127))
+    with pytest.raises(KernelFault, match="wrong result on weights with every code"):
+        run_probes(
+            as_kernel(lambda layer: product(misread(layer, change)), FP16), linear("int8:tensor"), name="extreme"
+        )
 
 
 def test_a_fault_that_needs_both_ends_in_one_row_fails():
