@@ -29,7 +29,7 @@ def persistent(x, w, y, m, n, k, used_k, FAULT: tl.constexpr):
             total = tl.inline_asm_elementwise("pmevent 1; mov.b32 $0, $1;", "=f,f", [total], tl.float32, True, 1)
         if FAULT == "never asked for":
             tl.store(y, 1.0)  # folded away
-        if m > 1000:
+        if m > 1000000:
             tl.store(y, 2.0)  # compiled, and never run
         tl.store(y + rows * n + columns, total, (rows < m) & (columns < n))
         if FAULT != "stale sums":
