@@ -43,7 +43,7 @@ class MadeUpCard(RuntimeGpu):
         self._now_ms += LAUNCH_MS  # which a graph's replay does not pay
         super().launch(launch, enqueue)
 
-    def _execute(self, launch, find):
+    def _execute(self, launch, *settings):
         self.launches.append(launch)
         self.spend(launch.entry, self.milliseconds_of(launch))
-        super()._execute(launch, find)
+        super()._execute(launch, *settings)

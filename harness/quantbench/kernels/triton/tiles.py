@@ -96,6 +96,8 @@ class TiledLayer:
 
     def _launch(self, tokens: Tokens, first_part: int, end_part: int) -> Tensor:
         settings, m = self._settings, tokens.values.shape[1]
+        if tokens.values.numel() >= 2**31:
+            raise Unsupported(f"counts the elements of x in 32 bits, and there are {tokens.values.numel()}")
         n, row_tiles = (bounds[end_part] - bounds[first_part] for bounds in (self._columns, self._tiles))
         tile_tokens = settings.tile_tokens(m)
         token_tiles = blocks_along(m, tile_tokens)
