@@ -26,7 +26,7 @@ from quantbench.models.choose.variants import Variants
 from quantbench.models.language.metrics import Perplexity
 from quantbench.models.language.placement import model_device
 from quantbench.models.language.settings import require_extra
-from quantbench.models.language.study import Sizes, Study, _windows
+from quantbench.models.language.study import Sizes, Study, text_batches
 from quantbench.models.language.texts import read_texts
 from quantbench.operations.operation import Problem
 from quantbench.phrases import counted
@@ -146,7 +146,7 @@ def choose_format(
 def _open_variants(model: Model, float_recipe: Recipe, accuracy: AccuracySettings, device: torch.device) -> Variants:
     skeleton, tokenizer = build_skeleton(model)
     network = LayerwiseModel(model, skeleton, float_recipe, device)
-    sets = _windows(*read_texts(accuracy.calibration, accuracy.text), tokenizer, skeleton, accuracy.sizes)
+    sets = text_batches(*read_texts(accuracy.calibration, accuracy.text), tokenizer, skeleton, accuracy.sizes)
     study = Study(model.name, skeleton, {}, Perplexity(), sets[0], sets[1], sets[2], tokenizer, model.checkpoint)
     return Variants(model, study, network, accuracy.is_for_export)
 

@@ -124,7 +124,7 @@ def open_study(
         raise InputError(f"{name} has NaN or infinity in {broken}: download or save it again")
 
     metric: Metric = Perplexity() if texts else RelativeError()
-    sets = _windows(*texts, tokenizer, ours, sizes) if texts else _own_batches(calibration, inputs)
+    sets = text_batches(*texts, tokenizer, ours, sizes) if texts else _own_batches(calibration, inputs)
 
     def moved(tensor: Tensor) -> Tensor:
         return tensor.detach().to(device, dtype if tensor.is_floating_point() else tensor.dtype)
@@ -133,16 +133,18 @@ def open_study(
     return Study(name, ours, stored_dtypes, metric, calibration, selection, evaluation, tokenizer, checkpoint)
 
 
-def _windows(seen: str, unseen: str, tokenizer: Any, model: Any, sizes: Sizes) -> list[list[Batch]]:
+def in_windows(text: TokenizedText, tokens: int, context: int = WINDOW) -> Tensor:
+    """ids [windows, tokens]"""
+    wanted = min(tokens, len(text))
+    length = max(min(WINDOW, context, wanted), _LEAST_WINDOW)
+    return text.take(max(wanted // length, 1), length)
+
+
+def text_batches(seen: str, unseen: str, tokenizer: Any, model: Any, sizes: Sizes) -> list[list[Batch]]:
     fitting, judging = TokenizedText(seen, tokenizer, "calibration"), TokenizedText(unseen, tokenizer, "accuracy")
     context = getattr(model.config, "max_position_embeddings", None) or max(WINDOW, sizes.sample_tokens)
-
-    def take(tokens: TokenizedText, wanted: int) -> Tensor:
-        length = max(min(WINDOW, context, wanted), _LEAST_WINDOW)
-        return tokens.take(max(wanted // length, 1), length)
-
-    evaluation = take(judging, min(sizes.tokens, len(judging)))
-    selection = take(fitting, min(sizes.tokens // 2, len(fitting) // 2))
+    evaluation = in_windows(judging, sizes.tokens, context)
+    selection = in_windows(fitting, min(sizes.tokens // 2, len(fitting) // 2), context)
     sets = fitting.take(sizes.samples, min(sizes.sample_tokens, context)), selection, evaluation
     if max(int(windows.max()) for windows in sets) >= model.get_input_embeddings().num_embeddings:
         raise InputError("the tokenizer has tokens that the model lacks: use the tokenizer that was saved with it")

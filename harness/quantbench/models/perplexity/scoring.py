@@ -3,11 +3,8 @@
 import hashlib
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
-from torch import Tensor
-
-from quantbench.models.language.study import WINDOW
+from quantbench.models.language.study import in_windows
 from quantbench.models.language.texts import TokenizedText, read_text, read_texts
 from quantbench.models.latency.discovery import Server
 from quantbench.models.perplexity.logprobs import token_losses
@@ -16,15 +13,13 @@ from quantbench.models.perplexity.tokenizers import find_tokenizer
 from quantbench.progress import tracked
 from quantbench.results.details import ServerInfo
 
-_LEAST_WINDOW = 16
-
 
 def score_server(
     server: Server, label: str | None, text: Path | None, tokens: int, tokenizer_source: str | None, timeout: float
 ) -> ServedPerplexity:
     prose = read_text(text) if text else read_texts(None, None)[1]
     tokenizer, whose = find_tokenizer(server, tokenizer_source, timeout)
-    windows = _windows(prose, tokenizer, tokens)
+    windows = in_windows(TokenizedText(prose, tokenizer, "accuracy"), tokens)
     # One request at a time: under a scale for a whole batch, a window's score would depend on its neighbours.
     losses = [fmean(token_losses(server, window, timeout)) for window in tracked(windows.tolist(), "scoring windows")]
     return ServedPerplexity(
@@ -39,11 +34,3 @@ def score_server(
         window_losses=losses,
         warnings=server.warnings,
     )
-
-
-def _windows(prose: str, tokenizer: Any, tokens: int) -> Tensor:
-    """ids [windows, tokens], as a `Study` judges a model on."""
-    text = TokenizedText(prose, tokenizer, "accuracy")
-    wanted = min(tokens, len(text))
-    length = max(min(WINDOW, wanted), _LEAST_WINDOW)
-    return text.take(max(wanted // length, 1), length)
