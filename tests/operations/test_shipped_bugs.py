@@ -40,7 +40,7 @@ def test_a_bug_fails_on_a_cpu(name, message, tmp_path):
 def simulated(outcomes_of):
     """{(kernel, whether it is fixed): what its failed cases say}"""
     selection = f"--kernel-file={SHIPPED}", "--op=linear", "-m", "sm120", "--shape=256x128", "--batch=16"
-    cases = "shipped and (test_linear or M5-K192 or (tiles and narrow_tile))"
+    cases = "shipped and not tall_grid and (test_linear or M5-K192 or (tiles and narrow_tile))"
     strict = "-W", "error::quantbench.HazardWarning"
     outcomes, run, _ = outcomes_of(
         "bench/test_triton.py", *selection, "-k", cases, *strict, file="bench/test_linear.py"
@@ -60,12 +60,22 @@ def simulated(outcomes_of):
         ("warp_count", "that nothing has written"),
         ("dirty_padding", "NaN or infinity"),
         ("narrow_tile", "past the end of"),
-        ("tall_grid", "crashes on a batch of over 65,535 rows"),
     ],
 )
 def test_a_bug_shows_on_the_simulated_gpu(simulated, name, message):
     assert message in simulated[name, False]
     assert simulated[name, True] == ""
+
+
+@pytest.mark.slow
+def test_a_tall_grid_is_a_hazard_on_a_models_layer_alone(outcomes_of, tmp_path):
+    model = write_json(tmp_path / "tiny.json", TINY_LLAMA)
+    layers = f"--model={model}", "--op=linear", "--shape=attn_out,256x128", "--batch=16"
+    options = f"--kernel-file={SHIPPED}", "-m", "sm120", "-k", "tall_grid", "-W", "error::quantbench.HazardWarning"
+    outcomes, _, _ = outcomes_of(*layers, *options, file="bench/test_linear.py")
+    ((case, message),) = ((case, message) for case, (outcome, message) in outcomes.items() if outcome != "passed")
+    assert (len(outcomes), "attn_out" in case, "fixed:0" in case) == (4, True, True)
+    assert "crashes on a batch of over 65,535 rows" in message
 
 
 @pytest.mark.slow

@@ -59,7 +59,7 @@ _LONG = 128, 18944  # N and K. That is Qwen2.5-7B's longest, and no sum of two p
 _FLOAT16_GAIN = 2.0**-4  # of x, so that a sum of the largest weights fits
 
 
-def linear_probes(out_features: int) -> list[Probe]:
+def linear_probes(out_features: int, is_of_a_model: bool) -> list[Probe]:
     probes = [
         OTHER_SIZES,
         Probe("extreme codes and scales", _extreme_weights),
@@ -70,7 +70,8 @@ def linear_probes(out_features: int) -> list[Probe]:
     ]
     if out_features * _MOST_TOKENS > FAR:
         probes.append(Probe("an output of over 2^31 elements", _far_output, "far"))
-    return [*probes, *HAZARDS, Probe(TALL_GRID, _tall_grid, "hazard")]
+    probes += HAZARDS
+    return [*probes, Probe(TALL_GRID, _tall_grid, "hazard")] if is_of_a_model else probes
 
 
 def holds_float16(arithmetic: Arithmetic) -> bool:

@@ -246,5 +246,5 @@ MOE_PROBES = (
     Probe("a stack of experts of over 2^31 elements", _far_experts, "far", fills_memory=True),
     Probe("pairs of a token and an expert with over 2^31 elements", _far_pairs, "far"),
     *HAZARDS,
-    Probe(TALL_GRID, _tall_grid, "hazard"),
 )
+OF_LARGE_LAYERS = (Probe(TALL_GRID, _tall_grid, "hazard"),)
