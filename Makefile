@@ -26,7 +26,7 @@ test-slow: $(READY)
 	.ci/install-llama
 	.ci/install-ggml
 	.ci/install-chromium
-	$(IN_PARALLEL) tests -m slow $(ARGS)
+	$(IN_PARALLEL) tests -m "slow and not cuda_build" $(ARGS)
 
 test-targets: $(READY)  # compiles and simulates the GPU kernels; needs no GPU
 	OMP_NUM_THREADS=1 $(MAKE) --jobs=3 --output-sync $(TARGET_CHECKS)

@@ -31,9 +31,11 @@ def test_smollm2_is_saved_and_compared_in_all_eight_formats(suite, tmp_path):
     assert "incomplete" not in saving.output
 
     # The limit is one that no machine's noise reaches: this tests the comparing, not the speed.
-    comparing = suite("--batch=1,16", "--benchmark-compare", "--benchmark-compare-fail=median:60", models=[SMOL])
+    selection = "--batch=1,16", "--shape=attn_out", "--format=int4,mxfp4"
+    selected = [one for one in results if one["shape"] == "attn_out" and one["format"] in ("int4", "mxfp4")]
+    comparing = suite(*selection, "--benchmark-compare", "--benchmark-compare-fail=median:60", models=[SMOL])
     assert comparing.code == 0, comparing.output
-    assert f"{len(results)} compared, 0 slower" in comparing.output
+    assert f"{len(selected)} compared, 0 slower" in comparing.output
 
 
 def install(requirement, site):

@@ -65,8 +65,12 @@ def _other_sizes(subject: Subject) -> Iterator[Feed]:
                 yield Feed(f"M={rows} with {what}", [trials[rows, kind]], advice=TO_REFUSE_AN_M)
 
 
+def _few_rows(subject: Subject) -> Trial:
+    return subject.few_rows or trial_of(subject.operands, subject.arithmetic, _HAZARD_ROWS)
+
+
 def _no_tokens(subject: Subject) -> Iterator[Feed]:
-    yield Feed("M=0", [trial_of(subject.operands, subject.arithmetic, _HAZARD_ROWS).repeated(0)])
+    yield Feed("M=0", [_few_rows(subject).repeated(0)])
 
 
 def _strided(subject: Subject) -> Iterator[Feed]:
@@ -75,18 +79,18 @@ def _strided(subject: Subject) -> Iterator[Feed]:
         wide = torch.full((len(x), rounded_up(width, _ALIGNMENT) + 2 * _ALIGNMENT), 3.0, dtype=x.dtype, device=x.device)
         return wide[:, _ALIGNMENT : _ALIGNMENT + width].view(x.shape).copy_(x)
 
-    trial = trial_of(subject.operands, subject.arithmetic, _HAZARD_ROWS)
+    trial = _few_rows(subject)
     yield Feed("an input that is a slice of a wider tensor", [trial], present=as_slice)
 
 
 def _nan_in_padding(subject: Subject) -> Iterator[Feed]:
     if (activations := subject.arithmetic.activations) and not quantizer_named(activations).rows_are_independent:
         return  # it declares that every row counts in one scale
-    trial = trial_of(subject.operands, subject.arithmetic, _HAZARD_ROWS)
+    trial = _few_rows(subject)
     inputs = tuple(tensor.clone() for tensor in trial.inputs)
     for tensor in filter(torch.is_floating_point, inputs):
         tensor[-1] = torch.nan
-    real_rows = replace(trial.repeated(_HAZARD_ROWS - 1), inputs=inputs)
+    real_rows = replace(trial.repeated(trial.rows - 1), inputs=inputs)
     yield Feed("NaN in a padding row", [real_rows], judged=lambda output: output[:-1])
 
 

@@ -39,6 +39,7 @@ class Feed:
     present: Callable[[Tensor], Tensor] = _as_it_is  # from the first input to what the kernel is given
     judged: Callable[[Tensor], Tensor] = _as_it_is  # from the output to the rows that the trial has answers for
     has_far_output: bool = False
+    has_small_calls: bool = False  # of a far feed: only preparing takes more memory as it grows
     # For a size of our own making: the usual data at that size. A kernel that fails there too does not take the size.
     control: Callable[[], "Feed"] | None = None
     fallback: Callable[[], "Feed"] | None = None  # the same check at the case's own size
@@ -55,6 +56,7 @@ class Subject:
     selected_rows: Sequence[int] = ()  # the M that have cases of their own
     refuses: Sequence[str] = ()  # of formats/ranges.py
     device: Literal["cpu", "simulated", "gpu"] = "cpu"
+    few_rows: Trial | None = None  # one that the case has already, since a new reference decodes the whole layer
 
     def taken(self, ranges: Iterable[str]) -> list[str]:
         return [name for name in ranges if name not in self.refuses]

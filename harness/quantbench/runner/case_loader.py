@@ -91,6 +91,12 @@ class CaseLoader:
         if (plain := self.trials(case)[0]).expected_rows is not None and case.rows % _ROUND_ROWS == 0:
             prepared.check_ragged([plain.repeated(case.rows - 3)])
 
+    def few_rows(self, case: Case) -> Trial | None:
+        """A plain trial of several rows, if one was drawn."""
+        drawn = self._trials_by_rows(case)
+        sizes = [rows for rows in drawn if min(RAGGED_SIZES) < rows <= max(RAGGED_SIZES)]
+        return drawn[min(sizes)][0] if sizes else None
+
     def selected_rows(self, case: Case) -> list[int]:
         """Each has a case of its own."""
         return [case.operation.rows(case.problem, batch) for batch in (*self._batches, case.batch)]

@@ -213,7 +213,7 @@ def _far_experts(subject: Subject) -> Iterator[Feed]:
         x, ids, weights = trial.inputs
         on_the_last = replace(trial, inputs=(x, ids * (count - 1), weights))
         what = f"the last of {count} experts with H={hidden} and I={_FAR_WIDTH}, past 2^31 elements of their stack"
-        return Feed(what, [on_the_last], make, advice="Compute offsets in 64 bits")
+        return Feed(what, [on_the_last], make, has_small_calls=True, advice="Compute offsets in 64 bits")
 
     yield replace(feed(_FAR_EXPERTS), control=partial(feed, _FAR_EXPERTS // PILOT_SHARE))
 

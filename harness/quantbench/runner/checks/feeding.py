@@ -97,7 +97,8 @@ class Feeder:
         with self.running():
             call = self.prepare(operands)
             seconds = time.process_time() - start
-            self._outputs_checked(pilot, call, [])
+            if not feed.has_small_calls:
+                self._outputs_checked(pilot, call, [])
         if feed.has_far_output and not self.device.is_gpu:
             seconds = time.process_time() - start
         if (needed := (_peak_bytes() - before) * PILOT_SHARE) > (room := _SHARE_OF_MEMORY * host_bytes()):

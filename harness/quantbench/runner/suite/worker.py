@@ -91,6 +91,7 @@ class SuiteWorker(Worker):
             self._loader.selected_rows(case),
             case.kernel.refuses,
             "simulated" if device.is_simulated else "gpu" if device.is_gpu else "cpu",
+            self._loader.few_rows(case),
         )
         feeder = self._feeder()
         return [gap for feed in probe.feeds(subject) for gap in feeder.check(feed, probe.kind)]
