@@ -343,6 +343,7 @@ def write_paro_checkpoint(folder, format_name, **config):
     return write_checkpoint(folder / format_name, fields, tensors)
 
 
+@pytest.mark.slow
 def test_two_checkpoints_fill_the_attribution_table(suite, tmp_path):
     models = [write_paro_checkpoint(tmp_path, name) for name in ("paro_int4", "paro_mxfp4")]
     outcome = suite("--batch=1,8", "--hot", "-k", "native", f"--benchmark-json={tmp_path / 'out.json'}", models=models)

@@ -128,6 +128,7 @@ def test_doctor_names_a_torch_build_without_code_for_the_card(monkeypatch):
     assert reasons["triton_fp8"].startswith("needs sm89")
 
 
+@pytest.mark.slow
 def test_doctor_runs_each_kernel_and_fails_on_a_wrong_one(command, tmp_path):
     outcome = command("-m", "quantbench", "doctor", "--json")
     statuses = {kernel["name"]: kernel["status"] for kernel in json.loads(outcome.output)["kernels"]}

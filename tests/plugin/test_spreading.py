@@ -22,6 +22,7 @@ def summary(run, folder):
     return [line for line in re.sub(r"=+ (.*) in [\d.]+s.*", r"\1", text).splitlines() if not line.startswith("[gw")]
 
 
+@pytest.mark.slow
 def test_simulated_cases_end_as_in_a_serial_run(outcomes_of, tmp_path):
     endings = []
     for workers in ("0", "2"):
@@ -115,6 +116,7 @@ def test_stopping_at_the_first_failure_exits_1_and_accepts_nothing(spread, tmp_p
     assert (outcome.code, json.loads((tmp_path / "run.json").read_text())["complete"]) == (1, False)
 
 
+@pytest.mark.slow
 def test_quantbench_run_spreads_the_suite_from_any_folder(command, tmp_path):
     selection = "--shape=64x32", "--format=int4", "--batch=1,2", "-k", "test_linear and decode_matmul"
     outcome = command("-m", "quantbench", "run", "-n", "2", "--benchmark-disable", *selection, cwd=tmp_path)

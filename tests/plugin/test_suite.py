@@ -208,6 +208,7 @@ def test_quantbench_run_works_from_any_folder_and_takes_values_after_a_space(com
     assert len(list(tmp_path.glob("baselines/cpu-*/0001_here.json"))) == 1
 
 
+@pytest.mark.slow
 def test_the_gate_runs_without_the_packages_that_only_commands_need(suite, tmp_path):
     """As on a GPU machine that has torch, scipy and pytest, and installs nothing."""
     for name in ("httpx", "jinja2", "matplotlib", "modelopt", "onnx", "tqdm", "transformers", "typer"):

@@ -29,6 +29,7 @@ def code_blocks(comment):
     return [token.content.splitlines() for token in MarkdownIt().parse(comment) if token.type == "fence"]
 
 
+@pytest.mark.slow
 def test_a_simulated_fault_comes_with_its_line_and_a_command_that_replays_it(command, tmp_path):
     shutil.copytree(SUPPORT / "cuda", tmp_path / "my kernels" / "cuda")
     mine = shutil.copy(SUPPORT / "planted_cuda.py", tmp_path / "my kernels")

@@ -130,6 +130,7 @@ def test_every_verdict_on_a_working_tree_that_is_left_as_it_was(ab, repository, 
     assert str(tmp_path) not in json.dumps(saved)
 
 
+@pytest.mark.slow
 def test_other_arithmetic_is_never_called_plain_faster(ab, repository, command, tmp_path):
     (repository / "slow.py").write_text(KERNELS.replace("0.002", "0.02"))
     (repository / "bf16.py").write_text(

@@ -81,6 +81,7 @@ def test_a_wrong_or_lost_head_fails_with_its_line_and_its_replay(ab, command):
     assert (again.code, case["base"]["outcome"], case["head"]["outcome"]) == (1, "passed", "failed")
 
 
+@pytest.mark.slow
 def test_a_launch_of_head_that_was_not_run_is_never_green(ab):
     outcome, comment = ab("-k", "kept or unknown")
     assert "not wholly checked: unknown. In sm120-" in outcome.error_line()

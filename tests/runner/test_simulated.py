@@ -123,6 +123,7 @@ def test_sound_figures_are_stored_and_a_change_is_shown(planted, check):
     assert f"planted_sound, 1 case at M=8: {stored['sound'][0]}" in " ".join(second.output.split())
 
 
+@pytest.mark.slow
 def test_shapes_from_the_launch_show_what_the_fixed_ones_cannot(check, tmp_path):
     outcome = check(tmp_path, "-k", "(tiled_ and M8-tiles) or (tiled_static and M5-)", "-rfp", "--tb=line")
     assert "2 failed, 4 passed" in outcome.output
@@ -146,6 +147,7 @@ def test_gemlite_compiles_and_is_right_at_every_m(command, tmp_path):
     assert (outcome.code, "12 passed, 3 skipped" in outcome.output) == (0, True), outcome.output
 
 
+@pytest.mark.slow
 def test_comparing_without_the_gpu_shows_the_checks_and_is_red(check, tmp_path):
     outcome = check(tmp_path, "-k", "triton_int4 and not M17- and not M33- and not tiles", "--benchmark-compare")
     assert "sm120: 1 kernel compiled, 1 simulated, 0 timed" in outcome.output
