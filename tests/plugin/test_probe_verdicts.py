@@ -105,9 +105,10 @@ def test_a_failure_replays_from_its_file_and_passes_once_it_is_mended(run, tmp_p
 @pytest.mark.slow
 def test_an_output_offset_in_int32_fails_on_the_simulated_gpu(outcomes_of, tmp_path):
     (tmp_path / "far.py").write_text(FAR_KERNELS)
-    selection = "-m", "sm120", "--shape=32x16448", "--batch=1", "-k", "far"
+    selection = "-m", "sm120", "--shape=32x16448,32x32832", "--batch=1", "-k", "far"
     outcomes, run, _ = outcomes_of(f"--kernel-file={tmp_path / 'far.py'}", *selection, file="bench/test_linear.py")
-    (right, _), (wrong, message) = outcomes.values()
-    assert (right, wrong) == ("passed", "failure"), run.output
+    *others, (wrong, message) = outcomes.values()
+    assert ([outcome for outcome, _ in others], wrong) == (["passed"] * 3, "failure"), run.output
+    assert "far crashes on an output of over 2^31 elements" in run.output  # the narrower layer, which takes more rows
     assert re.search(r"far.py:\d+: product writes \d+ elements before the start of y(.|\n)*over 2\^31", message)
     assert "Not checked" not in run.output

@@ -68,6 +68,7 @@ class Probe:
     feeds: Callable[[Subject], Iterable[Feed]]
     # A "hazard" lies outside the contract, and only warns. The feeds of a "far" one have their pilots as `control`.
     kind: Literal["check", "far", "hazard"] = "check"
+    only_warns: bool = False  # a far one whose size is itself a hazard
     fills_memory: bool = False  # even on a simulated GPU
 
 

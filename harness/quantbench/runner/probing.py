@@ -41,7 +41,7 @@ class Probing:
         for probe in case.operation.probes(case.problem):
             if _is_left_to_our_tests(probe, case, device):
                 continue
-            key = case.target, kernel, case.operation.probe_scope(case.problem), probe.name
+            key = case.target, kernel, case.operation.probe_scope(case.problem), probe.name, probe.only_warns
             if key not in self._known:
                 self._known[key] = _outcome(probe, kernel.name, ask)
             if isinstance(outcome := self._known[key], Exception):
@@ -64,13 +64,12 @@ def _outcome(probe: Probe, kernel: str, ask: Ask) -> Caveats | Exception:
             return NotSimulated(f"on {probe.name}, {gap}")
         gaps = [f"was not checked on {probe.name}: {first_line(gap)}"]
     except KernelFault as fault:
-        if probe.kind == "hazard":
+        if probe.kind == "far" and isinstance(fault, WorkerLost) and fault.status in (None, -signal.SIGKILL):
+            gaps = [f"was not checked on {probe.name}: it ran out of {'time' if fault.status is None else 'memory'}"]
+        elif probe.kind == "hazard" or probe.only_warns:
             return Caveats(hazards=[f"{kernel} {_as_hazard(probe, fault)}"])
-        if not isinstance(fault, WorkerLost):
-            return KernelFault(str(fault))
-        if probe.kind != "far" or fault.status not in (None, -signal.SIGKILL):
-            return KernelFault(f"{fault}\nThat was on {probe.name}")
-        gaps = [f"was not checked on {probe.name}: it ran out of {'time' if fault.status is None else 'memory'}"]
+        else:
+            return KernelFault(f"{fault}\nThat was on {probe.name}" if isinstance(fault, WorkerLost) else str(fault))
     # To refuse a hazard is all that is asked.
     return Caveats(gaps=[f"{kernel} {gap}" for gap in gaps if probe.kind != "hazard" or not gap.startswith("refuses")])
 

@@ -69,7 +69,8 @@ def linear_probes(out_features: int, is_of_a_model: bool) -> list[Probe]:
         Probe("long and faint tokens", _faint_tokens),
     ]
     if out_features * _MOST_TOKENS > FAR:
-        probes.append(Probe("an output of over 2^31 elements", _far_output, "far"))
+        is_tall = out_features * _MOST_TOKENS // 2 <= FAR  # it takes over 65,535 rows, which lie outside the contract
+        probes.append(Probe("an output of over 2^31 elements", _far_output, "far", only_warns=is_tall))
     probes += HAZARDS
     return [*probes, Probe(TALL_GRID, _tall_grid, "hazard")] if is_of_a_model else probes
 
