@@ -50,6 +50,10 @@ def ranges_of(weight: Weight) -> list[str]:
     return [name for name in RANGES if (name in legal.codes if name.endswith("_codes") else holds.get(name, True))]
 
 
+def shared_ranges(weights: Sequence[Weight]) -> list[str]:
+    return [name for name in RANGES if all(name in ranges_of(weight) for weight in weights)]
+
+
 def ranges_together(names: Sequence[str], weights: Sequence[Weight]) -> list[Sequence[str]]:
     """In as few layers as will hold them. Rows that share a scale take one range."""
     room = min(blocks_along(weight.shape[0], weight.scheme.block[0]) for weight in weights)

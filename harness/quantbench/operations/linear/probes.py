@@ -11,7 +11,7 @@ from quantbench.formats.activations import quantizer_named
 from quantbench.formats.elements import E4M3_MAX, round_to_e4m3
 from quantbench.formats.encoding import draw_part, encode_part
 from quantbench.formats.linear import Linear, Part
-from quantbench.formats.ranges import FLOAT16_SPAN, Span, in_ranges, loud_columns, ranges_of, ranges_together
+from quantbench.formats.ranges import FLOAT16_SPAN, Span, in_ranges, loud_columns, ranges_together, shared_ranges
 from quantbench.formats.schemes import Scheme, rounded_up
 from quantbench.operations.common_probes import (
     HAZARDS,
@@ -116,7 +116,7 @@ def _extreme_weights(subject: Subject) -> Iterator[Feed]:
 
 def _in_every_range(subject: Subject, layer: Linear, sizes: Sequence[int]) -> Iterator[Feed]:
     weights = [part.weight for part in layer.parts]
-    names = subject.taken(name for name in ranges_of(weights[0]) if all(name in ranges_of(own) for own in weights))
+    names = subject.taken(shared_ranges(weights))
     feed_of = partial(_in_ranges, layer, subject.arithmetic, sizes)
     for together in ranges_together(names, weights) if names else ():
         yield replace(feed_of(together), parts=each_alone(together, feed_of))
@@ -165,6 +165,10 @@ def _usual(operands: LinearOperands, arithmetic: Arithmetic, rows: int = 3) -> F
     return Feed(what, [trial_of(operands, arithmetic, rows)], copy_of(operands), advice=TO_REFUSE_AN_M)
 
 
+def _on_a_narrow_layer(subject: Subject) -> Feed:
+    return _usual(_resized(subject, _NARROW, _NARROW), subject.arithmetic)
+
+
 def _prefill(subject: Subject) -> Iterator[Feed]:
     """On a narrow layer, where the real one would take seconds on a CPU and minutes on a simulated GPU."""
     real, arithmetic = subject.operands, subject.arithmetic
@@ -194,7 +198,7 @@ def _long_sum(subject: Subject) -> Iterator[Feed]:
     (trial,) = sample.trials([(x,)], arithmetic)
     # No term cancels here, so the roundings of a right kernel can all add up.
     trial = replace(trial, magnitude=2 * trial.magnitude.maximum(trial.expected.abs()))
-    control = partial(_usual, _resized(subject, _NARROW, _NARROW), arithmetic)
+    control = partial(_on_a_narrow_layer, subject)
     trials = [trial.repeated(rows) for rows in _DECODE_SIZES]
     yield Feed(LONG_SUM_INPUT, trials, copy_of(sample), control=control, advice=LONG_SUM_ADVICE)
 
@@ -212,7 +216,7 @@ def _quiet_channels(subject: Subject) -> Iterator[Feed]:
     x = draw_input(draw, columns, torch.float32) * torch.where(is_loud, _LOUD, quiet)
     x = settle(x.to(arithmetic.dtype), sample.layer, arithmetic.activations, draw.generator())
     (trial,) = sample.trials([(x,)], arithmetic)
-    control = partial(_usual, _resized(subject, _NARROW, _NARROW), arithmetic)
+    control = partial(_on_a_narrow_layer, subject)
     advice = f"Scale by amax / {E4M3_MAX:g}, and keep subnormal codes"
     trials = [trial.repeated(rows) for rows in _DECODE_SIZES]
     yield Feed(_QUIET_CHANNELS, trials, copy_of(sample), control=control, advice=advice)
@@ -226,7 +230,7 @@ def _faint_tokens(subject: Subject) -> Iterator[Feed]:
     x = draw_input(draw, operands.layer.in_features, arithmetic.dtype) * _FAINT
     x[0, -_SHORT:] *= 8
     trials = operands.trials([(settle(x, operands.layer, arithmetic.activations, draw.generator()),)], arithmetic)
-    control = partial(_usual, _resized(subject, _NARROW, _NARROW), arithmetic)
+    control = partial(_on_a_narrow_layer, subject)
     what, advice = f"faint tokens with K={x.shape[1]}", "If it is not meant for that K, raise quantbench.Unsupported"
     yield Feed(what, trials, copy_of(operands), control=control, advice=advice)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from quantbench.formats.linear import Linear, Part
-from quantbench.formats.ranges import FLOAT16_SPAN, USUAL_SPAN, Span, in_ranges, ranges_of, ranges_together
+from quantbench.formats.ranges import FLOAT16_SPAN, USUAL_SPAN, Span, in_ranges, ranges_together, shared_ranges
 from quantbench.formats.schemes import rounded_up
 from quantbench.operations.common_probes import (
     HAZARDS,
@@ -100,7 +100,7 @@ def _extreme_weights(subject: Subject) -> Iterator[Feed]:
     """Experts of the real size. A few will do, unless the kernel takes only the real number."""
     first, router = subject.operands.originals.load(0), subject.operands.router
     weights = [part.weight for part in first.parts]
-    names = subject.taken(name for name in ranges_of(weights[0]) if all(name in ranges_of(own) for own in weights))
+    names = subject.taken(shared_ranges(weights))
     few, real = (max(count, router.top_k) for count in (min(router.local_experts, _FEW_EXPERTS), router.local_experts))
 
     def feed(count: int, together: Sequence[str]) -> Feed:
