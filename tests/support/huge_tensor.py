@@ -29,12 +29,19 @@ def copy_within(rows):
     for _ in range(2):
         gpu.launch(PtxLaunch(PTX, "k", (rows, 1, 1), (32, 1, 1), (pool,)))
     assert (pool[:, -32:] == 7).all()
-    assert pool[:, 32 :: 2**24].isnan().all()
+    return pool
+
+
+def peak_bytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 gpu = (RuntimeGpu if cuda_wheel() else ThinGpu)("sm120")
 with tempfile.TemporaryDirectory() as folder, gpu.host_code():
     repeats.folder, repeats.LEAST_INSTRUCTIONS = Path(folder), 0
-    before = copy_within(1)
-    print(copy_within(10) - before)
+    copy_within(1)
+    before = peak_bytes()
+    pool = copy_within(10)
+    print(peak_bytes() - before)
+    # Last, since Linux may count 2 MB of the one shared file of NaN as resident again for each read.
+    assert pool[:, 32 :: 2**24].isnan().all()
