@@ -63,6 +63,7 @@ def test_int8_for_a_cpu_without_vnni_cannot_saturate_a_pair_of_products(
     codes = [tensor for tensor in tensors_in(tmp_path / "out").values() if tensor.dtype == torch.int8]
     assert {int(tensor.abs().max()) for tensor in codes} == {largest}
     assert any("7 bits" in note for note in choice["notes"]) == lacks_vnni
+    assert any("GPTQ would use all 8 bits" in note for note in choice["export"]["notes"]) == lacks_vnni
 
 
 # The library scales an int8 x by 127.5 where engines take 127, and has another rule for MXFP4's exponents.
@@ -193,6 +194,21 @@ def test_a_v100_gets_the_float_model_and_float16(folder, texts, tmp_path):
     torch.testing.assert_close(tensors_in(tmp_path / "out"), tensors_in(folder), rtol=0, atol=0)
 
 
+def test_a_kernel_that_takes_x_otherwise_than_the_engine_gives_no_step(folder, texts, tmp_path):
+    run = fake_run(tmp_path / "run.json", folder, [("dense", "plain", None, 10), ("int4", "w4a8", "int8/32", 3)])
+    choice, row = exported(folder, tmp_path / "out", "int4", *texts, "--tokens=64", "--runs", run)
+    assert row["step_seconds"] is None
+    assert "some of its layers, with x as its export has it" in " ".join(choice["notes"])
+
+
+def test_the_serve_line_does_not_multiply_the_context_by_yarns_factor(texts, tmp_path):
+    """See _get_and_verify_max_len in vLLM 0.36."""
+    yarn = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
+    source = save_tiny(tmp_path / "float", tiny_model(rope_parameters=yarn))
+    choice, _ = exported(source, tmp_path / "out", "bf16", *texts, "--tokens=64", "--target=sm90")
+    assert "--max-model-len 64 " in choice["export"]["serve"]
+
+
 def test_it_replaces_only_its_own_export_of_that_model_and_only_when_whole(folder, texts, tmp_path, monkeypatch):
     out, options = tmp_path / "home" / "out", [*texts, "--tokens=64", "--target=sm90", "--no-mixed"]
     exported(folder, out, "int8", *options)
@@ -229,6 +245,11 @@ def test_it_replaces_only_its_own_export_of_that_model_and_only_when_whole(folde
 def test_what_cannot_be_exported_is_refused_before_any_work(folder, tmp_path, options, words):
     assert words in refusal("choose", folder, "--target=sm90", f"--export={tmp_path / 'out'}", *options)
     assert "add --export" in refusal("choose", folder, "--target=sm90", "--row=int8")
+
+
+def test_a_link_to_itself_is_no_folder_to_export_to(folder, tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+    refusal("choose", folder, "--target=sm90", f"--export={tmp_path / 'loop'}")
 
 
 def test_with_no_recommendation_the_table_is_printed_and_nothing_is_written(folder, texts, tmp_path):

@@ -15,7 +15,6 @@ from quantbench.models.choose.layerwise import LayerwiseModel
 from quantbench.models.choose.recipes import LinearMethod, problems_of, recipe_of
 from quantbench.models.language.layers import linear_from
 from quantbench.models.language.sensitivity import estimate_damage
-from quantbench.models.language.study import Sizes
 from support.choice_samples import rows_of, to_int4
 from support.language_samples import save_tiny, tiny_model
 from support.serving_support import invoke, parsed
@@ -57,11 +56,10 @@ def perplexity(model, windows):
 
 def opened(source, texts):
     model = open_model(str(source))
-    recipes = {name: recipe_of(list(map(LinearMethod, problems_of(model, name, 1)))) for name in ("dense", "int4:g32")}
     text, calibration = (option.partition("=")[2] for option in texts[:2])
-    settings = pipeline.AccuracySettings(text, calibration, Sizes(256, 1, 16), True)
-    variants = pipeline._open_variants(model, recipes["dense"], settings, torch.device("cpu"))
-    return variants, variants.rounded("int4", recipes["int4:g32"])
+    settings = pipeline.AccuracySettings(text, calibration, 256, True)
+    variants = pipeline._open_variants(model, problems_of(model, "dense", 1), settings)
+    return variants, variants.rounded("int4", recipe_of(list(map(LinearMethod, problems_of(model, "int4:g32", 1)))))
 
 
 @pytest.mark.parametrize(

@@ -73,6 +73,7 @@ def test_experts_caches_families_and_stored_checkpoints_have_obstacles_of_their_
     assert start_of(even, "fp8", "sm100", "--kv=nvfp4")["kernel"] == "CUTLASS"
     gemma = write_json(tmp_path / "gemma.json", TINY_LLAMA | {"model_type": "gemma2"})
     assert "refuses gemma2 in float16" in start_of(gemma, "bf16", "sm70")["obstacle"]
+    assert "which an fp16 KV cache needs" in start_of(gemma, "bf16", "sm90", "--kv=fp16")["obstacle"]
     settings = json.loads((GOLDEN / "ct_int8_w8a8" / "config.json").read_text())["quantization_config"]
     stored = write_json(tmp_path / "stored.json", TINY_LLAMA | {"quantization_config": settings})
     assert [bool(start_of(stored, "stored", target)["obstacle"]) for target in ("sm90", "sm120")] == [False, True]

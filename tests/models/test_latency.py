@@ -8,6 +8,7 @@ import time
 
 import pytest
 
+from quantbench.models.latency import discovery
 from quantbench.models.latency.metrics import summarize
 from quantbench.models.latency.stream import Reply
 from support.fake_server import (
@@ -25,6 +26,8 @@ from support.fake_server import (
 )
 from support.samples import read_records
 from support.serving_support import invoke, parsed, printed, refusal
+
+pytest_plugins = ["support.latency_fixtures"]
 
 
 @pytest.fixture
@@ -55,6 +58,7 @@ def measured(server, *options, code=0):
         ("openai", None, {}),
     ],
 )
+@pytest.mark.usefixtures("no_verdict_on_pace")
 def test_each_engine_is_recognized_and_spoken_to_in_its_dialect(engine, version, settings, tmp_path):
     with fake_server(engine) as server:
         text = printed(*briefly(server, "--warmup=1", "--save", tmp_path / "run.json"))
@@ -157,7 +161,9 @@ FAILURES = {
 
 
 @pytest.mark.parametrize("line", FAILURES)
-def test_each_failure_gets_one_line_and_saves_nothing(server, line, tmp_path):
+def test_each_failure_gets_one_line_and_saves_nothing(server, line, tmp_path, monkeypatch):
+    discover = discovery._discover  # on a busy machine, that could take the one second
+    monkeypatch.setattr(discovery, "_discover", lambda *arguments: discover(*arguments[:-1], timeout=60))
     server.answer = lambda _: FAILURES[line]
     said = refusal(*briefly(server, "--timeout=1" if "stalled" in line else "--timeout=60", "--save", tmp_path / "run"))
     assert line in said

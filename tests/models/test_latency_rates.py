@@ -54,7 +54,8 @@ def test_no_request_leaves_before_its_time(server, monkeypatch):
         "quantbench.models.latency.load_generator.most_in_flight", lambda replies: sent.extend(replies) or 1
     )
     parsed(*latency(server, "--request-rate=50", "--iters=5"))
-    assert np.diff(sorted(reply.due for reply in sent)) == pytest.approx(np.diff(Arrivals(50, 5, 0).times()))
+    gaps = np.diff(Arrivals(50, 5, 0).times())
+    assert np.diff(sorted(reply.due for reply in sent)) == pytest.approx(gaps, abs=1e-6)  # after a year's uptime too
     assert all(reply.sent >= reply.due for reply in sent)
 
 

@@ -1,8 +1,8 @@
 """plan, latency, perplexity and report from end to end, with a real llama-server on loopback."""
 
 import json
+import re
 import shutil
-import socket
 import subprocess
 import time
 from contextlib import contextmanager, suppress
@@ -15,6 +15,7 @@ from support.gguf_conversion import program, smollm2_folder, smollm2_ggufs
 from support.gguf_samples import write_model
 from support.serving_support import parsed, printed, refusal
 
+pytest_plugins = ["support.latency_fixtures"]
 pytestmark = pytest.mark.slow
 
 BRIEFLY = ("--input-len=32", "--output-len=6", "--warmup=0", "--iters=2")
@@ -34,15 +35,12 @@ def ggufs(tmp_path_factory):
 
 @contextmanager
 def llama_server(model, log, *options):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    url = f"http://127.0.0.1:{port}"
-    command = [program("llama-server"), "-m", model, "--host", "127.0.0.1", "--port", str(port), "-t", "1", "-lv", "4"]
+    """It picks its own port, so that no other process can take that first."""
+    command = [program("llama-server"), "-m", model, "--host", "127.0.0.1", "--port", "0", "-t", "1", "-lv", "4"]
     with log.open("w") as output, subprocess.Popen([*command, *options], stdout=output, stderr=output) as process:
         try:
-            deadline = time.monotonic() + 60
-            while not ("listening on" in log.read_text(errors="replace") and is_ready(url)):
+            deadline = time.monotonic() + 300
+            while not ((url := address_in(log)) and is_ready(url)):
                 assert process.poll() is None, log.read_text(errors="replace")
                 assert time.monotonic() < deadline, "llama-server did not start"
                 time.sleep(0.1)
@@ -51,11 +49,17 @@ def llama_server(model, log, *options):
             process.kill()
 
 
+def address_in(log):
+    found = re.search(r"listening on (http://127\.0\.0\.1:\d+)\s", log.read_text(errors="replace"))
+    return found and found[1]
+
+
 def is_ready(url):
     with suppress(httpx.TransportError):
         return httpx.get(f"{url}/health", trust_env=False).is_success
 
 
+@pytest.mark.usefixtures("no_verdict_on_pace")
 def test_plan_latency_and_report_for_f16_and_q8_0(checkpoint, ggufs, tmp_path):
     plan_file = tmp_path / "plan.json"
     plan = parsed("plan", "--config", checkpoint, "--weights=fp16,q8_0", "--kv=fp16", "--vram=1", "--save", plan_file)

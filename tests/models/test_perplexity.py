@@ -4,13 +4,14 @@ import csv
 import io
 import json
 import math
+import shlex
 
 import pytest
 import torch
 
 from support.fake_server import as_json, capture, echoed, fake_server
 from support.language_samples import PROSE, byte_tokenizer, save_tiny, tiny_model
-from support.samples import ROOT, write_json
+from support.samples import GOLDEN, ROOT, write_json
 from support.serving_support import invoke, parsed, printed, refusal
 
 RUNS = ROOT / "fixtures" / "runs"
@@ -196,9 +197,28 @@ def test_labels_are_tied_to_rows_by_name_by_bits_or_by_hand(tmp_path):
     assert "needs a choice" in refusal("report", *files[1:], "--choice-row=mine=int4")
 
 
+@pytest.mark.parametrize(("label", "row"), [("int4", "int4+bf16"), ("mine", "int4+bf16"), ("fp8", "fp8")])
+def test_a_server_of_a_mixed_export_is_not_taken_for_one_of_its_formats(tmp_path, label, row):
+    """Another format's label is that of an earlier export into the same folder."""
+    stored = json.loads((RUNS / "choice3.json").read_text())
+    stored["rows"] += [stored["rows"][0] | {"name": name} for name in ("int4", "int4+bf16", "fp8")]
+    stored["export"] |= {"row": "int4+bf16", "folder": "/models/m"}
+    files = write_json(tmp_path / "choice.json", stored), measured(tmp_path, label, 50)
+    assert by_label(*files)[label]["choice_row"] == row
+
+
 def test_either_file_may_be_named_as_an_accuracy(timed, tmp_path):
     given = f"--accuracy=bf16={measured(tmp_path, 'any', 40)}", f"--accuracy=int4={RUNS / 'choice2.json'}#int4"
     assert [row["accuracy"] for row in by_label(timed, *given).values()] == pytest.approx([40, PREDICTED["int4"]])
+
+
+def test_a_label_is_quoted_in_an_option_to_copy(tmp_path):
+    rows = write_json(tmp_path / "rows.json", [{"label": "Jo's fp8", "e2e_p50_ms": 3}])
+    line = refusal("report", rows, f"--accuracy=Jo's fp8={RUNS / 'choice2.json'}")
+    assert shlex.split(line.partition("--accuracy")[2]) == [f"Jo's fp8={RUNS / 'choice2.json'}#VARIANT"]
+    printed("plan", "--config", GOLDEN / "ct_int8_w8a8", "--save", tmp_path / "plan.json")
+    (note,) = (note for note in parsed("report", rows, tmp_path / "plan.json")["notes"] if "--plan-row" in note)
+    assert shlex.split(note.partition("--plan-row")[2]) == ["Jo's fp8=stored/bf16"]
 
 
 def test_a_bad_file_of_a_perplexity_gets_one_line(tmp_path):

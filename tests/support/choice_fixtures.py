@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from support.choice_samples import trained_model
 from support.language_samples import PROSE, byte_tokenizer, save_tiny
+from support.samples import TINY_LLAMA, write_json
+from support.trained_model import trained_model
 
 
 @pytest.fixture(scope="session")
@@ -35,3 +36,8 @@ def saved_work(tmp_path, monkeypatch):
     """No test takes a result from another."""
     monkeypatch.setattr("quantbench.models.choose.saved_work.cache_folder", lambda: tmp_path / "cache")
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def tiny_config(tmp_path):
+    return write_json(tmp_path / "tiny.json", TINY_LLAMA)

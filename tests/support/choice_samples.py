@@ -1,8 +1,12 @@
-"""For `quantbench choose`: a tiny model that has learnt something, and a saved run of a fake card."""
+"""For `quantbench choose`: a saved run of a fake card, and perplexities that are worked out by hand."""
 
+import copy
+import json
+import shutil
 from dataclasses import replace
 
 import torch
+from safetensors.torch import load_file, save_file
 
 from quantbench.checkpoints.model import open_model
 from quantbench.kernels.registry import Declaration
@@ -15,24 +19,12 @@ from quantbench.runner.devices import Device
 from quantbench.runner.recording import CaseMetrics, bare_record, conditions_of, kernel_result
 from quantbench.runner.timing.sampling import Measurement
 from quantbench.runner.timing.timers import Timing
-from support.language_samples import PROSE, byte_tokenizer, tiny_model
+from support.samples import write_json
 
 FAKE_CARD = Device("sm90", "fake", "sm90", 2**20, "cuda:0")
-
-
-def trained_model():
-    """A random model predicts nothing, so rounding its weights would not raise its perplexity."""
-    model = tiny_model(dtype=torch.float32, num_hidden_layers=3).train()
-    ids = torch.tensor(byte_tokenizer()(PROSE[3000:], verbose=False).input_ids)
-    optimizer = torch.optim.Adam(model.parameters(), 6e-3)
-    for _ in range(80):
-        batch = ids[torch.randint(len(ids) - 64, (8, 1)) + torch.arange(64)]
-        optimizer.zero_grad()
-        model(batch, labels=batch).loss.backward()
-        optimizer.step()
-    for weight in model.parameters():  # not its rotary table, which is never saved
-        weight.data = weight.data.bfloat16()
-    return model.eval()
+KERNELS = [("dense", "plain", None, 10), ("int8", "w8a8", "int8/token", 6), ("int4", "w4", None, 3)]
+CALLS = 3 * 4  # layers x shape classes
+INPUT_SCALE = 0.5
 
 
 def fake_run(path, source, kernels, world=1, batch=1, device=FAKE_CARD, timing=None, head=None, **fields):
@@ -89,3 +81,30 @@ def to_int8(rows):
 def x_to_int8(x):
     """In float64, as the reference is, so that ties fall the same way."""
     return to_int8(x.double()).float()
+
+
+def perplexity_with(model, windows, weights=lambda weight: weight, x=lambda x: x):
+    model = copy.deepcopy(model).float()
+    for layer in decoder_linears(model):
+        layer.weight.data = weights(layer.weight.data)
+        layer.register_forward_pre_hook(lambda _, inputs: x(inputs[0]))
+    return plain_loop(model, windows)
+
+
+def int8_checkpoint(folder, path, inputs, **more_tensors):
+    """`inputs` is compressed-tensors' input_activations. Every layer stores an input scale, declared or not."""
+    tensors = load_file(shutil.copytree(folder, path) / "model.safetensors")
+    for name in [name for name in tensors if "proj" in name]:
+        scale = tensors[name].float().abs().amax(1, keepdim=True) / 127
+        tensors |= {name: (tensors[name] / scale).round().to(torch.int8), f"{name}_scale": scale}
+        tensors[name.replace(".weight", ".input_scale")] = torch.tensor([INPUT_SCALE])
+    save_file(tensors | more_tensors, path / "model.safetensors")
+    int8 = {"num_bits": 8, "type": "int", "symmetric": True, "dynamic": False}
+    group = {
+        "targets": ["Linear"],
+        "weights": int8 | {"strategy": "channel"},
+        "input_activations": inputs and int8 | inputs,
+    }
+    settings = {"quant_method": "compressed-tensors", "format": "int-quantized", "config_groups": {"all": group}}
+    write_json(path / "config.json", json.loads((path / "config.json").read_text()) | {"quantization_config": settings})
+    return f"--checkpoint={path}"

@@ -10,6 +10,12 @@ from quantbench.cli import ab, choose, compare, doctor, language, latency, onnx,
 from quantbench.errors import InputError
 from quantbench.files.interrupts import Terminated, terminating_gently
 
+# pathlib has no error class of its own for these.
+_BAD_PATHS = {
+    "Could not determine home directory": "a path starts with ~ and names no user's home: write ~/NAME, or ./~NAME",
+    "Symlink loop": "a path has a symbolic link that leads back to itself: mend the link, or name another path",
+}
+
 
 class _Commands(TyperGroup):
     def invoke(self, context: Any) -> Any:
@@ -20,6 +26,11 @@ class _Commands(TyperGroup):
             raise typer.Exit(128 + signal.SIGTERM) from None
         except InputError as error:
             typer.echo(f"ERROR: {error}", err=True)
+            raise typer.Exit(2) from None
+        except RuntimeError as error:
+            if not (advice := next((line for start, line in _BAD_PATHS.items() if str(error).startswith(start)), None)):
+                raise
+            typer.echo(f"ERROR: {advice}", err=True)
             raise typer.Exit(2) from None
 
 

@@ -84,18 +84,18 @@ def choose(
         raise InputError("--kernel-file is for kernels that are timed here: drop it, or --runs and --target")
     if row is not None and not export:
         raise InputError("--row names the row to export: add --export DIR")
+    files = checkpoint or []
     if save:
-        given = [Path(source) for source in (model, *(checkpoint or []))]
+        given = [Path(source) for source in (model, *files)]
         require_writable_file(save, [*given, *(runs or []), *(kernel_file or []), text, calibration])
 
     from quantbench.models.capacity.plan import Deployment
-    from quantbench.models.capacity.starting import float_name
+    from quantbench.models.capacity.starting import format_named
     from quantbench.models.choose.capacity import Planner
     from quantbench.models.choose.export import export_row, require_exportable
     from quantbench.models.choose.model_files import open_original
     from quantbench.models.choose.pipeline import AccuracySettings, choose_format
     from quantbench.models.choose.times import SavedTimes
-    from quantbench.models.language.study import Sizes
     from quantbench.models.latency.engines import engine_name
     from quantbench.plugin.options import MAX_BATCH
 
@@ -105,17 +105,17 @@ def choose(
         times = _times(runs or [], target, kernel_file or [], threads)
         if tp is None:
             tp = times.least_world(original) if isinstance(times, SavedTimes) else 1
-        named = engine and engine_name(engine)
-        deployment = Deployment(vram, util, tp, overhead_gib, context_len, None if named == "none" else named)
-        planner = Planner(model, deployment, float_name(times.target) if kv.lower() == "bf16" else kv.lower())
-        usual = [name for name in FORMATS if not (export and name.startswith(ROTATED))]  # no export holds a rotation
-        requests, files, how = requests or usual, checkpoint or [], None
+        engine = engine and engine_name(engine)
+        asks_engine = engine != "none"
+        deployment = Deployment(vram, util, tp, overhead_gib, context_len, engine if asks_engine else None)
+        planner = Planner(model, deployment, format_named(kv, times.target))
+        # No export holds a rotation.
+        requests = requests or [name for name in FORMATS if not (export and name.startswith(ROTATED))]
         if export:
             export = export.expanduser()
-            require_exportable(export, row, original, requests, named, planner.kv, [*files, save])
-        if original.checkpoint:
-            how = AccuracySettings(text, calibration, Sizes(tokens, 1, 16), mixed, bool(export))
-        decision = choose_format(original, requests, files, planner, times, batch, fraction, how, named != "none")
+            require_exportable(export, row, original, requests, engine, planner.kv, [*files, save])
+        measuring = AccuracySettings(text, calibration, tokens, mixed, bool(export)) if original.checkpoint else None
+        decision = choose_format(original, requests, files, planner, times, batch, fraction, measuring, asks_engine)
     try:
         if export:
             with redirect_stdout(sys.stderr):
@@ -157,4 +157,10 @@ def _times(runs: list[Path], target: str | None, kernel_files: list[Path], threa
         )
     device = machine.device_for(machine.own_target)
     assert device
-    return MeasuredTimes(device, Timing(threads=threads), [path.expanduser().absolute() for path in kernel_files])
+    times = MeasuredTimes(device, Timing(threads=threads), [path.expanduser().absolute() for path in kernel_files])
+    if machine.gpu and not machine.gpu.target:
+        times.notes.append(
+            f"All of this is for the CPU, since the {machine.gpu.name} ({machine.gpu.architecture}) is of no family "
+            "that quantbench has kernels for."
+        )
+    return times

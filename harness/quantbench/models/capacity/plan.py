@@ -13,14 +13,13 @@ from quantbench.formats.splits import MAX_WORLD
 from quantbench.models.capacity import caches
 from quantbench.models.capacity.engine_log import LoggedCache
 from quantbench.models.capacity.footprint import STORED, Footprint
-from quantbench.models.capacity.starting import StartUp, float_name
+from quantbench.models.capacity.starting import StartUp, float_name, format_named
 from quantbench.models.options import require_within
 
 GIB = 2**30
 
 _WEIGHTS, _KV = ("bf16", "fp8", "int4", "mxfp4", "nvfp4"), ("bf16", "fp8")
 _LLAMACPP_KV = ("fp16", "q8_0")
-_SPELLINGS = {"f16": "fp16", "float16": "fp16", "bfloat16": "bf16", "dense": "bf16"}
 
 
 @dataclass(frozen=True)
@@ -149,11 +148,10 @@ def make_plan(
         deployment = replace(deployment, engine="llamacpp")
     usual = [STORED] if model.is_gguf else [STORED, *_WEIGHTS] if model.stored_bytes else list(_WEIGHTS)
     usual_kv = _LLAMACPP_KV if deployment.engine == "llamacpp" else _KV if model.kv.is_known else _KV[:1]
-    pairs = [(_SPELLINGS.get(w, w), _SPELLINGS.get(k, k)) for w in weights or usual for k in kv or usual_kv]
-    if not weights and not kv:
-        pairs = [pair for pair in pairs if pair != ("bf16", "fp8")]
+    pairs = [(format_named(w, target), format_named(k, target)) for w in weights or usual for k in kv or usual_kv]
     wide = float_name(target)
-    pairs = [(wide if w == "bf16" else w, wide if k == "bf16" else k) for w, k in pairs]
+    if not weights and not kv:
+        pairs = [pair for pair in pairs if pair != (wide, "fp8")]
     rows = [_row(model, deployment, *pair) for pair in dict.fromkeys(pairs)]
     base = _row(model, deployment, wide, wide)
     for row in rows:

@@ -19,6 +19,8 @@ from quantbench.models.capacity.sources import open_source
 FLOAT_NAMES = ("bf16", "fp16")
 GGUF = "gguf"
 
+_SPELLINGS = {"f16": "fp16", "float16": "fp16", "bfloat16": "bf16", "dense": "bf16"}
+
 
 def target_named(spelling: str) -> str:
     if (target := spelling.lower().replace("_", "")) not in TARGETS:
@@ -29,6 +31,12 @@ def target_named(spelling: str) -> str:
 def float_name(target: str | None) -> str:
     """Volta has no bfloat16."""
     return "fp16" if target == "sm70" else "bf16"
+
+
+def format_named(spelling: str, target: str | None) -> str:
+    """Of weights or of a cache, as a row on that target has it."""
+    name = _SPELLINGS.get(spelling.lower(), spelling.lower())
+    return float_name(target) if name == "bf16" else name
 
 
 def engine_for(named: str | None, kv: str, is_gguf: bool = False) -> str:
@@ -72,6 +80,11 @@ class TargetEngine:
     @property
     def notes(self) -> list[str]:
         return [caveat] if (caveat := self.engine.caveats.get(self.target)) else []
+
+    @property
+    def needs_float16(self) -> bool:
+        """A float cache has the type of the model."""
+        return "fp16" in (float_name(self.target), self.kv)
 
     def saturates(self, scheme: Scheme, activations: str | None) -> bool:
         """Without VNNI, oneDNN adds two INT8 products in 16 bits. That is exact only for weights of 7 bits."""
@@ -125,8 +138,9 @@ class TargetEngine:
         head = config.size("head_dim", default=config.size("hidden_size", default=0) // heads)
         if self.target in self.engine.refused_heads.get((self.kv, head), ()):
             return f"its {self.kv} KV cache takes no heads of {head} on {self.target}"
-        if float_name(self.target) == "fp16" and config.model_type in self.engine.refuses_float16:
-            return f"it refuses {config.model_type} in float16, and {self.target} has no bfloat16"
+        if self.needs_float16 and config.model_type in self.engine.refuses_float16:
+            cause = self.target if float_name(self.target) == "fp16" else "an fp16 KV cache"
+            return f"it refuses {config.model_type} in float16, which {cause} needs"
         return ""
 
     def _kernels(self, scheme: Scheme, is_routed: bool) -> list[EngineKernel]:

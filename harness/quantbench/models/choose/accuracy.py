@@ -15,8 +15,7 @@ from quantbench.models.choose.simulation import ModelVariant
 from quantbench.models.choose.variants import Variants
 from quantbench.models.language.metrics import Mean
 from quantbench.models.language.sensitivity import HOPELESS
-
-_LARGEST_LOG = 700  # past which exp() is no float
+from quantbench.models.perplexity.result import LARGEST_LOSS
 
 
 class Evaluator:
@@ -94,7 +93,7 @@ class Evaluator:
 def _cost(before: Tensor, after: Tensor, divergence: Tensor, agrees: Tensor) -> AccuracyCost | None:
     """Each is [windows, tokens], as `Perplexity.by_token` gives them. None if the output is not finite."""
     change, kl = Mean.over_windows(after - before), Mean.over_windows(divergence)
-    if not (max(change.high, float(after.mean())) < _LARGEST_LOG and math.isfinite(kl.high)):
+    if not (max(change.high, float(after.mean())) < LARGEST_LOSS and math.isfinite(kl.high)):
         return None
     return AccuracyCost(
         float(after.mean().exp()),

@@ -4,7 +4,6 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from quantbench.checkpoints.architectures.config import Config
 from quantbench.checkpoints.model import Model
 from quantbench.errors import InputError
 from quantbench.formats.schemes import ROTATED
@@ -51,7 +50,10 @@ def require_exportable(
         if part.startswith(ROTATED):
             raise InputError(f"{_NO_ROTATIONS}: give --row another than {part}")
         if part not in (names := [*FLOAT_NAMES, *(name for name in formats if name != "dense")]):
-            raise InputError(f"--row {row!r} is made of no format in the table: choose from {', '.join(names)}")
+            raise InputError(
+                f"--row {row!r} is made of no format in the table: choose from {', '.join(names)}, "
+                "or add its format to --format"
+            )
     for path in filter(None, [model.source, *other_paths]):
         if Path(path).expanduser().resolve().is_relative_to(folder.resolve()):
             raise InputError(f"{path} is within --export {folder}, which is replaced whole: name a new folder")
@@ -85,11 +87,15 @@ def export_row(folder: Path, name: str | None, decision: Decision, deployment: D
         _require_ours(folder, model)
 
     assert model.config
-    notes, length = [], min(deployment.context_len, _longest_context(model.config) or deployment.context_len)
+    # vLLM and SGLang stop at start-up if they are asked for more. They take it to include YaRN's factor.
+    longest = model.config.size("max_position_embeddings", default=deployment.context_len, limit=2**31)
+    notes, length = [], min(deployment.context_len, longest)
     if row.start and row.start.obstacle:
         notes.append(f"{row.start.engine} is not known to start it on {decision.server.target}: {row.start.obstacle}.")
     elif length < deployment.context_len:
         notes.append(f"The model takes {length:,} tokens, and an engine would refuse {deployment.context_len:,}.")
+    if any(method.has_seven_bits for method in way.recipe.values()):
+        notes.append("GPTQ would use all 8 bits, and so saturate on this CPU, which --checkpoint does not show.")
     if row.within_budget is False:
         notes.append("It is over the budget.")
     if not row.capacity.fits:
@@ -114,15 +120,6 @@ def _named_row(name: str | None, decision: Decision) -> MeasuredRecipe:
     raise InputError(f"nothing was exported, since {problem}: give --row one of {', '.join(ways)}")
 
 
-def _longest_context(config: Config) -> int:
-    """vLLM and SGLang stop at start-up if they are asked for more."""
-    rope = config.get("rope_parameters") or config.get("rope_scaling")
-    longest = config.size("max_position_embeddings", default=0, limit=2**31)
-    if isinstance(rope, dict) and "yarn" in (rope.get("rope_type"), rope.get("type")):
-        return max(longest, int(rope.get("original_max_position_embeddings", 0) * (rope.get("factor") or 1)))
-    return longest
-
-
 def _serve_command(folder: Path, server: TargetEngine, length: int, util: float) -> str:
     kv = "auto" if server.kv in FLOAT_NAMES else server.kv
     if server.engine_name == "sglang":
@@ -132,7 +129,7 @@ def _serve_command(folder: Path, server: TargetEngine, length: int, util: float)
         words = ["vllm", "serve", folder, "--tensor-parallel-size", server.world]
         words += ["--kv-cache-dtype", kv, "--max-model-len", length]
         words += [] if server.target == CPU else ["--gpu-memory-utilization", f"{util:g}"]
-    words += ["--dtype", "float16"] if "fp16" in (float_name(server.target), server.kv) else []
+    words += ["--dtype", "float16"] if server.needs_float16 else []
     return shlex.join(map(str, words))
 
 

@@ -66,8 +66,11 @@ def on_steps(
     for row in choice.rows:
         if not row.step_seconds:
             sites = ", ".join(untimed.get(row.name, ())) or "some of its layers"
-            is_declared = row.source == "checkpoint" or not untimed.get(row.name, True)
-            by_lack[sites + (", with x as it declares" if is_declared else "")].append(row.name)
+            if row.source == "checkpoint":
+                sites += ", with x as it declares"
+            elif untimed.get(row.name) == []:  # every site has a time, of a kernel that takes x in another way
+                sites += ", with x as its export has it"
+            by_lack[sites].append(row.name)
     for sites, names in by_lack.items():
         notes.append(f"There is no step for {', '.join(names)}: no right kernel has a time for {sites}.")
     return notes

@@ -14,23 +14,24 @@ from quantbench.models.capacity.plan import GIB
 from quantbench.models.capacity.starting import FLOAT_NAMES, TargetEngine, engine_for
 from quantbench.models.choose import notes
 from quantbench.models.choose.accuracy import Evaluator
-from quantbench.models.choose.candidates import RowMaker, list_candidates, maker_of
+from quantbench.models.choose.candidates import Candidate, RowMaker, list_candidates, maker_of
 from quantbench.models.choose.capacity import Planner
 from quantbench.models.choose.kv_cache import KvRounding, cache_obstacle
 from quantbench.models.choose.layerwise import LayerwiseModel, build_skeleton
-from quantbench.models.choose.recipes import LinearMethod, Recipe, exportable_recipes, head_problems, recipes
+from quantbench.models.choose.recipes import LinearMethod, exportable_recipes, head_problems, recipe_of, recipes
 from quantbench.models.choose.recommendation import recommend, withheld
-from quantbench.models.choose.result import Choice
+from quantbench.models.choose.result import Choice, Row
 from quantbench.models.choose.times import Times
 from quantbench.models.choose.variants import Variants
 from quantbench.models.language.metrics import Perplexity
 from quantbench.models.language.placement import model_device
 from quantbench.models.language.settings import require_extra
-from quantbench.models.language.study import Sizes, Study, text_batches
+from quantbench.models.language.study import Sizes, Study, inputs_digest, text_batches
 from quantbench.models.language.texts import read_texts
 from quantbench.operations.operation import Problem
 from quantbench.phrases import counted
 from quantbench.progress import announce
+from quantbench.results.record import Record
 
 # At the peak, for each weight of the largest layer: as it is read, and in float32. A head takes half as many.
 _BYTES_NEEDED = 8
@@ -41,7 +42,7 @@ _PROBE_TOKENS = 16
 class AccuracySettings:
     text: Path | None
     calibration: Path | None
-    sizes: Sizes
+    tokens: int
     has_mixed_row: bool
     is_for_export: bool = False  # every row is measured as the engine would run its export
 
@@ -51,6 +52,15 @@ class Decision:
     choice: Choice
     server: TargetEngine | None
     evaluator: Evaluator | None  # None: no accuracy was measured
+
+
+@dataclass(frozen=True)
+class _Accuracies:
+    rows: list[Row]
+    evaluator: Evaluator | None = None
+    cache_obstacle: str | None = None  # why the quantized cache is not in their costs
+    tokens: int = 0
+    inputs_sha256: str | None = None
 
 
 def choose_format(
@@ -65,53 +75,34 @@ def choose_format(
     asks_engine: bool,
 ) -> Decision:
     """Bad input is refused before the first kernel is timed. Unless it `asks_engine`, any row may be recommended."""
-    deployment, kv, remarks = planner.deployment, planner.kv, list[str]()
-    device = model_device("auto" if accuracy else "cpu")
+    deployment, kv = planner.deployment, planner.kv
+    is_for_export = bool(accuracy and accuracy.is_for_export)
+    remarks: list[str] = []
     candidates = list_candidates(model, formats, checkpoints, planner, times.target, remarks)
-    heads = head_problems(model, deployment.tp)
-    if accuracy:
-        require_extra("transformers", "models")
-        read_texts(accuracy.calibration, accuracy.text)
-        _require_memory(model, candidates[0].problems, device)
-    is_for_export, server, gguf_server = bool(accuracy and accuracy.is_for_export), None, None
+    variants = _open_variants(model, candidates[0].problems, accuracy) if accuracy else None
+    server = gguf_server = None
     if asks_engine and times.target:
         server = TargetEngine(engine_for(deployment.engine, kv), times.target, deployment.tp, kv, model.config)
         gguf_server = replace(server, engine_name=engine_for(deployment.engine, kv, is_gguf=not is_for_export))
 
-    problems = [problem for candidate in candidates for problem in candidate.problems if not problem.refusal()]
-    times.obtain([*problems, *heads], batch)
-    times.require_a_step([candidate.problems for candidate in candidates], batch)
-    head = min((record for own in heads for record in times.of(own, batch)), key=lambda r: r.seconds, default=None)
-    maker, rows = RowMaker(times.target, head.seconds if head else 0, model.source, server, gguf_server), []
+    head = _time_layers(candidates, head_problems(model, deployment.tp), times, batch)
     for candidate in candidates:
         if is_for_export and server and candidate.source == "rounded":
             candidate.recipes = exportable_recipes(candidate.problems, times, batch, server)
         else:
             candidate.recipes = recipes(candidate.problems, times, batch, candidate.source == "gguf")
-        rows.append(maker.row(candidate, candidate.recipes[0]))
+    maker = RowMaker(times.target, head.seconds if head else 0, model.source, server, gguf_server)
+    if accuracy and variants:
+        found = _measure(Evaluator(variants, candidates, maker, budget), planner, accuracy.has_mixed_row, remarks)
+    else:
+        found = _Accuracies([maker.row(candidate, candidate.recipes[0]) for candidate in candidates])
 
-    tokens, digest, cache, obstacle, evaluator = 0, None, None, None, None
-    if accuracy:
-        variants = _open_variants(model, candidates[0].recipes[0], accuracy, device)
-        cache, obstacle = _simulated_cache(variants, planner)
-        variants.cache = cache
-        evaluator = Evaluator(variants, candidates, maker, budget)
-        rows = evaluator.rows(remarks)
-        if accuracy.has_mixed_row and not obstacle:
-            if mixed := evaluator.mixed_row(planner.of_size):
-                rows.append(mixed)
-            else:
-                remarks.append(notes.NO_MIXED_ROW)
-        variants.saved.finish()
-        if reused := variants.saved.reused:
-            announce(f"took {counted(reused, 'result')} from an earlier run with the same weights, text and settings")
-        tokens = sum(windows[:, 1:].numel() for windows in variants.study.evaluation)
-        digest = variants.study.describe_inputs()["inputs_sha256"]
-    for row in rows if obstacle else ():
-        row.within_budget = None if row.within_budget else row.within_budget  # the cache may take it over
-
-    rows.sort(key=lambda row: (row.step_seconds is None, row.step_seconds, row.capacity.weights_bytes))
-    advice = withheld(kv, obstacle) if obstacle else recommend(rows, budget, times.device, kv if cache else None)
+    rows = sorted(found.rows, key=lambda row: (row.step_seconds is None, row.step_seconds, row.capacity.weights_bytes))
+    is_kv_in_costs = bool(variants and variants.cache)
+    if found.cache_obstacle:
+        advice = withheld(kv, found.cache_obstacle)
+    else:
+        advice = recommend(rows, budget, times.device, kv if is_kv_in_costs else None)
     choice = Choice(
         model=model.name,
         device=times.device,
@@ -126,13 +117,13 @@ def choose_format(
         rows=rows,
         recommendation=advice,
         engine=deployment.engine,
-        tokens=tokens,
-        inputs_sha256=digest,
+        tokens=found.tokens,
+        inputs_sha256=found.inputs_sha256,
         timed_models=times.models,
-        is_kv_in_costs=cache is not None,
+        is_kv_in_costs=is_kv_in_costs,
     )
-    ways = (recipe for candidate in candidates for recipe in candidate.recipes)
-    remarks += [notes.SEVEN_BITS] if any(method.has_seven_bits for way in ways for method in way.values()) else []
+    if any(method.has_seven_bits for one in candidates for recipe in one.recipes for method in recipe.values()):
+        remarks.append(notes.SEVEN_BITS)
     choice.notes = notes.on_accuracy(choice, is_for_export) + remarks
     if any(row.step_seconds for row in rows):
         untimed = {candidate.name: times.untimed(candidate.problems, batch) for candidate in candidates}
@@ -140,15 +131,48 @@ def choose_format(
         head_time = (head.seconds, maker_of(head)) if head else None
         choice.notes += notes.on_steps(choice, head_time, is_routed, untimed)
     choice.notes += notes.on_engine(choice, server) + times.notes + [f"In the plan, {note}." for note in planner.notes]
-    return Decision(choice, server, evaluator)
+    return Decision(choice, server, found.evaluator)
 
 
-def _open_variants(model: Model, float_recipe: Recipe, accuracy: AccuracySettings, device: torch.device) -> Variants:
+def _time_layers(candidates: Sequence[Candidate], heads: Sequence[Problem], times: Times, batch: int) -> Record | None:
+    """It gives the head's fastest kernel, if it has a time."""
+    problems = [problem for candidate in candidates for problem in candidate.problems if not problem.refusal()]
+    times.obtain([*problems, *heads], batch)
+    times.require_a_step([candidate.problems for candidate in candidates], batch)
+    records = (record for head in heads for record in times.of(head, batch))
+    return min(records, key=lambda record: record.seconds, default=None)
+
+
+def _open_variants(model: Model, float_problems: Sequence[Problem], accuracy: AccuracySettings) -> Variants:
+    """It reads no weight yet."""
+    require_extra("transformers", "models")
+    seen, unseen = read_texts(accuracy.calibration, accuracy.text)
+    _require_memory(model, float_problems, device := model_device())
     skeleton, tokenizer = build_skeleton(model)
-    network = LayerwiseModel(model, skeleton, float_recipe, device)
-    sets = text_batches(*read_texts(accuracy.calibration, accuracy.text), tokenizer, skeleton, accuracy.sizes)
-    study = Study(model.name, skeleton, {}, Perplexity(), sets[0], sets[1], sets[2], tokenizer, model.checkpoint)
+    network = LayerwiseModel(model, skeleton, recipe_of(list(map(LinearMethod, float_problems))), device)
+    sizes = Sizes(accuracy.tokens, samples=1, sample_tokens=16)  # `choose` reads no samples
+    samples, selection, evaluation = text_batches(seen, unseen, tokenizer, skeleton, sizes)
+    study = Study(model.name, skeleton, {}, Perplexity(), samples, selection, evaluation, tokenizer, model.checkpoint)
     return Variants(model, study, network, accuracy.is_for_export)
+
+
+def _measure(evaluator: Evaluator, planner: Planner, has_mixed_row: bool, remarks: list[str]) -> _Accuracies:
+    variants = evaluator.variants
+    variants.cache, obstacle = _simulated_cache(variants, planner)
+    rows = evaluator.rows(remarks)
+    if obstacle:
+        for row in rows:
+            row.within_budget = None if row.within_budget else row.within_budget  # the cache may take it over
+    elif has_mixed_row:
+        if mixed := evaluator.mixed_row(planner.of_size):
+            rows.append(mixed)
+        else:
+            remarks.append(notes.NO_MIXED_ROW)
+    variants.saved.finish()
+    if reused := variants.saved.reused:
+        announce(f"took {counted(reused, 'result')} from an earlier run with the same weights, text and settings")
+    tokens = sum(windows[:, 1:].numel() for windows in variants.study.evaluation)
+    return _Accuracies(rows, evaluator, obstacle, tokens, inputs_digest(variants.study.evaluation))
 
 
 def _simulated_cache(variants: Variants, planner: Planner) -> tuple[KvRounding | None, str | None]:

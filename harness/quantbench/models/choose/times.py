@@ -10,6 +10,7 @@ from quantbench.checkpoints.model import Model
 from quantbench.errors import InputError, KernelFault, Unsupported, first_line
 from quantbench.kernels.registry import Declaration
 from quantbench.kernels.targets import TARGETS
+from quantbench.models.capacity.starting import target_named
 from quantbench.models.choose.activations import may_take_x_as
 from quantbench.models.choose.result import TimesOrigin
 from quantbench.operations.operation import Problem
@@ -97,7 +98,7 @@ class SavedTimes(Times):
         if len(devices) > 1:
             raise InputError(f"--runs has times of {' and '.join(devices)}: give the runs of one device")
         names = (device.name for run in runs if (device := run.machine_info.devices.get(devices[0])))
-        super().__init__(next(names, devices[0]), records[0].result.target)
+        super().__init__(next(names, devices[0]), target_named(records[0].result.target))
         failed = failed_in(timeline.runs)
         self.notes += left_out_notes(records, failed)
         self.notes += _on_overlap(record.result.kernel for record in records if record.conditions.overlaps)

@@ -78,14 +78,16 @@ def tie_predictions(inputs: ReportFiles, given: Sequence[str], notes: list[str])
 
 def _row_named(choice: Choice, wanted: str | None, arm: Arm) -> Row | None:
     rows = {row.name: row for row in choice.rows}
-    if name := find_label(wanted or arm.label, rows):
-        return rows[name]
+    name = find_label(wanted or arm.label, rows)
     if wanted:
-        return None
+        return rows[name] if name else None
     # A server names its model after the folder or the file, and so does the row of a checkpoint or a GGUF file.
-    model = PurePath(arm.model).name
-    if choice.export and model == PurePath(choice.export.folder).name:
-        return rows.get(choice.export.row)
+    model, export = PurePath(arm.model).name, choice.export
+    # "int8" on the export of "int8+bf16" means that export. "fp8" means an earlier one into the same folder.
+    if export and model == PurePath(export.folder).name and name in (None, *re.split("[ +]", export.row)):
+        return rows.get(export.row)
+    if name:
+        return rows[name]
     alike = [row for row in choice.rows if row.source in ("checkpoint", "gguf") and row.name == model]
     if not alike and is_float_label(arm.label):
         alike = [row for row in choice.rows if row.source == "float"]

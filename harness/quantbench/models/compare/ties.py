@@ -1,6 +1,7 @@
 """Tying accuracies and a plan's rows to the labels of arms. What cannot be tied is named in `notes`."""
 
 import re
+import shlex
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -91,7 +92,8 @@ def _score_of(label: str, value: str, task: str | None) -> Score:
             f"{path} holds no accuracy: give lm-eval's results, or a perplexity, a choice or a whole model"
         )
     if not (found := find_label(variant or label, variants)):
-        raise InputError(f"{path} has {', '.join(variants)}: choose one with --accuracy '{label}={path}#VARIANT'")
+        example = shlex.quote(f"{label}={path}#VARIANT")
+        raise InputError(f"{path} has {', '.join(variants)}: choose one with --accuracy {example}")
     return variants[found]
 
 
@@ -124,7 +126,7 @@ def tie_plan_rows(plan: Plan | None, arms: Sequence[Arm], given: Sequence[str], 
     if any(row.weights == STORED and row.weights_bytes not in floats for row in rows.values()):
         notes += [
             f"{label} is taken as {row.weights} in every linear layer: if it serves the plan's own checkpoint, "
-            f"add --plan-row {label}={STORED}/{row.kv}"
+            f"add --plan-row {shlex.quote(f'{label}={STORED}/{row.kv}')}"
             for label, row in tied.items()
             if label not in explicit and row.weights not in (STORED, *_SIXTEEN_BITS)
         ]

@@ -85,10 +85,6 @@ class Study:
         return self.metric.accuracy((b, self.metric.run(self.model, b), self.metric.run(quantized, b)) for b in batches)
 
     def describe_inputs(self) -> dict[str, Any]:
-        """Two accuracies can be compared if their digests agree."""
-        digest = hashlib.sha256()
-        for tensor in filter(torch.is_tensor, tree_leaves(self.evaluation)):
-            digest.update(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes())
         counts = {"calibration_batches": len(self.calibration), "selection_batches": len(self.selection)}
         if self.tokenizer is not None:
             counts = {
@@ -96,7 +92,15 @@ class Study:
                 "sample_tokens": self.calibration[0].shape[1],
                 "selection_tokens": sum(batch[:, 1:].numel() for batch in self.selection),
             }
-        return {"inputs_sha256": digest.hexdigest()[:12], **counts}
+        return {"inputs_sha256": inputs_digest(self.evaluation), **counts}
+
+
+def inputs_digest(batches: Batch) -> str:
+    """Two accuracies can be compared if their digests agree. How the inputs are split into batches does not count."""
+    digest = hashlib.sha256()
+    for tensor in filter(torch.is_tensor, tree_leaves(batches)):
+        digest.update(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes())
+    return digest.hexdigest()[:12]
 
 
 def open_study(

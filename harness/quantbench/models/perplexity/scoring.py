@@ -1,10 +1,9 @@
 """Scoring a server, a window at a time."""
 
-import hashlib
 from pathlib import Path
 from statistics import fmean
 
-from quantbench.models.language.study import in_windows
+from quantbench.models.language.study import in_windows, inputs_digest
 from quantbench.models.language.texts import TokenizedText, read_text, read_texts
 from quantbench.models.latency.discovery import Server
 from quantbench.models.perplexity.logprobs import token_losses
@@ -29,7 +28,7 @@ def score_server(
         server=ServerInfo(server.version, server.endpoint.port, server.settings),
         text=text.name if text else "the bundled prose",
         tokenizer=whose,
-        inputs_sha256=hashlib.sha256(windows.numpy().tobytes()).hexdigest()[:12],
+        inputs_sha256=inputs_digest(windows),
         window_tokens=windows.shape[1],
         window_losses=losses,
         warnings=server.warnings,
