@@ -5,7 +5,7 @@ import torch
 
 from quantbench.simulator.counting import Counts, SourceLine, counting
 from quantbench.simulator.ptx import execute, launch, repeats
-from quantbench.simulator.ptx.tensor_maps import encode_tiled
+from quantbench.simulator.ptx.tensor_maps import TiledMap
 from support.ptx_by_hand import run_block
 
 COUNTED = SourceLine("k.cu", 2)
@@ -96,7 +96,7 @@ def test_a_bulk_copy_counts_its_bytes_and_its_wait_nothing():
 
 def test_a_tensor_copy_counts_the_sectors_of_its_rows_within_the_tensor():
     tensor = torch.zeros(6, 256, dtype=torch.uint8)
-    tensor_map = encode_tiled(0, tensor.data_ptr(), [256, 6], [256], [48, 8], [1, 1], 0, 0, 0)
+    tiled = TiledMap(0, tensor.data_ptr(), dims=[256, 6], strides=[256], box=[48, 8], element_strides=[1, 1])
     copy = """@%first mbarrier.arrive.expect_tx.shared.b64 _, [%barrier], 384;
         @%first cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes
             [%tile], [%map, {0, 0}], [%barrier];
@@ -104,7 +104,7 @@ def test_a_tensor_copy_counts_the_sectors_of_its_rows_within_the_tensor():
     totals = []
     for body in ("", copy):
         with counting() as work:
-            run_block(body, torch.zeros(32, 1).int(), torch.zeros(512, dtype=torch.uint8), tensor_map, tensor)
+            run_block(body, torch.zeros(32, 1).int(), torch.zeros(512, dtype=torch.uint8), tiled.encoded(), tensor)
         totals.append(work.total)
     assert totals[1].global_bytes - totals[0].global_bytes == 6 * 64
     assert totals[1].shared_wavefronts - totals[0].shared_wavefronts == 3

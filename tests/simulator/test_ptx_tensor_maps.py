@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from quantbench.errors import KernelFault, Unsupported
-from quantbench.simulator.ptx.tensor_maps import encode_tiled
+from quantbench.simulator.ptx.tensor_maps import TiledMap
 from support.ptx_by_hand import packed, random_bytes, run_block
 
 U8, U32, S32, F16, F32, BF16, PACKED_4, PADDED_4, PADDED_6 = 0, 2, 3, 6, 7, 9, 13, 14, 15
@@ -19,7 +19,7 @@ def map_of(tensor, data_type, box, swizzle=0, fill=0, steps=None, dims=None):
     """Axes are in torch's order."""
     strides = [stride * tensor.element_size() for stride in tensor.stride()[:-1]]
     sizes = (list(axes)[::-1] for axes in (dims or tensor.shape, strides, box, steps or [1] * len(box)))
-    return encode_tiled(data_type, tensor.data_ptr(), *sizes, 0, swizzle, fill)
+    return TiledMap(data_type, tensor.data_ptr(), *sizes, swizzle=swizzle, oob_fill=fill).encoded()
 
 
 def box_at(corner):
@@ -160,8 +160,7 @@ def test_a_copy_that_no_gpu_makes_is_a_fault():
         load(tensor, map_of(tensor, U8, (2, 16), swizzle=1), (0, 0), 32)
 
 
-SOUND = {"data_type": F16, "address": 4096, "dims": [64, 9], "strides": [128], "box": [64, 8]}
-SOUND |= {"element_strides": [1, 1], "interleave": 0, "swizzle": 3, "oob_fill": 0}
+SOUND = TiledMap(F16, address=4096, dims=[64, 9], strides=[128], box=[64, 8], element_strides=[1, 1], swizzle=3)
 
 
 @pytest.mark.parametrize(
@@ -184,10 +183,10 @@ SOUND |= {"element_strides": [1, 1], "interleave": 0, "swizzle": 3, "oob_fill": 
 )
 def test_what_the_driver_refuses_is_named(change, cause):
     with pytest.raises(KernelFault, match=cause):
-        encode_tiled(**SOUND | change)
+        SOUND._replace(**change).encoded()
 
 
 def test_only_the_first_word_could_be_a_pointer():
-    address, *others = struct.unpack("16Q", encode_tiled(**SOUND))
+    address, *others = struct.unpack("16Q", SOUND.encoded())
     assert address == 4096
     assert min(others) >= 2**63

@@ -13,7 +13,7 @@ from quantbench.kernels.nvrtc.launch import Argument
 from quantbench.simulator.gpu import PtxLaunch
 from quantbench.simulator.ptx import Allocation
 from quantbench.simulator.ptx.areas import extent_of
-from quantbench.simulator.ptx.tensor_maps import ELEMENT_CODES, encode_tiled
+from quantbench.simulator.ptx.tensor_maps import ELEMENT_CODES, TiledMap
 
 _WARP = 32
 _TF32 = 11  # a CUtensorMapDataType
@@ -75,8 +75,9 @@ def _tensor_map(descriptor: Any, layout: Mapping[str, Any]) -> bytes:
     dims[0] *= 2 if layout["fp4_padded"] else 1
     strides = [stride * layout["elem_size"] for stride in descriptor.strides[:-1]][::-1]
     data_type = _TF32 if getattr(descriptor, "round_f32_to_tf32", False) else ELEMENT_CODES.index(layout["elem_type"])
-    address, fills_nan = descriptor.base.data_ptr(), descriptor.padding == "nan"
-    return encode_tiled(data_type, address, dims, strides, box, [1] * len(dims), 0, layout["swizzle"], fills_nan)
+    sizes, fills_nan = (dims, strides, box, [1] * len(dims)), descriptor.padding == "nan"
+    tiled = TiledMap(data_type, descriptor.base.data_ptr(), *sizes, swizzle=layout["swizzle"], oob_fill=fills_nan)
+    return tiled.encoded()
 
 
 def _decomposed(name: str, descriptor: Any) -> dict[str, Argument]:

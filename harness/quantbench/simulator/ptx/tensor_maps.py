@@ -9,6 +9,7 @@ Byte 10 is unused: CUTLASS and Triton clear a bit there, to mend a fault of some
 
 import struct
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from quantbench.errors import KernelFault, Unsupported
 
@@ -32,42 +33,35 @@ _SWIZZLES_OF_PADDED = {_PADDED_4: (0, 3, 4), _PADDED_6: (0, 3, 4, 6)}
 _MOST_AXES = 5
 
 
-def encode_tiled(
-    data_type: int,
-    address: int,
-    dims: Sequence[int],
-    strides: Sequence[int],
-    box: Sequence[int],
-    element_strides: Sequence[int],
-    interleave: int,
-    swizzle: int,
-    oob_fill: int,
-) -> bytes:
-    """As cuTensorMapEncodeTiled: the innermost axis is first, and `strides` are the bytes of the others."""
-    causes = _refusals(data_type, address, dims, strides, box, element_strides, interleave, swizzle, oob_fill)
-    if cause := next(causes, None):
-        raise KernelFault(f"the driver refuses this tensor map: {cause}")
-    if interleave:
-        raise Unsupported("the PTX executor takes no interleaved tensor maps")
-    codes = bytes([ELEMENT_CODES[data_type], len(dims) - 1, 0, 0, min(swizzle, 3), max(swizzle - 3, 0), oob_fill])
-    axes = [size | step << 32 for size, step in zip(box, element_strides, strict=True)]
-    unused = [0] * (_MOST_AXES - len(dims))
-    words = (int.from_bytes(codes, "little"), *dims, *unused, *strides, *unused, *axes, *unused)
-    return struct.pack("<16Q", address, *(NOT_A_POINTER | word for word in words))
+class TiledMap(NamedTuple):
+    """What cuTensorMapEncodeTiled is given. The innermost axis is first."""
+
+    data_type: int
+    address: int
+    dims: Sequence[int]
+    strides: Sequence[int]  # in bytes, of the other axes
+    box: Sequence[int]
+    element_strides: Sequence[int]
+    interleave: int = 0
+    swizzle: int = 0
+    oob_fill: int = 0
+
+    def encoded(self) -> bytes:
+        if cause := next(_refusals(self), None):
+            raise KernelFault(f"the driver refuses this tensor map: {cause}")
+        if self.interleave:
+            raise Unsupported("the PTX executor takes no interleaved tensor maps")
+        swizzle_codes = min(self.swizzle, 3), max(self.swizzle - 3, 0)
+        codes = bytes([ELEMENT_CODES[self.data_type], len(self.dims) - 1, 0, 0, *swizzle_codes, self.oob_fill])
+        axes = [size | step << 32 for size, step in zip(self.box, self.element_strides, strict=True)]
+        unused = [0] * (_MOST_AXES - len(self.dims))
+        words = (int.from_bytes(codes, "little"), *self.dims, *unused, *self.strides, *unused, *axes, *unused)
+        return struct.pack("<16Q", self.address, *(NOT_A_POINTER | word for word in words))
 
 
-def _refusals(
-    data_type: int,
-    address: int,
-    dims: Sequence[int],
-    strides: Sequence[int],
-    box: Sequence[int],
-    element_strides: Sequence[int],
-    interleave: int,
-    swizzle: int,
-    oob_fill: int,
-) -> Iterator[str]:
+def _refusals(tiled: TiledMap) -> Iterator[str]:
     """Only the first counts: later checks rely on earlier ones."""
+    data_type, address, dims, strides, box, element_strides, interleave, swizzle, oob_fill = tiled
     enums = {
         "data type": (data_type, 16),
         "interleave": (interleave, 3),

@@ -26,7 +26,7 @@ from quantbench.simulator.new_memory import fill_with_nan
 from quantbench.simulator.ptx import Allocation, describe
 from quantbench.simulator.ptx.faults import readable
 from quantbench.simulator.ptx.loading import variable_memory
-from quantbench.simulator.ptx.tensor_maps import encode_tiled
+from quantbench.simulator.ptx.tensor_maps import TiledMap
 from quantbench.simulator.runtime.aten import divert_operators
 from quantbench.simulator.runtime.attributes import DEFAULT_SHARED_BYTES, device_attributes, resident_blocks
 from quantbench.simulator.runtime.cublas import BlasMatrix, product
@@ -175,7 +175,7 @@ class RuntimeGpu(SimulatedGpu):
     ) -> None:  # fmt: skip
         wide = (_array(ctypes.c_uint64, dims, rank), _array(ctypes.c_uint64, strides, rank - 1))
         narrow = (_array(ctypes.c_uint32, box, rank), _array(ctypes.c_uint32, steps, rank))
-        encoded = encode_tiled(data_type, address, *wide, *narrow, interleave, swizzle, fill)
+        encoded = TiledMap(data_type, address, *wide, *narrow, interleave, swizzle, fill).encoded()
         ctypes.memmove(to, encoded, len(encoded))
 
     def _on_load(self, module: int, image: int) -> None:
