@@ -9,6 +9,7 @@ from quantbench import InputError, Unsupported, open_checkpoint
 from quantbench.checkpoints.model import bare_source
 from quantbench.formats.linear import Linear
 from quantbench.kernels.vendors.ggml import library
+from quantbench.runner.timing import sampling
 from quantbench.runner.timing.timers import Timing
 from support.checking import built_in, check_and_time, problem_for, run_probes
 from support.gguf_samples import write_model
@@ -44,7 +45,8 @@ def changed(layer, **tensors):
 
 @pytest.mark.parametrize(("part_rows", "threads"), [((40, 24), 1), ((40, 24), 2), ((13,), 1)])
 @pytest.mark.parametrize("name", REQUESTS)
-def test_passes_the_suites_checks_repacked_or_not(name, part_rows, threads):
+def test_passes_the_suites_checks_repacked_or_not(name, part_rows, threads, monkeypatch):
+    monkeypatch.setattr(sampling, "undisturbed", lambda sample, timer: sample())  # two cores may never be free
     check(name, make_layer(REQUESTS[name], 192, *part_rows), threads)
 
 

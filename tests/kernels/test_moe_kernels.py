@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kernels.test_native import core  # noqa: F401 - a fixture
 from quantbench import InputError, Unsupported
 from quantbench.formats.linear import Linear
 from quantbench.kernels.registry import load_kernels
@@ -16,6 +15,7 @@ from quantbench.operations.trial import Arithmetic
 from quantbench.runner.devices import torch_threads
 from support.checking import built_in, check_and_time
 from support.moe_zoo import BY_EXPERT, FEW_SAMPLES, small_experts
+from support.native_builds import core  # noqa: F401 - a fixture
 
 CPU = torch.device("cpu")
 GPT_OSS_ON_RANKS = {"activation": "gpt_oss", "world": 2, "options": BY_EXPERT}

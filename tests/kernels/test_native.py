@@ -1,10 +1,5 @@
 """The native kernels against the reference, on every instruction set that this machine can run or stand in for."""
 
-import functools
-import json
-import os
-import platform
-import subprocess
 from dataclasses import replace
 
 import numpy as np
@@ -14,13 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from quantbench import InputError, open_checkpoint
-from quantbench.formats.elements import pack_nibbles, unpack_nibbles
+from quantbench.formats.elements import pack_nibbles
 from quantbench.formats.encoding import encode_part
 from quantbench.formats.linear import Linear
 from quantbench.formats.schemes import Q8_0, choose_scheme
-from quantbench.kernels import cpp
 from quantbench.kernels.native import library
-from quantbench.kernels.native.library import default_core
 from quantbench.kernels.native.packed_layer import PackedLayer
 from quantbench.operations.linear.operands import LinearOperands
 from quantbench.operations.linear.reference import make_trials
@@ -28,31 +21,13 @@ from quantbench.operations.linear.settling import settle
 from quantbench.runner.checks.accuracy import check_output
 from quantbench.runner.devices import torch_threads
 from support.checking import built_in
+from support.native_builds import core  # noqa: F401 - a fixture
 from support.samples import (
     DOWN_PROJ,
     GOLDEN,
-    ROOT,
-    TINY_HYBRID,
-    hybrid_shapes,
     make_layer,
     random_weight,
-    write_checkpoint,
 )
-
-QUICKLY = ["-O1", "-DUNROLL="]
-SANITIZED = (
-    ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", *QUICKLY] if os.environ.get("SANITIZE") else []
-)
-AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-BUILDS = {
-    "this_cpu": list(cpp.FOR_THIS_CPU),
-    "portable_16_lanes": [*QUICKLY, "-DPORTABLE_LANES=16", "-DFAST_SUBNORMALS"],  # Zen 4's layout, on any CPU
-    "portable": QUICKLY,
-}
-if platform.machine() == "x86_64":
-    BUILDS["avx2"] = [*AVX2, *QUICKLY]
-    BUILDS["fake_vnni"] = [*AVX2, *QUICKLY, "-include", str(ROOT / "tests" / "support" / "fake_vnni.h")]
-QUICK_BUILDS = "this_cpu", "portable_16_lanes"
 
 REQUESTS = {
     "native_int4": ["int4:g32", "int4:g64", "int4:g128", "int4:g128:sym"],
@@ -64,18 +39,6 @@ REQUESTS = {
     "native_paro_int4": ["paro_int4:g32:r32", "paro_int4:g128:r64", "paro_int4:g128:r128"],
     **{f"native_paro_mxfp4_{way}": ["paro_mxfp4:r32", "paro_mxfp4:r128"] for way in ("two_pass", "fused", "single")},
 }
-
-
-@functools.cache
-def core_named(name):
-    return default_core((*BUILDS[name], *SANITIZED))
-
-
-@pytest.fixture(
-    params=[build if build in QUICK_BUILDS else pytest.param(build, marks=pytest.mark.slow) for build in BUILDS]
-)
-def core(request, monkeypatch):
-    monkeypatch.setattr(library, "default_core", lambda: core_named(request.param))
 
 
 def check(name, layer, x):
@@ -123,6 +86,7 @@ def test_takes_more_tokens_than_one_decoding_serves(name):
     check(name, make_layer(REQUESTS[name][-1], 384, 137), random_weight(64 + 13, 384))
 
 
+@pytest.mark.usefixtures("core")
 @pytest.mark.parametrize("name", ["int4", "mxfp4", "nvfp4", "int8"])
 def test_an_integer_product_gives_a_token_the_same_bits_at_any_m(name):
     call, x = built_in(f"native_{name}").prepare(make_layer(name, 512, 40), "cpu"), random_weight(35, 512)
@@ -214,6 +178,7 @@ def test_fused_and_two_pass_give_identical_bytes(rows):
     assert torch.equal(packed.encode(x), packed.encode_rotated(packed.rotate(x)))
 
 
+@pytest.mark.usefixtures("core")
 @pytest.mark.parametrize(
     "request_", ["int4", "int4:g32:sym", "mxfp4", "nvfp4", "fp8:tensor", "fp8", "fp8:block", "int8", "dense"]
 )
@@ -264,113 +229,3 @@ def test_the_bandwidth_probe_reads_every_word(streams, threads):
     values = random_weight(37, 101)
     with torch_threads(threads):
         assert library.read_all(values, streams) == np.bitwise_xor.reduce(values.numpy().view(np.uint32), axis=None)
-
-
-class TestBuilding:
-    @pytest.mark.slow
-    def test_each_build_takes_the_path_it_is_meant_to(self):
-        assert core_named("portable").qb_isa() == b"portable"
-        assert core_named("portable_16_lanes").qb_lanes() == 16
-        if "avx2" in BUILDS:
-            assert [core_named(name).qb_isa() for name in ("avx2", "fake_vnni")] == [b"avx2", b"vnni"]
-
-    @pytest.mark.slow
-    @pytest.mark.parametrize("flags", [["-mavxvnni"], ["-mavx512vnni", "-mavx512bw"]] * ("fake_vnni" in BUILDS))
-    def test_the_real_vnni_instruction_is_emitted(self, flags):
-        assembly = subprocess.run(
-            ["objdump", "-d", cpp.build(library.SOURCES, [*AVX2, *QUICKLY, *flags])], capture_output=True, text=True
-        )
-        assert "vpdpbusd" in assembly.stdout
-
-    def test_an_edit_is_picked_up_and_a_broken_one_is_no_skip(self, tmp_path, monkeypatch):
-        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-        (tmp_path / "core.cpp").write_text('#include "a.h"')
-        (tmp_path / "a.h").write_text("int one;")
-        first = cpp.build(sources=tmp_path)
-        inode = first.stat().st_ino
-        assert cpp.build(sources=tmp_path).stat().st_ino == inode
-        (tmp_path / "a.h").write_text("int two;")
-        assert cpp.build(sources=tmp_path) != first
-        (tmp_path / "a.h").write_text("int two")
-        with pytest.raises(InputError, match=r"does not compile .*a\.h"):
-            cpp.build(sources=tmp_path)
-
-    def test_without_a_compiler_the_cases_skip_and_say_so(self, suite):
-        outcome = suite("--format=mxfp4", "--shape=attn_out", "--batch=1", CXX="no-such-compiler")
-        assert "1 case of native_mxfp4: there is no C++ compiler called no-such-compiler" in outcome.output
-        assert "1 passed, 1 skipped" in outcome.output
-
-    @pytest.mark.slow
-    def test_the_core_is_clean_under_address_sanitizer(self, command):
-        runtimes = [
-            subprocess.check_output([*cpp.compiler(), f"-print-file-name={name}"], text=True).strip()
-            for name in ("libasan.so", "libstdc++.so")
-        ]
-        variables = {"SANITIZE": "1", "LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
-        outcome = command("-m", "pytest", __file__, "-q", "-s", "-k", "this_cpu", **variables)
-        assert outcome.code == 0, outcome.output
-
-        # The sanitizer does see the core: a read past the end of a tensor stops it.
-        overrun = "from kernels.test_native import *; x = torch.ones(64); "
-        overrun += "core_named('this_cpu').qb_read(x.data_ptr(), 320, 1, 1)"
-        assert "heap-buffer-overflow" in command("-c", overrun, cwd=ROOT / "tests", **variables).output
-
-
-def write_paro_checkpoint(folder, format_name, **config):
-    """In the layouts of the published checkpoints: AWQ's tensors or Quark's, and a rotation for each projection."""
-
-    def awq_words(nibbles):  # [N, C] -> int32 [C, N/8]
-        return pack_nibbles(nibbles.T.unflatten(1, (-1, 8))[..., [0, 2, 4, 6, 1, 3, 5, 7]].flatten(1)).view(torch.int32)
-
-    tensors = {"model.language_model.layers.0.linear_attn.in_proj_a.weight": torch.ones(4, 256)}
-    for seed, (name, (n, k)) in enumerate(hybrid_shapes().items()):
-        n, k = (config.get("intermediate_size", 512) if "mlp" in name and size == 512 else size for size in (n, k))
-        part = encode_part(random_weight(n, k, seed), choose_scheme(format_name, k), seed)
-        weight = part.weight
-        stored = {key: getattr(part.rotation, key) for key in ("theta", "pairs", "channel_scales")}
-        if format_name == "paro_int4":
-            stored |= {"qweight": awq_words(unpack_nibbles(weight.codes)), "qzeros": awq_words(weight.zeros)}
-            stored["scales"] = weight.scales.T.half()
-        else:
-            stored |= {"weight": weight.codes, "weight_scale": weight.scales}
-        tensors |= {f"{name}.{key}": tensor for key, tensor in stored.items()}
-    method = {
-        "quant_method": "paroquant" if format_name == "paro_int4" else "paroquant_mxfp4",
-        "group_size": 128,
-        "krot": 8,
-    }
-    fields = {"model_type": "qwen3_5", "text_config": TINY_HYBRID | config, "quantization_config": method}
-    return write_checkpoint(folder / format_name, fields, tensors)
-
-
-@pytest.mark.slow
-def test_two_checkpoints_fill_the_attribution_table(suite, tmp_path):
-    models = [write_paro_checkpoint(tmp_path, name) for name in ("paro_int4", "paro_mxfp4")]
-    outcome = suite("--batch=1,8", "--hot", "-k", "native", f"--benchmark-json={tmp_path / 'out.json'}", models=models)
-    assert outcome.code == 0, outcome.output
-    calls, _, steps = outcome.output.partition("attribution: paro_int4 and paro_mxfp4")[2].partition(
-        "ms per decode step"
-    )
-    rows = {(row[0], int(row[3])): list(map(float, row[4:])) for row in map(str.split, calls.strip().splitlines()[3:])}
-    layers = {"gdn_in": 3, "gdn_out": 3, "mlp_gate_up": 4, "mlp_down": 4, "attn_qkv": 1, "attn_out": 1}
-    assert list(rows) == [(shape, batch) for shape in layers for batch in (1, 8)]
-
-    records = json.loads((tmp_path / "out.json").read_text())["benchmarks"]
-    us = {tuple(r["extra_info"][key] for key in ("shape", "M", "kernel")): r["stats"]["median"] * 1e6 for r in records}
-    kernels = [name for name in REQUESTS if "paro" in name]
-    for (shape, batch), row in rows.items():
-        times = [us[shape, batch, kernel] for kernel in kernels]
-        assert row == pytest.approx([*times, times[3] / times[0]], rel=0.006, abs=0.006)
-    step = [sum(count * us[shape, 8, kernel] for shape, count in layers.items()) / 1e3 for kernel in kernels]
-    assert list(map(float, steps.splitlines()[3].split())) == pytest.approx([8, *step, step[3] / step[0]], 0.006, 0.006)
-
-
-def test_two_checkpoints_must_agree_in_k_and_n(suite, tmp_path):
-    models = [
-        write_paro_checkpoint(tmp_path, "paro_int4"),
-        write_paro_checkpoint(tmp_path, "paro_mxfp4", intermediate_size=256),
-    ]
-    assert (
-        "disagree in (K, N) of mlp_gate_up: (256, 1024) in paro_int4 and (256, 512)"
-        in suite(models=models).error_line()
-    )
