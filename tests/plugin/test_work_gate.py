@@ -103,9 +103,21 @@ def test_work_that_is_left_to_torch_is_more_work_whatever_the_limit(gate, tmp_pa
     (tmp_path / "baselines" / "limits.toml").write_text('"mine" = "900%"\n"typo" = "1%"')
     outcome = gate(CHANGE="torch")
     assert outcome.code == 1
-    for part in (f"+{2 * 2 * N} bytes in torch's mul", "limit is 10x", "1 + torch", "mine: mul, on up to", "'typo'"):
+    grown = f"+{2 * 2 * N} bytes and +1 call in mul"
+    for part in (grown, "limit is 10x", "1 + torch", "mine: mul, on up to", "'typo'"):
         assert part in " ".join(outcome.output.split())
     assert build in ("either", read_run(gate.saved).counted[0].call.torch_build)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("build", ["either", pytest.param("CUDA", marks=pytest.mark.cuda_build)])
+def test_a_second_launch_is_named_and_its_tuning_is_not_counted(gate, build):
+    outcome = gate(CHANGE="tuned")
+    call = read_run(gate.saved).counted[0].call
+    assert (call.work.launches, call.torch_operators, call.is_autotuned) == (2, {"zero_": (1, 4)}, True)
+    assert (outcome.code, "2 launches against 1" in outcome.output) == (1, True), outcome.output
+    assert re.search(r"instructions at mine.py:\d+: tl.atomic_add", outcome.output)
+    assert build in ("either", call.torch_build)
 
 
 @pytest.mark.slow

@@ -17,12 +17,13 @@ from quantbench.results.gate.timeline import Timeline
 from quantbench.results.gate.work_judge import WorkJudge, compare_work
 from quantbench.results.run import Run
 from quantbench.results.saved_run import read_run, write_run
-from quantbench.results.work import LineWork, WorkTotals
+from quantbench.results.work import LineWork, OperatorWork, WorkTotals
 from support.samples import ROOT
 
 SAMPLE = ROOT / "fixtures" / "runs" / "counted.json"
 (CASE,) = read_run(SAMPLE).counted
 TIMED = read_run(ROOT / "baselines/sm90-nvidia-h100-80gb-hbm3/0002_cuda.json").records[0]
+PRODUCT = {"mm": OperatorWork(calls=1, tensor_bytes=10**6)}
 
 
 def call(*totals, **fields):
@@ -52,6 +53,21 @@ def test_each_count_is_held_to_the_limit_alone(totals, outcome):
     assert compare_work(call(1000, 1000, 0, 1), call(*totals), 0.05, "the base").outcome == outcome
 
 
+@pytest.mark.parametrize(
+    ("change", "grown"),
+    [
+        ({"cudaMemset": OperatorWork(1, 4)}, ["+4 bytes and +1 call in cudaMemset"]),
+        ({"mm": OperatorWork(3, 10**6)}, ["+0 bytes and +2 calls in mm"]),
+        ({"mm": OperatorWork(1, 2 * 10**6)}, ["+1,000,000 bytes and +0 calls in mm"]),
+        ({"mm": OperatorWork(1, 10**6 + 4)}, []),
+    ],
+)
+def test_a_small_operator_cannot_hide_behind_a_large_one(change, grown):
+    base, head = (call(1000, 0, 0, 1, torch_operators=operators) for operators in (PRODUCT, PRODUCT | change))
+    verdict = compare_work(base, head, 0.05, "the base")
+    assert (verdict.has_failed, verdict.grown) == (bool(grown), grown)
+
+
 def test_a_line_that_moved_or_whose_file_was_renamed_did_not_grow():
     base = [("old.py", 3, "load", 500), ("old.py", 4, "dot", 100), ("a.cuh", 1, "dot", 7)]
     head = [("new.py", 8, "load", 200), ("new.py", 9, "load", 300), ("new.py", 4, "dot", 250), ("a.cuh", 2, "dot", 7)]
@@ -76,7 +92,7 @@ def test_the_newest_baseline_of_the_same_compiler_is_used_with_the_users_limit()
 def test_the_build_of_torch_matters_only_if_both_sides_use_its_operators():
     plain, on_cpu, on_cuda = (
         replace(CASE, call=call(1, 1, 1, 1, torch_operators=operators, torch_build=build))
-        for operators, build in (({}, "CPU"), ({"mm": 8}, "CPU"), ({"mm": 8}, "CUDA"))
+        for operators, build in (({}, "CPU"), (PRODUCT, "CPU"), (PRODUCT, "CUDA"))
     )
     assert (plain.differences(on_cuda), on_cpu.differences(on_cuda)) == ("", "torch's build CPU there and CUDA here")
 

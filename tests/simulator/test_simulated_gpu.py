@@ -10,6 +10,7 @@ import sys
 import pytest
 import torch
 
+from quantbench.results.saved_run import read_run
 from support.samples import ROOT
 
 SUPPORT = ROOT / "tests" / "support"
@@ -77,10 +78,12 @@ def test_the_cpu_build_refuses_an_extension_in_one_line(suite):
 
 
 @pytest.fixture(scope="module")
-def extension(outcomes_of):
+def extension(outcomes_of, tmp_path_factory):
     selection = "-m", "sm120", "--shape=256x64", "--batch=8", "-k", "extension and (test_linear or none)"
     file = f"--kernel-file={SUPPORT / 'planted_extension.py'}"
-    return outcomes_of("bench/test_linear.py", file, *selection)
+    saved = tmp_path_factory.mktemp("extension") / "run.json"
+    outcomes, run, _ = outcomes_of("bench/test_linear.py", file, *selection, f"--benchmark-json={saved}")
+    return outcomes, run, saved
 
 
 @pytest.mark.cuda_build
@@ -107,6 +110,17 @@ def test_an_extension_runs_with_its_host_code(extension, fault, outcome, message
     found = [own for name, own in extension[0].items() if f":{fault}-" in name]
     assert found, extension[1].output
     assert all(kind == outcome and message in said for kind, said in found), found
+
+
+@pytest.mark.cuda_build
+def test_a_memset_a_copy_and_cublas_count_their_calls_and_bytes(extension):
+    m, k, n, half = 8, 256, 64, 2
+    calls = {case.result.params["f"]: case.call for case in read_run(extension[2]).counted}
+    assert calls["none"].torch_operators == {"cudaMemset": (1, m * n * half)}
+    # Each of two copies reads a float and writes it.
+    expected = {"cuBLAS": (1, (n * k + m * k + m * n) * half), "cudaMemcpy": (2, 2 * (4 + 4))}
+    assert calls["cublas"].torch_operators == expected
+    assert calls["none"].work.launches == calls["cublas"].work.launches == 2
 
 
 @pytest.mark.slow

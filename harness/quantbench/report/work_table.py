@@ -12,7 +12,7 @@ from quantbench.results.work import COMPARED, CallWork, CountedCase, WorkVerdict
 _WARP = 32
 _MOST_CASES_WITH_ROWS, _MOST_EXPLAINED = 12, 3
 _COUNTS = ["instructions\na weight", "bytes a byte\nof operands", "wavefronts\n/ fewest", "launches"]
-_RATIOS = ["instructions", "global\nbytes", "shared\nwavefronts", "launches", "torch's\nbytes"]
+_RATIOS = ["instructions", "global\nbytes", "shared\nwavefronts", "launches", "torch's\nbytes", "torch's\ncalls"]
 
 
 def work_sheets(cases: Sequence[CountedCase], has_rows: bool = False) -> list[Sheet]:
@@ -58,7 +58,7 @@ def operator_sheets(cases: Sequence[CountedCase]) -> list[Sheet]:
         names = ", ".join(dict.fromkeys(name for case in own for name in case.call.torch_operators))
         most = max(case.call.counts["torch_bytes"] / max(case.call.operand_bytes, 1) for case in own)
         lines.append(f"{kernel}: {names}, on up to {most:.2g} bytes for each byte of operands")
-    return listing("Not in these counts, since torch's own operators have no PTX:", lines)
+    return listing("Not in these counts, since these operators have no PTX:", lines)
 
 
 def work_verdicts(cases: Sequence[CountedCase]) -> dict[str, WorkVerdict]:

@@ -17,7 +17,8 @@ COMPARED = {
     "global_bytes": "global bytes",
     "shared_wavefronts": "shared wavefronts",
     "launches": "launches",
-    "torch_bytes": "bytes in torch's operators",
+    "torch_bytes": "bytes with no PTX",
+    "torch_calls": "calls with no PTX",
 }
 
 
@@ -45,6 +46,13 @@ class LineWork(NamedTuple):
     shared_wavefronts: Count
 
 
+class OperatorWork(NamedTuple):
+    """Of what has no PTX: one of torch's operators, cuBLAS, a copy or a memset."""
+
+    calls: Count
+    tensor_bytes: Count
+
+
 @dataclass(frozen=True)
 class CallWork:
     work: WorkTotals
@@ -53,15 +61,18 @@ class CallWork:
     operand_bytes: Count  # of those, as they are stored
     compilers: dict[str, str]  # the version of each
     is_autotuned: bool
-    # What has no PTX, such as torch's operators or a memset -> the bytes of its tensors
-    torch_operators: dict[str, Count]
+    torch_operators: dict[str, OperatorWork]
     torch_build: str  # the two builds split some operators differently
     lines: list[LineWork]
 
     @property
     def counts(self) -> dict[str, int]:
         """As COMPARED names them."""
-        return vars(self.work) | {"torch_bytes": sum(self.torch_operators.values())}
+        operators = self.torch_operators.values()
+        return vars(self.work) | {
+            "torch_bytes": sum(operator.tensor_bytes for operator in operators),
+            "torch_calls": sum(operator.calls for operator in operators),
+        }
 
 
 @dataclass(frozen=True)

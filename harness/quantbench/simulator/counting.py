@@ -5,7 +5,6 @@ with counting() as work:
 work.launches, work.total.instructions, work.by_line
 """
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -33,13 +32,12 @@ class Counts(NamedTuple):
 
 @dataclass
 class CountedWork:
-    """Of launches that come with their PTX, so not of torch's own operators."""
-
     first_blocks: int | None = None  # see `counting`
     from_the_end: bool = False
     launches: int = 0
     by_line: dict[SourceLine, Counts] = field(default_factory=dict)
-    operators: Counter[str] = field(default_factory=Counter)  # what ran with no PTX -> the bytes of its tensors
+    # What ran with no PTX -> the bytes of its tensors, for each call
+    operators: dict[str, list[int]] = field(default_factory=dict)
 
     @property
     def total(self) -> Counts:
@@ -71,7 +69,7 @@ def counting(first_blocks: int | None = None, from_the_end: bool = False) -> Ite
 
 def note_operator(name: str, size: int) -> None:
     for work in open_counts:
-        work.operators[name] += size
+        work.operators.setdefault(name, []).append(size)
 
 
 def bytes_of(values: Iterable[object]) -> int:

@@ -25,6 +25,7 @@ from triton.runtime.jit import JITFunction
 from quantbench.errors import KernelFault, first_line
 from quantbench.operations.operation import Tiling
 from quantbench.simulator.compiler_figures import SHARED_LIMITS, Figures, Launch
+from quantbench.simulator.counting import open_counts
 from quantbench.simulator.gpu import SimulatedGpu
 from quantbench.simulator.triton_arguments import triton_launch
 
@@ -42,6 +43,7 @@ class Preference:
 
     seed: int = 0
     settings: Mapping[str, str] = field(default_factory=dict)
+    first_choices: dict[Autotuner, dict] = field(default_factory=dict)  # what each tuner's cache would hold on a device
 
     def rank(self, config: Mapping[str, str]) -> float:
         unlike = sum(config.get(name) != value for name, value in self.settings.items())
@@ -94,15 +96,20 @@ class TritonLauncher:
             return [self.preference.rank(settings_of(config))] * 3
 
         def tune_anew(tuner: Autotuner, *arguments: Any, **options: Any) -> Any:
-            tuner.cache, tuner.cache_results = {}, False
+            """But not in a call that a device would time, since the hooks that tuning runs are no work of that."""
+            first_choices = self.preference.first_choices.get(tuner, {})
+            known = first_choices if gpu.is_capturing or open_counts else {}
+            tuner.cache, tuner.cache_results = dict(known), False
             before = len(self.launches)
             compiled = tune(tuner, *arguments, **options)
-            if len(self.launches) > before + 1:
-                self.launches.pop()  # the chosen config, which is there already
-            elif len(tuner.configs) > 1:
+            if len(tuner.cache) == len(known):  # it had nothing to choose
+                return compiled
+            if len(self.launches) == before + 1:
                 raise KernelFault(
                     f"no autotune config of {tuner.base_fn.__name__} fits {gpu.target}: {self.dropped[-1]}"
                 )
+            self.launches.pop()  # the chosen config, which is there already
+            self.preference.first_choices[tuner] = tuner.cache | first_choices
             return compiled
 
         JITFunction.run, Autotuner._bench, Autotuner.run = launch, try_config, tune_anew

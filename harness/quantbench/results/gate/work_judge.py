@@ -1,14 +1,14 @@
 """Judging a case's work against its base's. Counts are exact, so there is no noise to learn."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from quantbench.phrases import counted
 from quantbench.results.gate.baseline import Baseline, SavedRecord, counted_cases
 from quantbench.results.gate.limits import Tolerances
 from quantbench.results.record import short_name
 from quantbench.results.run import Run
-from quantbench.results.work import COMPARED, CallWork, CountedCase, LineWork, WorkVerdict
+from quantbench.results.work import COMPARED, CallWork, CountedCase, LineWork, OperatorWork, WorkVerdict
 
 WORK_LIMIT = 0.05
 _MOST_LINES = 3  # for each count that grew
@@ -53,10 +53,11 @@ def compare_work(base: CallWork, head: CallWork, tolerated: float, source: str) 
     complaint = f"more work than {source}: {', '.join(figures)}, and the limit is {limit:g}x"
     if base.is_autotuned or head.is_autotuned:
         complaint += ". It is counted on one autotune config, which changes with the list of configs"
-    lines = [line for name in grown if name in LineWork._fields for line in _grown_lines(base.lines, head.lines, name)]
-    if "torch_bytes" in grown:
-        operators = Counter(head.torch_operators) - Counter(base.torch_operators)
-        lines += [f"+{size:,} bytes in torch's {name}" for name, size in operators.most_common(_MOST_LINES)]
+    # A launch has no line of its own, but its instructions do.
+    of_lines = [name for name in LineWork._fields if name in grown or (name == "instructions" and "launches" in grown)]
+    lines = [line for name in of_lines for line in _grown_lines(base.lines, head.lines, name)]
+    if "torch_bytes" in grown or "torch_calls" in grown:
+        lines += _grown_operators(base.torch_operators, head.torch_operators)
     return WorkVerdict("more work", ratios, limit, complaint, lines)
 
 
@@ -74,6 +75,18 @@ def _grown_lines(base: Sequence[LineWork], head: Sequence[LineWork], name: str) 
     costliest = {key_of(line): line for line in sorted(head, key=lambda line: getattr(line, name))}
     found = [(costliest[key], size) for key, size in (+growth).most_common(_MOST_LINES)]
     return [f"+{size:,} {COMPARED[name]} at {_place(line)}" for line, size in found]
+
+
+def _grown_operators(base: Mapping[str, OperatorWork], head: Mapping[str, OperatorWork]) -> list[str]:
+    growth = []
+    for name, new in head.items():
+        old = base.get(name, OperatorWork(0, 0))
+        if new.tensor_bytes > old.tensor_bytes or new.calls > old.calls:
+            growth.append((new.tensor_bytes - old.tensor_bytes, new.calls - old.calls, name))
+    return [
+        f"{size:+,} bytes and {calls:+,} {'call' if abs(calls) == 1 else 'calls'} in {name}"
+        for size, calls, name in sorted(growth, reverse=True)[:_MOST_LINES]
+    ]
 
 
 def _place(line: LineWork) -> str:

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from quantbench.operations.operation import Operands
-from quantbench.results.work import CallWork, LineWork, WorkTotals
+from quantbench.results.work import CallWork, LineWork, OperatorWork, WorkTotals
 from quantbench.simulator.counting import CountedWork, bytes_of, note_operator
 
 _LAUNCHES_NOTHING = re.compile(r"(new_)?empty.*|_unsafe_view|resize_|set_|is_set_to|record_stream")
@@ -47,7 +47,7 @@ def call_work(
         operand_bytes=operand_bytes,
         compilers=compilers,
         is_autotuned=is_autotuned,
-        torch_operators=dict(counted.operators),
+        torch_operators={name: OperatorWork(len(sizes), sum(sizes)) for name, sizes in counted.operators.items()},
         torch_build=torch_build,
         lines=lines,
     )
