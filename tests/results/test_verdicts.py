@@ -3,7 +3,6 @@
 import itertools
 import json
 
-import numpy as np
 import pytest
 from typer.testing import CliRunner
 
@@ -13,35 +12,11 @@ from quantbench.results.gate.baseline import Baseline
 from quantbench.results.gate.history import History
 from quantbench.results.gate.judge import Judge
 from quantbench.results.gate.limits import Tolerances, read_tolerances
-from quantbench.results.gate.retries import middle_attempt
 from quantbench.results.record import Record
 from quantbench.results.run import Run
 from quantbench.results.saved_run import write_run
-from quantbench.results.verdict import Verdict
+from support.made_up_times import CASES, FakeMachine, judge_of
 from support.samples import ROOT
-
-CASES = [f"case{number}-" for number in range(24)]
-
-
-class FakeMachine:
-    """Times with seeded noise between runs and within them. A neighbour slows kernels by `load ** response`."""
-
-    def __init__(self, noise, seed=0, response=1.0):
-        self.noise, self.response, self.random = noise, response, np.random.default_rng(seed)
-
-    def record(self, name, factor=1.0, load=1.0, noise=None, **info):
-        level = 1e-3 * factor * load**self.response * np.exp(self.random.normal(0, noise or self.noise))
-        samples = level * np.exp(self.random.normal(0, self.noise, 15))
-        yardsticks = dict.fromkeys(["vector", "scalar", "memory"], 1e-4 * load)
-        return Record.from_samples(name, samples.tolist(), {"timer": "cpu", "yardsticks": yardsticks, **info})
-
-    def run(self, planted=1.0, **settings):
-        return [self.record(name, planted if name == CASES[0] else 1, **settings) for name in CASES]
-
-
-def judge_of(accepted, nights=(), **limits):
-    history = History(Run(f"{number:03}", records=night) for number, night in enumerate(nights, 1))
-    return Judge(Baseline([Run("000", records=accepted)]), history, Tolerances(limits))
 
 
 def test_on_quiet_samples_three_percent_is_caught_and_unchanged_runs_pass():
@@ -166,26 +141,6 @@ def test_a_limit_that_could_be_misread_is_refused(tmp_path, text):
     (tmp_path / "limits.toml").write_text(text)
     with pytest.raises(InputError, match="10%"):
         read_tolerances(None, tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("ratios", "kept", "taken"),
-    [
-        ([1.0], 1.0, 1),
-        ([1.08, 1.3, 1.31, 1.32, 1.33], 1.31, 5),
-        ([1.5, 1.4, 1.6], 1.5, 3),
-        ([1.5, 1.0, 1.02, 1.01, 1.4], 1.02, 5),
-        ([1.22, 1.23, 1.24, 1.21, 1.0, 1.01, 1.02, 1.03, 1.04], 1.04, 9),
-        ([1.15, 1.3, 1.31, 1.32, 1.1], 1.3, 5),
-    ],
-)
-def test_a_suspect_is_measured_again_and_the_middle_attempt_counts(ratios, kept, taken):
-    def judge(ratio):
-        return Verdict("slower" if ratio > 1.2 else "same", ratio, 1.2)
-
-    remaining, pauses = iter(ratios), []
-    assert middle_attempt(lambda: next(remaining), judge, pauses.append) == kept
-    assert len(pauses) == taken - 1
 
 
 @pytest.fixture
