@@ -1,37 +1,19 @@
-"""`quantbench report` on serving arms. The times and scores here are made up, except those in fixtures/runs."""
+"""`quantbench report` on serving arms: speed-ups and accuracy. The times and scores here are made up."""
 
-import csv
-import io
 import json
 import math
 
 import pytest
-from markdown_it import MarkdownIt
 from scipy.stats import binomtest
 
-from quantbench.models.compare.inputs import read_inputs
 from quantbench.models.compare.scores import Score
-from quantbench.report.plan_table import plan_sheets
-from quantbench.report.rendering import _markdown_code as markdown_code
-from quantbench.report.rendering import _markdown_item as markdown_item
-from quantbench.report.rendering import as_text
 from quantbench.results.record import Record
 from quantbench.results.run import Run
 from quantbench.results.saved_run import write_run
-from support.samples import ROOT, TINY_DEEPSEEK_V4, TINY_LLAMA, write_json
-from support.serving_support import invoke, parsed, printed, refusal
+from support.samples import write_json
+from support.serving_support import column, parsed, printed, refusal
 
-RUNS = ROOT / "fixtures" / "runs"
-ROWS = [
-    {"label": "fp8", "engine": "sglang", "e2e_p50_ms": 1000, "tpot_mean_ms": 7.5, "output_tok_per_s": 128},
-    {"label": "bf16", "engine": "vllm", "e2e_p50_ms": 1500, "tpot_mean_ms": 11.25, "output_tok_per_s": 85},
-]
-CSV = "label,engine,e2e_p50_ms,tpot_mean_ms,output_tok_per_s\nfp8,sglang,1000,7.5,128\nbf16,vllm,1500,11.25,85\n"
-
-
-@pytest.fixture
-def plain(tmp_path):
-    return write_json(tmp_path / "rows.json", ROWS)
+pytest_plugins = ["support.arm_fixtures"]
 
 
 def served(path, label, e2e_ms, counted=128, **more):
@@ -66,10 +48,6 @@ def lm_eval(path, strict, model_name="somebody/else"):
     return write_json(
         path, {"results": results, "n-samples": counts, "group_subtasks": groups, "model_name": model_name}
     )
-
-
-def column(name, *arguments):
-    return {row["label"]: row[name] for row in parsed("report", *arguments)["rows"]}
 
 
 def test_speed_and_accuracy_have_the_same_base(plain):
@@ -197,86 +175,6 @@ def test_a_missed_budget_and_a_mixed_format_are_named(tmp_path):
     assert " int8 (95% float) " in printed("report", tmp_path / "run.json")
 
 
-def test_capacity_comes_from_the_plan_row_that_a_label_names(tmp_path):
-    plan = parsed("plan", "--config=llama-3.1-8b", "--vram=16", "--save", tmp_path / "plan")
-    tokens = {f"{row['weights']}/{row['kv']}": row["tokens"] for row in plan["rows"]}
-    expected = {"F16": "bf16/bf16", "vllm-fp8": "fp8/bf16", "awq_int4+fp8kv": "int4/fp8", "nvfp4/fp8": "nvfp4/fp8"}
-    expected |= {"mine": "mxfp4/fp8", "fp8-kv": None, "gptq-w8a16": None, "fp8kv-int4": "int4/fp8", "other": None}
-    rows = write_json(tmp_path / "rows", [{"label": label, "e2e_p50_ms": 1} for label in expected])
-    options = (rows, tmp_path / "plan", "--plan-row=mine=mxfp4/fp8")
-    assert column("plan_tokens", *options) == {label: tokens.get(row) for label, row in expected.items()}
-    assert all(said in printed("report", *options) for said in ("no fit", "other names no row", "are arithmetic"))
-    assert "has no row 'int8'" in refusal("report", *options, "--plan-row=other=int8")
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        CSV,
-        "\ufeff" + CSV.replace("\n", "\r\n\r\n"),
-        "Results of Monday\n\n" + CSV.replace("label,engine,e2e_p50_ms", " Label , ENGINE,E2E p50 (ms)") + ",,,,\n",
-        CSV.replace(",", ";").replace(".", ",").replace("1500", "1.500").replace("7,5", "7,500"),
-        CSV.replace("1500", "1500 ms"),
-        CSV.replace(",", "\t").replace("sglang", "SGLang").replace("1500", "1,500.0"),
-        CSV.replace("bf16", CSV.partition("\n")[0] + "\nbf16"),
-        "\ufeff" + "\r\n\r\n".join(map(json.dumps, ROWS)),
-        json.dumps({"rows": [{name.upper(): str(value) for name, value in row.items()} for row in ROWS]}),
-    ],
-)
-def test_plain_rows_read_alike_however_they_were_saved(plain, tmp_path, text):
-    (tmp_path / "mine").write_bytes(text.encode())
-    assert parsed("report", tmp_path / "mine") == parsed("report", plain)
-
-
-@pytest.mark.parametrize(
-    "label", ["a|b", "<img src=x>", "[x](y) *z* `c`", "_a_ b_c", "=1+1", "@x", "-2+3", "a\\", '"q",']
-)
-def test_a_label_stays_text_in_markdown_and_csv(tmp_path, label):
-    rows = write_json(tmp_path / "rows", [{"label": label, "e2e_p50_ms": 1}, {"label": "b\n\x1b[2J", "e2e_p50_ms": 2}])
-    options = ("report", rows, f"--accuracy={label}=0.5", "--accuracy=b [2J=0.25")
-    tokens = MarkdownIt().enable("table").parse(invoke(*options, "--markdown").stdout)
-    pieces = [piece for token in tokens for piece in token.children or ()]
-    is_mention = label.startswith("@")  # which only a code span keeps from notifying somebody
-    assert {piece.type for piece in pieces} == ({"text", "code_inline"} if is_mention else {"text"})
-    assert label in [piece.content for piece in pieces]
-    first, second = csv.DictReader(io.StringIO(invoke(*options, "--format=CSV").stdout))
-    assert first["label"] == "'" * (label[0] in "=@-") + label
-    assert second["accuracy_difference"] == "-0.25"
-    assert "\x1b" not in printed(*options)
-
-
-@pytest.mark.parametrize("text", ["# x", "1. x", "- x", "> x", "```"])
-def test_a_note_or_a_command_opens_no_block_of_its_own(text):
-    assert MarkdownIt().parse(markdown_item(text))[3].children[0].content == text
-    assert [token.content for token in MarkdownIt().parse("\n".join(markdown_code([text])))] == [f"{text}\n"]
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ("", "no header with a label column"),
-        ("[]", "has no rows"),
-        ('{"a": 1}', "holds nothing that a report takes"),
-        ('[{"label": "a"', "not valid JSON"),
-        ("[" * 100_000, "not valid JSON"),
-        ('[{"e2e_p50_ms": 1}]', "row 1 has no label"),
-        ("label,e2e\na,1", "line 2: a has no time"),
-        *((f'label,e2e_p50_ms\na,"{value}"', "line 2: e2e_p50_ms is") for value in ("0", "-1", "inf", "1,234", "fast")),
-        ("label,e2e_p50_ms\na,1,5", "more cells than the header"),
-        ("label,e2e_p50_ms,E2E_P50_MS\na,1,2", "two columns"),
-        ("label,e2e_p50_ms\n" + "a,1\n" * 2001, "over 2000 rows"),
-        ('{"benchmarks": [], "quantbench_format": 99}', "upgrade"),
-        ('{"benchmarks": [], "quantbench_format": 1}', "no arm to report"),
-        ('{"kind": "plan", "quantbench_format": 4}', "upgrade"),
-        ('{"kind": "plan", "quantbench_format": 1}', "damaged plan"),
-    ],
-    ids=lambda value: value[:24],
-)
-def test_a_bad_file_gets_one_line(tmp_path, content, message):
-    (tmp_path / "file").write_text(content)
-    assert message in refusal("report", tmp_path / "file")
-
-
 @pytest.mark.parametrize(
     "options",
     [
@@ -315,74 +213,6 @@ def test_a_percentage_without_its_sign_is_saved_as_a_share(plain):
     assert column("accuracy", plain, "--accuracy=bf16=78.5") == {"bf16": 0.785, "fp8": None}
 
 
-def test_points_between_thousands_are_read_or_refused_but_never_taken_for_decimals(tmp_path):
-    def written(text):
-        (tmp_path / "rows.csv").write_text(text)
-        return tmp_path / "rows.csv"
-
-    assert "2.849 may mean 2849" in refusal("report", written("label;e2e_p50_ms\nllama 3.1;2.849\nb;505"))
-    for cell, expected in (("46,8", 2849), ("46.8", 2.849)):
-        for delimiter in ";\t":
-            rows = written(f"label;e2e_p50_ms;tpot_mean_ms\na;2.849 ms;{cell}".replace(";", delimiter))
-            assert column("e2e_p50_ms", rows) == {"a": expected}
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "label;e2e_p50_ms;tpot_mean_ms\na;912.345;8.120",
-        'label,e2e_p50_ms,gpus\na,912.345,"0,1"',
-        "label;e2e_p50_ms;tpot_mean_ms;gpus\na;912.345;8.5;0,1",
-    ],
-)
-def test_three_decimals_are_not_taken_for_thousands(tmp_path, text):
-    (tmp_path / "rows.csv").write_text(text)
-    assert column("e2e_p50_ms", tmp_path / "rows.csv") == {"a": 912.345}
-
-
-@pytest.mark.parametrize("summary", ["Total,,2500", "TOTAL:,,2500", "Average,,1250", "Grand total (2 runs),,"])
-def test_a_summary_row_is_no_arm(tmp_path, summary):
-    (tmp_path / "rows.csv").write_text(CSV + summary + "\ntotal-fp8,,900")
-    assert set(column("speedup", tmp_path / "rows.csv")) == {"bf16", "fp8", "total-fp8"}
-    assert "line 4 is left out" in printed("report", tmp_path / "rows.csv")
-
-
 def test_replies_that_ended_early_and_uncounted_give_no_speed_up(tmp_path):
     files = served(tmp_path / "a", "bf16", {1: 780}), served(tmp_path / "b", "fp8", {1: 100}, counted=None, short=3)
     assert column("speedup", *files) == {"bf16": 1, "fp8": None}
-
-
-def test_a_plan_with_unknown_kv_is_reported_as_such(plain, tmp_path):
-    config = write_json(tmp_path / "config.json", TINY_DEEPSEEK_V4)
-    assert parsed("plan", "--config", config, "--save", tmp_path / "plan")["quantbench_format"] == 3
-    for plan in (tmp_path / "plan", RUNS / "plan2.json"):
-        assert printed("report", plain, plan).splitlines()[3].endswith("unknown")
-
-
-def test_a_label_is_not_silently_preferred_to_the_stored_row(plain, tmp_path):
-    settings = {"quantization_config": {"quant_method": "fp8", "modules_to_not_convert": ["self_attn"]}}
-    printed(
-        "plan", "--config", write_json(tmp_path / "config.json", TINY_LLAMA | settings), "--save", tmp_path / "plan"
-    )
-    assert "add --plan-row fp8=stored/bf16" in printed("report", plain, tmp_path / "plan")
-    assert column("plan_row", plain, tmp_path / "plan", "--plan-row=fp8=stored/bf16")["fp8"] == "stored/bf16"
-
-
-def test_a_plan_of_version_1_opens_with_all_that_a_new_one_has(tmp_path):
-    stored, new = json.loads((RUNS / "plan1.json").read_text()), parsed("plan", "--config", "llama-3.1-8b")
-    opened = read_inputs([RUNS / "plan1.json"]).plan
-    plan = opened.as_stored()
-    assert plan["quantbench_format"] == new["quantbench_format"] == 3
-    assert (plan.keys(), plan["kv_layout"].keys()) == (new.keys(), new["kv_layout"].keys())
-    assert plan["rows"] == [row | {"is_upper_bound": False, "start": None} for row in stored["rows"]]
-    assert "31,198" in as_text(plan_sheets(opened))
-
-    stored["kv_layout"] |= {"sliding_layers": 2, "window": 512}
-    assert read_inputs([write_json(tmp_path / "plan.json", stored)]).plan.rows[0].is_upper_bound
-
-
-def test_the_stored_samples_of_each_format_open():
-    plan = json.loads((RUNS / "plan1.json").read_text())
-    rows = parsed("report", RUNS / "serving1.json", RUNS / "plan1.json")["rows"]
-    assert [(row["label"], row["plan_tokens"]) for row in rows] == [("Q8_0", plan["rows"][1]["tokens"])] * 2
-    assert column("e2e_p50_ms", RUNS / "report1.json")["Q8_0"] == rows[1]["e2e_p50_ms"]

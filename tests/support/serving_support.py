@@ -6,6 +6,12 @@ from typer.testing import CliRunner
 
 from quantbench.cli import app
 
+# Made-up serving arms.
+ROWS = [
+    {"label": "fp8", "engine": "sglang", "e2e_p50_ms": 1000, "tpot_mean_ms": 7.5, "output_tok_per_s": 128},
+    {"label": "bf16", "engine": "vllm", "e2e_p50_ms": 1500, "tpot_mean_ms": 11.25, "output_tok_per_s": 85},
+]
+
 
 def invoke(*arguments, **variables):
     return CliRunner().invoke(app, list(map(str, arguments)), env={"OPENAI_API_KEY": None} | variables)
@@ -20,6 +26,10 @@ def printed(*arguments, code=0):
 
 def parsed(*arguments, code=0):
     return json.loads(printed(*arguments, "--json", code=code))
+
+
+def column(name, *arguments):
+    return {row["label"]: row[name] for row in parsed("report", *arguments)["rows"]}
 
 
 def refusal(*arguments, **variables):
