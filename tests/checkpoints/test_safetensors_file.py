@@ -40,7 +40,8 @@ def test_a_file_larger_than_memory_is_read_a_tensor_at_a_time(tmp_path):
         file.seek(hole, 1)
         file.write(weight.numpy().tobytes())
     limits, used = resource.getrlimit(resource.RLIMIT_AS), int(Path("/proc/self/statm").read_text().split()[0])
-    resource.setrlimit(resource.RLIMIT_AS, (used * resource.getpagesize() + 2**32, limits[1]))
+    room = hole // 4  # too little to map the file, and enough for a stack and an arena on each of many cores
+    resource.setrlimit(resource.RLIMIT_AS, (used * resource.getpagesize() + room, limits[1]))
     try:
         assert torch.equal(read(tmp_path).dequantize(), weight)
     finally:

@@ -1,11 +1,10 @@
 """The public timer and accuracy asserts, and the fixture that gates any callable."""
 
-import time
-
 import pytest
 import torch
 
 import quantbench
+from support.busy_core import work_for
 from support.manual import PAGES
 from support.samples import make_layer, random_weight
 
@@ -78,7 +77,7 @@ def test_the_timer_gives_every_call_the_same_values():
 
     def in_place(x, factor):
         seen.add(float(x.mul_(factor).sum()))
-        time.sleep(0.002)
+        work_for(0.002)  # a sleep is charged less when another thread of this process waits for a core
 
     x = torch.ones(4)
     measurement = quantbench.time_call(in_place, x, 2, max_seconds=0)

@@ -23,6 +23,8 @@ FAULTY = """
 import ctypes, os, signal, subprocess, time, torch, quantbench
 from pathlib import Path
 
+PR_SET_DUMPABLE = 4
+
 def note(pid):
     Path(os.environ["PIDS"], str(pid)).touch()
 
@@ -54,6 +56,7 @@ def faulty(layer):
     def call(x):
         if len(x) in FAULTS:
             print(f"about to multiply {len(x)} rows")
+            ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 0, 0, 0, 0)  # writing a core file could outlast the timeout
             FAULTS[len(x)]()
         return x @ weight.T
 
@@ -88,7 +91,7 @@ def test_each_way_to_die_fails_one_case_by_name_and_the_rest_are_saved(suite, fa
     run = read_run(next(tmp_path.glob("baselines/*/0001_x.json")))
     assert ([record.kernel.M for record in run.records], len(run.failures)) == ([1, 8], 6)
     assert run.machine_info.backends["outside"]["torch"] == torch.__version__
-    assert not survivors(tmp_path)
+    wait_until(lambda: not survivors(tmp_path))  # a killed process needs a core to end
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL], ids=lambda number: number.name)
@@ -125,7 +128,8 @@ def test_ab_survives_a_crash_and_a_hang(command, faulty, tmp_path):
     outcome = command("-m", "quantbench", "ab", path, path, *SELECTION, *options)
     crashed, hung, sound = json.loads(outcome.output[outcome.output.index("{") :])["cases"]
     assert ("SIGSEGV" in crashed["complaint"], "no answer in 5 s" in hung["complaint"]) == (True, True)
-    assert (outcome.code, "ratio" in sound, survivors(tmp_path)) == (1, True, [])
+    assert (outcome.code, "ratio" in sound) == (1, True)
+    wait_until(lambda: not survivors(tmp_path))
 
 
 def test_a_file_that_exits_as_it_is_imported_is_refused(suite, tmp_path):

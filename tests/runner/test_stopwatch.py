@@ -1,17 +1,15 @@
 """What a CPU sample is charged for. No test here depends on how fast the machine is."""
 
-import os
-import subprocess
-import threading
-import time
-from contextlib import contextmanager
+import itertools
+import json
 from types import SimpleNamespace
 
 import pytest
 
 from quantbench.errors import CoresBusy
-from quantbench.runner.timing import timers
+from quantbench.runner.timing import stopwatch, timers
 from quantbench.runner.timing.stopwatch import Usage, charged_seconds, is_disturbed, time_alone, time_lap
+from support.samples import ROOT
 
 
 def usage(wall, on_core, waited=0, sleeps=0, others_on_core=0, others_waited=0):
@@ -50,39 +48,18 @@ def test_threads_that_wait_for_each_other_through_no_fault_of_theirs_are_disturb
     assert not is_disturbed(situation.wall, situation, threads=1)
 
 
-@contextmanager
-def sharing_one_core():
-    allowed = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {min(allowed)})
-    rivals = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in range(2)]
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, allowed)
-        for rival in rivals:
-            rival.kill()
-            rival.wait()
-
-
-def work_for(seconds):
-    end = time.thread_time() + seconds
-    while time.thread_time() < end:
-        pass
-
-
-def in_a_thread(seconds):
-    helper = threading.Thread(target=work_for, args=(seconds,))
-    helper.start()
-    helper.join()
-
-
-def test_beside_busy_processes_work_and_sleep_are_charged_and_waiting_is_not():
+def test_beside_busy_processes_work_and_sleep_are_charged_and_waiting_is_not(command):
     # The work is defined in the scheduler's own accounts. By the wall clock it takes three times as long.
-    with sharing_one_core():
-        assert min(time_lap(work_for, 0.05).seconds for _ in range(3)) == pytest.approx(0.05, rel=0.2)
-        assert min(time_alone(lambda: work_for(0.05)) for _ in range(3)) == pytest.approx(0.05, rel=0.2)
-        assert time_lap(time.sleep, 0.05).seconds > 0.045
-        assert time_lap(in_a_thread, 0.05).seconds > 0.045
+    charged = json.loads(command("-m", "support.busy_core", cwd=ROOT / "tests", OMP_NUM_THREADS="1").output)
+    assert [charged["work"], charged["own work"]] == pytest.approx([0.05, 0.05], rel=0.2)
+    assert min(charged["sleep"], charged["a thread's work"]) > 0.045
+
+
+def test_without_the_schedulers_accounts_the_wall_clock_is_used(monkeypatch):
+    clocks = SimpleNamespace(perf_counter=itertools.count().__next__, thread_time=float, process_time=float)
+    monkeypatch.setattr(stopwatch, "time", clocks)
+    monkeypatch.setattr(stopwatch, "_has_scheduler_statistics", lambda: False)
+    assert (time_lap(list).seconds, time_alone(list)) == (1, 1)
 
 
 def test_a_disturbed_sample_is_taken_again_and_never_kept(monkeypatch):

@@ -16,6 +16,7 @@ class FakeCore:
         clocks = SimpleNamespace(perf_counter=lambda: self.now + self.off_core, thread_time=lambda: self.now)
         monkeypatch.setattr(yardsticks, "time", clocks)
         monkeypatch.setattr(stopwatch, "time", clocks)
+        monkeypatch.setattr(stopwatch, "_has_scheduler_statistics", lambda: True)
         monkeypatch.setattr(yardsticks, "_vector_work", lambda: self.vector)
         monkeypatch.setattr(yardsticks, "_scalar_work", self.scalar)
 

@@ -3,11 +3,15 @@
 import json
 
 KERNELS = """
-import os, torch, quantbench
+import dataclasses, os, torch, quantbench
 from quantbench.results.gate import retries
+from quantbench.runner.timing import stopwatch, timers
 
 retries._PAUSES = [0] * len(retries._PAUSES)  # no burst has to pass: the stored times are far off
 sizes = []
+
+def lap_disturbed_at_8_rows(*arguments, **options):
+    return dataclasses.replace(stopwatch.time_lap(*arguments, **options), is_disturbed=sizes[-1] == 8)
 
 def mine(layer):
     if os.environ.get("FAULT") == "skips":
@@ -16,8 +20,7 @@ def mine(layer):
         open(__file__ + ".missing")
     weight, calls = layer.dequantize(), []
     if os.environ.get("CORES") == "taken":  # a fake of a scheduler that never runs both threads at once
-        from quantbench.runner.timing import stopwatch, timers
-        stopwatch.is_disturbed, timers._PATIENCE_SECONDS = lambda *_: sizes[-1] == 8, 0
+        timers.time_lap, timers._PATIENCE_SECONDS = lap_disturbed_at_8_rows, 0
 
     def call(x):
         calls.append(len(x) == 8), sizes.append(len(x))

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import subprocess
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,7 +39,7 @@ def torch_extension(folder, seconds):
     from torch.utils import cpp_extension
 
     cpp_extension._write_ninja_file_and_build_library = lambda *_, **__: time.sleep(seconds)
-    cpp_extension.load_inline("empty", "", build_directory=folder)
+    cpp_extension.load_inline(f"empty{seconds:.0f}", "", build_directory=folder)
 
 
 def triton_compiler(folder, seconds):
@@ -71,6 +72,11 @@ def hang_after_compiling(folder, seconds):
         our_cpp(folder, seconds)
     finally:
         ctypes.PyDLL(None).sleep(1000)  # holding the GIL
+
+
+def hang_without_a_core(folder, seconds):
+    subprocess.Popen(["sh", "-c", f"kill -STOP {os.getpid()}; sleep {seconds}; kill -CONT {os.getpid()}"])
+    time.sleep(1000)
 
 
 @dataclass(frozen=True)

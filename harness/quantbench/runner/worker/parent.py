@@ -22,7 +22,7 @@ MOST_TIMEOUT = 1e6
 COMPILE_TIMEOUT = 3600.0  # the most that compiling and tuning add to one request's timeout
 
 _LAST_LINES, _MOST_ECHOED = 12, 2**20
-_POLL_SECONDS = 0.25
+_POLL_SECONDS, _STACK_SECONDS = 0.25, 10.0
 
 
 class WorkerLost(KernelFault):
@@ -144,8 +144,7 @@ class WorkerProcess:
         assert process.stdout
         deadline = _Deadline([self], timeout)
         if not _wait_for([self], deadline):
-            process.send_signal(signal.SIGUSR1)  # it then writes its stack, even while C code holds the GIL
-            time.sleep(_POLL_SECONDS)
+            self._dump_stack()
             raise self._lost(deadline.complaint, None)
         if select.select([self], [], [], 0)[0] and (line := process.stdout.readline()).endswith("\n"):
             return line
@@ -153,6 +152,14 @@ class WorkerProcess:
             process.wait(5)  # for its own status, before we kill what is left
         self.stop()
         raise self._lost(_describe_exit(process.returncode), process.returncode)
+
+    def _dump_stack(self) -> None:
+        """The child writes it even while C code holds the GIL, but only once it has a core."""
+        size, end = os.fstat(self._stacks.fileno()).st_size, time.monotonic() + _STACK_SECONDS
+        self._processes[-1].send_signal(signal.SIGUSR1)
+        while os.fstat(self._stacks.fileno()).st_size == size and time.monotonic() < end and not self.has_exited():
+            time.sleep(_POLL_SECONDS / 10)
+        time.sleep(_POLL_SECONDS)  # for the rest of its lines
 
     def _lost(self, how: str, status: int | None) -> WorkerLost:
         frames = [line for line in _tail(self._stacks, 0) if line.startswith('  File "') and is_kernels_frame(line)]
