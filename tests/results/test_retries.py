@@ -2,6 +2,7 @@
 
 from collections import Counter
 from functools import partial
+from itertools import cycle
 
 import pytest
 
@@ -47,15 +48,15 @@ def test_a_case_that_is_nearly_faster_claims_nothing_and_is_measured_once():
 def test_bursts_that_the_baseline_never_saw_are_called_neither_slower_nor_faster():
     machine = FakeMachine(0.01)
     judge = judge_of(machine.run())
+    bursts = cycle([1.25, *[1] * 15, 0.8, *[1] * 15])
 
     def measure(name, factor):
-        return machine.record(name, factor * machine.random.choice([1, 1.25, 0.8], p=[0.94, 0.03, 0.03]))
+        return machine.record(name, factor * next(bursts))
 
     def outcomes(factor, runs, take):
         return Counter(judge.judge(take(partial(measure, name, factor))).outcome for name in CASES * runs)
 
     confirmed = partial(middle_attempt, judge=judge.judge, pause=lambda seconds: None)
-    once = outcomes(1, 16, lambda measure: measure())
-    assert min(once["slower"], once["faster"]) >= 6  # 3% of 384 is 11.5
+    assert outcomes(1, 16, lambda measure: measure()) == {"same": 360, "slower": 12, "faster": 12}
     assert outcomes(1, 16, confirmed) == {"same": 384}
     assert outcomes(0.6, 1, confirmed) == {"faster": 24}
