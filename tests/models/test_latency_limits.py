@@ -4,6 +4,7 @@ import errno
 import itertools
 import json
 import socket
+import time
 
 import pytest
 
@@ -183,6 +184,11 @@ def test_a_search_that_the_client_held_back_gives_a_lower_bound(server, tmp_path
     sweep.search(1024)
     sweep.results[2].is_client_bound = True
     assert "at least 2" in printed("report", write_run(tmp_path / "run.json", Run.of(sweep.records)))
+
+
+def test_a_client_that_waits_for_a_core_says_that_the_delay_is_its_own(server, monkeypatch):
+    monkeypatch.setattr("quantbench.models.latency.sending.seconds_waited", time.perf_counter)  # it always waits
+    assert "busy, so the times include its own delay" in printed(*latency(server, token(), 1.1, token(), *END))
 
 
 def test_a_finished_run_outlives_a_server_that_dies_under_the_next(server, tmp_path):

@@ -15,13 +15,14 @@ from quantbench.models.latency.client_limits import naming_thread_limit
 from quantbench.models.latency.discovery import Server
 from quantbench.models.latency.stream import Failure, Reply, complete
 from quantbench.models.latency.workload import Workload
+from quantbench.runner.timing.stopwatch import seconds_waited
 
 
 @dataclass
 class Traffic:
     replies: list[Reply] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
-    busy: float = 0.0  # the share of the time for which this thread was computing
+    busy: float = 0.0  # the share of the time for which this thread was computing, or waiting for a core
 
 
 def send_load(server: Server, workload: Workload, load: int | Arrivals, rounds: int, doing: str) -> Traffic:
@@ -72,6 +73,6 @@ def send_load(server: Server, workload: Workload, load: int | Arrivals, rounds: 
 
 
 def _busy_share() -> Callable[[], float]:
-    """From now until it is called."""
-    wall, cpu = time.perf_counter(), time.thread_time()
-    return lambda: (time.thread_time() - cpu) / (time.perf_counter() - wall)
+    """From now until it is called. A client that waits for a core reads its chunks as late as one that computes."""
+    wall, busy = time.perf_counter(), time.thread_time() + seconds_waited()
+    return lambda: (time.thread_time() + seconds_waited() - busy) / (time.perf_counter() - wall)
