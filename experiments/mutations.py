@@ -1,6 +1,6 @@
 """How many single changes to our own kernels do the checks catch?
 
-    python experiments/mutations.py FOLDER [--revision=HEAD] [--seed=0] [--again KEY ...]
+    python experiments/mutations.py FOLDER [--revision=HEAD] [--seed=1] [--again KEY ...]
 
 The kernels are the revision's, and the checks are this tree's. Both are copied into FOLDER, and only that copy is
 changed. FOLDER also keeps the log, so a run that was stopped goes on where it was. It needs Linux on x86.
@@ -27,14 +27,14 @@ COUNTED = ("caught", "hazard", "survived")
 
 # Language, operation and side -> how many mutants, and of which files. Those that only tune a launch are left out.
 GROUPS = {
-    ("C++", "linear", "device"): (26, "native/core/", "formats.h gemm.h prologue.h simd.h"),
+    ("C++", "linear", "device"): (26, "native/core/", "floats.h gemm.h integers.h layout.h prologue.h simd.h"),
     ("C++", "linear", "host"): (20, "native/", "core/core.cpp packing.py packed_layer.py"),
     ("C++", "moe", "device"): (22, "native/core/", "moe.h"),
     ("C++", "moe", "host"): (6, "native/", "packed_experts.py"),
     ("C++", "attention", "device"): (26, "native/attention_core/", "attend.h blocks.h vectors.h"),
     ("C++", "attention", "host"): (20, "native/", "attention_core/core.cpp attention.py"),
     ("CUDA", "linear", "device"): (44, "cuda/source/", "[!r]* rot*"),
-    ("CUDA", "linear", "host"): (20, "cuda/", "product.py prologue.py packing.py"),
+    ("CUDA", "linear", "host"): (20, "cuda/", "product.py prologue.py packing.py quantizers.py"),
     ("CUDA", "moe", "device"): (22, "cuda/source/", "rout*"),
     ("CUDA", "moe", "host"): (10, "cuda/", "experts.py"),
     ("Triton", "linear", "device"): (40, "triton/", "product.py tokens.py numbers.py rotations.py"),
@@ -77,7 +77,7 @@ def judge_all(target: str, folder: Path, seed: int, again: list[str]) -> None:
 
     log, readings, judge = read_log(folder), read_readings(), None
     for group, (count, *_) in GROUPS.items():
-        if (group[0] == "C++") != (target == "cpu") or (target == "sm70" and group[0] != "Triton"):
+        if (group[0] == "C++") != (target == "cpu") or (target == "sm70" and group[1] != "linear"):
             continue
         for mutation in drawn(group, folder / KERNELS, seed):
             known = log.setdefault(mutation.key, {})
@@ -132,7 +132,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=lambda text: Path(text).resolve())
     parser.add_argument("--revision", default="HEAD", help="of the kernels")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--again", nargs="+", default=[], metavar="KEY", help="mutants to judge anew")
     parser.add_argument("--target", choices=TARGETS, help=argparse.SUPPRESS)
     options = parser.parse_args()

@@ -66,6 +66,8 @@ SETUPS = {
         Setup("native_nvfp4", "nvfp4"),
         Setup("native_fp8", "fp8:block"),
         Setup("native_fp8", "fp8"),
+        Setup("native_int8", "int8"),
+        Setup("native_bf16", "dense"),
         Setup("native_paro_mxfp4_two_pass", "paro_mxfp4"),
         _moe("native_moe_paro_int4", "paro_int4", "silu", is_expert_parallel=True),
         _moe("native_moe_mxfp4", "mxfp4", "gpt_oss"),
@@ -77,6 +79,10 @@ SETUPS = {
     "sm120": [
         Setup("cuda_int4", "int4"),
         Setup("cuda_nvfp4", "nvfp4"),
+        Setup("cuda_nvfp4_w4a4", "nvfp4"),
+        Setup("cuda_mxfp4_w4a4", "mxfp4"),
+        Setup("cuda_fp8", "fp8"),
+        Setup("cuda_int8", "int8"),
         Setup("cuda_paro_mxfp4_single_overlapped", "paro_mxfp4"),
         _moe("cuda_moe_int4", "int4", "silu", is_expert_parallel=True),
         _moe("cuda_moe_mxfp4", "mxfp4", "gpt_oss"),
@@ -88,5 +94,8 @@ SETUPS = {
         _attention("triton_attention", "fp8", 4, 2, 64, 300, None),
         _attention("triton_attention", "nvfp4", 4, 2, 64, 300, 128),
     ],
-    "sm70": [Setup("triton_nvfp4", "nvfp4")],
+    "sm70": [
+        Setup("triton_nvfp4", "nvfp4"),
+        *(Setup(f"cuda_{request}", request) for request in ("int4", "mxfp4", "nvfp4", "fp8", "int8")),
+    ],
 }

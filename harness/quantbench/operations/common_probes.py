@@ -1,6 +1,6 @@
 """The probes that suit any operation whose rows are tokens."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -11,7 +11,7 @@ from quantbench.formats.activations import quantizer_named
 from quantbench.formats.schemes import rounded_up
 from quantbench.operations.inputs import FEW_ROWS, KINDS, Draw, Kind
 from quantbench.operations.operation import Operands
-from quantbench.operations.probe import PILOT_SHARE, Feed, Probe, Subject, copy_of
+from quantbench.operations.probe import FAR, PILOT_SHARE, PREFILL_SIZES, Feed, Probe, Subject, copy_of
 from quantbench.operations.trial import Arithmetic, Trial
 
 TO_REFUSE_AN_M = "If it is not meant for that M, raise quantbench.Unsupported"
@@ -21,6 +21,7 @@ TALL_GRID = "a batch of over 65,535 rows"
 _USUAL_SIZES: dict[int, tuple[Kind, ...]] = {1: KINDS, 8: KINDS[:2], 16: KINDS, 64: KINDS[:2]}
 _HAZARD_ROWS = 4
 _MOST_BLOCKS = 2**16 - 1  # along a grid's y and z
+_MOST_TOKENS = 2**17  # that an engine sends in one step
 _ALIGNMENT = 64  # elements, so that a strided x is aligned as any slice of a merged projection is
 
 
@@ -39,7 +40,7 @@ def at_both_ends(few: Trial, rows: int, what: str, operands: Operands) -> Feed:
     def first_and_last(output: Tensor) -> Tensor:
         return torch.cat([output[: few.rows], output[rows - few.rows :]])
 
-    return Feed(what.format(rows=rows), [ends], copy_of(operands), judged=first_and_last, has_far_output=True)
+    return Feed(what.format(rows=rows), [ends], copy_of(operands), judged=first_and_last, has_many_rows=True)
 
 
 def tall_grid(operands: Operands, arithmetic: Arithmetic, rows_a_token: int = 1) -> Feed:
@@ -47,6 +48,31 @@ def tall_grid(operands: Operands, arithmetic: Arithmetic, rows_a_token: int = 1)
     few, tokens = trial_of(operands, arithmetic, 16), _MOST_BLOCKS // rows_a_token + 1
     pilot = partial(at_both_ends, few, tokens // PILOT_SHARE, "M={rows}", operands)
     return replace(at_both_ends(few, tokens, "M={rows}", operands), control=pilot)
+
+
+def far_rows(name: str, feeds: Callable[[Subject], Iterable[Feed]], width: int, rows_a_token: int = 1) -> list[Probe]:
+    """For a tensor with rows of that width, if an engine's tokens can take it past 2^31 elements."""
+    tokens = FAR // (width * rows_a_token)
+    needs = TALL_GRID if tokens * rows_a_token > _MOST_BLOCKS else None
+    return [Probe(name, feeds, "far", only_warns=tokens > _MOST_BLOCKS, needs=needs)] if tokens < _MOST_TOKENS else []
+
+
+def with_pilot(feed_of: Callable[[int], Feed]) -> Feed:
+    """`feed_of` takes the number of elements to pass."""
+    return replace(feed_of(FAR), control=partial(feed_of, FAR // PILOT_SHARE), advice="Compute offsets in 64 bits")
+
+
+def at_prefill(
+    subject: Subject, on_the_real: Callable[[int], Feed], on_a_narrow: Callable[..., Feed]
+) -> Iterator[Feed]:
+    """Both take M. The real layer would take seconds on a CPU, and minutes on a simulated GPU."""
+    for rows in PREFILL_SIZES:
+        if subject.device == "gpu":
+            yield replace(on_the_real(rows), make=None)
+        else:
+            is_affordable = subject.device == "cpu" and rows == min(PREFILL_SIZES)
+            fallback = partial(on_the_real, rows) if is_affordable else None
+            yield replace(on_a_narrow(rows), control=on_a_narrow, fallback=fallback)
 
 
 def _other_sizes(subject: Subject) -> Iterator[Feed]:

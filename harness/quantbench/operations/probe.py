@@ -21,6 +21,8 @@ PILOT_SHARE = 64  # a far feed is tried at this fraction of its size first
 PREFILL_SIZES = (259, 1027, 2048)  # a kernel that takes tokens in chunks gets a ragged last one
 
 Make = Callable[[torch.device], object]  # gives what a kernel's function is called with
+# A "hazard" lies outside the contract, and only warns. The feeds of a "far" one have their pilots as `control`.
+ProbeKind = Literal["check", "far", "hazard"]
 
 
 def _as_it_is(tensor: Tensor) -> Tensor:
@@ -38,7 +40,7 @@ class Feed:
     earlier: Sequence[Inputs] = ()  # what those tensors hold in unchecked calls before the first trial
     present: Callable[[Tensor], Tensor] = _as_it_is  # from the first input to what the kernel is given
     judged: Callable[[Tensor], Tensor] = _as_it_is  # from the output to the rows that the trial has answers for
-    has_far_output: bool = False
+    has_many_rows: bool = False  # too many to save, or for a simulated GPU to compute
     has_small_calls: bool = False  # of a far feed: only preparing takes more memory as it grows
     # For a size of our own making: the usual data at that size. A kernel that fails there too does not take the size.
     control: Callable[[], "Feed"] | None = None
@@ -66,9 +68,9 @@ class Subject:
 class Probe:
     name: str  # follows "on" in a message
     feeds: Callable[[Subject], Iterable[Feed]]
-    # A "hazard" lies outside the contract, and only warns. The feeds of a "far" one have their pilots as `control`.
-    kind: Literal["check", "far", "hazard"] = "check"
+    kind: ProbeKind = "check"
     only_warns: bool = False  # a far one whose size is itself a hazard
+    needs: str | None = None  # an earlier probe of a hazard. A kernel that has that one cannot be given this
     fills_memory: bool = False  # even on a simulated GPU
 
 

@@ -41,6 +41,9 @@ class Probing:
         for probe in case.operation.probes(case.problem):
             if _is_left_to_our_tests(probe, case, device):
                 continue
+            if probe.needs and any(probe.needs in hazard for hazard in found.hazards):
+                found.gaps.append(f"{kernel.name} was not checked on {probe.name}: that takes {probe.needs}")
+                continue
             key = case.target, kernel, case.operation.probe_scope(case.problem), probe.name, probe.only_warns
             if key not in self._known:
                 self._known[key] = _outcome(probe, kernel.name, ask)

@@ -13,9 +13,9 @@ from quantbench.operations.attention.cache import PAGE_SIZE, PagedCache, Vectors
 from quantbench.operations.attention.contents import LARGEST_KEY, LARGEST_VALUE, Contents
 from quantbench.operations.attention.operands import AttentionOperands
 from quantbench.operations.attention.requests import Requests
-from quantbench.operations.common_probes import HAZARDS, OTHER_SIZES
+from quantbench.operations.common_probes import HAZARDS, OTHER_SIZES, with_pilot
 from quantbench.operations.inputs import Draw, Kind
-from quantbench.operations.probe import FAR, PILOT_SHARE, PREFILL_SIZES, Feed, Probe, Subject, copy_of, range_feed
+from quantbench.operations.probe import PREFILL_SIZES, Feed, Probe, Subject, copy_of, range_feed
 from quantbench.operations.trial import Arithmetic, Trial
 
 _SHORT_CONTEXT = 150
@@ -137,9 +137,9 @@ def _far_pages(subject: Subject) -> Iterator[Feed]:
         q, table, lengths = trial.inputs
         moved = replace(trial, inputs=(q, torch.where(table > 0, table + gap, 0), lengths))
         what = f"pages from number {gap} on, which lie past 2^31 elements of the pool"
-        return Feed(what, [moved], make, advice="Compute offsets in 64 bits")
+        return Feed(what, [moved], make)
 
-    yield replace(feed(FAR), control=partial(feed, FAR // PILOT_SHARE))
+    yield with_pilot(feed)
 
 
 def _nan_in_unused_slots(subject: Subject) -> Iterator[Feed]:

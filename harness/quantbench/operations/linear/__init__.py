@@ -88,7 +88,8 @@ class LinearOperation(WeightOperation):
         return tiled_problems(problems[0].site.scheme(problems[0].request), rows, tiling, longest)
 
     def probes(self, problem: Problem) -> Sequence[Probe]:
-        return linear_probes(self.dimensions(problem)["N"], not problem.model.is_bare)
+        sizes = self.dimensions(problem)
+        return linear_probes(sizes["K"], sizes["N"], not problem.model.is_bare)
 
     def probe_scope(self, problem: Problem) -> Hashable:
         return problem.settings

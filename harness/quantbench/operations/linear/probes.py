@@ -1,4 +1,4 @@
-"""A linear kernel on extreme weights, at prefill, on a long sum, on quiet channels, and with a huge output."""
+"""A linear kernel on extreme weights, at prefill, on a long sum, on quiet channels, and with a huge x or output."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -19,16 +19,17 @@ from quantbench.operations.common_probes import (
     TALL_GRID,
     TO_REFUSE_AN_M,
     at_both_ends,
+    at_prefill,
+    far_rows,
     tall_grid,
     trial_of,
+    with_pilot,
 )
 from quantbench.operations.inputs import Draw, draw_input
 from quantbench.operations.linear.operands import LinearOperands
 from quantbench.operations.linear.reference import make_trials
 from quantbench.operations.linear.settling import settle
 from quantbench.operations.probe import (
-    FAR,
-    PILOT_SHARE,
     PREFILL_SIZES,
     Feed,
     Probe,
@@ -49,7 +50,6 @@ LONG_SUM_ADVICE = "An accumulator in bfloat16 loses those terms: keep it in floa
 _NARROW = 256  # K and N: what nearly every kernel takes
 _TINY = 32, 128  # N and K
 _SHORT = 64  # K, or a whole group
-_MOST_TOKENS = 2**17  # that an engine sends in one step
 _WIDE_SPAN = Span(2.0**-100, 2.0**100)
 _DECODE_SIZES = (1, 17)
 _DISTINCT_ROWS = 7
@@ -59,20 +59,19 @@ _LONG = 128, 18944  # N and K. That is Qwen2.5-7B's longest, and no sum of two p
 _FLOAT16_GAIN = 2.0**-4  # of x, so that a sum of the largest weights fits
 
 
-def linear_probes(out_features: int, is_of_a_model: bool) -> list[Probe]:
-    probes = [
+def linear_probes(in_features: int, out_features: int, is_of_a_model: bool) -> list[Probe]:
+    return [
         OTHER_SIZES,
         Probe("extreme codes and scales", _extreme_weights),
         Probe("a prefill size", _prefill),
         Probe(LONG_SUM_INPUT, _long_sum),
         Probe(_QUIET_CHANNELS, _quiet_channels),
         Probe("long and faint tokens", _faint_tokens),
+        *HAZARDS,
+        *([Probe(TALL_GRID, _tall_grid, "hazard")] if is_of_a_model else []),
+        *far_rows("an output of over 2^31 elements", _far_output, out_features),
+        *far_rows("an x of over 2^31 elements", _far_input, in_features),
     ]
-    if out_features * _MOST_TOKENS > FAR:
-        is_tall = out_features * _MOST_TOKENS // 2 <= FAR  # it takes over 65,535 rows, which lie outside the contract
-        probes.append(Probe("an output of over 2^31 elements", _far_output, "far", only_warns=is_tall))
-    probes += HAZARDS
-    return [*probes, Probe(TALL_GRID, _tall_grid, "hazard")] if is_of_a_model else probes
 
 
 def holds_float16(arithmetic: Arithmetic) -> bool:
@@ -170,17 +169,9 @@ def _on_a_narrow_layer(subject: Subject) -> Feed:
 
 
 def _prefill(subject: Subject) -> Iterator[Feed]:
-    """On a narrow layer, where the real one would take seconds on a CPU and minutes on a simulated GPU."""
-    real, arithmetic = subject.operands, subject.arithmetic
     narrow = _resized(subject, _NARROW, _NARROW)
-    control = partial(_usual, narrow, arithmetic)
-    for rows in PREFILL_SIZES:
-        on_the_real = partial(_usual, real, arithmetic, rows)
-        if subject.device == "gpu":
-            yield replace(on_the_real(), make=None)
-        else:
-            is_affordable = subject.device == "cpu" and rows == min(PREFILL_SIZES)
-            yield replace(control(rows), control=control, fallback=on_the_real if is_affordable else None)
+    control = partial(_usual, narrow, subject.arithmetic)
+    yield from at_prefill(subject, partial(_usual, subject.operands, subject.arithmetic), control)
     # A prefill path often decodes the weights in a way of its own.
     for feed in _in_every_range(subject, narrow.layer, PREFILL_SIZES[:1]):
         yield replace(feed, control=partial(control, PREFILL_SIZES[0]))
@@ -251,7 +242,28 @@ def _far_output(subject: Subject) -> Iterator[Feed]:
 
     def feed(elements: int) -> Feed:
         what = f"an output of {{rows}} x {width} elements, which is over 2^31"
-        found = at_both_ends(few, elements // width + _DISTINCT_ROWS, what, operands)
-        return replace(found, advice="Compute offsets in 64 bits")
+        return at_both_ends(few, elements // width + _DISTINCT_ROWS, what, operands)
 
-    yield replace(feed(FAR), control=partial(feed, FAR // PILOT_SHARE))
+    yield with_pilot(feed)
+
+
+def _far_input(subject: Subject) -> Iterator[Feed]:
+    """The layer's own K, and a small N. Only the last rows of x, which lie past 2^31 elements, hold tokens."""
+    operands = _resized(subject, _LONG[0], subject.operands.layer.in_features)
+    few, width = trial_of(operands, subject.arithmetic, _DISTINCT_ROWS), operands.layer.in_features
+
+    def feed(elements: int) -> Feed:
+        first = elements // width + 1
+
+        def as_last_rows(x: Tensor) -> Tensor:
+            allocate = x.new_empty if subject.device == "simulated" else x.new_zeros  # it runs only the last blocks
+            tall = allocate(first + len(x), width)
+            tall[first:] = x
+            return tall
+
+        what = f"an x of {first + few.rows} x {width} elements, which is over 2^31"
+        return Feed(
+            what, [few], copy_of(operands), present=as_last_rows, judged=lambda y: y[first:], has_many_rows=True
+        )
+
+    yield with_pilot(feed)

@@ -9,7 +9,7 @@ from quantbench.formats.splits import require_split
 from quantbench.operations import register
 from quantbench.operations.moe.loading import drawn_experts, stored_experts
 from quantbench.operations.moe.operands import MoeOperands
-from quantbench.operations.moe.probes import MOE_PROBES, OF_LARGE_LAYERS
+from quantbench.operations.moe.probes import moe_probes
 from quantbench.operations.moe.routing import Router
 from quantbench.operations.moe.sites import MoeSite, activation_of, moe_sites
 from quantbench.operations.moe.small import small_model, small_problem, tiled_problems
@@ -84,7 +84,10 @@ class MoeOperation(WeightOperation):
         return tiled_problems(first.site.scheme(first.request), _activation(first), rows, tiling, first.options)
 
     def probes(self, problem: Problem) -> Sequence[Probe]:
-        return MOE_PROBES if self.is_small(problem) else (*MOE_PROBES, *OF_LARGE_LAYERS)
+        sizes = self.dimensions(problem)
+        return moe_probes(
+            sizes["top"], max(sizes["H"], problem.site.gate_up_parts * sizes["I"]), self.is_small(problem)
+        )
 
     def layers_by_site(self, model: Model) -> dict[str, int]:
         """With those that the checkpoint lacks."""

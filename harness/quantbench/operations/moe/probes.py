@@ -16,8 +16,11 @@ from quantbench.operations.common_probes import (
     TALL_GRID,
     TO_REFUSE_AN_M,
     at_both_ends,
+    at_prefill,
+    far_rows,
     tall_grid,
     trial_of,
+    with_pilot,
 )
 from quantbench.operations.inputs import Draw
 from quantbench.operations.linear.probes import (
@@ -40,8 +43,6 @@ from quantbench.operations.moe.routing import Router
 from quantbench.operations.moe.splitting import Split
 from quantbench.operations.probe import (
     FAR,
-    PILOT_SHARE,
-    PREFILL_SIZES,
     Feed,
     Probe,
     Subject,
@@ -58,7 +59,23 @@ _ROWS = 19  # no other check has it, so a plan that is kept for each M is made h
 _GATE_GAIN = 20  # with the usual weights, a gate is then about 0.3 at any H
 _SUBNORMAL_STEPS = 4
 _FAR_EXPERTS, _FAR_WIDTH = 256, 1280
-_FAR_TOP_K, _FAR_HIDDEN = 8, 2560  # that takes fewer than the 2^17 tokens that an engine may send
+_SHARE_BELOW_FAR = 8 / 9  # of the pairs. Many must lie past 2^31, since a sort need not keep their order
+
+
+def moe_probes(top_k: int, widest_row: int, is_small: bool) -> list[Probe]:
+    """`widest_row` is the longer output of an expert's two products."""
+    pairs = "pairs of a token and an expert with over 2^31 elements"
+    return [
+        OTHER_SIZES,
+        Probe("routings that change", _changing_routings),
+        Probe("extreme codes and scales", _extreme_weights),
+        Probe("a prefill size", _prefill),
+        Probe(LONG_SUM_INPUT, _long_sums),
+        Probe("a stack of experts of over 2^31 elements", _far_experts, "far", fills_memory=True),
+        *HAZARDS,
+        *([] if is_small else [Probe(TALL_GRID, _tall_grid, "hazard")]),
+        *far_rows(pairs, _far_pairs, int(widest_row * _SHARE_BELOW_FAR), top_k),
+    ]
 
 
 def _layer_of(subject: Subject, originals: Sequence[Expert], count: int, top_k: int) -> MoeOperands:
@@ -142,14 +159,7 @@ def _prefill(subject: Subject) -> Iterator[Feed]:
     real, arithmetic = subject.operands, subject.arithmetic
     top_k = min(real.router.top_k, 2)
     narrow = _layer_of(subject, [_resized(subject, _NARROW, _NARROW)], _FEW_EXPERTS, top_k)
-    for rows in PREFILL_SIZES:
-        on_the_real = partial(_usual, real, arithmetic, rows)
-        if subject.device == "gpu":
-            yield replace(on_the_real(), make=None)
-        else:
-            fallback = on_the_real if subject.device == "cpu" and rows == min(PREFILL_SIZES) else None
-            control = partial(_usual, narrow, arithmetic)
-            yield replace(control(rows), control=control, fallback=fallback)
+    return at_prefill(subject, partial(_usual, real, arithmetic), partial(_usual, narrow, arithmetic))
 
 
 def _long_sums(subject: Subject) -> Iterator[Feed]:
@@ -205,7 +215,9 @@ def _far_experts(subject: Subject) -> Iterator[Feed]:
     x, _, weights = two.draw(Draw(1, "plain"), arithmetic)
     trial = _trial(two, arithmetic, x, torch.tensor([[1, 0][:top_k]]), weights)
 
-    def feed(count: int) -> Feed:
+    def feed(elements: int) -> Feed:
+        count = _FAR_EXPERTS * elements // FAR
+
         def make(device: torch.device) -> MoeLayer:
             layer = two.copy(device, 0)
             return replace(layer, experts=(*[layer.experts[0]] * (count - 1), layer.experts[1]), global_experts=count)
@@ -213,38 +225,29 @@ def _far_experts(subject: Subject) -> Iterator[Feed]:
         x, ids, weights = trial.inputs
         on_the_last = replace(trial, inputs=(x, ids * (count - 1), weights))
         what = f"the last of {count} experts with H={hidden} and I={_FAR_WIDTH}, past 2^31 elements of their stack"
-        return Feed(what, [on_the_last], make, has_small_calls=True, advice="Compute offsets in 64 bits")
+        return Feed(what, [on_the_last], make, has_small_calls=True)
 
-    yield replace(feed(_FAR_EXPERTS), control=partial(feed, _FAR_EXPERTS // PILOT_SHARE))
+    yield with_pilot(feed)
 
 
 def _far_pairs(subject: Subject) -> Iterator[Feed]:
     """Scratch with a row for each pair of a token and an expert passes 2^31 elements long before the output does.
 
     Every expert gets every token, and one more than whole tiles. So the last blocks of a padded grid have work.
-    An eighth of the pairs lie past 2^31, since a sort need not keep their order.
     """
     if subject.device == "cpu":  # it would take minutes
         return
-    operands = _layer_of(subject, [_resized(subject, _FAR_HIDDEN, _FAR_WIDTH)], _FAR_TOP_K, _FAR_TOP_K)
+    expert, top_k = subject.operands.originals.load(0), subject.operands.router.top_k
+    operands, width = (
+        _layer_of(subject, [expert], top_k, top_k),
+        max(expert.gate_up.out_features, expert.down.out_features),
+    )
     one = trial_of(operands, subject.arithmetic, 1)
 
     def feed(elements: int) -> Feed:
-        what = f"M={{rows}} with top_k={_FAR_TOP_K} and H={_FAR_HIDDEN}, whose pairs have over 2^31 elements"
-        rows = rounded_up(elements // (_FAR_TOP_K * _FAR_HIDDEN) * 9 // 8, _NARROW) + 1
-        return replace(at_both_ends(one, rows, what, operands), advice="Compute offsets in 64 bits")
+        what = f"M={{rows}} with top_k={top_k}, whose pairs have over 2^31 elements in rows of {width}"
+        return at_both_ends(
+            one, rounded_up(int(elements / (top_k * width * _SHARE_BELOW_FAR)), _NARROW) + 1, what, operands
+        )
 
-    yield replace(feed(FAR), control=partial(feed, FAR // PILOT_SHARE))
-
-
-MOE_PROBES = (
-    OTHER_SIZES,
-    Probe("routings that change", _changing_routings),
-    Probe("extreme codes and scales", _extreme_weights),
-    Probe("a prefill size", _prefill),
-    Probe(LONG_SUM_INPUT, _long_sums),
-    Probe("a stack of experts of over 2^31 elements", _far_experts, "far", fills_memory=True),
-    Probe("pairs of a token and an expert with over 2^31 elements", _far_pairs, "far"),
-    *HAZARDS,
-)
-OF_LARGE_LAYERS = (Probe(TALL_GRID, _tall_grid, "hazard"),)
+    yield with_pilot(feed)

@@ -16,7 +16,7 @@ from torch import Tensor
 from quantbench.errors import DeviceLost, InputError, KernelFault, NotSimulated, Unsupported, first_line, is_refusal
 from quantbench.kernels.registry import Call
 from quantbench.operations.memory import host_bytes
-from quantbench.operations.probe import PILOT_SHARE, Feed
+from quantbench.operations.probe import PILOT_SHARE, Feed, ProbeKind
 from quantbench.operations.trial import Inputs
 from quantbench.phrases import figure
 from quantbench.runner.checks.accuracy import check_output
@@ -50,7 +50,7 @@ class Feeder:
     running: Context  # around the kernel's code. It turns any error into one of ours
     last_blocks_only: Context | None = None  # on a simulated GPU, which cannot write gigabytes
 
-    def check(self, feed: Feed, kind: str) -> list[str]:
+    def check(self, feed: Feed, kind: ProbeKind) -> list[str]:
         if kind == "far" and (obstacle := self._obstacle_in_pilot(feed)):
             return [f"was not checked on {feed.what}: {obstacle}"]
         try:
@@ -63,7 +63,7 @@ class Feeder:
             return self._after_failure(feed, kind, error)
         return []
 
-    def _after_failure(self, feed: Feed, kind: str, error: Exception) -> list[str]:
+    def _after_failure(self, feed: Feed, kind: ProbeKind, error: Exception) -> list[str]:
         if kind != "far" and feed.control and (obstacle := self._obstacle(feed.control())):
             return (
                 self.check(feed.fallback(), kind) if feed.fallback else [f"was not checked on {feed.what}: {obstacle}"]
@@ -99,7 +99,7 @@ class Feeder:
             seconds = time.process_time() - start
             if not feed.has_small_calls:
                 self._outputs_checked(pilot, call, [])
-        if feed.has_far_output and not self.device.is_gpu:
+        if feed.has_many_rows and not self.device.is_gpu:
             seconds = time.process_time() - start
         if (needed := (_peak_bytes() - before) * PILOT_SHARE) > (room := _SHARE_OF_MEMORY * host_bytes()):
             return f"it would need {figure(needed / 1e9)} GB, and there is room for {figure(room / 1e9)}"
@@ -127,7 +127,7 @@ class Feeder:
             run(inputs)
         for step, trial in enumerate(feed.trials):
             fed.append(evidence := self._evidence(feed, step))
-            if feed.has_far_output and self.last_blocks_only:
+            if feed.has_many_rows and self.last_blocks_only:
                 with self.last_blocks_only():  # only an access that strays can show
                     run(trial.inputs)
                 continue
@@ -144,7 +144,8 @@ class Feeder:
     def _evidence(self, feed: Feed, step: int) -> Evidence:
         trial, make = feed.trials[step], feed.make or self.own_operands
         earlier = [*feed.earlier, *(before.inputs for before in feed.trials[:step])] if feed.in_place else []
-        return Evidence(trial, None if len(trial.inputs[0]) != trial.rows else make, earlier)
+        is_whole = len(trial.inputs[0]) == trial.rows and not feed.has_many_rows
+        return Evidence(trial, make if is_whole else None, earlier)
 
 
 def _on_new_tensors(call: Call, feed: Feed, place: torch.device, values: Inputs) -> object:
