@@ -41,11 +41,12 @@ import torch, triton, triton.language as tl, quantbench
 @triton.jit
 def product(x, w, y, m, n, K: tl.constexpr, WIDENS: tl.constexpr):
     rows, columns = tl.program_id(0) * 16 + tl.arange(0, 16)[:, None], tl.program_id(1) * 64 + tl.arange(0, 64)[None, :]
+    rows = rows.to(tl.int64) if WIDENS else rows
     total = tl.zeros((16, 64), tl.float32)
     for start in range(0, K, 32):
         i = start + tl.arange(0, 32)
         total += tl.dot(tl.load(x + rows * K + i[None, :], rows < m, 0.0), tl.load(w + columns * K + i[:, None]))
-    tl.store(y + (rows.to(tl.int64) if WIDENS else rows) * n + columns, total, rows < m)
+    tl.store(y + rows * n + columns, total, rows < m)
 
 @quantbench.kernel(formats=["dense"], targets=["sm120"], dtype=torch.float16, params={"widens": [True, False]})
 def far(layer, widens):
@@ -111,4 +112,15 @@ def test_an_output_offset_in_int32_fails_on_the_simulated_gpu(outcomes_of, tmp_p
     assert ([outcome for outcome, _ in others], wrong) == (["passed"] * 3, "failure"), run.output
     assert "far crashes on an output of over 2^31 elements" in run.output  # the narrower layer, which takes more rows
     assert re.search(r"far.py:\d+: product writes \d+ elements before the start of y(.|\n)*over 2\^31", message)
+    assert "Not checked" not in run.output
+
+
+@pytest.mark.slow
+def test_an_offset_into_x_in_int32_fails_on_the_simulated_gpu(outcomes_of, tmp_path):
+    (tmp_path / "far.py").write_text(FAR_KERNELS)
+    selection = "-m", "sm120", "--shape=32896x64", "--batch=1", "-k", "far"
+    outcomes, run, _ = outcomes_of(f"--kernel-file={tmp_path / 'far.py'}", *selection, file="bench/test_linear.py")
+    (right, _), (wrong, message) = outcomes.values()
+    assert (right, wrong) == ("passed", "failure"), run.output
+    assert re.search(r"far.py:\d+: product copies \d+ elements before the start of x(.|\n)*an x of 65288 x", message)
     assert "Not checked" not in run.output

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -256,8 +257,10 @@ def _far_input(subject: Subject) -> Iterator[Feed]:
         first = elements // width + 1
 
         def as_last_rows(x: Tensor) -> Tensor:
-            allocate = x.new_empty if subject.device == "simulated" else x.new_zeros  # it runs only the last blocks
-            tall = allocate(first + len(x), width)
+            if x.is_cpu:  # numpy's zeros take no memory until they are written
+                tall = torch.from_numpy(np.zeros((first + len(x), x[0].nbytes), np.uint8)).view(x.dtype)
+            else:  # a simulated GPU runs only the last blocks
+                tall = (x.new_empty if subject.device == "simulated" else x.new_zeros)(first + len(x), width)
             tall[first:] = x
             return tall
 
