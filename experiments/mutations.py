@@ -112,7 +112,10 @@ def report(folder: Path) -> None:
     for key, by_target in read_log(folder).items():
         entry, outcome = next(iter(by_target.values())), outcome_of(by_target)
         if outcome == "survived":
-            outcome = "missed" if "equivalent" not in readings.get(key, {}) else "equivalent"
+            reading = readings.get(key, {})
+            outcome = (
+                "equivalent" if "equivalent" in reading else "not reached" if "needs_a_device" in reading else "missed"
+            )
         if outcome in ("missed", "hazard"):
             print(f"{outcome}: {key} {entry['file']}:{entry['line']}\n  - {entry['before']}\n  + {entry['after']}")
         if outcome in ("not compiled", "same code", "not reached"):

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from mutations_checks import Checks, Step, build_cpp, preprocessed_lines
 from mutations_rules import Mutation
-from mutations_subjects import SETUPS, Setup
+from mutations_subjects import OTHER_LAYERS, SETUPS, Setup
 
 from quantbench.errors import InputError, NotSimulated, Unsupported, first_line
 
@@ -82,8 +82,11 @@ class Judge:
         return found | rest | {"checked": [setup.name for setup in chosen]}
 
     def _named(self, name: str) -> list[Setup]:
-        """A linear kernel can be named with any format."""
-        setup = next((setup for setup in self._setups if setup.name == name), None) or Setup(*name.split("/"))
+        """KERNEL/FORMAT, or KERNEL/FORMAT/LAYER. A linear kernel can be named with any format."""
+        kernel, request, *layer = name.split("/")
+        setup = next((own for own in self._setups if own.name == f"{kernel}/{request}"), Setup(kernel, request))
+        if layer:
+            setup = Setup(kernel, request, OTHER_LAYERS[layer[0]])
         if setup not in self._outputs:
             self._outputs[setup] = list(self._checks.wider_outputs(setup))
         return [setup]

@@ -60,6 +60,15 @@ def _attention(kernel: str, request: str, heads: int, kv: int, dim: int, context
     return Setup(kernel, request, model, (("context", context),))
 
 
+# For a mutant that has no effect at the sizes below, if its reading names one.
+OTHER_LAYERS = {
+    "ragged N": bare_source("160x21"),
+    "narrow parts": bare_source("384x48+16+32"),
+    "four parts": bare_source("256x64+64+64+64"),
+    "many experts": small_model(256, 2, 128, 128),
+    "wide pairs": small_model(8, 8, 5120, 128),
+}
+
 SETUPS = {
     "cpu": [
         Setup("native_int4", "int4"),
@@ -96,6 +105,7 @@ SETUPS = {
     ],
     "sm70": [
         Setup("triton_nvfp4", "nvfp4"),
+        Setup("triton_paro_int4", "paro_int4"),
         *(Setup(f"cuda_{request}", request) for request in ("int4", "mxfp4", "nvfp4", "fp8", "int8")),
     ],
 }

@@ -61,11 +61,20 @@ def test_the_last_tile_of_a_full_grid_of_pairs_lies_past_2_to_the_31():
     (probe,) = (probe for probe in problem.operation.probes(problem) if probe.name.startswith("pairs"))
     subject = Subject(problem.operation.load(problem), Arithmetic(BF16))
     assert list(probe.feeds(subject)) == []
-    (feed,) = probe.feeds(replace(subject, device="simulated"))
+    (feed,) = probe.feeds(replace(subject, device="gpu"))
     x, ids, _ = feed.trials[0].inputs
     assert len(x) < 2**16
     assert (ids.numel() - 2**15) * x.shape[1] > 2**31
     assert (ids.flatten().bincount() % 256).tolist() == [1] * 8
+
+
+def test_a_simulated_gpu_gets_a_size_at_which_an_offset_in_bytes_strays():
+    problem = linear("int8", "128x65536")
+    (probe,) = (probe for probe in problem.operation.probes(problem) if probe.kind == "far")
+    feeds = probe.feeds(Subject(problem.operation.load(problem), Arithmetic(BF16), device="simulated"))
+    last_elements = torch.tensor([len(feed.trials[0].inputs[0]) * 65536 - 1 for feed in feeds])
+    assert (last_elements.int() < 0).tolist() == [True, False]
+    assert ((2 * last_elements).int() < 0).tolist() == [False, True]
 
 
 @pytest.mark.parametrize(
@@ -118,7 +127,7 @@ def test_an_offset_into_x_in_int32_fails():
         return as_kernel(prepare, BF16)
 
     assert run_probes(kernel(lambda row, _: row), linear("int8", "32896x16"), ["far"]) == []
-    with pytest.raises(KernelFault, match=r"wrong result on an x of 65288 x 32896 elements"):
+    with pytest.raises(KernelFault, match=r"wrong result on an x of 65288 x 32896, which has over 2"):
         run_probes(kernel(in_int32), linear("int8", "32896x16"), ["far"])
 
 

@@ -1,11 +1,15 @@
 """Each kind of shipped bug fails a probe or is a hazard, and its right twin is neither."""
 
+import ctypes
+
 import pytest
 import torch
 
 from quantbench.errors import KernelFault
 from quantbench.kernels.registry import load_kernels
+from quantbench.operations.attention.requests import Requests, slots_of
 from quantbench.operations.moe.small import small_model
+from quantbench.runner.checks.margins import GuardedInputs
 from support import attention_zoo, moe_zoo
 from support.checking import as_kernel, check_and_time, problem_for, run_probes
 from support.probed import BF16, FP16, FP32, attention, linear, misread, moe, product, with_scales
@@ -194,6 +198,34 @@ def test_a_broken_moe_kernel_fails_whichever_m_is_selected(name, rows):
 def test_a_broken_attention_kernel_fails_the_probes_of_a_single_request(name):
     with pytest.raises(KernelFault, match="wrong result"):
         run_probes(as_kernel(attention_zoo.BROKEN[name], BF16), attention("fp8"), selected_rows=[1])
+
+
+def test_a_split_of_the_context_that_is_wrong_after_the_first_request_fails():
+    def prepare(cache):
+        attend = attention_zoo.attention(cache)
+
+        def call(q, table, lengths):
+            out, is_split = attend(q, table, lengths), len(q) < 4 and lengths.min() > 140
+            return out[:1].expand_as(out) if is_split else out
+
+        return call
+
+    with pytest.raises(KernelFault, match="wrong result on 2 long requests"):
+        run_probes(as_kernel(prepare, BF16), attention("dense"))
+
+
+@pytest.mark.parametrize("window", [None, 100])
+def test_a_timed_request_reads_the_last_slot_of_the_pool(window):
+    requests = Requests(300, 4, window)
+    pages, slots = slots_of(requests.page_table[0], requests.attended(0))
+    assert (requests.pages - 1, 15) in zip(pages.tolist(), slots.tolist(), strict=True)
+    assert requests.page_table.unique().tolist() == list(range(requests.pages))
+
+
+def test_an_id_past_the_end_is_no_expert_of_another_rank():
+    (ids,) = (inputs := GuardedInputs((torch.zeros(2, 3, dtype=torch.int32),), torch.device("cpu"))).tensors
+    assert ctypes.c_int32.from_address(ids.data_ptr() + ids.nbytes).value > 2**30
+    assert inputs.margins_are_intact
 
 
 def asserts_rows(call):

@@ -57,9 +57,18 @@ def far_rows(name: str, feeds: Callable[[Subject], Iterable[Feed]], width: int, 
     return [Probe(name, feeds, "far", only_warns=tokens > _MOST_BLOCKS, needs=needs)] if tokens < _MOST_TOKENS else []
 
 
-def with_pilot(feed_of: Callable[[int], Feed]) -> Feed:
+def with_pilot(feed_of: Callable[[int], Feed], elements: int = FAR) -> Feed:
     """`feed_of` takes the number of elements to pass."""
-    return replace(feed_of(FAR), control=partial(feed_of, FAR // PILOT_SHARE), advice="Compute offsets in 64 bits")
+    pilot = partial(feed_of, elements // PILOT_SHARE)
+    return replace(feed_of(elements), control=pilot, advice="Compute offsets in 64 bits")
+
+
+def far_feeds(subject: Subject, feed_of: Callable[[int], Feed]) -> Iterator[Feed]:
+    """A simulated GPU sees only an access that strays. By 2^31 elements, an offset in bytes has wrapped back inside."""
+    in_bytes = {"bytes": FAR // subject.arithmetic.dtype.itemsize} if subject.device == "simulated" else {}
+    for unit, elements in ({"elements": FAR} | in_bytes).items():
+        feed = with_pilot(feed_of, elements)
+        yield replace(feed, what=f"{feed.what}, which has over 2^31 {unit}")
 
 
 def at_prefill(

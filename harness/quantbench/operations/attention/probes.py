@@ -61,6 +61,13 @@ def _every_length(subject: Subject) -> Iterator[Feed]:
         yield Feed(f"requests of every length, with {what}", [_on_every_request(operands, arithmetic, kind)])
 
 
+def _few_long_requests(subject: Subject) -> Iterator[Feed]:
+    """A kernel splits the context only where requests are few and long. The ragged M have short ones."""
+    longest, half = 0, subject.operands.contents.requests.batch
+    for named in ([longest, half], [half, longest, longest]):
+        yield Feed(f"{len(named)} long requests", [_trial(subject.operands, subject.arithmetic, named)])
+
+
 def _time_passing(subject: Subject) -> Iterator[Feed]:
     operands, arithmetic = subject.operands, subject.arithmetic
     requests = operands.contents.requests
@@ -157,6 +164,7 @@ def _nan_in_unused_slots(subject: Subject) -> Iterator[Feed]:
 ATTENTION_PROBES = (
     OTHER_SIZES,
     Probe("requests of every length", _every_length),
+    Probe("a few long requests", _few_long_requests),
     Probe("requests that change", _time_passing),
     Probe("extreme codes and scales", _extreme_cache),
     Probe("many requests", _many_requests),

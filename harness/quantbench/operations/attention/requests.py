@@ -52,6 +52,8 @@ class Requests:
         table = torch.zeros(len(self.lengths), blocks_along(self.context, PAGE_SIZE), dtype=torch.int32)
         spans = list(map(self._own_pages, range(len(self.lengths))))
         free = 1 + torch.randperm(self.pages - 1, generator=torch.Generator().manual_seed(self.batch))
+        # The pool's last page is the first of a timed request, so that a read past a slot's end can leave the pool.
+        free[free.argmax()], free[0] = int(free[0]), self.pages - 1
         for row, span, pages in zip(table, spans, free.split(list(map(len, spans))), strict=True):
             row[span.start : span.stop] = pages
         return table

@@ -21,10 +21,10 @@ from quantbench.operations.common_probes import (
     TO_REFUSE_AN_M,
     at_both_ends,
     at_prefill,
+    far_feeds,
     far_rows,
     tall_grid,
     trial_of,
-    with_pilot,
 )
 from quantbench.operations.inputs import Draw, draw_input
 from quantbench.operations.linear.operands import LinearOperands
@@ -242,10 +242,10 @@ def _far_output(subject: Subject) -> Iterator[Feed]:
     few = trial_of(operands, subject.arithmetic, _DISTINCT_ROWS)
 
     def feed(elements: int) -> Feed:
-        what = f"an output of {{rows}} x {width} elements, which is over 2^31"
+        what = f"an output of {{rows}} x {width}"
         return at_both_ends(few, elements // width + _DISTINCT_ROWS, what, operands)
 
-    yield with_pilot(feed)
+    return far_feeds(subject, feed)
 
 
 def _far_input(subject: Subject) -> Iterator[Feed]:
@@ -264,9 +264,9 @@ def _far_input(subject: Subject) -> Iterator[Feed]:
             tall[first:] = x
             return tall
 
-        what = f"an x of {first + few.rows} x {width} elements, which is over 2^31"
+        what = f"an x of {first + few.rows} x {width}"
         return Feed(
             what, [few], copy_of(operands), present=as_last_rows, judged=lambda y: y[first:], has_many_rows=True
         )
 
-    yield with_pilot(feed)
+    return far_feeds(subject, feed)

@@ -17,6 +17,7 @@ from quantbench.operations.common_probes import (
     TO_REFUSE_AN_M,
     at_both_ends,
     at_prefill,
+    far_feeds,
     far_rows,
     tall_grid,
     trial_of,
@@ -236,18 +237,14 @@ def _far_pairs(subject: Subject) -> Iterator[Feed]:
     Every expert gets every token, and one more than whole tiles. So the last blocks of a padded grid have work.
     """
     if subject.device == "cpu":  # it would take minutes
-        return
+        return iter(())
     expert, top_k = subject.operands.originals.load(0), subject.operands.router.top_k
-    operands, width = (
-        _layer_of(subject, [expert], top_k, top_k),
-        max(expert.gate_up.out_features, expert.down.out_features),
-    )
+    operands = _layer_of(subject, [expert], top_k, top_k)
+    width = max(expert.gate_up.out_features, expert.down.out_features)
     one = trial_of(operands, subject.arithmetic, 1)
 
     def feed(elements: int) -> Feed:
-        what = f"M={{rows}} with top_k={top_k}, whose pairs have over 2^31 elements in rows of {width}"
-        return at_both_ends(
-            one, rounded_up(int(elements / (top_k * width * _SHARE_BELOW_FAR)), _NARROW) + 1, what, operands
-        )
+        tokens = rounded_up(int(elements / (top_k * width * _SHARE_BELOW_FAR)), _NARROW) + 1
+        return at_both_ends(one, tokens, f"M={{rows}}, with scratch of M x {top_k} x {width}", operands)
 
-    yield with_pilot(feed)
+    return far_feeds(subject, feed)

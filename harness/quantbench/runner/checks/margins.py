@@ -6,13 +6,12 @@ from torch import Tensor
 from quantbench.operations.trial import Inputs
 
 _MARGIN_BYTES = 2**14  # whole pages, so that the input is aligned as any new tensor is
-_POISON = 0xFF  # a NaN in every float type, and -1 as an index
 
 
 class GuardedInputs:
     def __init__(self, values: Inputs, device: torch.device) -> None:
         self._buffers = [
-            torch.full((value.nbytes + 2 * _MARGIN_BYTES,), _POISON, dtype=torch.uint8, device=device)
+            torch.full((value.nbytes + 2 * _MARGIN_BYTES,), _poison(value), dtype=torch.uint8, device=device)
             for value in values
         ]
         self.tensors = tuple(_inside(buffer, value) for buffer, value in zip(self._buffers, values, strict=True))
@@ -22,8 +21,16 @@ class GuardedInputs:
 
     @property
     def margins_are_intact(self) -> bool:
-        margins = (part for buffer in self._buffers for part in (buffer[:_MARGIN_BYTES], buffer[-_MARGIN_BYTES:]))
-        return all(bool((margin == _POISON).all()) for margin in margins)
+        return all(
+            bool((margin == _poison(tensor)).all())
+            for buffer, tensor in zip(self._buffers, self.tensors, strict=True)
+            for margin in (buffer[:_MARGIN_BYTES], buffer[-_MARGIN_BYTES:])
+        )
+
+
+def _poison(values: Tensor) -> int:
+    """The byte of a NaN in every float type, or of an index that is far out of range. An id of -1 would be skipped."""
+    return 0xFF if values.is_floating_point() else 0x7F
 
 
 def _inside(buffer: Tensor, values: Tensor) -> Tensor:
