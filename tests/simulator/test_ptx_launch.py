@@ -9,6 +9,7 @@ import torch
 
 from quantbench import cuda_kernel
 from quantbench.errors import KernelFault, Unsupported
+from quantbench.simulator.counting import counting
 from quantbench.simulator.ptx import Allocation, UndefinedResult, describe, execute, launch
 
 SOURCE = Path(__file__).parents[1] / "support" / "ptx_kernels" / "pointers.cu"
@@ -105,6 +106,12 @@ def test_patience_starts_anew_with_each_new_output(ptx, monkeypatch):
     assert out.all()
     with pytest.raises(KernelFault, match="seems to have no end"):
         execute(ptx, "persist", ONE, WARP, (out, np.int32(1), np.int32(100_000)))
+
+
+def test_a_long_loop_is_no_fault_where_only_the_last_blocks_of_a_huge_launch_run(ptx, monkeypatch):
+    monkeypatch.setattr(launch, "PATIENCE", 10_000)
+    with counting(first_blocks=2, from_the_end=True), pytest.raises(Unsupported, match="cannot wait for the end"):
+        execute(ptx, "persist", ONE, WARP, (torch.zeros(1, dtype=torch.int32), np.int32(1), np.int32(100_000)))
 
 
 def test_a_loop_is_also_ended_by_the_clock(ptx, monkeypatch):

@@ -32,6 +32,11 @@ def trial_of(operands: Operands, arithmetic: Arithmetic, rows: int, kind: Kind =
     return trial.shuffled(rows, draw.generator())
 
 
+def has_one_scale(arithmetic: Arithmetic) -> bool:
+    """It declares that every row of x counts in the scale of every other."""
+    return arithmetic.activations is not None and not quantizer_named(arithmetic.activations).rows_are_independent
+
+
 def at_both_ends(few: Trial, rows: int, what: str, operands: Operands) -> Feed:
     """At least so many rows, of which only the first and the last few are judged."""
     rows = rounded_up(rows, few.rows)
@@ -119,8 +124,8 @@ def _strided(subject: Subject) -> Iterator[Feed]:
 
 
 def _nan_in_padding(subject: Subject) -> Iterator[Feed]:
-    if (activations := subject.arithmetic.activations) and not quantizer_named(activations).rows_are_independent:
-        return  # it declares that every row counts in one scale
+    if has_one_scale(subject.arithmetic):
+        return
     trial = _few_rows(subject)
     inputs = tuple(tensor.clone() for tensor in trial.inputs)
     for tensor in filter(torch.is_floating_point, inputs):

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from quantbench.errors import Unsupported
 from quantbench.formats.activations import quantizer_named
 from quantbench.formats.elements import E4M3_MAX, round_to_e4m3
 from quantbench.formats.encoding import draw_part, encode_part
@@ -23,6 +24,7 @@ from quantbench.operations.common_probes import (
     at_prefill,
     far_feeds,
     far_rows,
+    has_one_scale,
     tall_grid,
     trial_of,
 )
@@ -250,6 +252,8 @@ def _far_output(subject: Subject) -> Iterator[Feed]:
 
 def _far_input(subject: Subject) -> Iterator[Feed]:
     """The layer's own K, and a small N. Only the last rows of x, which lie past 2^31 elements, hold tokens."""
+    if subject.device == "simulated" and has_one_scale(subject.arithmetic):
+        raise Unsupported("its one scale takes all of x, which a simulated GPU would read for minutes")
     operands = _resized(subject, _LONG[0], subject.operands.layer.in_features)
     few, width = trial_of(operands, subject.arithmetic, _DISTINCT_ROWS), operands.layer.in_features
 

@@ -9,6 +9,7 @@ import torch
 
 from quantbench.errors import KernelFault, Unsupported
 from quantbench.phrases import counted
+from quantbench.simulator.counting import open_counts
 from quantbench.simulator.ptx.areas import Allocation, Area
 from quantbench.simulator.ptx.library import Finding
 from quantbench.simulator.ptx.overlap import Overlapped
@@ -165,6 +166,8 @@ class Explainer:
             return f"does not know `{self._text(fault.pc)}`"
         if kind in _LIMITS:
             return _LIMITS[kind]
+        if kind == "endless" and open_counts and open_counts[-1].from_the_end:  # a block may have gigabytes to read
+            return "cannot wait for the end of a loop at this size"
         if kind == "split":
             return f"cannot join the lanes of a warp that are in two copies of `{self._text(fault.pc)}`"
         is_on_the_host = kind == "stray" and Space.GLOBAL < fault.address >> 40 < FIRST_REGION
