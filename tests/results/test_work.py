@@ -68,14 +68,28 @@ def test_a_small_operator_cannot_hide_behind_a_large_one(change, grown):
     assert (verdict.has_failed, verdict.grown) == (bool(grown), grown)
 
 
-def test_a_line_that_moved_or_whose_file_was_renamed_did_not_grow():
-    base = [("old.py", 3, "load", 500), ("old.py", 4, "dot", 100), ("a.cuh", 1, "dot", 7)]
-    head = [("new.py", 8, "load", 200), ("new.py", 9, "load", 300), ("new.py", 4, "dot", 250), ("a.cuh", 2, "dot", 7)]
+def grown_lines(base, head):
     calls = (
         call(sum(line[3] for line in own), 0, 0, 1, lines=[LineWork(*line, 0, 0) for line in own])
         for own in (base, head)
     )
-    assert compare_work(*calls, 0.05, "the base").grown == ["+150 instructions at new.py:4: dot"]
+    return compare_work(*calls, 0.05, "the base").grown
+
+
+def test_a_line_that_moved_or_whose_file_was_renamed_did_not_grow():
+    base = [("old.py", 3, "load", 500), ("old.py", 4, "dot", 100), ("a.cuh", 1, "dot", 7)]
+    head = [("new.py", 8, "load", 200), ("new.py", 9, "load", 300), ("new.py", 4, "dot", 250), ("a.cuh", 2, "dot", 7)]
+    assert grown_lines(base, head) == ["+150 instructions at new.py:4: dot"]
+
+
+def test_a_line_that_was_edited_or_went_to_another_file_shows_only_its_growth():
+    kept = ("a.cuh", 1, "return y;", 10)
+    base = [kept, ("a.cuh", 2, "decode(word);", 900), ("k.cu", 5, "x += m * 256;", 800), ("k.cu", 6, "sum(4);", 400)]
+    head = [kept, ("b.cuh", 7, "decode(word);", 900), ("k.cu", 5, "x += m * BYTES;", 800), ("k.cu", 6, "sum(5);", 500)]
+    assert grown_lines(base, [*head, ("k.cu", 7, "prefetch(w);", 200)]) == [
+        "+200 instructions at k.cu:7: prefetch(w);",
+        "+100 instructions at k.cu:6: sum(5);",
+    ]
 
 
 def test_the_newest_baseline_of_the_same_compiler_is_used_with_the_users_limit():

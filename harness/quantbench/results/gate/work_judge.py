@@ -2,11 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from difflib import get_close_matches
+from operator import attrgetter
 
 from quantbench.phrases import counted
 from quantbench.results.gate.baseline import Baseline, SavedRecord, counted_cases
 from quantbench.results.gate.limits import Tolerances
-from quantbench.results.record import short_name
+from quantbench.results.record import grouped, short_name
 from quantbench.results.run import Run
 from quantbench.results.work import COMPARED, CallWork, CountedCase, LineWork, OperatorWork, WorkVerdict
 
@@ -62,19 +64,22 @@ def compare_work(base: CallWork, head: CallWork, tolerated: float, source: str) 
 
 
 def _grown_lines(base: Sequence[LineWork], head: Sequence[LineWork], name: str) -> list[str]:
-    """Edits move lines, so a line is known by its file's name and its text. One that was edited is new."""
-    common_files = {line.file for line in base} & {line.file for line in head}
+    """A line that is gone may have been edited, or moved to another file. The closest new line inherits its count."""
+    old, new = grouped(base, _identity), grouped(head, _identity)
+    heirs = {text: (file, text) for file, text in new if (file, text) not in old}
+    growth = Counter({identity: sum(map(attrgetter(name), lines)) for identity, lines in new.items()})
+    for (file, text), lines in old.items():
+        alike = [] if (file, text) in new else get_close_matches(text, heirs, n=1)
+        growth[heirs[alike[0]] if alike else (file, text)] -= sum(map(attrgetter(name), lines))
+    return [
+        f"+{size:,} {COMPARED[name]} at {_place(max(new[identity], key=attrgetter(name)))}"
+        for identity, size in (+growth).most_common(_MOST_LINES)
+    ]
 
-    def key_of(line: LineWork) -> tuple[str, str | int]:
-        return line.file if line.file in common_files else "", line.text or line.number  # a file may be renamed
 
-    growth: Counter[tuple[str, str | int]] = Counter()
-    for sign, lines in ((1, head), (-1, base)):
-        for line in lines:
-            growth[key_of(line)] += sign * getattr(line, name)
-    costliest = {key_of(line): line for line in sorted(head, key=lambda line: getattr(line, name))}
-    found = [(costliest[key], size) for key, size in (+growth).most_common(_MOST_LINES)]
-    return [f"+{size:,} {COMPARED[name]} at {_place(line)}" for line, size in found]
+def _identity(line: LineWork) -> tuple[str, str]:
+    """Not its number, which edits above it change."""
+    return line.file, line.text or str(line.number)
 
 
 def _grown_operators(base: Mapping[str, OperatorWork], head: Mapping[str, OperatorWork]) -> list[str]:
