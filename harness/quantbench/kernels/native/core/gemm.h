@@ -144,7 +144,7 @@ __attribute__((noinline)) void multiply_shared(const Product& product, const Par
         }
         Format::template multiply<TOKENS, PANELS, TILE_TOKENS>(decoding, factors, x, totals);
         UNROLL for (int p = 0; p < PANELS; p++) prefetch_scales<Format>(weights[p]);
-        for (int64_t token = TOKENS; token < tokens; token += TOKENS) {
+        const auto multiply_stored = [&](int64_t token) ALWAYS {
             asm("" : "+m"(decoded), "+m"(factors));  // or they are hoisted into registers, and spill
             const int32_t* own_x = x + token / TILE_TOKENS * blocks * TILE_BLOCK + token % TILE_TOKENS;
             asm("" : "+r"(own_x));
@@ -153,7 +153,11 @@ __attribute__((noinline)) void multiply_shared(const Product& product, const Par
                 UNROLL for (int line = 0; line < 6; line++) prefetch(own_x, TILE_BLOCK * sizeof *x + 64 * line);
             }
             Format::template multiply<TOKENS, PANELS, TILE_TOKENS, true>(stored, factors, own_x, totals + token);
-        }
+        };
+        // MXFP4's blocks are so short that starting a loop of one turn costs 2%.
+        if (IS_NARROW && tokens == 2 * TOKENS) multiply_stored(TOKENS);
+        else
+            for (int64_t token = TOKENS; token < tokens; token += TOKENS) multiply_stored(token);
         UNROLL for (int p = 0; p < PANELS; p++) weights[p] += block_bytes;
     }
 
