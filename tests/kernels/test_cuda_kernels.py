@@ -161,6 +161,15 @@ def test_variants_and_edges_of_the_other_products(place_on, target, name, layer,
     check(name, linear(*layer), m, place_on(target))
 
 
+@slow
+@pytest.mark.parametrize(("target", "name"), [("sm80", "cuda_int8"), ("sm89", "cuda_fp8")])
+def test_w8a8_meets_the_probes_on_its_oldest_card(outcomes_of, target, name):
+    selection = "-m", target, "-k", name, "--shape=256x128", "--batch=8", "-W", "error::quantbench.HazardWarning"
+    outcomes, run, _ = outcomes_of(*selection, file="bench/test_linear.py")
+    assert (run.code, list(outcomes.values())) == (0, [("passed", "")]), run.output
+    assert "Not checked" not in run.output
+
+
 @pytest.mark.parametrize("input_scales", [(0.02, 0.02), (0.02, 0.001)])
 def test_each_part_quantizes_x_under_its_stored_scale(place_on, input_scales):
     scales = map(torch.tensor, input_scales)
