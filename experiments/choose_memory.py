@@ -2,8 +2,8 @@
 
 python experiments/choose_memory.py [TRIAL ...]
 
-The models take up to 7 GB of the temporary folder, and are removed. The head is never in memory with a layer, so a
-model's peak is the larger of theirs.
+The models take up to 7 GB of the temporary folder, and are removed. The trial 1.5B takes 8 minutes of one core.
+The head is never in memory with a layer, so a model's peak is the larger of theirs.
 """
 
 import json
@@ -33,7 +33,7 @@ class Trial(NamedTuple):
 
 
 TRIALS = {
-    "1.5B": Trial(SMALL, 28, 64, "--format=int8 --no-mixed", 2.5),
+    "1.5B": Trial(SMALL, 28, 4096, "--format=int8 --no-mixed", 2.5),
     "1.5B-export": Trial(SMALL, 7, 64, "--format=int8 --no-mixed --row=int8 --export=out", 2.5),  # over one shard
     "1.5B-tokens": Trial(SMALL | NO_HEAD, 2, 4096, "--format=nvfp4 --no-mixed --kv=fp8", 2.5),
     "1.5B-mixed": Trial(SMALL, 2, 1024, "--format=int4 --budget=0.001%", 2.5),

@@ -13,6 +13,7 @@ import quantbench
 from quantbench.models.choose import export_files
 from support.choice_samples import decoder_linears, fake_run, rows_of
 from support.language_samples import save_tiny, tiny_model
+from support.samples import FAKE_SMALL_CACHE_CPU
 from support.serving_support import invoke, parsed, printed, refusal
 
 pytest_plugins = ["support.choice_fixtures"]
@@ -192,6 +193,14 @@ def test_a_v100_gets_the_float_model_and_float16(folder, texts, tmp_path):
     assert (choice["export"]["row"], choice["export"]["recipe"]) == ("fp16", [])
     assert choice["export"]["serve"].endswith("--dtype float16")
     torch.testing.assert_close(tensors_in(tmp_path / "out"), tensors_in(folder), rtol=0, atol=0)
+
+
+def test_it_says_where_the_engine_widens_the_weights_and_which_version_starts_them(folder, texts, tmp_path):
+    """vLLM 0.32 has no such kernel, and stops."""
+    run = fake_run(tmp_path / "run.json", folder, [("fp8", "w8", None, 3)], device=FAKE_SMALL_CACHE_CPU)
+    choice, row = exported(folder, tmp_path / "out", "fp8", *texts, "--tokens=64", "--runs", run, "--budget=50%")
+    assert "widened to 16 bits" in row["start"]["kernel"]
+    assert "older than vLLM 0.36.0" in " ".join(choice["export"]["notes"])
 
 
 def test_a_kernel_that_takes_x_otherwise_than_the_engine_gives_no_step(folder, texts, tmp_path):

@@ -50,13 +50,15 @@ def test_the_export_is_scored_on_the_windows_of_its_choice(server, tmp_path):
     (row,) = parsed("report", write_json(tmp_path / "choice.json", choice), tmp_path / "found.json")["rows"]
     assert (row["label"], row["choice_row"]) == ("smollm2-w8a8", "int8")  # by the export's folder
     assert row["perplexity_gap"] == pytest.approx(then["perplexity"] / choice["rows"][0]["cost"]["perplexity"] - 1)
-    assert "without VNNI" in printed("report", CHOICE, RUNS / "perplexity1.json")  # as that server's CPU was
+    text = printed("report", CHOICE, RUNS / "perplexity1.json")
+    assert "without VNNI" in text  # as that server's CPU was
+    assert "1% off by chance" in text
 
 
-def test_with_products_that_do_not_saturate_it_is_within_a_hundredth_of_the_prediction(server, replies, tmp_path):
-    replies |= captured("vllm_perplexity_exact")
-    printed("perplexity", "--base-url", server.url, "--tokens=2048", "--label=w8a8", "--save", tmp_path / "found.json")
-    (row,) = parsed("report", CHOICE, tmp_path / "found.json")["rows"]
+def test_the_export_for_that_cpu_is_within_a_hundredth_of_its_prediction(server, replies, tmp_path):
+    replies |= captured("vllm_perplexity_seven_bits")
+    printed("perplexity", "--base-url", server.url, "--label=w8a8", "--save", tmp_path / "found.json")
+    (row,) = parsed("report", WIRE / "vllm_perplexity_seven_bits_choice.json", tmp_path / "found.json")["rows"]
     assert row["choice_row"] == "int8"
     assert abs(row["perplexity_gap"]) < 0.01 < row["predicted_rise"]
 

@@ -56,8 +56,10 @@ def _notes(prediction: Prediction) -> list[str]:
                 f"{label} is over {_NOTABLE_GAP:.0%} from its prediction: check that it serves {row.name} of that "
                 "model, with that KV cache, and that its engine quantizes x as the row does"
             )
+            if row.activations:
+                notes.append("where x is rounded, a short text can be 1% off by chance: give both more --tokens")
             if choice.target == "cpu" and any(name.startswith("int8") for name in row.activations):
-                notes.append("on a CPU without VNNI, vLLM's INT8 products saturate: export on the CPU that serves")
+                notes.append("on a CPU without VNNI, vLLM's INT8 products saturate, unless the export was made there")
     if row.step_seconds:
         notes.append(
             f"a step is the linear layers alone, in the choice's kernels on {choice.device}. "

@@ -53,7 +53,7 @@ _VLLM = (
     EngineKernel("fp8:block", "e4m3/128", HOPPER_ON, "DeepGEMM or CUTLASS"),
     EngineKernel("fp8:block", "e4m3/128", _RDNA4, "Triton"),
     EngineKernel(f"{_FP8} fp8:block", None, AMPERE_ON, "Humming", has_experts=False),
-    EngineKernel(_FP8, None, (CPU, *_RDNA4), "torch", has_experts=False),
+    EngineKernel(_FP8, None, (CPU, *_RDNA4), "torch (weights widened to 16 bits)", has_experts=False),
     EngineKernel(_FP8, "e4m3/token", ("sm80",), "Humming", ignores_activations=True),
     EngineKernel("fp8:block", "e4m3/128", ("sm80",), "Humming", ignores_activations=True),
     EngineKernel("fp8:block", "e4m3/128", ("sm89",), "Marlin", ignores_activations=True),

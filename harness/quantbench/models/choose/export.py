@@ -94,6 +94,8 @@ def export_row(folder: Path, name: str | None, decision: Decision, deployment: D
         notes.append(f"{row.start.engine} is not known to start it on {decision.server.target}: {row.start.obstacle}.")
     elif length < deployment.context_len:
         notes.append(f"The model takes {length:,} tokens, and an engine would refuse {deployment.context_len:,}.")
+    if row.starts and settings:
+        notes.append(f"An engine older than {decision.server.engine.title} may lack its kernel.")
     if any(method.has_seven_bits for method in way.recipe.values()):
         notes.append("GPTQ would use all 8 bits, and so saturate on this CPU, which --checkpoint does not show.")
     if row.within_budget is False:
