@@ -256,9 +256,11 @@ def test_what_cannot_be_exported_is_refused_before_any_work(folder, tmp_path, op
     assert "add --export" in refusal("choose", folder, "--target=sm90", "--row=int8")
 
 
-def test_a_link_to_itself_is_no_folder_to_export_to(folder, tmp_path):
+def test_a_link_to_itself_is_no_folder_to_export_to(folder, texts, tmp_path):
     (tmp_path / "loop").symlink_to("loop")
-    refusal("choose", folder, "--target=sm90", f"--export={tmp_path / 'loop'}")
+    options = "--tokens=64", "--target=sm90", "--format=bf16", f"--export={tmp_path / 'loop'}"
+    outcome = invoke("choose", folder, *texts, *options)  # from Python 3.13, only the last rename fails
+    assert (outcome.exit_code, outcome.stderr.splitlines()[-1][:6]) == (2, "ERROR:")
 
 
 def test_with_no_recommendation_the_table_is_printed_and_nothing_is_written(folder, texts, tmp_path):
