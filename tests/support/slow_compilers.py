@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import signal
 import subprocess
 import time
 from dataclasses import dataclass
@@ -75,7 +76,8 @@ def hang_after_compiling(folder, seconds):
 
 
 def hang_without_a_core(folder, seconds):
-    subprocess.Popen(["sh", "-c", f"kill -STOP {os.getpid()}; sleep {seconds}; kill -CONT {os.getpid()}"])
+    subprocess.Popen(["sh", "-c", f"while sleep {seconds}; do kill -CONT {os.getpid()} || exit; done"])
+    os.kill(os.getpid(), signal.SIGSTOP)  # by itself, so that it stops in this frame
     time.sleep(1000)
 
 
