@@ -7,6 +7,7 @@ columns of x, takes its own scale, and so rounds differently from the unsharded 
 import math
 from dataclasses import dataclass, replace
 
+import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -15,6 +16,7 @@ from quantbench.formats.encoding import encode_part
 from quantbench.formats.linear import Linear
 from quantbench.formats.schemes import choose_scheme
 from quantbench.formats.splits import Section
+from quantbench.runner.devices import torch_threads
 
 PROPERTY = settings(
     max_examples=30, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -27,6 +29,13 @@ VARIANTS = {
     "paro_int4": [":g32:r32", ":g32:r64", ":g128:r128"],
     "paro_mxfp4": [":r32", ":r128"],
 }
+
+
+@pytest.fixture(autouse=True, scope="module")
+def one_thread():
+    """On a busy machine, threads that share a tiny tensor spend minutes waiting for each other."""
+    with torch_threads(1):
+        yield
 
 
 @dataclass(repr=False)
